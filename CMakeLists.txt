@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.22)
+project(towline VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Moves tensors between processes")
+
+option(TOWLINE_PYTHON "Build the Python extension" ${SKBUILD})
+option(TOWLINE_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
+set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(Threads REQUIRED)
+
+if(TOWLINE_SANITIZE)
+  add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=${TOWLINE_SANITIZE})
+endif()
+
+# GCC 12 gives false alarms of the last three kinds inside std::string and std::variant, and warns that
+# ThreadSanitizer cannot follow the fences between processes.
+set(TOWLINE_WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${TOWLINE_TESTS}>:-Werror>
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan -Wno-restrict -Wno-maybe-uninitialized -Wno-stringop-overread>)
+
+file(GLOB TOWLINE_SOURCES CONFIGURE_DEPENDS
+  src/base/*.cpp src/memory/*.cpp src/wire/*.cpp src/protocol/*.cpp src/transport/*.cpp src/node/*.cpp)
+add_library(towline STATIC ${TOWLINE_SOURCES})
+add_library(towline::towline ALIAS towline)
+target_compile_features(towline PUBLIC cxx_std_20)
+target_compile_options(towline PRIVATE ${TOWLINE_WARNINGS})
+target_include_directories(towline
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_link_libraries(towline PRIVATE OpenSSL::Crypto Threads::Threads)
+
+if(TOWLINE_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+if(TOWLINE_TESTS)
+  add_subdirectory(tests/cpp)
+endif()
+include(cmake/install.cmake)

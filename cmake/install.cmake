@@ -1,0 +1,11 @@
+# Installs what `find_package(towline)` needs.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME cpp)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/towline)
+install(TARGETS towline EXPORT towline-targets)
+install(DIRECTORY include/towline DESTINATION include)
+install(EXPORT towline-targets NAMESPACE towline:: DESTINATION ${package_dir})
+write_basic_package_version_file(towline-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/towline-config.cmake ${PROJECT_BINARY_DIR}/towline-config-version.cmake DESTINATION ${package_dir})

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "towline/tensor.h"
+
+namespace towline {
+
+using Seconds = std::chrono::duration<double>;
+
+enum class Transport : std::uint8_t { kAuto, kShm, kTcp, kRdma };
+
+/// The settings of a node. docs/settings.md explains each.
+struct Options {
+  std::string listen = "127.0.0.1:0";
+  std::string advertise{};
+  std::uint64_t pool = std::uint64_t{1} << 30U;
+  std::string device = "cpu";
+  Transport transport = Transport::kAuto;
+  std::string token{};
+  bool allow_anonymous = false;
+  bool isolate = false;
+  Seconds peer_timeout{5};
+  Seconds max_lease{600};
+  double receive_share = 0.125;
+  bool prefault = true;
+  std::string socket_dir{};
+  unsigned threads = 0;
+  unsigned streams = 0;
+
+  /// Sets one option from text, as in `set("pool", "256 MiB")`. Throws kInvalidArgument.
+  void set(std::string_view name, std::string_view value);
+  /// The defaults, overridden by the TOWLINE_* variables of all options but those named in `except`.
+  static Options from_environment(const std::vector<std::string>& except = {});
+};
+
+/// Reads a size such as "4096", "1.5 GiB" or "200mb". Throws kInvalidArgument.
+std::uint64_t parse_size(std::string_view text);
+/// Writes a size such as "18.4 MiB".
+std::string format_size(std::uint64_t bytes);
+
+/// Polled about 20 times a second by a call that blocks. If it returns true, the call stops waiting.
+using Interrupt = std::function<bool()>;
+
+struct PutOptions {
+  /// The offer ends when this many reads have completed.
+  std::int64_t readers = 1;
+  /// How long the offer waits for readers. A read that has started may outlast it.
+  Seconds ttl{300};
+  /// If false, readers copy from the caller's memory, which must not change until the operation ends.
+  bool copy = true;
+  /// How long to wait for pool space.
+  Seconds timeout{30};
+  std::string group{};
+  Interrupt interrupt{};
+};
+
+struct GetOptions {
+  /// The deadline of the whole operation. Zero fetches the item only if it is already there.
+  Seconds timeout{30};
+  /// Where the tensors land, matched by name. Without it they land in the pool.
+  std::optional<std::vector<Tensor>> out{};
+  std::string group{};
+  Interrupt interrupt{};
+};
+
+}  // namespace towline

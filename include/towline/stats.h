@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace towline {
+
+/// A node that this node reads from.
+struct PeerStats {
+  std::string address;
+  /// Differs for each process that has listened at the address.
+  std::uint64_t incarnation = 0;
+  /// "shm" or "tcp".
+  std::string transport;
+  /// What the probes found, and why no faster path is in use.
+  std::string reason;
+};
+
+/// Counts by name.
+using Tally = std::map<std::string, std::uint64_t>;
+
+struct Stats {
+  std::uint64_t pool_bytes = 0;
+  std::uint64_t pool_bytes_used = 0;
+  std::uint64_t pool_largest_gap = 0;
+  /// Calls that wait for pool space.
+  std::uint64_t pool_waiters = 0;
+  /// Caller memory that registrations and operations hold. Overlaps count once.
+  std::uint64_t registered_bytes = 0;
+  std::uint64_t offers = 0;
+  /// Reads of this node's offers that have started and not ended.
+  std::uint64_t leases = 0;
+  /// Reads by peers that wait for a key.
+  std::uint64_t waiting_readers = 0;
+  /// This node's own reads that have not ended.
+  std::uint64_t gets = 0;
+  std::uint64_t sessions = 0;
+  /// Connections that ended without passing the handshake.
+  std::uint64_t connections_rejected = 0;
+  /// Payload of completed reads, by transport.
+  Tally bytes_received;
+  /// The same bytes by how they moved: "inline", "mapped", "attach", "ring" or "stream".
+  Tally bytes_by_route;
+  /// Failed operations, by the name of their code.
+  Tally errors;
+  std::vector<PeerStats> peers;
+};
+
+}  // namespace towline

@@ -1,0 +1,9 @@
+// The whole public API of Towline.
+#pragma once
+
+#include "towline/error.h"
+#include "towline/node.h"
+#include "towline/op.h"
+#include "towline/options.h"
+#include "towline/stats.h"
+#include "towline/tensor.h"

@@ -1,0 +1,47 @@
+# Sourced by the other scripts: moves to the project's root, and installs what they need.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Installs the Debian packages that are missing. Elsewhere it only names them.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not Debian or Ubuntu: assuming that the equivalents of these are installed: $*" >&2
+    return
+  fi
+  local package missing=() as_root=(env)
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Activates .venv, which has uv to install the rest.
+need_environment() {
+  need_packages g++ libssl-dev
+  if ! python3 -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null; then
+    need_packages python3 python3-dev python3-venv
+  fi
+  if [[ ! -x .venv/bin/uv ]]; then
+    python3 -m venv .venv
+    .venv/bin/pip install --quiet uv
+  fi
+  export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+}
+
+# Builds the library, the extension and any CMake options given in build/dev, and installs the package in place.
+need_build() {
+  need_environment
+  uv pip install --quiet --group build
+  echo "Building Towline..." >&2
+  uv pip install --quiet --no-build-isolation --reinstall-package towline --editable . \
+    -Cbuild-dir=build/dev -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON "${@/#/-Ccmake.define.}"
+}
+
+need_test_build() {
+  need_packages libgtest-dev git iproute2 util-linux
+  need_build TOWLINE_TESTS=ON
+  uv pip install --quiet --group test
+}

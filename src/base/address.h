@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace towline {
+
+/// A host and a port, as a user writes them.
+struct Address {
+  std::string host;
+  std::uint16_t port = 0;
+
+  /// A peer's address, which needs both parts. Throws kInvalidArgument.
+  static Address of_peer(std::string_view text);
+  /// The node's own address. No port means 0, a bare port means loopback, and ":port", "*" and "auto" mean
+  /// every interface.
+  static Address of_self(std::string_view text);
+
+  bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+  /// "host:port", with an IPv6 host in brackets.
+  std::string text() const;
+};
+
+}  // namespace towline

@@ -1,0 +1,115 @@
+#include "base/endpoint.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <fstream>
+#include <memory>
+
+#include "base/error.h"
+
+namespace towline {
+namespace {
+
+Endpoint copy_of(const sockaddr* address, socklen_t length) {
+  Endpoint endpoint{.length = length};
+  std::memcpy(&endpoint.storage, address, length);
+  return endpoint;
+}
+
+std::string default_interface() {
+  std::ifstream routes("/proc/net/route");
+  std::string interface;
+  std::string destination;
+  for (std::string rest; routes >> interface >> destination && std::getline(routes, rest);) {
+    if (destination == "00000000") return interface;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::vector<Endpoint> Endpoint::resolve(const Address& address) {
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  const int status =
+      ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
+  if (status != 0)
+    fail(Code::kUnavailable, "cannot resolve ", quote(address.host), ": ", ::gai_strerror(status));
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  std::vector<Endpoint> endpoints;
+  for (; found != nullptr; found = found->ai_next)
+    endpoints.push_back(copy_of(found->ai_addr, found->ai_addrlen));
+  return endpoints;
+}
+
+Endpoint Endpoint::local(const std::string& folder, const std::string& name) {
+  const std::string path = folder.empty() ? '\0' + name : folder + '/' + name;
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  if (path.size() >= sizeof address.sun_path) {
+    fail(Code::kInvalidArgument, "socket_dir ", quote(folder), " is too long for the path of a Unix socket");
+  }
+  path.copy(address.sun_path, path.size());
+  return copy_of(reinterpret_cast<const sockaddr*>(&address),
+                 static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + path.size()));
+}
+
+Endpoint Endpoint::near_end(int socket) {
+  Endpoint endpoint;
+  ::getsockname(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
+  return endpoint;
+}
+
+Endpoint Endpoint::far_end(int socket) {
+  Endpoint endpoint;
+  ::getpeername(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
+  return endpoint;
+}
+
+bool Endpoint::is_loopback() const {
+  const std::string host = address().host;
+  return host.starts_with("127.") || host.starts_with("::ffff:127.") || host == "::1";
+}
+
+Address Endpoint::address() const {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  if (is_local() || ::getnameinfo(get(), length, host.data(), host.size(), port.data(), port.size(),
+                                  NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+    return {};
+  }
+  return {host.data(), static_cast<std::uint16_t>(to_integer(port.data()).value_or(0))};
+}
+
+std::string own_host(bool allow_ipv6) {
+  ifaddrs* interfaces = nullptr;
+  if (::getifaddrs(&interfaces) != 0)
+    fail_errno(Code::kUnavailable, "cannot list the interfaces; set advertise");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(interfaces, ::freeifaddrs);
+  const std::string preferred = default_interface();
+  std::string best = allow_ipv6 ? "::1" : "127.0.0.1";
+  int best_score = 0;
+  for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
+    const bool ipv4 = entry->ifa_addr->sa_family == AF_INET;
+    if (!ipv4 && !(allow_ipv6 && entry->ifa_addr->sa_family == AF_INET6)) continue;
+    const std::string host =
+        copy_of(entry->ifa_addr, ipv4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6)).address().host;
+    const int score = 1 + (ipv4 ? 1 : 0) + (entry->ifa_name == preferred ? 2 : 0);
+    if (score > best_score && !host.starts_with("fe80:")) {
+      best = host;
+      best_score = score;
+    }
+  }
+  return best;
+}
+
+}  // namespace towline

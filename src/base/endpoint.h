@@ -1,0 +1,35 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <string>
+#include <vector>
+
+#include "base/address.h"
+
+namespace towline {
+
+/// An address in the kernel's form: IPv4, IPv6 or Unix.
+struct Endpoint {
+  sockaddr_storage storage{};
+  socklen_t length = sizeof(sockaddr_storage);
+
+  /// May block on DNS. Never empty; throws kUnavailable.
+  static std::vector<Endpoint> resolve(const Address& address);
+  /// The Unix socket `name` in `folder`, or in the abstract namespace if `folder` is empty.
+  static Endpoint local(const std::string& folder, const std::string& name);
+  static Endpoint near_end(int socket);
+  static Endpoint far_end(int socket);
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  bool is_local() const { return storage.ss_family == AF_UNIX; }
+  bool is_loopback() const;
+  /// The numeric form. Empty for a Unix socket.
+  Address address() const;
+};
+
+/// The address of the interface that has the default route, else of any other that is up, else loopback.
+/// Reads the kernel's tables and sends nothing.
+std::string own_host(bool allow_ipv6);
+
+}  // namespace towline

@@ -1,0 +1,20 @@
+#include "base/error.h"
+
+#include <array>
+#include <system_error>
+
+namespace towline {
+
+std::string_view name(Code code) {
+  static constexpr std::array<std::string_view, 12> kNames = {
+      "Error",    "Timeout", "Cancelled",   "Expired",         "NotFound", "PeerLost",
+      "PoolFull", "Refused", "Unavailable", "InvalidArgument", "Unfenced", "Pending"};
+  const auto index = static_cast<std::size_t>(code);
+  return kNames[index < kNames.size() ? index : 0];
+}
+
+std::string errno_text(int number) { return std::generic_category().message(number); }
+
+void fail_errno(Code code, std::string_view what, int number) { fail(code, what, ": ", errno_text(number)); }
+
+}  // namespace towline

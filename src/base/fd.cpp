@@ -1,0 +1,68 @@
+#include "base/fd.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <vector>
+
+namespace towline {
+namespace {
+
+struct OpenFiles {
+  std::mutex mutex;
+  std::vector<bool> open;
+  std::atomic<unsigned> generation = 0;
+};
+
+OpenFiles& open_files();
+
+void close_all_in_child() {
+  OpenFiles& files = open_files();
+  for (std::size_t number = 0; number < files.open.size(); ++number) {
+    if (files.open[number]) ::close(static_cast<int>(number));
+  }
+  files.open.clear();
+  ++files.generation;
+  files.mutex.unlock();
+}
+
+OpenFiles& open_files() {
+  // Never destroyed: threads may outlive the destructors of statics.
+  static OpenFiles* const files = [] {
+    ::pthread_atfork([] { open_files().mutex.lock(); }, [] { open_files().mutex.unlock(); },
+                     close_all_in_child);
+    return new OpenFiles;
+  }();
+  return *files;
+}
+
+}  // namespace
+
+unsigned fork_generation() { return open_files().generation; }
+
+Fd::Fd(int number) : number_(number) {
+  if (number < 0) return;
+  const int saved = errno;
+  OpenFiles& files = open_files();
+  const std::lock_guard lock(files.mutex);
+  const auto index = static_cast<std::size_t>(number);
+  if (files.open.size() <= index) files.open.resize(2 * index + 1);
+  files.open[index] = true;
+  generation_ = files.generation;
+  errno = saved;
+}
+
+Fd::~Fd() {
+  if (number_ < 0 || generation_ != fork_generation()) return;
+  {
+    OpenFiles& files = open_files();
+    const std::lock_guard lock(files.mutex);
+    files.open[static_cast<std::size_t>(number_)] = false;
+  }
+  ::close(number_);
+}
+
+}  // namespace towline

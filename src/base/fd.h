@@ -1,0 +1,33 @@
+#pragma once
+
+#include <utility>
+
+namespace towline {
+
+/// Owns a descriptor. A forked child closes all of them at once: a child that kept them would hide its
+/// parent's death from peers, and keep the port from the parent's successor.
+class Fd {
+ public:
+  Fd() = default;
+  /// Adopts `number`, which may be -1. Leaves errno as it was.
+  explicit Fd(int number);
+  Fd(Fd&& other) noexcept : number_(std::exchange(other.number_, -1)), generation_(other.generation_) {}
+  Fd& operator=(Fd&& other) noexcept {
+    std::swap(number_, other.number_);
+    std::swap(generation_, other.generation_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return number_; }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_ = -1;
+  unsigned generation_ = 0;
+};
+
+/// Grows by one in each forked child. What was made in an earlier generation belongs to another process.
+unsigned fork_generation();
+
+}  // namespace towline

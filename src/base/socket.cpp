@@ -1,0 +1,168 @@
+#include "base/socket.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+
+#include <array>
+#include <cstring>
+
+namespace towline {
+namespace {
+
+constexpr std::size_t kMaxFiles = 4;
+
+struct alignas(cmsghdr) FileBuffer {
+  std::array<char, CMSG_SPACE(kMaxFiles * sizeof(int))> bytes;
+};
+
+void set_option(int fd, int level, int name, int value) {
+  ::setsockopt(fd, level, name, &value, sizeof value);
+}
+
+// Pacing, which BBR leaves on for the life of a socket, only costs time where there is no network. Reno is
+// the one other algorithm that any process may choose, and it must be chosen before the connection opens.
+void skip_pacing(int fd) {
+  constexpr std::string_view kAlgorithm = "reno";
+  ::setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, kAlgorithm.data(), kAlgorithm.size());
+}
+
+// Accepted sockets inherit these from their listener.
+void tune_tcp(int fd, const Endpoint& endpoint) {
+  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  // Data streams carry no heartbeats. Probes keep a NAT from forgetting them while they are idle.
+  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 20);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  if (endpoint.is_loopback()) skip_pacing(fd);
+}
+
+std::size_t moved(ssize_t result) {
+  if (result >= 0) return static_cast<std::size_t>(result);
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  fail_errno(Code::kPeerLost, "the connection broke");
+}
+
+msghdr message_of(std::span<iovec> pieces) {
+  msghdr message{};
+  message.msg_iov = pieces.data();
+  message.msg_iovlen = pieces.size();
+  return message;
+}
+
+}  // namespace
+
+Socket Socket::open(const Endpoint& endpoint) {
+  Fd fd(::socket(endpoint.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!fd) fail_errno(Code::kUnavailable, "cannot open a socket");
+  if (!endpoint.is_local()) tune_tcp(fd.get(), endpoint);
+  return {std::move(fd), endpoint.is_local()};
+}
+
+Socket Socket::listen(const Endpoint& endpoint) {
+  Socket socket = open(endpoint);
+  set_option(socket.fd(), SOL_SOCKET, SO_REUSEADDR, 1);
+  if (endpoint.storage.ss_family == AF_INET6) set_option(socket.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (::bind(socket.fd(), endpoint.get(), endpoint.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
+    throw Error(Code::kUnavailable, errno_text(errno));
+  }
+  return socket;
+}
+
+Socket Socket::connect(const Endpoint& endpoint, const Patience& patience) {
+  Socket socket = open(endpoint);
+  int problem = ::connect(socket.fd(), endpoint.get(), endpoint.length) == 0 ? 0 : errno;
+  if (problem == EINPROGRESS) {
+    socket.await_writable(patience);
+    socklen_t length = sizeof problem;
+    ::getsockopt(socket.fd(), SOL_SOCKET, SO_ERROR, &problem, &length);
+  }
+  // TCP lets a socket connect to itself when it happens to be given the port that it dials.
+  if (problem == 0 && !socket.local_ &&
+      Endpoint::near_end(socket.fd()).address().text() == endpoint.address().text()) {
+    const linger reset{.l_onoff = 1, .l_linger = 0};
+    ::setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    problem = ECONNREFUSED;
+  }
+  if (problem == ECONNREFUSED) fail(Code::kUnavailable, "nobody listens there (connection refused)");
+  if (problem != 0) fail_errno(Code::kUnavailable, "cannot connect", problem);
+  return socket;
+}
+
+Socket Socket::accept() const {
+  Fd accepted(::accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (!accepted && errno != EAGAIN && errno != ECONNABORTED) {
+    fail_errno(Code::kUnavailable, "cannot accept a connection");
+  }
+  return {std::move(accepted), local_};
+}
+
+pid_t Socket::peer_pid() const {
+  ucred credentials{};
+  socklen_t length = sizeof credentials;
+  return ::getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &credentials, &length) == 0 ? credentials.pid : 0;
+}
+
+std::size_t Socket::send_some(std::span<iovec> pieces, int flags, std::span<const int> files) const {
+  msghdr message = message_of(pieces);
+  FileBuffer buffer{};
+  if (!files.empty()) {
+    message.msg_control = &buffer;
+    message.msg_controllen = CMSG_SPACE(files.size_bytes());
+    auto* header = reinterpret_cast<cmsghdr*>(&buffer);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(files.size_bytes());
+    std::memcpy(CMSG_DATA(header), files.data(), files.size_bytes());
+  }
+  return moved(::sendmsg(fd(), &message, flags | MSG_NOSIGNAL));
+}
+
+std::size_t Socket::receive_some(std::span<iovec> pieces, std::vector<Fd>* files) const {
+  msghdr message = message_of(pieces);
+  FileBuffer buffer{};
+  if (files != nullptr) {
+    message.msg_control = &buffer;
+    message.msg_controllen = sizeof buffer;
+  }
+  const ssize_t result = ::recvmsg(fd(), &message, MSG_CMSG_CLOEXEC);
+  if (result == 0) fail(Code::kPeerLost, "the peer closed the connection");
+  const cmsghdr* header = result > 0 && files != nullptr ? CMSG_FIRSTHDR(&message) : nullptr;
+  if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+    for (std::size_t at = 0; at < header->cmsg_len - CMSG_LEN(0); at += sizeof(int)) {
+      int number = -1;
+      std::memcpy(&number, CMSG_DATA(header) + at, sizeof number);
+      files->emplace_back(number);
+    }
+  }
+  return moved(result);
+}
+
+void Socket::send_all(std::string_view bytes, const Patience& patience, int flags) const {
+  while (!bytes.empty()) {
+    iovec piece = to_iovec(bytes);
+    bytes.remove_prefix(send_some({&piece, 1}, flags));
+    if (!bytes.empty()) await_writable(patience);
+  }
+}
+
+void Socket::receive_all(std::span<char> bytes, const Patience& patience, std::vector<Fd>* files) const {
+  while (!bytes.empty()) {
+    iovec piece{bytes.data(), bytes.size()};
+    bytes = bytes.subspan(receive_some({&piece, 1}, files));
+    if (!bytes.empty()) await_readable(patience);
+  }
+}
+
+void Socket::await_readable(const Patience& patience) const { await(POLLIN, patience); }
+void Socket::await_writable(const Patience& patience) const { await(POLLOUT, patience); }
+
+void Socket::await(short events, const Patience& patience) const {
+  std::array<pollfd, 2> watched{{{fd(), events, 0}, {patience.stop.fd(), POLLIN, 0}}};
+  while (::poll(watched.data(), watched.size(), milliseconds_until(patience.deadline)) <= 0) {
+    if (Clock::now() >= patience.deadline) fail(Code::kTimeout, "the peer does not answer");
+  }
+  if (watched[1].revents != 0) fail(Code::kCancelled, "the connection was given up");
+}
+
+}  // namespace towline

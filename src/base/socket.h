@@ -1,0 +1,60 @@
+#pragma once
+
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/endpoint.h"
+#include "base/fd.h"
+#include "base/poller.h"
+
+namespace towline {
+
+/// When a blocking call on a socket gives up: with kCancelled once `stop` is raised, else with kTimeout.
+struct Patience {
+  const Signal& stop;
+  Time deadline = kNever;
+};
+
+/// A non-blocking stream socket, TCP or Unix. A broken connection throws kPeerLost.
+class Socket {
+ public:
+  Socket() = default;
+  /// These two throw kUnavailable.
+  static Socket listen(const Endpoint& endpoint);
+  static Socket connect(const Endpoint& endpoint, const Patience& patience);
+  /// Empty if no connection waits. Throws kUnavailable if one waits and cannot be taken.
+  Socket accept() const;
+
+  int fd() const { return fd_.get(); }
+  explicit operator bool() const { return static_cast<bool>(fd_); }
+  bool is_local() const { return local_; }
+  /// The process at the other end of a Unix socket; 0 if it is in another PID namespace.
+  pid_t peer_pid() const;
+
+  /// These two return the bytes moved, and 0 where they would block. `files` travel on Unix sockets only.
+  std::size_t send_some(std::span<iovec> pieces, int flags = 0, std::span<const int> files = {}) const;
+  std::size_t receive_some(std::span<iovec> pieces, std::vector<Fd>* files = nullptr) const;
+
+  void send_all(std::string_view bytes, const Patience& patience, int flags = 0) const;
+  void receive_all(std::span<char> bytes, const Patience& patience, std::vector<Fd>* files = nullptr) const;
+  void await_readable(const Patience& patience) const;
+  void await_writable(const Patience& patience) const;
+
+ private:
+  Socket(Fd fd, bool local) : fd_(std::move(fd)), local_(local) {}
+  static Socket open(const Endpoint& endpoint);
+  void await(short events, const Patience& patience) const;
+
+  Fd fd_;
+  bool local_ = false;
+};
+
+/// Bytes to send, in the form that the kernel takes.
+inline iovec to_iovec(std::string_view bytes) { return {const_cast<char*>(bytes.data()), bytes.size()}; }
+
+}  // namespace towline

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <locale>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+namespace towline {
+
+constexpr std::uint64_t kKiB = 1024;
+constexpr std::uint64_t kMiB = 1024 * kKiB;
+
+template <class... Parts>
+std::string cat(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return std::move(out).str();
+}
+
+/// Text from a user or a peer, cut to `limit` bytes and with control characters escaped, for a message.
+std::string printable(std::string_view text, std::size_t limit = 500);
+/// `printable`, shorter and in quotes.
+std::string quote(std::string_view text);
+
+std::string_view trim(std::string_view text);
+/// Trimmed and in lower case.
+std::string fold(std::string_view text);
+
+/// The whole of `text` as a number, or nothing.
+std::optional<std::uint64_t> to_integer(std::string_view text);
+std::optional<double> to_real(std::string_view text);
+
+}  // namespace towline

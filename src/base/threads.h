@@ -1,0 +1,39 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "base/clock.h"
+
+namespace towline {
+
+/// The threads of one node. They take no signals, which stay with the host program.
+/// A thread that is stuck in the kernel is left behind, so each must own all that it uses.
+class Threads {
+ public:
+  ~Threads();
+  /// `name` shows in top and gdb, and has at most 15 characters. `work` must not throw.
+  void spawn(const char* name, std::function<void()> work);
+  /// Waits for all threads but the caller's.
+  void join(Time deadline);
+
+ private:
+  struct Worker {
+    std::thread thread;
+    bool finished = false;
+  };
+  struct Shared {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::list<Worker> workers;
+  };
+  void reap();
+
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+};
+
+}  // namespace towline

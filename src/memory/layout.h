@@ -1,0 +1,101 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "towline/tensor.h"
+
+namespace towline {
+
+/// A stretch of a payload or of an address space.
+struct Range {
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+
+  std::uint64_t end() const { return offset + length; }
+  bool contains(Range inner) const {
+    return inner.offset >= offset && inner.length <= length && inner.offset - offset <= length - inner.length;
+  }
+};
+
+struct Axis {
+  std::uint64_t count = 0;
+  std::int64_t stride = 0;
+};
+
+/// Runs of `run` contiguous bytes, repeated from `base` along `axes`, of which the last varies fastest.
+struct Segment {
+  std::uint64_t base = 0;
+  std::uint64_t run = 0;
+  std::vector<Axis> axes;
+};
+
+/// Says at which address each byte of a payload lies. Its size does not grow with the number of runs.
+class Layout {
+ public:
+  Layout() = default;
+  /// Throws kInvalidArgument if a segment is empty, or a size or an address overflows.
+  explicit Layout(std::vector<Segment> segments);
+  static Layout of(const std::vector<Tensor>& tensors);
+
+  const std::vector<Segment>& segments() const { return segments_; }
+  /// For each segment, the addresses from its lowest byte to its highest.
+  const std::vector<Range>& extents() const { return extents_; }
+  std::uint64_t size() const { return size_; }
+  /// True if the runs are so short that packing them is cheaper than listing them for the kernel.
+  bool is_fine() const;
+  bool lies_within(Range addresses) const;
+  /// The same layout with `from` moved to `to`.
+  Layout rebased(std::uint64_t from, std::uint64_t to) const;
+
+ private:
+  friend class Cursor;
+  std::vector<Segment> segments_;
+  std::vector<Range> extents_;
+  std::vector<std::uint64_t> starts_;
+  std::uint64_t size_ = 0;
+  std::uint64_t runs_ = 0;
+};
+
+/// `count` runs of `length` bytes, `stride` apart.
+struct Row {
+  std::uint64_t address = 0;
+  std::uint64_t length = 0;
+  std::uint64_t count = 1;
+  std::int64_t stride = 0;
+
+  char* pointer() const { return reinterpret_cast<char*>(address); }
+};
+
+/// Walks a range of a layout's payload.
+class Cursor {
+ public:
+  /// `range` must lie within the payload, and `layout` must outlive the cursor.
+  Cursor(const Layout& layout, Range range);
+
+  std::uint64_t left() const { return left_; }
+  /// The next contiguous bytes, without passing them. Like `next_row`, it needs `left() > 0`.
+  Row peek() const;
+  /// Passes at most `peek().length` bytes.
+  void skip(std::uint64_t bytes);
+  /// Passes and returns as many runs as follow each other at one stride.
+  Row next_row();
+
+ private:
+  void enter(std::size_t segment, std::uint64_t offset);
+  void pass_runs(std::uint64_t count);
+
+  const Layout& layout_;
+  std::uint64_t left_;
+  std::size_t segment_ = 0;
+  std::vector<std::uint64_t> index_;
+  std::uint64_t run_address_ = 0;
+  std::uint64_t into_run_ = 0;
+};
+
+/// Lists as much of `range` as one system call takes.
+void list_pieces(const Layout& layout, Range range, std::vector<iovec>& pieces);
+
+}  // namespace towline

@@ -1,0 +1,98 @@
+#include "memory/manifest.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/error.h"
+#include "memory/tensor.h"
+#include "towline/options.h"
+
+namespace towline {
+namespace {
+
+// What GPU kernels and vector loads expect of a tensor's first element.
+constexpr std::uint64_t kTensorAlignment = 256;
+
+std::uint64_t aligned(std::uint64_t offset) {
+  return (offset + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment;
+}
+
+std::string place_of(const TensorSpec& spec) {
+  return spec.name.empty() ? "the top level" : quote(spec.name);
+}
+
+}  // namespace
+
+Manifest Manifest::of(const std::vector<Tensor>& tensors, std::string metadata) {
+  Manifest manifest{{}, std::move(metadata)};
+  manifest.tensors.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) manifest.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
+  manifest.check();
+  return manifest;
+}
+
+void Manifest::check() const {
+  if (tensors.size() > kMaxTensors) {
+    fail(Code::kInvalidArgument, "the item has ", tensors.size(), " tensors; the limit is ", kMaxTensors);
+  }
+  std::unordered_set<std::string_view> names;
+  std::uint64_t payload = 0;
+  std::uint64_t described = metadata.size();
+  for (const TensorSpec& spec : tensors) {
+    if (!names.insert(spec.name).second) {
+      fail(Code::kInvalidArgument, "two tensors of the item have the name ", quote(spec.name));
+    }
+    payload += dense_bytes(spec.dtype, spec.shape);
+    if (payload > kMaxBytes) fail(Code::kInvalidArgument, "the item is too large for any memory");
+    described += spec.name.size() + spec.shape.size() * sizeof(std::int64_t);
+  }
+  if (described > kMaxManifestBytes) {
+    fail(Code::kInvalidArgument, "the item's plain values, names and shapes take ", format_size(described),
+         "; the limit is ", format_size(kMaxManifestBytes), ", so send large values as tensors or bytes");
+  }
+}
+
+std::uint64_t Manifest::payload_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const TensorSpec& spec : tensors) bytes += dense_bytes(spec.dtype, spec.shape);
+  return bytes;
+}
+
+std::uint64_t Manifest::placed_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const TensorSpec& spec : tensors) bytes = aligned(bytes) + dense_bytes(spec.dtype, spec.shape);
+  return bytes;
+}
+
+std::vector<Tensor> Manifest::place(char* base, const std::shared_ptr<void>& owner) const {
+  std::vector<Tensor> placed;
+  placed.reserve(tensors.size());
+  std::uint64_t offset = 0;
+  for (const TensorSpec& spec : tensors) {
+    placed.push_back({base + offset, spec.dtype, spec.shape, {}, owner, spec.name});
+    offset = aligned(offset + placed.back().nbytes());
+  }
+  return placed;
+}
+
+std::vector<std::size_t> Manifest::match(const Manifest& out) const {
+  std::unordered_map<std::string_view, std::size_t> unmatched;
+  for (std::size_t index = 0; index < out.tensors.size(); ++index) unmatched[out.tensors[index].name] = index;
+  std::vector<std::size_t> order;
+  for (const TensorSpec& spec : tensors) {
+    const auto found = unmatched.extract(spec.name);
+    const TensorSpec* twin = found ? &out.tensors[found.mapped()] : nullptr;
+    if (twin == nullptr || twin->dtype != spec.dtype || twin->shape != spec.shape) {
+      fail(Code::kInvalidArgument, "at ", place_of(spec), " the item has ", describe(spec.dtype, spec.shape),
+           " but out has ", twin == nullptr ? "no tensor" : describe(twin->dtype, twin->shape));
+    }
+    order.push_back(found.mapped());
+  }
+  if (!unmatched.empty()) {
+    fail(Code::kInvalidArgument, "at ", place_of(out.tensors[unmatched.begin()->second]),
+         " out has a tensor but the item has none");
+  }
+  return order;
+}
+
+}  // namespace towline

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "towline/tensor.h"
+
+namespace towline {
+
+constexpr std::size_t kMaxTensors = 65536;
+/// Caps an item's metadata, names and shapes together, so that its grant fits in a frame.
+constexpr std::uint64_t kMaxManifestBytes = 16 * kMiB;
+
+struct TensorSpec {
+  std::string name;
+  DType dtype;
+  Shape shape;
+};
+
+/// An item without its memory. Its payload is the tensors' elements, row-major and back to back.
+struct Manifest {
+  std::vector<TensorSpec> tensors;
+  std::string metadata;
+
+  /// Throws kInvalidArgument, as `check` does.
+  static Manifest of(const std::vector<Tensor>& tensors, std::string metadata);
+  /// Throws kInvalidArgument for a bad dtype or shape, a repeated name, or a size past the limits.
+  /// The other methods need a manifest that has passed.
+  void check() const;
+
+  std::uint64_t payload_bytes() const;
+  /// The room that `place` needs: more than the payload, as each tensor is aligned.
+  std::uint64_t placed_bytes() const;
+  /// Dense tensors in the memory at `base`.
+  std::vector<Tensor> place(char* base, const std::shared_ptr<void>& owner) const;
+
+  /// For each tensor, the index of its namesake in `out`. Throws kInvalidArgument unless the two agree in
+  /// names, dtypes and shapes.
+  std::vector<std::size_t> match(const Manifest& out) const;
+};
+
+}  // namespace towline

@@ -1,0 +1,29 @@
+#include "memory/registry.h"
+
+#include <iterator>
+
+namespace towline {
+
+std::int64_t Registry::users_before(Steps::iterator step) {
+  return step == users_from_.begin() ? 0 : std::prev(step)->second;
+}
+
+void Registry::change(Range region, std::int64_t by) {
+  if (region.length == 0) return;
+  const auto split = [this](std::uint64_t address) {
+    return users_from_.try_emplace(address, users_before(users_from_.lower_bound(address))).first;
+  };
+  const auto first = split(region.offset);
+  const auto last = split(region.end());
+  for (auto step = first; step != last; ++step) {
+    const std::uint64_t length = std::next(step)->first - step->first;
+    if (step->second == 0) bytes_ += length;
+    step->second += by;
+    if (step->second == 0) bytes_ -= length;
+  }
+  for (const auto step : {first, last}) {
+    if (step->second == users_before(step)) users_from_.erase(step);
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,63 @@
+#include "memory/shared_memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "towline/options.h"
+
+namespace towline {
+namespace {
+
+// By value, as the headers of older C libraries lack them.
+constexpr int kSealFutureWrite = 0x10;
+constexpr int kPopulateWrite = 23;
+
+constexpr std::uint64_t kPage = 4096;
+
+}  // namespace
+
+SharedMemory::SharedMemory(const Fd& file, std::uint64_t bytes, int protection)
+    : data_(static_cast<char*>(::mmap(nullptr, bytes, protection, MAP_SHARED, file.get(), 0))), size_(bytes) {
+  if (data_ == MAP_FAILED) fail_errno(Code::kUnavailable, "cannot map shared memory");
+  ::madvise(data_, size_, MADV_HUGEPAGE);
+  ::madvise(data_, size_, MADV_DONTDUMP);
+}
+
+SharedMemory::~SharedMemory() { ::munmap(data_, size_); }
+
+std::shared_ptr<SharedMemory> SharedMemory::create(const char* name, std::uint64_t bytes) {
+  bytes = std::max(bytes, kPage);
+  Fd file(::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    fail_errno(Code::kUnavailable, "cannot create shared memory");
+  }
+  std::shared_ptr<SharedMemory> memory(new SharedMemory(file, bytes, PROT_READ | PROT_WRITE));
+  if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | kSealFutureWrite | F_SEAL_SEAL) == 0) {
+    memory->file_ = std::move(file);
+  }
+  return memory;
+}
+
+std::shared_ptr<SharedMemory> SharedMemory::open(const Fd& file) {
+  // Reading a file that has shrunk would raise SIGBUS.
+  const int seals = ::fcntl(file.get(), F_GET_SEALS);
+  struct stat status{};
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) {
+    fail(Code::kUnavailable, "the peer's shared memory is not sealed");
+  }
+  return std::shared_ptr<SharedMemory>(
+      new SharedMemory(file, static_cast<std::uint64_t>(status.st_size), PROT_READ));
+}
+
+void SharedMemory::prefault() {
+  if (::madvise(data_, size_, kPopulateWrite) == 0) return;
+  if (errno != EINVAL) fail_errno(Code::kUnavailable, "cannot take the pool's memory");
+  for (std::uint64_t at = 0; at < size_; at += kPage) data_[at] = 0;  // Kernels before 5.14.
+}
+
+}  // namespace towline

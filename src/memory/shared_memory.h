@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "base/fd.h"
+#include "memory/layout.h"
+
+namespace towline {
+
+/// A mapped memfd that only its maker can write, and nobody can resize. It has no name in any file system,
+/// so it vanishes with the last process that maps it. Failures throw kUnavailable.
+class SharedMemory {
+ public:
+  static std::shared_ptr<SharedMemory> create(const char* name, std::uint64_t bytes);
+  /// Maps a peer's memory for reading.
+  static std::shared_ptr<SharedMemory> open(const Fd& file);
+  SharedMemory(const SharedMemory&) = delete;
+  SharedMemory& operator=(const SharedMemory&) = delete;
+  ~SharedMemory();
+
+  /// Takes all pages now, so that no transfer waits for them.
+  void prefault();
+
+  char* data() const { return data_; }
+  std::uint64_t size() const { return size_; }
+  Range addresses() const { return {reinterpret_cast<std::uint64_t>(data_), size_}; }
+  /// The file to give to peers; -1 if the kernel cannot seal it against their writes.
+  int file() const { return file_.get(); }
+
+ private:
+  SharedMemory(const Fd& file, std::uint64_t bytes, int protection);
+
+  char* data_;
+  std::uint64_t size_;
+  Fd file_;
+};
+
+}  // namespace towline

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "base/timers.h"
+#include "memory/allocator.h"
+#include "protocol/actions.h"
+
+namespace towline::protocol {
+
+/// What a slot is for.
+enum class Use : std::uint8_t {
+  kReceived,  ///< The destination of a get.
+  kOffer,     ///< The copy that a put makes.
+  kTensor,    ///< `Node::empty`.
+};
+
+/// Decides who gets pool space, and when: all or nothing, first come first served, until a deadline.
+///
+/// Receiving and sending wait in separate queues, and offers cannot fill the share kept for receiving.
+/// So a stage whose readers are slow can still take its own input.
+class Admission {
+ public:
+  struct Request {
+    Use use;
+    std::uint64_t bytes;
+    Time deadline;
+    Tag tag;
+  };
+  struct Decision {
+    OpId op;
+    std::variant<Range, Error> slot;
+  };
+
+  Admission(std::uint64_t capacity, double receive_share);
+
+  /// Throws kPoolFull if no wait could help.
+  void request(OpId op, Request request);
+  bool withdraw(OpId op);
+  void free(std::uint64_t offset);
+
+  /// The next request that is granted or out of time. `lent` is the pool memory offered without a copy.
+  std::optional<Decision> decide(std::uint64_t lent, Time now);
+  Time next_deadline() const { return deadlines_.next(); }
+
+  /// The puts and tensors that wait.
+  std::vector<OpId> senders(const Filter& filter) const;
+  std::size_t waiting() const { return waiting_.size(); }
+  const Allocator& allocator() const { return allocator_; }
+
+ private:
+  struct Waiter {
+    Request request;
+    std::uint64_t turn;
+  };
+  struct Holder {
+    Use use;
+    Range slot;
+    std::string key;
+  };
+  using Queue = std::map<std::uint64_t, OpId>;
+
+  Queue& queue_of(Use use) { return queues_[use == Use::kReceived ? 0 : 1]; }
+  bool within_share(const Request& request, std::uint64_t lent) const;
+  Error shortage(const Request& request, std::uint64_t lent) const;
+  std::string holders() const;
+
+  Allocator allocator_;
+  std::uint64_t offer_limit_;
+  std::uint64_t copied_ = 0;
+  std::uint64_t next_turn_ = 0;
+  std::map<OpId, Waiter> waiting_;
+  std::array<Queue, 2> queues_;
+  Timers<OpId> deadlines_;
+  std::map<std::uint64_t, Holder> holders_;
+};
+
+}  // namespace towline::protocol

@@ -1,0 +1,55 @@
+#include "protocol/handshake.h"
+
+#include <algorithm>
+
+#include "base/crypto.h"
+#include "base/error.h"
+
+namespace towline::protocol {
+
+std::string Transcript::dialer_mac(std::string_view token) const {
+  return hmac_sha256(token, "towline dialer" + hello + challenge);
+}
+
+std::string Transcript::acceptor_mac(std::string_view token) const {
+  return hmac_sha256(token, "towline acceptor" + hello + challenge);
+}
+
+wire::Challenge challenge(const wire::Hello& hello, bool local, std::string_view token,
+                          std::uint64_t incarnation, std::string nonce) {
+  if (hello.magic != wire::kMagic || hello.local != local)
+    fail(Code::kRefused, "this is no Towline handshake");
+  const std::uint16_t version = std::min(hello.newest_version, wire::kNewestVersion);
+  if (version < std::max(hello.oldest_version, wire::kOldestVersion)) {
+    fail(Code::kRefused, "the peer speaks wire versions ", wire::kOldestVersion, " to ", wire::kNewestVersion,
+         " and this node ", hello.oldest_version, " to ", hello.newest_version, "; upgrade the older one");
+  }
+  if (hello.has_token == token.empty()) {
+    fail(Code::kRefused,
+         hello.has_token ? "this node has a token and the peer has none"
+                         : "the peer needs a token and this node has none",
+         "; give both the same token or TOWLINE_TOKEN");
+  }
+  return {version, incarnation, std::move(nonce)};
+}
+
+void check(const wire::Challenge& challenge) {
+  if (challenge.version < wire::kOldestVersion || challenge.version > wire::kNewestVersion) {
+    fail(Code::kRefused, "the peer chose wire version ", challenge.version,
+         ", which this node does not speak");
+  }
+}
+
+void check(const wire::Proof& proof, const Transcript& transcript, std::string_view token) {
+  if (!same_secret(proof.mac, transcript.dialer_mac(token))) {
+    fail(Code::kRefused, "the token is wrong; give both nodes the same token or TOWLINE_TOKEN");
+  }
+}
+
+void check(const wire::Welcome& welcome, const Transcript& transcript, std::string_view token) {
+  if (!same_secret(welcome.mac, transcript.acceptor_mac(token))) {
+    fail(Code::kRefused, "the peer could not prove that it has the token");
+  }
+}
+
+}  // namespace towline::protocol

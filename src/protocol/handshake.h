@@ -1,0 +1,31 @@
+// The mutual proof of the token, which is never sent. The dialer proves first, so a stranger who connects
+// gets nothing to guess the token from. Failures throw kRefused.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "wire/messages.h"
+
+namespace towline::protocol {
+
+constexpr std::size_t kNonceBytes = 32;
+
+/// The frames that both proofs cover, exactly as they travelled.
+struct Transcript {
+  std::string hello;
+  std::string challenge;
+
+  std::string dialer_mac(std::string_view token) const;
+  std::string acceptor_mac(std::string_view token) const;
+};
+
+/// The acceptor's checks of a hello that came on a Unix socket (`local`) or over TCP, and its answer.
+wire::Challenge challenge(const wire::Hello& hello, bool local, std::string_view token,
+                          std::uint64_t incarnation, std::string nonce);
+
+void check(const wire::Challenge& challenge);
+void check(const wire::Proof& proof, const Transcript& transcript, std::string_view token);
+void check(const wire::Welcome& welcome, const Transcript& transcript, std::string_view token);
+
+}  // namespace towline::protocol

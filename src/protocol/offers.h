@@ -1,0 +1,104 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/timers.h"
+#include "protocol/actions.h"
+
+namespace towline::protocol {
+
+/// The source's side: the table of items, the readers that wait for them, and their leases.
+///
+/// An item has at most as many leases as it has readers left, so further readers wait, and step in if a read
+/// fails. An item's operation ends only when all of its leases have been recalled.
+class Offers {
+ public:
+  struct Offer {
+    Tag tag;
+    std::uint64_t readers = 1;
+    Duration ttl{};
+    /// The pool memory that it lends without having copied into it.
+    std::uint64_t lent_bytes = 0;
+  };
+
+  static constexpr std::size_t kMaxClaimsPerSession = 65536;
+
+  Offers(Duration max_lease, Actions& actions) : max_lease_(max_lease), actions_(actions) {}
+
+  void put(OpId op, Offer offer, Time now);
+  /// Ends the item with `why`, and revokes its leases. False if there is none, or it is already ending.
+  bool withdraw(OpId op, const Error& why, Time now);
+  /// Starts no further reads. Each item ends with `why` unless the reads under way use up its readers.
+  void retire_all(const Error& why, Time now);
+
+  /// Throws kRefused if the request's id is in use.
+  void on_get(SessionId session, const wire::Get& get, Time now);
+  void on_release(SessionId session, const wire::Release& release, Time now);
+  void on_session_closed(SessionId session, Time now);
+  void on_recalled(Claim claim);
+
+  void tick(Time now);
+  Time next_deadline() const { return std::min(item_timers_.next(), lease_timers_.next()); }
+
+  std::vector<OpId> find(const Filter& filter) const;
+  /// The items whose operations have not ended.
+  std::size_t size() const { return items_.size() - unfenced_; }
+  std::size_t leases() const { return lease_count_; }
+  std::size_t waiting_readers() const { return waiting_count_; }
+  std::uint64_t lent_bytes() const { return lent_bytes_; }
+
+ private:
+  enum class Phase : std::uint8_t {
+    kOpen,      ///< Grants leases.
+    kRetired,   ///< Lets its leases finish.
+    kEnding,    ///< Waits for its recalls.
+    kUnfenced,  ///< The same, but the wait has been reported as too long.
+  };
+  struct Item {
+    Offer offer;
+    Phase phase = Phase::kOpen;
+    Outcome outcome{};
+    std::set<Claim> leases{};
+    std::size_t recalls = 0;
+  };
+  enum class Stage : std::uint8_t { kWaiting, kLeased, kRecalled };
+  struct Reader {
+    std::string key;
+    wire::Abilities abilities;
+    std::uint64_t turn;
+    Stage stage = Stage::kWaiting;
+    OpId item = 0;
+  };
+
+  void serve(const std::string& key, Time now);
+  void stop_waiting(Claim claim);
+  void recall(Claim claim);
+  void end_claim(Claim claim, bool consumed, Time now);
+  void retire(OpId op, const Error& why, Time now);
+  void end(OpId op, Outcome outcome, Time now);
+  void unlist(OpId op);
+  void finish_if_quiet(OpId op);
+  void deny(Claim claim, Code code, std::string reason);
+  void erase(Claim claim);
+
+  Duration max_lease_;
+  Actions& actions_;
+  std::map<OpId, Item> items_;
+  std::unordered_map<std::string, OpId> open_;
+  std::map<Claim, Reader> readers_;
+  std::unordered_map<std::string, std::map<std::uint64_t, Claim>> queues_;
+  std::unordered_map<SessionId, std::size_t> claims_of_;
+  Timers<OpId> item_timers_;
+  Timers<Claim> lease_timers_;
+  std::uint64_t next_turn_ = 0;
+  std::uint64_t lent_bytes_ = 0;
+  std::size_t lease_count_ = 0;
+  std::size_t waiting_count_ = 0;
+  std::size_t unfenced_ = 0;
+};
+
+}  // namespace towline::protocol

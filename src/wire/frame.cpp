@@ -1,0 +1,153 @@
+#include "wire/frame.h"
+
+#include <bit>
+#include <cstring>
+#include <type_traits>
+
+#include "base/error.h"
+
+namespace towline::wire {
+namespace {
+
+static_assert(std::endian::native == std::endian::little,
+              "integers and payloads travel as they lie in memory");
+
+template <class T>
+auto fields(T& value) -> decltype(value.fields()) {
+  return value.fields();
+}
+auto fields(DType& value) { return std::tie(value.code, value.bits); }
+auto fields(TensorSpec& value) { return std::tie(value.name, value.dtype, value.shape); }
+auto fields(Manifest& value) { return std::tie(value.tensors, value.metadata); }
+auto fields(Axis& value) { return std::tie(value.count, value.stride); }
+auto fields(Segment& value) { return std::tie(value.base, value.run, value.axes); }
+
+[[noreturn]] void malformed(std::string_view why) { fail(Code::kRefused, "a frame is malformed: ", why); }
+
+class Writer {
+ public:
+  explicit Writer(std::string& out) : out_(out) {}
+
+  template <class T>
+  void write(T& value) {
+    if constexpr (std::is_scalar_v<T>) {
+      out_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    } else {
+      std::apply([this](auto&... field) { (this->write(field), ...); }, fields(value));
+    }
+  }
+
+  void write(std::string& text) {
+    write_count(text.size());
+    out_ += text;
+  }
+
+  template <class T>
+  void write(std::vector<T>& list) {
+    write_count(list.size());
+    for (T& element : list) write(element);
+  }
+
+ private:
+  void write_count(std::size_t size) {
+    auto count = static_cast<std::uint32_t>(size);
+    write(count);
+  }
+
+  std::string& out_;
+};
+
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : bytes_(bytes) {}
+
+  template <class T>
+  T read() {
+    T value{};
+    read(value);
+    return value;
+  }
+
+  template <class T>
+  void read(T& value) {
+    if constexpr (std::is_arithmetic_v<T>) {
+      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    } else {
+      std::apply([this](auto&... field) { (this->read(field), ...); }, fields(value));
+    }
+  }
+
+  void read(bool& flag) { flag = read<std::uint8_t>() != 0; }
+  void read(Route& route) { route = read_enum(Route::kInline, Route::kLane); }
+  // A peer must not be able to say that a buffer is unfenced, or that an ended operation goes on.
+  void read(Code& code) { code = read_enum(Code::kTimeout, Code::kInvalidArgument); }
+  void read(std::string& text) { text = take(read<std::uint32_t>()); }
+
+  // Grows with the bytes that are there, not with the count that is claimed.
+  template <class T>
+  void read(std::vector<T>& list) {
+    const auto count = read<std::uint32_t>();
+    if (count > kMaxTensors) malformed("a list is too long");
+    while (list.size() < count) list.push_back(read<T>());
+  }
+
+ private:
+  template <class Enum>
+  Enum read_enum(Enum first, Enum last) {
+    const auto value = static_cast<Enum>(read<std::uint8_t>());
+    if (value < first || value > last) malformed("a code is unknown");
+    return value;
+  }
+
+  std::string_view take(std::size_t count) {
+    if (count > bytes_.size()) malformed("it ends early");
+    const std::string_view taken = bytes_.substr(0, count);
+    bytes_.remove_prefix(count);
+    return taken;
+  }
+
+  std::string_view bytes_;
+};
+
+template <std::size_t kIndex = 0>
+Message read_body(Reader& reader, std::size_t type) {
+  if constexpr (kIndex == std::variant_size_v<Message>) {
+    malformed("its type is unknown");
+  } else {
+    if (type == kIndex + 1) return reader.read<std::variant_alternative_t<kIndex, Message>>();
+    return read_body<kIndex + 1>(reader, type);
+  }
+}
+
+}  // namespace
+
+void encode(Message message, std::string& out) {
+  const std::size_t start = out.size();
+  out.append(kLengthBytes, '\0');
+  out += static_cast<char>(message.index() + 1);
+  std::visit([&](auto& body) { Writer(out).write(body); }, message);
+  const auto length = static_cast<std::uint32_t>(out.size() - start - kLengthBytes);
+  std::memcpy(&out[start], &length, sizeof length);
+}
+
+std::string encode(Message message) {
+  std::string out;
+  encode(std::move(message), out);
+  return out;
+}
+
+std::optional<std::size_t> frame_size(std::string_view bytes, std::size_t limit) {
+  if (bytes.size() < kLengthBytes) return std::nullopt;
+  const std::size_t size = kLengthBytes + Reader(bytes).read<std::uint32_t>();
+  if (size > limit)
+    fail(Code::kRefused, "the other end does not speak Towline's protocol (a frame is too long)");
+  return size;
+}
+
+Message decode(std::string_view frame) {
+  Reader reader(frame);
+  reader.read<std::uint32_t>();
+  return read_body(reader, reader.read<std::uint8_t>());
+}
+
+}  // namespace towline::wire

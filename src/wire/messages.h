@@ -1,0 +1,146 @@
+// Every message of the wire format, which docs/wire-format.md specifies. `fields` lists a message's members
+// in wire order. Within a version, a member may only be added at the end.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "memory/layout.h"
+#include "memory/manifest.h"
+#include "towline/error.h"
+
+namespace towline::wire {
+
+constexpr std::uint32_t kMagic = 0x4C574F54;  // "TOWL"
+constexpr std::uint16_t kOldestVersion = 1;
+constexpr std::uint16_t kNewestVersion = 1;
+
+constexpr std::size_t kMaxKeyBytes = 4096;
+constexpr std::uint64_t kMaxInlineBytes = 64 * kKiB;
+constexpr std::uint64_t kMaxFetchBytes = 4 * kMiB;
+
+inline std::string socket_name(std::uint64_t incarnation) { return cat("towline-", std::hex, incarnation); }
+
+/// Chosen by the reader, and never used twice in a session.
+using RequestId = std::uint64_t;
+
+struct Hello {
+  std::uint32_t magic = kMagic;
+  std::uint16_t oldest_version = kOldestVersion;
+  std::uint16_t newest_version = kNewestVersion;
+  std::string nonce{};
+  /// True on a Unix socket. Being part of the proof, it keeps a relay from posing as a local peer.
+  bool local = false;
+  bool has_token = false;
+  /// Zero opens a session. Otherwise the connection is a lane of the session that was given this ticket.
+  std::uint64_t ticket = 0;
+  std::uint32_t peer_timeout_ms = 0;
+  std::string address{};
+  auto fields() {
+    return std::tie(magic, oldest_version, newest_version, nonce, local, has_token, ticket, peer_timeout_ms,
+                    address);
+  }
+};
+
+struct Challenge {
+  std::uint16_t version = 0;
+  std::uint64_t incarnation = 0;
+  std::string nonce{};
+  auto fields() { return std::tie(version, incarnation, nonce); }
+};
+
+struct Proof {
+  std::string mac{};
+  auto fields() { return std::tie(mac); }
+};
+
+struct Welcome {
+  std::string mac{};
+  /// Zero if the node serves no session on this kind of socket.
+  std::uint64_t ticket = 0;
+  std::uint32_t peer_timeout_ms = 0;
+  /// True if the node also listens on the Unix socket `socket_name(incarnation)`.
+  bool has_socket = false;
+  /// Where the node has mapped its lease board; zero if it lends no pages.
+  std::uint64_t board_address = 0;
+  auto fields() { return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address); }
+};
+
+/// The last message of a connection, and the error for whatever was under way on it.
+struct Goodbye {
+  Code code = Code::kPeerLost;
+  std::string reason{};
+  auto fields() { return std::tie(code, reason); }
+};
+
+struct Heartbeat {
+  static auto fields() { return std::tie(); }
+};
+
+/// What a reader can do beyond reading a lane.
+struct Abilities {
+  bool map = false;
+  bool attach = false;
+  auto fields() { return std::tie(map, attach); }
+};
+
+struct Get {
+  RequestId request = 0;
+  std::string key{};
+  bool wait = true;
+  Abilities abilities{};
+  auto fields() { return std::tie(request, key, wait, abilities); }
+};
+
+enum class Route : std::uint8_t {
+  kInline,  ///< The payload is in the grant.
+  kMapped,  ///< The segments are offsets in the source's pool.
+  kAttach,  ///< The segments are addresses in the source's process.
+  kLane,    ///< The reader fetches ranges over lanes.
+};
+
+/// Starts a lease.
+struct Grant {
+  RequestId request = 0;
+  Manifest manifest{};
+  Route route = Route::kLane;
+  std::string payload{};
+  std::vector<Segment> segments{};
+  /// For lent pages: the lease holds while this word of the board has this value.
+  std::uint32_t word = 0;
+  std::uint64_t stamp = 0;
+  auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
+};
+
+/// Ends a request from the source's side, before or after its grant.
+struct Deny {
+  RequestId request = 0;
+  Code code = Code::kNotFound;
+  std::string reason{};
+  auto fields() { return std::tie(request, code, reason); }
+};
+
+/// Ends a request from the reader's side.
+struct Release {
+  RequestId request = 0;
+  /// True if the reader has the whole item, which uses up one of the offer's readers.
+  bool consumed = false;
+  auto fields() { return std::tie(request, consumed); }
+};
+
+/// On a lane: asks for a range of a leased payload.
+struct Fetch {
+  RequestId request = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+  auto fields() { return std::tie(request, offset, length); }
+};
+
+/// A message's type number is its position here, from 1.
+using Message =
+    std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release, Fetch>;
+
+}  // namespace towline::wire

@@ -1,0 +1,42 @@
+#include "node/connection.h"
+
+#include <algorithm>
+#include <array>
+
+namespace towline {
+namespace {
+
+// Drops the bytes that are done with, in amortised constant time, and the memory that a large frame left.
+void compact(std::string& buffer, std::size_t& done) {
+  if (done < buffer.size() - done) return;
+  buffer.erase(0, std::exchange(done, 0));
+  if (buffer.empty() && buffer.capacity() > 256 * kKiB) buffer.shrink_to_fit();
+}
+
+}  // namespace
+
+bool Connection::receive() {
+  std::array<char, wire::kMaxInlineBytes + 4 * kKiB> buffer;
+  iovec piece{buffer.data(), std::min(buffer.size(), frame_limit_)};
+  const std::size_t received = socket_.receive_some({&piece, 1});
+  inbox_.append(buffer.data(), received);
+  return received > 0;
+}
+
+std::optional<std::string_view> Connection::next_frame() {
+  compact(inbox_, parsed_);
+  const std::string_view rest = std::string_view(inbox_).substr(parsed_);
+  const auto size = wire::frame_size(rest, frame_limit_);
+  if (!size || *size > rest.size()) return std::nullopt;
+  parsed_ += *size;
+  return rest.substr(0, *size);
+}
+
+void Connection::flush() {
+  if (backlog() == 0) return;
+  iovec piece = to_iovec(std::string_view(outbox_).substr(sent_));
+  if (attempt([&] { sent_ += socket_.send_some({&piece, 1}); })) sent_ = outbox_.size();
+  compact(outbox_, sent_);
+}
+
+}  // namespace towline

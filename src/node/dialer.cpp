@@ -1,0 +1,84 @@
+#include "node/dialer.h"
+
+#include "base/crypto.h"
+#include "protocol/handshake.h"
+#include "transport/frame_io.h"
+
+namespace towline {
+
+Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop) const {
+  Greeted remote = greet_any(Endpoint::resolve(Address::of_peer(address)), stop);
+  PeerStats peer{.address = address, .incarnation = remote.incarnation, .transport = "shm", .reason = {}};
+  try {
+    Greeted local = greet_locally(remote, stop);
+    Neighbour neighbour(
+        {std::move(local.files), local.socket.peer_pid(), local.welcome.board_address, local.incarnation},
+        options_.isolate);
+    peer.reason = "same host; " + neighbour.findings();
+    return {std::move(local), std::move(neighbour), std::move(peer)};
+  } catch (const Error& error) {
+    if (error.code() != Code::kUnavailable) throw;
+    peer.reason = error.what();
+  }
+  if (options_.transport == Transport::kShm || remote.welcome.ticket == 0) {
+    throw NoPath(Code::kUnavailable, cat(remote.welcome.ticket == 0 ? "the peer" : "this node",
+                                         " has transport=shm, but ", peer.reason));
+  }
+  peer.transport = "tcp";
+  return {std::move(remote), std::nullopt, std::move(peer)};
+}
+
+Dialer::Greeted Dialer::greet(const Endpoint& endpoint, std::uint64_t ticket, const Signal& stop) const {
+  const Patience patience{stop, Clock::now() + to_duration(options_.peer_timeout, "peer_timeout")};
+  Socket socket = Socket::connect(endpoint, patience);
+  protocol::Transcript transcript;
+  transcript.hello = wire::encode(wire::Hello{.nonce = random_bytes(protocol::kNonceBytes),
+                                              .local = endpoint.is_local(),
+                                              .has_token = !options_.token.empty(),
+                                              .ticket = ticket,
+                                              .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
+                                              .address = own_address_});
+  socket.send_all(transcript.hello, patience);
+  transcript.challenge = receive_frame(socket, patience);
+  const auto challenge = expect<wire::Challenge>(transcript.challenge);
+  protocol::check(challenge);
+
+  socket.send_all(wire::encode(wire::Proof{transcript.dialer_mac(options_.token)}), patience);
+  std::vector<Fd> files;
+  auto welcome = expect<wire::Welcome>(receive_frame(socket, patience, &files));
+  protocol::check(welcome, transcript, options_.token);
+  return {std::move(socket), endpoint, challenge.incarnation, std::move(welcome), std::move(files)};
+}
+
+Dialer::Greeted Dialer::greet_any(const std::vector<Endpoint>& endpoints, const Signal& stop) const {
+  for (const Endpoint& endpoint : endpoints) {
+    try {
+      return greet(endpoint, 0, stop);
+    } catch (const Error& error) {
+      const bool unreachable = error.code() == Code::kUnavailable || error.code() == Code::kTimeout;
+      if (!unreachable || &endpoint == &endpoints.back()) throw;
+    }
+  }
+  fail(Code::kUnavailable, "the name has no address");
+}
+
+Dialer::Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop) const {
+  const std::string name = wire::socket_name(remote.incarnation);
+  if (options_.transport == Transport::kTcp) fail(Code::kUnavailable, "this node has transport=tcp");
+  if (!remote.welcome.has_socket)
+    fail(Code::kUnavailable, "the peer has transport=tcp, or cannot open a Unix socket");
+
+  std::vector<Endpoint> endpoints{Endpoint::local("", name)};
+  if (!options_.socket_dir.empty()) endpoints.push_back(Endpoint::local(options_.socket_dir, name));
+  try {
+    Greeted local = greet_any(endpoints, stop);
+    if (local.incarnation == remote.incarnation) return local;
+  } catch (const Error& error) {
+    if (error.code() != Code::kUnavailable) throw;
+  }
+  fail(Code::kUnavailable,
+       "the peer's Unix socket is out of reach: it is on another host, or in another network namespace with "
+       "no shared socket_dir");
+}
+
+}  // namespace towline

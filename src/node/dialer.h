@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/socket.h"
+#include "towline/options.h"
+#include "towline/stats.h"
+#include "transport/neighbour.h"
+#include "wire/messages.h"
+
+namespace towline {
+
+/// Opens connections to other nodes, and finds the best path to each by trying it. Its calls block, each step
+/// for at most `peer_timeout`, so they run on threads of their own.
+class Dialer {
+ public:
+  /// A connection that has passed the handshake.
+  struct Greeted {
+    Socket socket;
+    Endpoint endpoint;
+    std::uint64_t incarnation = 0;
+    wire::Welcome welcome;
+    std::vector<Fd> files;
+  };
+  struct Path {
+    Greeted connection;
+    std::optional<Neighbour> neighbour;
+    PeerStats peer;
+  };
+  /// The two nodes have met, but their settings leave no path. Unlike most errors, trying again cannot help.
+  struct NoPath : Error {
+    using Error::Error;
+  };
+
+  Dialer(Options options, std::string own_address)
+      : options_(std::move(options)), own_address_(std::move(own_address)) {}
+
+  Path open_session(const std::string& address, const Signal& stop) const;
+  /// A `ticket` other than zero asks for a lane of that session.
+  Greeted greet(const Endpoint& endpoint, std::uint64_t ticket, const Signal& stop) const;
+
+ private:
+  Greeted greet_any(const std::vector<Endpoint>& endpoints, const Signal& stop) const;
+  /// The same node on its Unix socket. Throws kUnavailable, with the reason, if it cannot be reached there.
+  Greeted greet_locally(const Greeted& remote, const Signal& stop) const;
+
+  Options options_;
+  std::string own_address_;
+};
+
+inline std::uint32_t to_milliseconds(Seconds span) {
+  return static_cast<std::uint32_t>(std::chrono::duration_cast<std::chrono::milliseconds>(span).count());
+}
+
+}  // namespace towline

@@ -1,0 +1,103 @@
+#include "node/doorman.h"
+
+#include "base/crypto.h"
+#include "transport/frame_io.h"
+
+namespace towline {
+namespace {
+
+// Past this the oldest gives way, so silent connections cannot keep a real peer out.
+constexpr std::size_t kMaxStrangers = 256;
+constexpr Duration kAcceptPause = std::chrono::milliseconds(100);
+
+}  // namespace
+
+Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller)
+    : token_(options.token),
+      patience_(to_duration(options.peer_timeout, "peer_timeout")),
+      incarnation_(incarnation),
+      poller_(poller),
+      listeners_(options, incarnation) {
+  for (const Socket& socket : listeners_.sockets()) poller_.watch(socket.fd(), next_id_++);
+}
+
+std::optional<Doorman::Guest> Doorman::on_ready(std::uint64_t id, Time now) {
+  if (const Socket* socket = listener(id)) {
+    accept(id, *socket, now);
+    return std::nullopt;
+  }
+  const auto found = strangers_.find(id);
+  if (found == strangers_.end()) return std::nullopt;
+  bool proved = false;
+  if (const Outcome problem = attempt([&] { proved = advance(found->second); })) {
+    found->second.connection.queue(wire::Goodbye{problem->code(), problem->what()});
+    found->second.connection.flush();
+    reject(id);
+  }
+  if (!proved) return std::nullopt;
+  Stranger known = remove(id);
+  return Guest{known.connection.take_socket(), std::move(known.hello), known.transcript.acceptor_mac(token_)};
+}
+
+void Doorman::tick(Time now) {
+  while (const auto id = timers_.pop(now)) {
+    if (const Socket* socket = listener(*id)) {
+      if (attempt([&] { poller_.watch(socket->fd(), *id); })) timers_.set(*id, now + kAcceptPause);
+    } else {
+      reject(*id);
+    }
+  }
+}
+
+const Socket* Doorman::listener(std::uint64_t id) const {
+  return id - kFirstId < listeners_.sockets().size() ? &listeners_.sockets()[id - kFirstId] : nullptr;
+}
+
+void Doorman::accept(std::uint64_t id, const Socket& listener, Time now) {
+  const Outcome problem = attempt([&] {
+    Socket socket = listener.accept();
+    if (!socket) return;
+    if (strangers_.size() >= kMaxStrangers) reject(strangers_.begin()->first);
+    poller_.watch(socket.fd(), next_id_);
+    timers_.set(next_id_, now + patience_);
+    strangers_.emplace(next_id_++, Stranger{Connection(std::move(socket), wire::kMaxSmallFrame)});
+  });
+  if (problem) {
+    // Out of descriptors: the listener would stay ready, and spin the loop.
+    poller_.forget(listener.fd());
+    timers_.set(id, now + kAcceptPause);
+  }
+}
+
+bool Doorman::advance(Stranger& stranger) const {
+  Connection& connection = stranger.connection;
+  connection.receive();
+  while (const auto frame = connection.next_frame()) {
+    if (!stranger.transcript.hello.empty()) {
+      protocol::check(expect<wire::Proof>(*frame), stranger.transcript, token_);
+      return true;
+    }
+    stranger.hello = expect<wire::Hello>(*frame);
+    const wire::Challenge challenge =
+        protocol::challenge(stranger.hello, connection.socket().is_local(), token_, incarnation_,
+                            random_bytes(protocol::kNonceBytes));
+    stranger.transcript = {std::string(*frame), wire::encode(challenge)};
+    connection.queue(challenge);
+    connection.flush();
+  }
+  return false;
+}
+
+Doorman::Stranger Doorman::remove(std::uint64_t id) {
+  Stranger stranger = std::move(strangers_.extract(id).mapped());
+  poller_.forget(stranger.connection.socket().fd());
+  timers_.clear(id);
+  return stranger;
+}
+
+void Doorman::reject(std::uint64_t id) {
+  remove(id);
+  ++rejected_;
+}
+
+}  // namespace towline

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/timers.h"
+#include "node/connection.h"
+#include "node/listeners.h"
+#include "protocol/handshake.h"
+
+namespace towline {
+
+/// Accepts connections and holds them until they have proved the token. A stranger costs no thread, a bounded
+/// amount of memory, and no other peer's time.
+class Doorman {
+ public:
+  /// A connection that has proved the token and waits for its welcome.
+  struct Guest {
+    Socket socket;
+    wire::Hello hello;
+    /// This node's own proof.
+    std::string mac;
+  };
+
+  Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller);
+
+  /// Whether a poller id is one of the doorman's.
+  static bool owns(std::uint64_t id) { return id >= kFirstId; }
+  std::optional<Guest> on_ready(std::uint64_t id, Time now);
+  void tick(Time now);
+  Time next_deadline() const { return timers_.next(); }
+
+  const Listeners& listeners() const { return listeners_; }
+  std::uint64_t rejected() const { return rejected_; }
+
+ private:
+  static constexpr std::uint64_t kFirstId = std::uint64_t{1} << 63U;
+  struct Stranger {
+    Connection connection;
+    wire::Hello hello{};
+    protocol::Transcript transcript{};
+  };
+
+  const Socket* listener(std::uint64_t id) const;
+  void accept(std::uint64_t id, const Socket& listener, Time now);
+  bool advance(Stranger& stranger) const;
+  Stranger remove(std::uint64_t id);
+  void reject(std::uint64_t id);
+
+  std::string token_;
+  Duration patience_;
+  std::uint64_t incarnation_;
+  const Poller& poller_;
+  Listeners listeners_;
+  std::map<std::uint64_t, Stranger> strangers_;
+  Timers<std::uint64_t> timers_;
+  std::uint64_t next_id_ = kFirstId;
+  std::uint64_t rejected_ = 0;
+};
+
+}  // namespace towline

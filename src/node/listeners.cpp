@@ -1,0 +1,73 @@
+#include "node/listeners.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "wire/messages.h"
+
+namespace towline {
+namespace {
+
+Address setting(std::string_view name, const std::string& text) {
+  Address address;
+  if (const Outcome problem = attempt([&] { address = Address::of_self(text); })) {
+    fail(problem->code(), name, ": ", problem->what());
+  }
+  return address;
+}
+
+// `bound` is numeric. A name given to `listen` is kept, as it may be how peers know the host.
+std::string advertised(const Options& options, const Address& listen, const Address& bound) {
+  Address address{listen.host, bound.port};
+  if (!options.advertise.empty()) {
+    const Address given = setting("advertise", options.advertise);
+    if (!given.is_wildcard() && !to_integer(options.advertise)) address.host = given.host;
+    if (given.port != 0) address.port = given.port;
+  }
+  if (address.is_wildcard()) address.host = own_host(bound.host == "::");
+  return address.text();
+}
+
+}  // namespace
+
+Listeners::Listeners(const Options& options, std::uint64_t incarnation) {
+  listen_on_port(options);
+  if (options.transport != Transport::kTcp)
+    listen_locally(options.socket_dir, wire::socket_name(incarnation));
+}
+
+Listeners::~Listeners() {
+  if (!socket_path_.empty()) ::unlink(socket_path_.c_str());
+}
+
+void Listeners::listen_on_port(const Options& options) {
+  const Address listen = setting("listen", options.listen);
+  Outcome problem;
+  for (const Endpoint& endpoint : Endpoint::resolve(listen)) {
+    if (!endpoint.is_loopback() && options.token.empty() && !options.allow_anonymous) {
+      fail(Code::kInvalidArgument, "listening on ", listen.text(),
+           " lets other hosts read this node; set token (TOWLINE_TOKEN), or allow_anonymous on a trusted "
+           "network");
+    }
+    problem = attempt([&] { sockets_.push_back(Socket::listen(endpoint)); });
+    if (!problem) break;
+  }
+  if (problem) fail(Code::kUnavailable, "cannot listen on ", listen.text(), ": ", problem->what());
+  address_ = advertised(options, listen, Endpoint::near_end(sockets_.front().fd()).address());
+}
+
+void Listeners::listen_locally(const std::string& folder, const std::string& name) {
+  // A sandbox may forbid abstract sockets. Peers then use the folder, or TCP.
+  attempt([&] { sockets_.push_back(Socket::listen(Endpoint::local("", name))); });
+  if (!folder.empty()) {
+    const Endpoint endpoint = Endpoint::local(folder, name);
+    if (const Outcome problem = attempt([&] { sockets_.push_back(Socket::listen(endpoint)); })) {
+      fail(Code::kUnavailable, "cannot create a socket in socket_dir ", quote(folder), ": ", problem->what());
+    }
+    socket_path_ = folder + '/' + name;
+    // Pods often run as different users. The folder's permissions and the token decide who gets in.
+    ::chmod(socket_path_.c_str(), 0666);
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "base/threads.h"
+#include "node/connection.h"
+#include "node/dialer.h"
+#include "node/doorman.h"
+#include "protocol/engine.h"
+#include "transport/lender.h"
+#include "transport/link.h"
+
+namespace towline {
+
+/// A node's sessions as sockets: it tells the engine what arrives, and sends what the engine says.
+/// All calls need the node's lock.
+class Network {
+ public:
+  /// Runs a function under the node's lock, unless the network has been destroyed. For other threads.
+  using Enter = std::function<void(const std::function<void()>&)>;
+
+  Network(const Options& options, std::shared_ptr<SharedMemory> pool, protocol::Engine& engine,
+          const Poller& poller, Threads& threads, Enter enter);
+  ~Network() { stop_dialing_->raise(); }
+
+  const std::string& address() const { return doorman_.listeners().address(); }
+  Lender& lender() { return lender_; }
+  /// The session must be one that this node dialled.
+  Link& link(protocol::SessionId session) { return *sessions_.at(session).link; }
+  /// True if the session's socket keeps up well enough to carry a payload.
+  bool has_room(protocol::SessionId session) const;
+
+  void on_ready(std::uint64_t id, Time now);
+  void tick(Time now) { doorman_.tick(now); }
+  Time next_deadline() const { return doorman_.next_deadline(); }
+
+  void dial(const std::string& address);
+  void send(protocol::SessionId session, wire::Message message);
+  void flush();
+  void hang_up(protocol::SessionId session);
+  void report(Stats& stats) const;
+
+ private:
+  struct Session {
+    Connection connection;
+    /// What the peer shows to add a lane. Zero for a session that this node dialled.
+    std::uint64_t ticket = 0;
+    std::unique_ptr<Link> link{};
+    bool awaits_room = false;
+  };
+
+  protocol::SessionId add_session(Socket socket, std::uint64_t ticket, std::unique_ptr<Link> link);
+  void admit(Doorman::Guest& guest);
+  void admit_lane(Doorman::Guest& guest);
+  void welcome(const Doorman::Guest& guest, std::uint64_t ticket, const std::vector<int>& files) const;
+  void on_dialed(Dialer::Path& path);
+  void on_lane_broken(protocol::SessionId session, const Error& error);
+  bool receive(protocol::SessionId session);
+
+  const Options& options_;
+  const std::uint64_t incarnation_;
+  protocol::Engine& engine_;
+  const Poller& poller_;
+  Threads& threads_;
+  Enter enter_;
+  Doorman doorman_;
+  Lender lender_;
+  std::shared_ptr<const Dialer> dialer_;
+  std::shared_ptr<Signal> stop_dialing_ = std::make_shared<Signal>();
+  std::map<protocol::SessionId, Session> sessions_;
+  std::set<protocol::SessionId> unflushed_;
+  protocol::SessionId next_session_ = 1;
+};
+
+}  // namespace towline

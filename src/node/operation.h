@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "protocol/actions.h"
+#include "towline/op.h"
+#include "transport/copiers.h"
+
+namespace towline {
+
+class Runtime;
+
+/// Where the runtime leaves an operation's final status for those who wait.
+class Operation {
+ public:
+  Operation(std::weak_ptr<Runtime> runtime, protocol::OpId id) : runtime_(std::move(runtime)), id_(id) {}
+
+  /// The caller's handle. The result goes with its last copy, even if the runtime still holds the operation.
+  static Op handle(const std::shared_ptr<Operation>& operation);
+
+  /// Hands `job` to a thread that waits for this operation. False if there is none.
+  bool lend_waiter(std::shared_ptr<const CopyJob> job);
+  void finish(Outcome outcome, Item item);
+
+  bool done() const { return done_; }
+  /// False if `deadline` or `interrupt` came first.
+  bool wait(Time deadline, const Interrupt& interrupt);
+  /// Needs `done`.
+  Item result();
+  bool cancel();
+  void on_done(std::function<void()> callback);
+  /// Throws kUnavailable in a forked child, where no thread would ever end the operation.
+  void check_process() const;
+
+ private:
+  void wait_slice(Time deadline, bool spin);
+  void spin_until(Time deadline);
+  void help(const std::shared_ptr<const CopyJob>& job, Time deadline);
+
+  const std::weak_ptr<Runtime> runtime_;
+  const protocol::OpId id_;
+  const unsigned generation_ = fork_generation();
+  std::atomic<bool> done_ = false;
+  std::atomic<bool> has_job_ = false;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  unsigned waiters_ = 0;
+  bool abandoned_ = false;
+  std::shared_ptr<const CopyJob> job_;
+  Outcome outcome_;
+  Item item_;
+  std::vector<std::function<void()>> callbacks_;
+};
+
+}  // namespace towline

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "memory/layout.h"
+#include "memory/registry.h"
+
+namespace towline {
+
+/// The caller memory that a node holds, for an operation or until it is unregistered. Not thread-safe.
+/// Owners that it lets go of are returned, so that they can be released without a lock.
+class Registrations {
+ public:
+  using Owners = std::vector<std::shared_ptr<void>>;
+
+  /// Memory in `pool` is not the caller's, and is left out.
+  explicit Registrations(Range pool) : pool_(pool) {}
+
+  void acquire(const Layout& layout);
+  void release(const Layout& layout);
+
+  /// These two change nothing if they throw.
+  void add(const std::vector<Tensor>& tensors);
+  Owners remove(const std::vector<Tensor>& tensors);
+  Owners clear();
+
+  std::uint64_t bytes() const { return registry_.bytes(); }
+  /// How much of the pool the layout spans. Any thread may ask.
+  std::uint64_t bytes_in_pool(const Layout& layout) const;
+
+ private:
+  using Key = std::pair<std::uint64_t, std::uint64_t>;
+  std::vector<std::pair<Key, std::shared_ptr<void>>> regions_of(const std::vector<Tensor>& tensors) const;
+
+  const Range pool_;
+  Registry registry_;
+  std::multimap<Key, std::shared_ptr<void>> lasting_;
+};
+
+}  // namespace towline

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+namespace towline {
+
+/// The fence behind a final status. A thread touches an operation's memory only while it holds a pass, and
+/// never waits for a peer while it does. So closing the gate empties it soon, whatever the peer does.
+class Gate {
+ public:
+  class Pass {
+   public:
+    explicit Pass(Gate& gate) : gate_(gate.enter() ? &gate : nullptr) {}
+    Pass(const Pass&) = delete;
+    Pass& operator=(const Pass&) = delete;
+    ~Pass() {
+      if (gate_ != nullptr) gate_->leave();
+    }
+    /// False if the gate is closed.
+    explicit operator bool() const { return gate_ != nullptr; }
+
+   private:
+    Gate* gate_;
+  };
+
+  /// `on_empty` runs on the last thread to leave, if the gate was closed while it was inside.
+  explicit Gate(std::function<void()> on_empty) : on_empty_(std::move(on_empty)) {}
+
+  /// True if nobody is inside. May be repeated.
+  bool close() { return (state_.fetch_or(kClosed) & ~kClosed) == 0; }
+  bool is_closed() const { return (state_.load() & kClosed) != 0; }
+
+ private:
+  static constexpr std::uint32_t kClosed = 1U << 31U;
+
+  bool enter() {
+    std::uint32_t state = state_.load();
+    while ((state & kClosed) == 0) {
+      if (state_.compare_exchange_weak(state, state + 1)) return true;
+    }
+    return false;
+  }
+
+  void leave() {
+    if (state_.fetch_sub(1) == (kClosed | 1U)) on_empty_();
+  }
+
+  std::atomic<std::uint32_t> state_ = 0;
+  std::function<void()> on_empty_;
+};
+
+}  // namespace towline

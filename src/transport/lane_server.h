@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/threads.h"
+#include "transport/lane.h"
+#include "wire/messages.h"
+
+namespace towline {
+
+/// The source's end of one session's lanes, each with a thread. They reach only what was lent to that
+/// session.
+class LaneServer : public std::enable_shared_from_this<LaneServer> {
+ public:
+  /// Throws kRefused if the session has all its lanes.
+  void check_room() const;
+  /// Serves `socket` until it breaks or the server stops. `ring` is null for TCP.
+  void serve(Threads& threads, Socket socket, std::shared_ptr<SharedMemory> ring);
+  void stop() { stop_.raise(); }
+
+  /// `on_recalled` runs on a lane's thread, after a `recall` that returned false.
+  void lend(wire::RequestId request, std::shared_ptr<const Layout> source, std::function<void()> on_recalled);
+  /// True if no thread is reading the source.
+  bool recall(wire::RequestId request);
+
+ private:
+  struct Loan {
+    Loan(std::shared_ptr<const Layout> lent, std::function<void()> on_recalled)
+        : source(std::move(lent)), gate(std::move(on_recalled)) {}
+    std::shared_ptr<const Layout> source;
+    Gate gate;
+  };
+
+  void run(const Socket& socket, Carrier& carrier);
+  std::shared_ptr<Loan> find(wire::RequestId request, Range chunk);
+
+  Signal stop_;
+  std::atomic<unsigned> lanes_ = 0;
+  std::mutex mutex_;
+  std::map<wire::RequestId, std::shared_ptr<Loan>> loans_;
+};
+
+}  // namespace towline

@@ -1,0 +1,44 @@
+// A reader that copies from the source's own pages cannot be stopped by the source. So the source keeps one
+// shared word for each such lease, and clears it before it reuses the pages. A reader that finds the word
+// unchanged after its last byte has the bytes that were offered.
+//
+// Word 0 is the source's incarnation, by which a reader recognises the process.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "memory/shared_memory.h"
+
+namespace towline {
+
+struct Lease {
+  std::uint32_t word = 0;
+  std::uint64_t stamp = 0;
+};
+
+/// The source's side. Not thread-safe.
+class LeaseBoard {
+ public:
+  explicit LeaseBoard(std::uint64_t incarnation);
+
+  /// Nothing if all words are taken.
+  std::optional<Lease> post();
+  void revoke(Lease lease);
+  const SharedMemory& memory() const { return *memory_; }
+
+ private:
+  void store(std::uint32_t word, std::uint64_t value);
+
+  std::shared_ptr<SharedMemory> memory_;
+  std::vector<std::uint32_t> free_;
+  std::uint32_t unused_ = 1;
+  std::uint64_t last_stamp_ = 0;
+};
+
+/// The reader's side: whether the lease has held through all reads so far.
+bool still_holds(const SharedMemory& board, Lease lease);
+
+}  // namespace towline

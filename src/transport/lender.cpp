@@ -1,0 +1,61 @@
+#include "transport/lender.h"
+
+#include "memory/copy.h"
+
+namespace towline {
+
+Lender::Lender(std::shared_ptr<SharedMemory> pool, std::uint64_t incarnation, bool isolate)
+    : pool_(std::move(pool)),
+      board_(incarnation),
+      lends_pages_(!isolate && pool_->file() >= 0 && board_.memory().file() >= 0) {}
+
+std::vector<int> Lender::files() const {
+  if (!lends_pages_) return {};
+  return {board_.memory().file(), pool_->file()};
+}
+
+void Lender::open_session(protocol::SessionId session, bool local) {
+  sessions_.emplace(session, Session{local, std::make_shared<LaneServer>()});
+}
+
+void Lender::close_session(protocol::SessionId session) {
+  if (const auto closed = sessions_.extract(session)) closed.mapped().lanes->stop();
+}
+
+wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool may_inline,
+                         std::function<void()> on_recalled) {
+  const Layout& layout = *source.layout;
+  wire::Grant grant{.request = lend.claim.request, .manifest = source.manifest};
+  if (layout.size() <= (may_inline ? wire::kMaxInlineBytes : 0)) {
+    grant.route = wire::Route::kInline;
+    grant.payload.resize(layout.size());
+    gather(layout, {0, layout.size()}, grant.payload.data());
+    return grant;
+  }
+
+  const Session& session = sessions_.at(lend.claim.session);
+  const bool mapped = lend.abilities.map && layout.lies_within(pool_->addresses());
+  // The kernel pins pages once for each run, so the source packs short runs faster than a reader attaches
+  // them.
+  const bool attached = lend.abilities.attach && !layout.is_fine();
+  if (const auto lease =
+          lends_pages_ && session.local && (mapped || attached) ? board_.post() : std::nullopt) {
+    leases_.emplace(lend.claim, *lease);
+    grant.route = mapped ? wire::Route::kMapped : wire::Route::kAttach;
+    grant.segments = mapped ? layout.rebased(pool_->addresses().offset, 0).segments() : layout.segments();
+    grant.word = lease->word;
+    grant.stamp = lease->stamp;
+    return grant;
+  }
+
+  session.lanes->lend(lend.claim.request, source.layout, std::move(on_recalled));
+  return grant;
+}
+
+bool Lender::recall(protocol::Claim claim) {
+  if (const auto lease = leases_.extract(claim)) board_.revoke(lease.mapped());
+  const auto session = sessions_.find(claim.session);
+  return session == sessions_.end() || session->second.lanes->recall(claim.request);
+}
+
+}  // namespace towline

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "memory/manifest.h"
+#include "protocol/actions.h"
+#include "transport/lane_server.h"
+#include "transport/lease_board.h"
+
+namespace towline {
+
+/// An item as its source holds it.
+struct Source {
+  Manifest manifest;
+  std::shared_ptr<const Layout> layout;
+};
+
+/// Opens this node's memory to readers by the fastest route that each can take, and closes it again.
+/// Not thread-safe.
+class Lender {
+ public:
+  /// With `isolate`, readers get only copies.
+  Lender(std::shared_ptr<SharedMemory> pool, std::uint64_t incarnation, bool isolate);
+
+  /// What a reader on this host needs to map: the lease board and the pool, or nothing.
+  std::vector<int> files() const;
+  std::uint64_t board_address() const { return lends_pages_ ? board_.memory().addresses().offset : 0; }
+
+  void open_session(protocol::SessionId session, bool local);
+  /// Follows the recall of all that the session was lent.
+  void close_session(protocol::SessionId session);
+  LaneServer& lanes(protocol::SessionId session) { return *sessions_.at(session).lanes; }
+
+  /// `on_recalled` runs on another thread, after a `recall` that returned false.
+  wire::Grant lend(const protocol::Lend& lend, const Source& source, bool may_inline,
+                   std::function<void()> on_recalled);
+  /// After this the reader cannot succeed with bytes that it has yet to read. True if no thread is reading.
+  bool recall(protocol::Claim claim);
+
+ private:
+  struct Session {
+    bool local;
+    std::shared_ptr<LaneServer> lanes;
+  };
+
+  std::shared_ptr<SharedMemory> pool_;
+  LeaseBoard board_;
+  bool lends_pages_;
+  std::map<protocol::SessionId, Session> sessions_;
+  std::map<protocol::Claim, Lease> leases_;
+};
+
+}  // namespace towline

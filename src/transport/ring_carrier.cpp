@@ -1,0 +1,68 @@
+#include "memory/copy.h"
+#include "transport/lane.h"
+
+namespace towline {
+namespace {
+
+// Small enough to stay in the cache between the source's write and the reader's read.
+constexpr std::uint64_t kSlotBytes = 256 * kKiB;
+constexpr std::size_t kSlots = 4;
+
+// The answer to the nth fetch lies in slot n modulo kSlots. The window keeps that slot free, so the ring
+// needs no shared counters and the reader needs no right to write.
+class RingCarrier final : public Carrier {
+ public:
+  RingCarrier(const Socket& socket, const Signal& stop, std::shared_ptr<SharedMemory> ring)
+      : socket_(socket), patience_{stop}, ring_(std::move(ring)) {
+    if (ring_->size() != kSlots * kSlotBytes) fail(Code::kRefused, "the peer's ring has the wrong size");
+  }
+
+  std::uint64_t chunk_bytes() const override { return kSlotBytes; }
+  std::size_t window() const override { return kSlots; }
+
+  void send(Guarded source, Range chunk) override {
+    char* slot = next_slot(chunk);
+    char held = 0;
+    if (const Gate::Pass pass{source.gate}) {
+      gather(source.layout, chunk, slot);
+      held = 1;
+    }
+    socket_.send_all({&held, 1}, patience_);
+  }
+
+  bool receive(Guarded destination, Range chunk) override {
+    const char* slot = next_slot(chunk);
+    char held = 0;
+    socket_.receive_all({&held, 1}, patience_);
+    if (held != 1) return false;
+    if (const Gate::Pass pass{destination.gate}) scatter(slot, destination.layout, chunk);
+    return true;
+  }
+
+ private:
+  char* next_slot(Range chunk) {
+    if (chunk.length > kSlotBytes) fail(Code::kRefused, "a fetch is larger than a slot of the ring");
+    return ring_->data() + answers_++ % kSlots * kSlotBytes;
+  }
+
+  const Socket& socket_;
+  Patience patience_;
+  std::shared_ptr<SharedMemory> ring_;
+  std::uint64_t answers_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Carrier> ring_carrier(const Socket& socket, const Signal& stop,
+                                      std::shared_ptr<SharedMemory> ring) {
+  return std::make_unique<RingCarrier>(socket, stop, std::move(ring));
+}
+
+std::shared_ptr<SharedMemory> create_ring() {
+  auto ring = SharedMemory::create("towline-ring", kSlots * kSlotBytes);
+  if (ring->file() < 0)
+    fail(Code::kUnavailable, "the peer's kernel cannot seal shared memory; use transport=\"tcp\"");
+  return ring;
+}
+
+}  // namespace towline

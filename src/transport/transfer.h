@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "base/error.h"
+#include "memory/layout.h"
+#include "transport/gate.h"
+
+namespace towline {
+
+/// One payload on its way into a destination, shared out in chunks among any number of threads.
+class Transfer {
+ public:
+  /// Called with no lock held, once no thread writes to the destination or ever will. It may be called twice,
+  /// and not at all after a `stop` that returned true.
+  using OnEnd = std::function<void(const Outcome&)>;
+
+  /// The destination must not be empty.
+  Transfer(Layout destination, OnEnd on_end);
+
+  const Layout& destination() const { return destination_; }
+  Gate& gate() { return gate_; }
+
+  /// The next chunk that no thread has taken, while the transfer goes on.
+  std::optional<Range> claim(std::uint64_t most);
+  std::uint64_t unclaimed() const;
+  /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
+  bool landed(Range chunk) { return landed_.fetch_add(chunk.length) + chunk.length == destination_.size(); }
+
+  /// The first outcome counts. The caller must hold no pass and no lock.
+  void end(Outcome outcome);
+  /// True if no thread is writing. Otherwise `OnEnd` follows.
+  bool stop() { return gate_.close(); }
+
+ private:
+  void report();
+
+  Layout destination_;
+  OnEnd on_end_;
+  Gate gate_;
+  std::atomic<std::uint64_t> claimed_ = 0;
+  std::atomic<std::uint64_t> landed_ = 0;
+  std::mutex mutex_;
+  bool ended_ = false;
+  Outcome outcome_;
+};
+
+}  // namespace towline

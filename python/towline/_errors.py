@@ -1,0 +1,49 @@
+"""The errors. The core raises them by name."""
+
+
+class Error(Exception):
+    """The base of all Towline errors."""
+
+
+class Timeout(Error, TimeoutError):
+    """The operation's deadline passed."""
+
+
+class Cancelled(Error):
+    """This node cancelled the operation, or closed."""
+
+
+class Expired(Error):
+    """The offer or the lease ended before the read did."""
+
+
+class NotFound(Error):
+    """The key is absent, and the call had `timeout=0`."""
+
+
+class PeerLost(Error):
+    """The peer died, fell silent or closed."""
+
+
+class PoolFull(Error):
+    """The pool had no room by the deadline."""
+
+
+class Refused(Error):
+    """The token, the version or the protocol does not match."""
+
+
+class Unavailable(Error):
+    """A transport, a device or a resource cannot be had."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The call is wrong, and changed nothing."""
+
+
+class Unfenced(Error):
+    """A copy could not be stopped. The only error that does not free the buffer."""
+
+
+class Pending(Error):
+    """A wait ran out. The operation goes on."""

@@ -1,0 +1,57 @@
+"""What the package keeps for the whole process: the courier thread, and the nodes to close at exit.
+
+A node's own threads never take the GIL. The courier does that for them: it releases the Python objects that
+an operation held, and wakes coroutines.
+"""
+
+import atexit
+import os
+import threading
+import weakref
+from typing import Protocol
+
+from towline import _core
+
+
+class _Closable(Protocol):
+    def close(self, timeout: float) -> None: ...
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.nodes: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self.courier: threading.Thread | None = None
+
+
+_EXIT_DRAIN_SECONDS = 1
+_process = _Process()
+
+
+def adopt(node: _Closable) -> None:
+    with _process.lock:
+        _process.nodes.add(node)
+        if _process.courier is None:
+            _process.courier = threading.Thread(target=_core.run_courier, name="towline-courier", daemon=True)
+            _process.courier.start()
+
+
+def _forget_parent() -> None:
+    global _process
+    _process = _Process()
+
+
+def _close_all() -> None:
+    """Ends all leases and copies before Python frees the memory that they use."""
+    _core.begin_exit()
+    with _process.lock:
+        nodes = list(_process.nodes)
+    for node in nodes:
+        node.close(timeout=_EXIT_DRAIN_SECONDS)
+    _core.stop_courier()
+    if _process.courier is not None:
+        _process.courier.join()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+atexit.register(_close_all)

@@ -1,0 +1,12 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS courier.cpp exporting.cpp importing.cpp module.cpp)
+target_include_directories(_core PRIVATE ..)
+target_compile_options(_core PRIVATE ${TOWLINE_WARNINGS})
+target_link_libraries(_core PRIVATE towline)
+# The host process has its own copies of many libraries, so the module exports nothing but its entry point.
+target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+install(TARGETS _core LIBRARY DESTINATION towline COMPONENT python)

@@ -1,0 +1,130 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "base/text.h"
+#include "bindings/dlpack.h"
+#include "bindings/tensors.h"
+#include "memory/tensor.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace towline::bindings {
+namespace {
+
+using Pair = std::pair<int, int>;
+
+// Types that `struct` lacks, such as bfloat16, appear as unsigned integers of their width.
+const char* format_of(DType dtype) {
+  static constexpr std::array kSigned = {"b", "h", "i", "l"};
+  static constexpr std::array kUnsigned = {"B", "H", "I", "L"};
+  static constexpr std::array kFloats = {"B", "e", "f", "d"};
+  const auto width = static_cast<std::size_t>(std::countr_zero(dtype.size()));
+  if (dtype.code == 5 && dtype.bits >= 64) return dtype.bits == 64 ? "Zf" : "Zd";
+  if (dtype.code == 6) return "?";
+  return (dtype.code == 0 ? kSigned : (dtype.code == 2 ? kFloats : kUnsigned))[width];
+}
+
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  if (!nb::inst_ready(self)) {
+    PyErr_SetString(PyExc_BufferError, "a Tensor comes from Node.empty or Node.get");
+    return -1;
+  }
+  Tensor& tensor = *nb::inst_ptr<Tensor>(self);
+  if (PyBuffer_FillInfo(view, self, tensor.data, static_cast<Py_ssize_t>(tensor.nbytes()), 0, flags) != 0)
+    return -1;
+  if ((flags & PyBUF_ND) == 0) return 0;
+  view->itemsize = static_cast<Py_ssize_t>(tensor.dtype.size());
+  view->ndim = static_cast<int>(tensor.shape.size());
+  view->shape = tensor.shape.data();
+  if (view->strides != nullptr) view->strides = tensor.strides.data();
+  if (view->format != nullptr) view->format = const_cast<char*>(format_of(tensor.dtype));
+  return 0;
+}
+
+// Its deleter needs no GIL, so consumers may call it from any thread.
+template <class Managed>
+nb::object to_capsule(Tensor source) {
+  struct Exported {
+    Managed managed;
+    Tensor tensor;
+  };
+  auto exported = std::make_unique<Exported>(Exported{{}, std::move(source)});
+  Tensor& tensor = exported->tensor;
+  for (std::int64_t& stride : tensor.strides) stride /= static_cast<std::int64_t>(tensor.dtype.size());
+  const std::uint16_t lanes = tensor.dtype.code == dlpack::kPackedFloat4 ? 2 : 1;
+  exported->managed.view = {tensor.data,
+                            dlpack::kCpu,
+                            0,
+                            static_cast<std::int32_t>(tensor.shape.size()),
+                            tensor.dtype.code,
+                            static_cast<std::uint8_t>(tensor.dtype.bits / lanes),
+                            lanes,
+                            tensor.shape.data(),
+                            tensor.strides.data(),
+                            0};
+  exported->managed.context = exported.get();
+  exported->managed.deleter = [](Managed* self) { delete static_cast<Exported*>(self->context); };
+  PyObject* capsule = PyCapsule_New(&exported->managed, Managed::kName, [](PyObject* self) {
+    if (PyCapsule_IsValid(self, Managed::kName) == 0) return;
+    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::kName));
+    unused->deleter(unused);
+  });
+  if (capsule == nullptr) throw nb::python_error();
+  std::ignore = exported.release();
+  return nb::steal(capsule);
+}
+
+nb::object to_dlpack(Tensor tensor, nb::handle /*stream*/, std::optional<Pair> max_version,
+                     std::optional<Pair> device, std::optional<bool> copy) {
+  if (device && device->first != dlpack::kCpu) throw nb::buffer_error("the tensor is in host memory");
+  if (copy.value_or(false)) {
+    const auto* first = static_cast<const char*>(tensor.data);
+    const auto bytes = std::make_shared<std::vector<char>>(first, first + tensor.nbytes());
+    tensor.data = bytes->data();
+    tensor.owner = bytes;
+  }
+  return max_version && max_version->first >= 1 ? to_capsule<dlpack::Versioned>(std::move(tensor))
+                                                : to_capsule<dlpack::Unversioned>(std::move(tensor));
+}
+
+nb::object convert(const char* function, nb::handle tensor) {
+  return nb::module_::import_("towline._frameworks").attr(function)(tensor);
+}
+
+}  // namespace
+
+nb::object export_tensor(Tensor tensor) {
+  tensor.strides = strides_of(tensor);
+  return nb::cast(std::move(tensor));
+}
+
+void define_tensor(nb::module_& module) {
+  static std::array<PyType_Slot, 2> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
+  nb::class_<Tensor>(module, "Tensor", nb::type_slots(slots.data()), nb::is_weak_referenceable(),
+                     "A dense tensor in a node's pool. Its slot returns when it and all its views are gone.")
+      .def_prop_ro("shape", [](const Tensor& self) { return nb::tuple(nb::cast(self.shape)); })
+      .def_prop_ro("dtype", [](const Tensor& self) { return self.dtype.name(); })
+      .def_prop_ro("device", [](const Tensor& /*self*/) { return "cpu"; })
+      .def_prop_ro("nbytes", &Tensor::nbytes)
+      .def(
+          "numpy", [](nb::handle self) { return convert("to_numpy", self); },
+          "A NumPy view. bfloat16 and float8 need ml_dtypes.")
+      .def(
+          "torch", [](nb::handle self) { return convert("to_torch", self); }, "A torch view.")
+      .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
+           "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__", [](const Tensor& /*self*/) { return Pair(dlpack::kCpu, 0); })
+      .def("__repr__",
+           [](const Tensor& self) { return cat("<towline.Tensor ", describe(self.dtype, self.shape), ">"); });
+}
+
+}  // namespace towline::bindings

@@ -1,0 +1,21 @@
+// Tensors on their way into and out of Python.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <vector>
+
+#include "towline/tensor.h"
+
+namespace towline::bindings {
+
+/// Reads a list of (name, exporter, dtype). An exporter is a Tensor, a DLPack capsule or an object with the
+/// buffer protocol, and is held by the result. A dtype other than None replaces the exporter's own.
+std::vector<Tensor> import_tensors(const nanobind::list& leaves, bool writable);
+
+/// Wraps a dense tensor as a `towline.Tensor`.
+nanobind::object export_tensor(Tensor tensor);
+
+void define_tensor(nanobind::module_& module);
+
+}  // namespace towline::bindings

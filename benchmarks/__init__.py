@@ -1,0 +1,1 @@
+"""Measures Towline beside Mooncake and NIXL. docs/performance.md gives the method."""

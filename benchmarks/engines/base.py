@@ -1,0 +1,47 @@
+"""What the benchmark asks of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from benchmarks.lineup import Setup
+from benchmarks.memory import Bytes
+from benchmarks.workloads import Move
+
+Call = Callable[[], object]
+
+
+class Engine(ABC):
+    """One side of a pair. The side that `drives` makes the calls: the reader, or else the writer."""
+
+    memory: Bytes
+
+    def __init__(self, setup: Setup, size: int, drives: bool) -> None:
+        self.setup = setup
+        self.drives = drives
+        self.open(size)
+
+    @abstractmethod
+    def open(self, size: int) -> None:
+        """Starts the engine, and sets `memory` to `size` bytes that it can use."""
+
+    @abstractmethod
+    def introduction(self) -> object:
+        """What the other side's `connect` needs."""
+
+    @abstractmethod
+    def connect(self, introduction: Any) -> None: ...
+
+    @abstractmethod
+    def calls(self, moves: Sequence[Move]) -> list[Call]:
+        """A blocking call for each move, with all done beforehand that the engine allows."""
+
+    def offer(self, moves: Sequence[Move]) -> None:  # noqa: B027 - optional.
+        """The source's work before a pass. It counts toward CPU time."""
+
+    def settle(self) -> None:  # noqa: B027 - optional.
+        """Either side's work after a pass. It counts toward CPU time."""
+
+    def ends(self, move: Move) -> tuple[int, int]:
+        """The driver's offset and the other side's."""
+        return (move.source, move.destination) if self.setup.writes else (move.destination, move.source)

@@ -1,0 +1,53 @@
+"""NIXL, with its UCX back end."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from nixl_cu12._api import nixl_agent, nixl_agent_config
+
+from benchmarks import memory, namespace
+from benchmarks.engines.base import Call, Engine
+from benchmarks.errors import BenchmarkError
+from benchmarks.workloads import Move
+
+
+class Nixl(Engine):
+    def open(self, size: int) -> None:
+        namespace.require_loopback_only()
+        self.memory = memory.ordinary(size)
+        # The driver makes progress by polling, so a progress thread would only compete with it.
+        config = nixl_agent_config(enable_prog_thread=not self.drives, backends=[])
+        self._agent = nixl_agent("driver" if self.drives else "target", config)
+        self._agent.create_backend("UCX", dict(self.setup.options))
+        self._agent.register_memory([(self.memory.ctypes.data, size, 0, "")], "DRAM")
+
+    def introduction(self) -> tuple[bytes, int]:
+        return self._agent.get_agent_metadata(), self.memory.ctypes.data
+
+    def connect(self, introduction: tuple[bytes, int]) -> None:
+        metadata, self._peer_base = introduction
+        if self.drives:
+            self._peer = self._agent.add_remote_agent(metadata)
+
+    def calls(self, moves: Sequence[Move]) -> list[Call]:
+        return [self._call(move) for move in moves]
+
+    def _call(self, move: Move) -> Call:
+        here, there = self.ends(move)
+        local, remote = (
+            self._agent.get_xfer_descs(np.array([[address, move.size, 0]], dtype=np.uint64), "DRAM")
+            for address in (self.memory.ctypes.data + here, self._peer_base + there)
+        )
+        request = self._agent.initialize_xfer(
+            "WRITE" if self.setup.writes else "READ", local, remote, self._peer
+        )
+        post, poll = self._agent.transfer, self._agent.check_xfer_state
+
+        def call() -> None:
+            state = post(request)
+            while state == "PROC":
+                state = poll(request)
+            if state != "DONE":
+                raise BenchmarkError(f"a transfer ended in the state {state}")
+
+        return call

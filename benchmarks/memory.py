@@ -1,0 +1,51 @@
+"""The memory that tensors walk through, and the pattern that shows whether they arrived."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.workloads import Move
+
+Bytes = NDArray[np.uint8]
+
+_WORD = 8
+_CHUNK = 256 << 10
+# Odd, so that no two words of the pattern are equal and none is zero.
+_MULTIPLIER = 0x9E3779B97F4A7C15
+_FIRST_CHUNK = np.arange(1, _CHUNK // _WORD + 1, dtype=np.uint64) * np.uint64(_MULTIPLIER)
+
+
+def ordinary(size: int) -> Bytes:
+    """Anonymous memory on small pages. NumPy's own allocator would ask for huge ones."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    memory = np.frombuffer(mapping, dtype=np.uint8)
+    memory.fill(0)
+    return memory
+
+
+def fill(memory: Bytes) -> None:
+    for at, chunk in _pattern(0, memory.size):
+        memory[at : at + chunk.size] = chunk
+
+
+def check(memory: Bytes, moves: Sequence[Move]) -> int:
+    """Compares every byte of `moves` with what `fill` put at its source, and returns their number."""
+    checked = 0
+    for move in moves:
+        for at, expected in _pattern(move.source, move.size):
+            start = move.destination + at
+            wrong = memory[start : start + expected.size] != expected
+            if wrong.any():
+                raise BenchmarkError(f"wrong bytes arrived, the first at offset {start + wrong.argmax()}")
+            checked += expected.size
+    return checked
+
+
+def _pattern(offset: int, size: int) -> Iterator[tuple[int, Bytes]]:
+    for at in range(0, size, _CHUNK):
+        shift = np.uint64((offset + at) // _WORD * _MULTIPLIER % 2**64)
+        yield at, (_FIRST_CHUNK[: min(size - at, _CHUNK) // _WORD] + shift).view(np.uint8)

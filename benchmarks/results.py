@@ -1,0 +1,64 @@
+"""All that one run found, as the plain data that `--json` prints and the tables are made from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from benchmarks import footprint, speed
+from benchmarks.errors import BenchmarkError
+from benchmarks.lineup import COMPARISONS, Contender
+
+Record = dict[str, Any]
+
+
+def speed_records(contenders: Sequence[Contender], outcomes: Mapping[str, speed.Outcome]) -> Record:
+    records: Record = {}
+    for contender in contenders:
+        outcome = outcomes[contender.key]
+        record: Record = {"label": contender.label}
+        if isinstance(outcome, BenchmarkError):
+            record["error"] = str(outcome)
+        else:
+            record["workloads"] = {key: _figure_record(figure) for key, figure in outcome.items()}
+        records[contender.key] = record
+    return records
+
+
+def _figure_record(figure: speed.Figure) -> Record:
+    return {
+        "setup": figure.best_setup,
+        "gb_per_second": figure.best.gb_per_second,
+        "microseconds_per_call": figure.best.microseconds_per_call,
+        "cpu_seconds_per_gb": figure.best.cpu_seconds_per_gb,
+        "spread": figure.spread,
+        "rounds": {setup: [asdict(sample) for sample in samples] for setup, samples in figure.rounds.items()},
+    }
+
+
+def comparison_records(outcomes: Mapping[str, speed.Outcome], plan: speed.Plan) -> list[Record]:
+    """Towline's speed over each peer's. `met` is None where there is no target, or nothing to judge it by."""
+    records = []
+    for comparison in COMPARISONS:
+        ours, theirs = outcomes.get(comparison.ours), outcomes.get(comparison.theirs)
+        if ours is None or theirs is None:
+            continue
+        ratios = {}
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            ratios = {key: ours[key].best.gb_per_second / theirs[key].best.gb_per_second for key in ours}
+        judged = [ratios[each.key] for each in plan.workloads if each.key in ratios and not each.is_small]
+        met = min(judged) >= 1 if comparison.is_target and judged else None
+        records.append({**comparison._asdict(), "ratios": ratios, "met": met})
+    return records
+
+
+def footprint_record(pairing: footprint.Pairing, plan: speed.Plan, idle_seconds: float) -> Record:
+    try:
+        found = footprint.measure(pairing, [workload.size for workload in plan.workloads], idle_seconds)
+    except BenchmarkError as error:
+        return {"label": pairing.label, "error": str(error)}
+    return {"label": pairing.label, **asdict(found), "met": found.meets_targets}
+
+
+def failures(results: Record) -> list[str]:
+    records = [*results["speed"].values(), *results["footprint"].values()]
+    return [f"{record['label']}: {record['error']}" for record in records if "error" in record]

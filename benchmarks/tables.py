@@ -1,0 +1,88 @@
+"""Prints results as tables, for a terminal or as Markdown."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import rich.box
+import rich.console
+import rich.table
+
+from benchmarks.footprint import MAX_ADDED_BYTES, MAX_IDLE_SHARE
+from benchmarks.results import Record
+from benchmarks.workloads import MIB, Workload
+
+_VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
+
+
+class Table(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def show(results: Record, workloads: Sequence[Workload], *, markdown: bool) -> None:
+    settings = "; ".join(f"{name}: {value}" for name, value in (results["machine"] | results["plan"]).items())
+    print(f"{settings}.")
+    for table in _tables(results, workloads):
+        if table.rows:
+            print(f"\n{table.caption}\n")
+            (_print_markdown if markdown else _print_aligned)(table)
+
+
+def _tables(results: Record, workloads: Sequence[Workload]) -> Iterator[Table]:
+    labels = [workload.label for workload in workloads]
+    engines = results["speed"]
+    yield Table(
+        "Time for a call, or GB/s (CPU seconds per GB); the setup that won; the spread of its rounds:",
+        ["Engine", *labels],
+        [[record["label"], *(_speed(record, each) for each in workloads)] for record in engines.values()],
+    )
+    yield Table(
+        "Towline's speed over the peer's. The target is at least 1 for large tensors:",
+        ["Engine", "Against", *labels, "Target"],
+        [
+            [
+                engines[record["ours"]]["label"],
+                engines[record["theirs"]]["label"],
+                *(f"{record['ratios'][each.key]:.2f}" if record["ratios"] else "-" for each in workloads),
+                _VERDICTS[record["met"]] if record["is_target"] else "none",
+            ]
+            for record in results["comparisons"]
+        ],
+    )
+    yield Table(
+        f"A node after bulk transfers. The targets are under {MAX_IDLE_SHARE:.0%} of a core "
+        f"and under {MAX_ADDED_BYTES // MIB} MiB:",
+        ["Path", "Idle CPU", "Memory beyond the pools", "Target"],
+        [[record["label"], *_footprint(record)] for record in results["footprint"].values()],
+    )
+
+
+def _speed(record: Record, workload: Workload) -> str:
+    if "error" in record:
+        return "failed"
+    figure = record["workloads"][workload.key]
+    if workload.is_small:
+        value = f"{figure['microseconds_per_call']:.0f} us"
+    else:
+        value = f"{figure['gb_per_second']:.2f} ({figure['cpu_seconds_per_gb']:.2f})"
+    return f"{value}, {figure['setup']}, {figure['spread']:.0%}"
+
+
+def _footprint(record: Record) -> list[str]:
+    if "error" in record:
+        return ["failed", "failed", _VERDICTS[None]]
+    return [f"{record['idle_share']:.3%}", f"{record['added_bytes'] / MIB:.1f} MiB", _VERDICTS[record["met"]]]
+
+
+def _print_markdown(table: Table) -> None:
+    for cells in table.header, ["---"] * len(table.header), *table.rows:
+        print(f"| {' | '.join(cells)} |")
+
+
+def _print_aligned(table: Table) -> None:
+    aligned = rich.table.Table(*table.header, box=rich.box.SIMPLE_HEAD, show_edge=False)
+    for cells in table.rows:
+        aligned.add_row(*cells)
+    # Wider than any table, so that no figure is folded or cut short.
+    rich.console.Console(width=200).print(aligned)

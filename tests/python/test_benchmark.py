@@ -1,0 +1,184 @@
+"""The benchmark, at a tiny scale and with the real peers. Speed is never asserted."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY = ["--memory", "40", "--workloads", "4KiB", "18.4MiB", "--rounds", "1", "--passes", "1", "--idle", "0.3"]
+SIZES = {"4KiB": 4096, "18.4MiB": 19_289_088}
+PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
+OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring"}
+
+FAULTY_ENGINES = """
+import os
+from benchmarks.engines.towline import Towline
+
+class FlipsOneBit(Towline):
+    def calls(self, moves):
+        def flip():
+            self.memory[moves[-1].destination + moves[-1].size - 1] ^= 1
+        return [*super().calls(moves), flip]
+
+class SwapsItems(Towline):
+    def calls(self, moves):
+        first, second = moves
+        return super().calls([first._replace(source=second.source), second._replace(source=first.source)])
+
+class StopsAfterWarmUp(Towline):
+    is_warm = False
+
+    def calls(self, moves):
+        was_warm, self.is_warm = self.is_warm, True
+        return [] if was_warm else super().calls(moves)
+
+    def settle(self):
+        pass
+
+class Crashes(Towline):
+    def calls(self, moves):
+        os._exit(9)
+"""
+
+
+def benchmark(*arguments, **variables):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks", *TINY, *arguments],
+        cwd=ROOT,
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+
+
+def search_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def failure_of_towline_with(**changes):
+    from benchmarks import lineup, speed, workloads
+
+    setup = dataclasses.replace(
+        lineup.CONTENDERS[0].setups[0], options={"transport": "tcp", "pool": 0}, **changes
+    )
+    plan = speed.Plan(workloads.WORKLOADS[1:2], memory=40 << 20, rounds=1, passes=1)
+    outcome = speed.measure([lineup.Contender("changed", "Changed", (setup,))], plan, print)["changed"]
+    assert isinstance(outcome, Exception)
+    return str(outcome)
+
+
+def test_every_engine_gives_checked_results():
+    run = benchmark("--json")
+    assert run.returncode == 0, run.stderr
+    results = json.loads(run.stdout)
+
+    assert results["speed"].keys() == PEERS | OURS
+    for engine, record in results["speed"].items():
+        assert record["workloads"].keys() == SIZES.keys()
+        for workload, figure in record["workloads"].items():
+            assert figure["rounds"].keys() == ({"read", "write"} if engine in PEERS else {"get"})
+            for (sample,) in figure["rounds"].values():
+                assert sample["checked_bytes"] == sample["calls"] * SIZES[workload] > 0
+            assert figure["gb_per_second"] == pytest.approx(
+                max(each["checked_bytes"] / 1e9 / each["seconds"] for (each,) in figure["rounds"].values())
+            )
+
+    assert {comparison["theirs"] for comparison in results["comparisons"]} == PEERS
+    for comparison in results["comparisons"]:
+        ours, theirs = (
+            results["speed"][comparison[side]]["workloads"]["18.4MiB"]["gb_per_second"]
+            for side in ("ours", "theirs")
+        )
+        assert comparison["ratios"]["18.4MiB"] == pytest.approx(ours / theirs)
+        assert comparison["met"] == (ours >= theirs if comparison["is_target"] else None)
+
+    assert results["footprint"].keys() == {"tcp", "host", "ring"}
+    for record in results["footprint"].values():
+        assert 0 < record["added_bytes"] < 1 << 30, "a pool of 1 GiB must not be counted"
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        ("FlipsOneBit", "wrong bytes arrived, the first at offset 19289087"),
+        ("SwapsItems", "wrong bytes arrived"),
+        ("StopsAfterWarmUp", "wrong bytes arrived"),
+        ("Crashes", "ended with status 9"),
+    ],
+)
+def test_a_faulty_engine_gets_no_figure(engine, message, tmp_path, monkeypatch):
+    (tmp_path / "faulty_engines.py").write_text(FAULTY_ENGINES)
+    monkeypatch.setenv("PYTHONPATH", search_path(tmp_path))
+    assert message in failure_of_towline_with(adapter=f"faulty_engines:{engine}")
+
+
+def test_another_route_gets_no_figure():
+    assert "bytes moved by {'stream'" in failure_of_towline_with(route="attach")
+
+
+def test_a_missing_peer_is_shown_and_fails_the_run(tmp_path):
+    (tmp_path / "mooncake.py").touch()  # Hides the real package.
+    arguments = ["--markdown", "--only", "speed", "--engines", "towline-tcp", "mooncake"]
+    run = benchmark(*arguments, PYTHONPATH=search_path(tmp_path))
+    assert run.returncode == 1
+    assert "FAILED Mooncake, TCP, tuned: read: not installed" in run.stderr
+    assert "| Mooncake, TCP, tuned | failed | failed |" in run.stdout
+    assert "| Towline, TCP | Mooncake, TCP, tuned | - | - | not measured |" in run.stdout
+
+
+def test_nothing_runs_without_a_namespace(tmp_path):
+    run = benchmark("--engines", "towline-tcp", PATH=str(tmp_path))
+    assert run.returncode == 2
+    assert "cannot create a network namespace" in run.stderr
+    assert "Round" not in run.stderr
+
+
+def test_a_call_that_hangs_ends_with_its_process():
+    from benchmarks.errors import BenchmarkError
+    from benchmarks.worker import Worker
+
+    with Worker("threading:Event", variables={}, patience=0.5) as worker:
+        with pytest.raises(BenchmarkError, match="wait did not return"):
+            worker.call("wait")
+        pid = worker._process.pid
+    assert not Path(f"/proc/{pid}").exists()
+
+
+def test_killing_the_benchmark_leaves_no_process():
+    def is_running(pid):
+        try:
+            return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
+        except OSError:
+            return False
+
+    program = (
+        "from benchmarks.worker import Worker\n"
+        "worker = Worker('threading:Event', variables={})\n"
+        "worker.call('is_set')\n"
+        "worker._pipe.send(('wait', ()))\n"
+        "print(worker._process.pid, flush=True)\n"
+        "worker._pipe.recv()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE) as parent:
+        pid = int(parent.stdout.readline())
+        was_running = is_running(pid)
+        parent.kill()
+    assert was_running
+    deadline = time.monotonic() + 10
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(pid)

@@ -105,13 +105,13 @@ class Node:
         )
 
     def cancel(self, key: str | None = None, *, group: str | None = None) -> int:
-        """Cancels this node's puts and gets that match all that is given. Returns their number once they have ended."""
+        """Cancels this node's puts and gets that match, and returns their number once they have ended."""
         return self._core.cancel(
             None if key is None else _arguments.text(key, "key"), _arguments.group(group) or None
         )
 
     def register(self, tensors: object) -> None:
-        """Holds long-lived memory until it is unregistered as often. Optional: an operation registers what it uses."""
+        """Holds long-lived memory until it is unregistered as often. No operation needs this first."""
         self._core.register(_nesting.Flat(tensors, borrowed=True).leaves)
 
     def unregister(self, tensors: object) -> None:
@@ -123,7 +123,7 @@ class Node:
         return self._core.stats()
 
     def close(self, timeout: float = 5) -> None:
-        """Cancels what has not started to move, and gives the rest `timeout` to finish. Tensors stay valid."""
+        """Cancels what has not started to move, and gives the rest `timeout`. Tensors stay valid."""
         self._core.close(_arguments.seconds(timeout, "timeout"))
 
     def __enter__(self) -> "Node":

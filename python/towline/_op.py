@@ -45,7 +45,7 @@ class Op:
         return self._core.cancel()
 
     def __await__(self) -> Generator[Any, None, Any]:
-        """Cancelling the task that waits cancels the operation, so the task's buffers are free when it ends."""
+        """Cancelling the task cancels the operation, so the task's buffers are free when it ends."""
         import asyncio  # noqa: PLC0415 - slow to import, and already loaded in a program that awaits.
 
         loop = asyncio.get_running_loop()

@@ -1,4 +1,5 @@
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "base/error.h"
@@ -34,9 +35,8 @@ std::uint64_t parse_size(std::string_view text) {
 
 std::string format_size(std::uint64_t bytes) {
   static constexpr std::array<std::string_view, 7> kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  auto value = static_cast<double>(bytes);
-  std::size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
+  const std::size_t unit = (std::bit_width(bytes | 1U) - 1) / 10;
+  const double value = static_cast<double>(bytes) / std::pow(1024.0, unit);
   const double scale = value < 10 ? 100 : 10;
   return cat(std::round(value * scale) / scale, ' ', kUnits[unit]);
 }

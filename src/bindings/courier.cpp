@@ -19,9 +19,9 @@ struct Queue {
 };
 
 // Never destroyed, as threads may outlive statics. A forked child starts afresh, as the lock may be held.
-Queue*& queue() {
+Queue* queue() {
   static Queue* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { queue() = new Queue; });
+    ::pthread_atfork(nullptr, nullptr, [] { current = new Queue; });
     return new Queue;
   }();
   return current;

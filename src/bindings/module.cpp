@@ -34,8 +34,7 @@ void translate(const std::exception_ptr& thrown, void* errors) {
     // A daemon thread whose call was ended by the exit has nothing to report, and SystemExit ends it quietly.
     const unsigned long exiting = exiting_thread;
     if (exiting != 0 && exiting != PyThread_get_thread_ident()) return PyErr_SetNone(PyExc_SystemExit);
-    const nb::object type =
-        nb::handle(static_cast<PyObject*>(errors)).attr(std::string(name(error.code())).c_str());
+    const nb::object type = nb::handle(static_cast<PyObject*>(errors)).attr(lenient_text(name(error.code())));
     PyErr_SetObject(type.ptr(), lenient_text(error.what()).ptr());
   }
 }

@@ -90,25 +90,45 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
   Link& link = network_->link(action.session);
   Layout destination = destination_of(entry, grant.manifest);
   entry.metadata = std::move(grant.manifest.metadata);
-  entry.transport = link.peer().transport;
-  entry.route = link.route_name(grant.route);
+  entry.transport = link.transport();
   entry.bytes = destination.size();
 
   if (grant.route == wire::Route::kInline || entry.bytes == 0) {
     if (grant.payload.size() != entry.bytes || entry.bytes > wire::kMaxInlineBytes) {
       fail(Code::kRefused, "the peer sent a payload of the wrong size");
     }
+    entry.route = link.route_name(wire::Route::kInline);
     scatter(grant.payload.data(), destination, {0, entry.bytes});
     return false;
   }
 
-  auto transfer = std::make_shared<Transfer>(
-      std::move(destination), [weak = weak_from_this(), op = action.op](const Outcome& outcome) {
-        enter(weak, [&](Runtime& self) { self.engine_.pull_ended(op, outcome); });
-      });
-  if (const auto job = link.start(grant, transfer)) copiers_->submit(job, entry.operation->lend_waiter(job));
-  entry.transfer = std::move(transfer);
+  start_transfer(action.session, grant, std::move(destination));
   return true;
+}
+
+void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination) {
+  const protocol::OpId op = grant.request;
+  Entry& entry = entries_.at(op);
+  Link& link = network_->link(session);
+  entry.route = link.route_name(grant.route);
+  entry.transfer = std::make_shared<Transfer>(
+      std::move(destination), [weak = weak_from_this(), session, op](const Outcome& outcome) {
+        enter(weak, [&](Runtime& self) { self.on_transfer_ended(session, op, outcome); });
+      });
+  if (const auto job = link.start(grant, entry.transfer))
+    copiers_->submit(job, entry.operation->lend_waiter(job));
+}
+
+void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, Outcome outcome) {
+  if (outcome && engine_.is_copying(op) &&
+      network_->link(session).fall_back(entries_.at(op).route, *outcome)) {
+    outcome = attempt([&] {
+      start_transfer(session, {.request = op, .route = wire::Route::kLane},
+                     entries_.at(op).transfer->destination());
+    });
+    if (!outcome) return;
+  }
+  engine_.pull_ended(op, outcome);
 }
 
 }  // namespace towline

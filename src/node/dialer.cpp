@@ -14,7 +14,7 @@ Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop
     Neighbour neighbour(
         {std::move(local.files), local.socket.peer_pid(), local.welcome.board_address, local.incarnation},
         options_.isolate);
-    peer.reason = "same host; " + neighbour.findings();
+
     return {std::move(local), std::move(neighbour), std::move(peer)};
   } catch (const Error& error) {
     if (error.code() != Code::kUnavailable) throw;

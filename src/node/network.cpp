@@ -101,7 +101,7 @@ void Network::hang_up(protocol::SessionId session) {
 void Network::report(Stats& stats) const {
   stats.connections_rejected = doorman_.rejected();
   for (const auto& [id, session] : sessions_) {
-    if (session.link) stats.peers.push_back(session.link->peer());
+    if (session.link) stats.peers.push_back(session.link->stats());
   }
 }
 

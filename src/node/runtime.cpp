@@ -57,7 +57,7 @@ char* nowhere() {
 std::shared_ptr<Runtime> Runtime::start(const Options& options) {
   auto runtime = std::make_shared<Runtime>(resolved(options));
   runtime->network_ = std::make_unique<Network>(
-      runtime->options_, runtime->pool_, runtime->engine_, runtime->poller_, runtime->threads_,
+      runtime->options_, runtime->pool_, runtime->engine_, *runtime->poller_, runtime->threads_,
       [weak = std::weak_ptr(runtime)](const std::function<void()>& event) {
         enter(weak, [&](Runtime& self) {
           if (self.network_) event();
@@ -65,7 +65,8 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
       });
   runtime->address_ = runtime->network_->address();
   if (options.prefault) runtime->pool_->prefault();
-  runtime->threads_.spawn("towline-control", [runtime] { runtime->control(); });
+  runtime->threads_.spawn("towline-control",
+                          [runtime, poller = runtime->poller_] { runtime->control(*poller); });
   return runtime;
 }
 
@@ -167,14 +168,15 @@ void Runtime::close(Duration timeout) {
     network_.reset();
     aftermath_.released = registrations_.clear();
     aftermath_.released.push_back(std::move(pool_));
+    std::exchange(poller_, nullptr)->wake();
   }
-  poller_.wake();
   copiers_->stop();
   threads_.join(Clock::now() + kJoinTimeout);
 }
 
 bool Runtime::poll() {
-  const auto ready = poller_.peek();
+  const auto poller = weak_poller_.lock();
+  const auto ready = poller ? poller->peek() : std::vector<std::uint64_t>();
   if (ready.empty()) return false;
   const Turn turn(*this);
   for (const std::uint64_t id : ready) {
@@ -190,9 +192,9 @@ void Runtime::enter(const std::weak_ptr<Runtime>& runtime, const std::function<v
   event(*alive);
 }
 
-void Runtime::control() {
+void Runtime::control(const Poller& poller) {
   for (Time deadline = Clock::now();;) {
-    const auto ready = poller_.wait(deadline);
+    const auto ready = poller.wait(deadline);
     const Turn turn(*this);
     if (!network_) return;
     control_wakes_at_ = Time::min();
@@ -211,7 +213,7 @@ void Runtime::settle() {
   if (engine_.is_idle()) idle_.notify_all();
   if (const Time deadline = next_deadline(); deadline < control_wakes_at_) {
     control_wakes_at_ = deadline;
-    poller_.wake();
+    poller_->wake();
   }
 }
 

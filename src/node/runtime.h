@@ -89,7 +89,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   /// Runs `event` in a turn, if the runtime still exists.
   static void enter(const std::weak_ptr<Runtime>& runtime, const std::function<void(Runtime&)>& event);
-  void control();
+  void control(const Poller& poller);
   void settle();
   Time next_deadline() const;
   Op begin(Entry entry, const std::function<void(protocol::OpId)>& announce);
@@ -109,20 +109,24 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::Forget& action);
   Layout destination_of(Entry& entry, const Manifest& manifest);
   bool start_copy(protocol::StartPull& action, Entry& entry);
+  void start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination);
+  void on_transfer_ended(protocol::SessionId session, protocol::OpId op, Outcome outcome);
 
   const Options options_;
   const unsigned generation_ = fork_generation();
   std::string address_;
-  Poller poller_;
   Threads threads_;
   const std::shared_ptr<Copiers> copiers_;
   std::mutex closing_;
 
   std::mutex mutex_;
   std::condition_variable idle_;
-  /// These two are null once the node is closed.
+  /// These three are null once the node is closed.
+  std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
   std::shared_ptr<SharedMemory> pool_;
   std::unique_ptr<Network> network_;
+  /// For `poll`, which starts without the lock.
+  const std::weak_ptr<Poller> weak_poller_ = poller_;
   protocol::Engine engine_;
   Registrations registrations_;
   std::unordered_map<protocol::OpId, Entry> entries_;

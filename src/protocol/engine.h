@@ -55,6 +55,8 @@ class Engine {
   void recalled(Claim claim) { offers_.on_recalled(claim); }
   void pull_ended(OpId op, const Outcome& outcome) { pulls_.on_ended(op, outcome); }
 
+  /// Whether a get has started to copy, and has not been told to stop.
+  bool is_copying(OpId op) const { return pulls_.is_copying(op); }
   bool is_idle() const { return offers_.size() == 0 && pulls_.size() == 0; }
   void check_open() const;
   void report(Stats& stats) const;

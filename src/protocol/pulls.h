@@ -51,6 +51,7 @@ class Pulls {
   Time next_deadline() const { return std::min(timers_.next(), peers_.next_deadline()); }
 
   bool contains(OpId op) const { return pulls_.contains(op); }
+  bool is_copying(OpId op) const { return contains(op) && pulls_.at(op).stage == Stage::kCopying; }
   std::vector<OpId> find(const Filter& filter) const;
   /// The gets that have not ended.
   std::size_t size() const { return pulls_.size() - unfenced_; }

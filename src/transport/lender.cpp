@@ -35,8 +35,7 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool 
 
   const Session& session = sessions_.at(lend.claim.session);
   const bool mapped = lend.abilities.map && layout.lies_within(pool_->addresses());
-  // The kernel pins pages once for each run, so the source packs short runs faster than a reader attaches
-  // them.
+  // The kernel pins pages run by run, so short runs are better packed by the source.
   const bool attached = lend.abilities.attach && !layout.is_fine();
   if (const auto lease =
           lends_pages_ && session.local && (mapped || attached) ? board_.post() : std::nullopt) {
@@ -45,9 +44,8 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool 
     grant.segments = mapped ? layout.rebased(pool_->addresses().offset, 0).segments() : layout.segments();
     grant.word = lease->word;
     grant.stamp = lease->stamp;
-    return grant;
   }
-
+  // Whatever the route, so that a reader who finds it closed can turn to a lane.
   session.lanes->lend(lend.claim.request, source.layout, std::move(on_recalled));
   return grant;
 }

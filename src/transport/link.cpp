@@ -2,8 +2,25 @@
 
 namespace towline {
 
+PeerStats Link::stats() const {
+  PeerStats stats = peer_;
+  if (neighbour_) stats.reason = neighbour_->findings();
+  return stats;
+}
+
+wire::Route Link::usable(wire::Route route) const {
+  const bool given_up = route == wire::Route::kAttach && neighbour_ && !neighbour_->abilities().attach;
+  return given_up ? wire::Route::kLane : route;
+}
+
+bool Link::fall_back(std::string_view route, const Error& why) {
+  if (!neighbour_ || route != "attach" || why.code() != Code::kUnavailable) return false;
+  neighbour_->give_up_attach(why);
+  return true;
+}
+
 std::string_view Link::route_name(wire::Route route) const {
-  switch (route) {
+  switch (usable(route)) {
     case wire::Route::kInline:
       return "inline";
     case wire::Route::kMapped:
@@ -17,7 +34,7 @@ std::string_view Link::route_name(wire::Route route) const {
 }
 
 std::shared_ptr<const CopyJob> Link::start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) {
-  if (grant.route == wire::Route::kLane) {
+  if (usable(grant.route) == wire::Route::kLane) {
     lanes_->fetch(grant.request, std::move(transfer));
     return nullptr;
   }

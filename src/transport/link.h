@@ -23,14 +23,20 @@ class Link {
   Link& operator=(const Link&) = delete;
   ~Link() { lanes_->stop(); }
 
-  const PeerStats& peer() const { return peer_; }
+  const std::string& transport() const { return peer_.transport; }
+  PeerStats stats() const;
+  /// The route that a grant of `route` will take, by its name in the statistics.
   std::string_view route_name(wire::Route route) const;
+  /// After a copy on the route of that name has failed: true if lanes now take that route's place.
+  bool fall_back(std::string_view route, const Error& why);
 
   /// Starts on a grant that is not inline. Returns the job, if the copy is for this node's threads to run.
   /// Throws kRefused if the grant is out of bounds.
   std::shared_ptr<const CopyJob> start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer);
 
  private:
+  wire::Route usable(wire::Route route) const;
+
   PeerStats peer_;
   std::optional<Neighbour> neighbour_;
   std::shared_ptr<LaneReader> lanes_;

@@ -15,6 +15,14 @@ std::size_t read_process(pid_t pid, const std::vector<iovec>& here, const std::v
   fail_errno(Code::kUnavailable, "cross-memory attach is forbidden");
 }
 
+std::string without_attach(const Error& why) {
+  return cat("same host; its pool is mapped, and its other memory goes through a shared ring: ", why.what());
+}
+
+std::string ring_only(std::string_view why) {
+  return cat("same host; everything goes through a shared ring: ", why);
+}
+
 void check_lease(const SharedMemory& board, Lease lease) {
   if (!still_holds(board, lease)) fail(Code::kExpired, "the source ended the lease during the read");
 }
@@ -45,29 +53,32 @@ void Neighbour::Process::read(const Layout& source, const Layout& destination, R
 
 Neighbour::Neighbour(const Introduction& introduction, bool isolate)
     : process_{introduction.pid, introduction.board_address, introduction.incarnation} {
-  findings_ =
-      isolate ? "everything goes through a shared ring: this node has isolate=True" : probe(introduction);
+  findings_ = isolate ? ring_only("this node has isolate=True") : probe(introduction);
 }
 
 std::string Neighbour::probe(const Introduction& introduction) {
   if (introduction.files.size() != 2) {
-    return "everything goes through a shared ring: the peer has isolate=True, or cannot seal its memory";
+    return ring_only("the peer has isolate=True, or cannot seal its memory");
   }
   Outcome problem = attempt([&] {
     board_ = SharedMemory::open(introduction.files[0]);
     pool_ = SharedMemory::open(introduction.files[1]);
   });
-  if (problem) return cat("everything goes through a shared ring: ", problem->what());
+  if (problem) return ring_only(problem->what());
   abilities_.map = true;
 
   problem = attempt([&] {
     if (process_.pid == 0) fail(Code::kUnavailable, "the peer is in another PID namespace");
     process_.check_identity();
   });
-  if (problem)
-    return cat("its pool is mapped, and its other memory goes through a shared ring: ", problem->what());
+  if (problem) return without_attach(*problem);
   abilities_.attach = true;
-  return "its pool is mapped, and its other memory is read by cross-memory attach";
+  return "same host; its pool is mapped, and its other memory is read by cross-memory attach";
+}
+
+void Neighbour::give_up_attach(const Error& why) {
+  abilities_.attach = false;
+  findings_ = without_attach(why);
 }
 
 CopyJob Neighbour::job(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) const {

@@ -31,6 +31,9 @@ class Neighbour {
   /// How bytes will move, and why not in a faster way.
   const std::string& findings() const { return findings_; }
 
+  /// For when the right to attach is lost after the probe, as when either process drops privileges.
+  void give_up_attach(const Error& why);
+
   /// The job that carries out a mapped or an attach grant. Throws kRefused if the grant is out of bounds.
   CopyJob job(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) const;
 

@@ -71,7 +71,7 @@ class Reader {
   template <class T>
   void read(T& value) {
     if constexpr (std::is_arithmetic_v<T>) {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else {
       std::apply([this](auto&... field) { (this->read(field), ...); }, fields(value));
     }

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(towline VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Moves tensors between processes")
 
-option(TOWLINE_PYTHON "Build the Python extension" ${SKBUILD})
+option(TOWLINE_PYTHON "Build the Python extension" OFF)
 option(TOWLINE_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
 set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 

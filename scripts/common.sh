@@ -41,7 +41,7 @@ need_build() {
 }
 
 need_test_build() {
-  need_packages libgtest-dev git iproute2 util-linux
+  need_packages libgtest-dev espeak-ng git iproute2 util-linux
   need_build TOWLINE_TESTS=ON
   uv pip install --quiet --group test
 }

@@ -1,0 +1,247 @@
+// The protocol under a virtual clock, with the test in the role of the network and the transports.
+#include "protocol/engine.h"
+
+#include "support.h"
+
+namespace towline::protocol {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr SessionId kFirst = 1;
+constexpr SessionId kSecond = 2;
+
+class EngineTest : public testing::Test {
+ protected:
+  EngineTest() { engine.set_time(now); }
+
+  // The actions of one kind since the last call for that kind.
+  template <class Kind>
+  std::vector<Kind> taken() {
+    while (auto action = engine.next_action()) seen_.push_back(std::move(*action));
+    std::vector<Kind> found;
+    std::erase_if(seen_, [&](const Action& action) {
+      if (const auto* match = std::get_if<Kind>(&action)) found.push_back(*match);
+      return std::holds_alternative<Kind>(action);
+    });
+    return found;
+  }
+
+  template <class Kind>
+  std::vector<Kind> sent() {
+    std::vector<Kind> found;
+    for (const Send& send : taken<Send>()) {
+      if (const auto* match = std::get_if<Kind>(&send.message)) found.push_back(*match);
+    }
+    return found;
+  }
+
+  Outcome finished(OpId op) {
+    const auto all = taken<Finish>();
+    if (all.size() != 1 || all[0].op != op)
+      return make_error(Code::kPending, all.size(), " operations finished");
+    return all[0].outcome;
+  }
+
+  // Lets time pass as a punctual node would, hearing from the sessions in `talking`.
+  void pass(Duration span, std::initializer_list<SessionId> talking = {kFirst, kSecond}) {
+    for (const Time end = now + span; now < end;) jump(std::min(engine.next_deadline(), end) - now, talking);
+  }
+
+  void jump(Duration span, std::initializer_list<SessionId> talking = {}) {
+    engine.set_time(now += span);
+    for (const SessionId session : talking) engine.heard(session);
+    engine.tick();
+  }
+
+  Claim lease(SessionId session) {
+    engine.accepted(session, 5s);
+    engine.received(session, wire::Get{7, "key"});
+    EXPECT_EQ(taken<Lend>().size(), 1U);
+    return {session, 7};
+  }
+
+  void copying(OpId op, Duration timeout) {
+    engine.get(op, {"peer:1", {"key"}, timeout, false});
+    engine.opened("peer:1", kFirst, 5s, {});
+    engine.received(kFirst, wire::Grant{.request = op});
+    EXPECT_EQ(taken<StartPull>().size(), 1U);
+  }
+
+  void reserve(OpId op, Use use, std::uint64_t mebibytes) {
+    engine.reserve(op, {use, mebibytes * kMiB, now + 10s, {cat("key", op)}});
+  }
+
+  Time now = Time{} + 1h;
+  Engine engine{Options{.pool = 8 * kMiB, .max_lease = 60s, .receive_share = 0.25}};
+
+ private:
+  std::vector<Action> seen_;
+};
+
+TEST_F(EngineTest, AGetEndsOnlyWhenItsCopyHasStopped) {
+  copying(1, 2s);
+  pass(2s);
+  EXPECT_EQ(taken<StopPull>().size(), 1U);
+  EXPECT_TRUE(taken<Finish>().empty());
+  engine.pull_ended(1, std::nullopt);
+  EXPECT_TRUE(is_error(finished(1), Code::kTimeout, "the copy did not finish"));
+  EXPECT_FALSE(sent<wire::Release>().at(0).consumed);
+}
+
+TEST_F(EngineTest, ACopyThatCannotBeStoppedIsUnfencedAndKeepsItsMemory) {
+  copying(1, 30s);
+  engine.cancel(1, Error(Code::kCancelled, "stop"));
+  pass(kFenceTimeout);
+  EXPECT_TRUE(is_error(finished(1), Code::kUnfenced));
+  EXPECT_TRUE(taken<Forget>().empty());
+  EXPECT_TRUE(engine.is_idle());
+  engine.pull_ended(1, std::nullopt);
+  EXPECT_EQ(taken<Forget>().size(), 1U);
+  EXPECT_TRUE(taken<Finish>().empty());
+}
+
+TEST_F(EngineTest, APutEndsOnlyWhenItsLeasesAreRecalled) {
+  engine.put(1, {{"key"}, 1, 300s});
+  const Claim claim = lease(kFirst);
+  engine.cancel(1, Error(Code::kCancelled, "stop"));
+  EXPECT_EQ(taken<Recall>().size(), 1U);
+  EXPECT_EQ(sent<wire::Deny>().at(0).code, Code::kExpired);
+  EXPECT_TRUE(taken<Finish>().empty());
+  engine.recalled(claim);
+  EXPECT_TRUE(is_error(finished(1), Code::kCancelled));
+}
+
+TEST_F(EngineTest, ARecallThatHangsIsUnfencedAndKeepsItsMemory) {
+  engine.put(1, {{"key"}, 1, 300s});
+  const Claim claim = lease(kFirst);
+  engine.cancel(1, Error(Code::kCancelled, "stop"));
+  pass(kFenceTimeout);
+  EXPECT_TRUE(is_error(finished(1), Code::kUnfenced));
+  EXPECT_TRUE(taken<Forget>().empty());
+  engine.recalled(claim);
+  EXPECT_EQ(taken<Forget>().size(), 1U);
+}
+
+TEST_F(EngineTest, ALateConfirmationLeavesTheNewVersionAlone) {
+  engine.put(1, {{"key"}, 1, 300s});
+  const Claim claim = lease(kFirst);
+  engine.put(2, {{"key"}, 1, 300s});
+  engine.received(kFirst, wire::Release{claim.request, true});
+  engine.recalled(claim);
+  EXPECT_TRUE(is_error(finished(1), Code::kExpired, "replaced"));
+  EXPECT_EQ(engine.find({"key"}), std::vector<OpId>{2});
+}
+
+TEST_F(EngineTest, AWaitingReaderStepsInWhenAReadFails) {
+  engine.put(1, {{"key"}, 1, 300s});
+  lease(kFirst);
+  engine.accepted(kSecond, 5s);
+  engine.received(kSecond, wire::Get{1, "key"});
+  EXPECT_TRUE(taken<Lend>().empty());
+  engine.closed(kFirst, Error(Code::kPeerLost, "gone"));
+  EXPECT_EQ(taken<Lend>().at(0).claim.session, kSecond);
+}
+
+TEST_F(EngineTest, ALiveReaderOutlastsTheTtlButNotMaxLease) {
+  engine.put(1, {{"key"}, 1, 1s});
+  const Claim claim = lease(kFirst);
+  pass(59s);
+  EXPECT_TRUE(taken<Recall>().empty());
+  pass(1s);
+  EXPECT_EQ(taken<Recall>().size(), 1U);
+  engine.recalled(claim);
+  EXPECT_TRUE(is_error(finished(1), Code::kExpired, "ttl"));
+}
+
+TEST_F(EngineTest, SilenceEndsOneSessionAtPeerTimeout) {
+  engine.accepted(kFirst, 5s);
+  engine.accepted(kSecond, 5s);
+  pass(4999ms, {kSecond});
+  EXPECT_TRUE(taken<HangUp>().empty());
+  pass(1ms, {kSecond});
+  EXPECT_EQ(taken<HangUp>().at(0).session, kFirst);
+  EXPECT_EQ(sent<wire::Goodbye>().at(0).code, Code::kExpired);
+}
+
+TEST_F(EngineTest, HeartbeatsSuitTheStricterPeer) {
+  engine.accepted(kFirst, 500ms);
+  pass(1s);
+  EXPECT_EQ(sent<wire::Heartbeat>().size(), 10U);
+}
+
+TEST_F(EngineTest, ANodeThatStalledListensBeforeItJudgesButOnlyOnce) {
+  engine.accepted(kFirst, 5s);
+  jump(60s);
+  EXPECT_TRUE(taken<HangUp>().empty());
+  jump(60s);
+  EXPECT_EQ(taken<HangUp>().size(), 1U);
+}
+
+TEST_F(EngineTest, AGrantFromAnotherSessionIsIgnored) {
+  engine.get(1, {"peer:1", {"key"}, 30s, false});
+  engine.opened("peer:1", kFirst, 5s, {});
+  engine.accepted(kSecond, 5s);
+  engine.received(kSecond, wire::Grant{.request = 1});
+  engine.received(kSecond, wire::Deny{.request = 1});
+  EXPECT_TRUE(taken<StartPull>().empty());
+  EXPECT_TRUE(taken<Finish>().empty());
+}
+
+TEST_F(EngineTest, AnAddressIsDialledUntilTheDeadlineAndNoLonger) {
+  engine.get(1, {"peer:1", {"key"}, 1s, false});
+  int dials = 0;
+  for (int step = 0; step < 3000; ++step, pass(1ms)) {
+    for (const Dial& dial : taken<Dial>()) {
+      ++dials;
+      engine.dial_failed(dial.address, Error(Code::kUnavailable, "nobody listens"), false);
+    }
+  }
+  EXPECT_EQ(dials, 10);
+  EXPECT_TRUE(is_error(finished(1), Code::kTimeout, "nobody listens"));
+  EXPECT_EQ(engine.next_deadline(), kNever);
+}
+
+TEST_F(EngineTest, RoomGoesToTheFirstWhoAsked) {
+  reserve(1, Use::kTensor, 6);
+  const Range slot = taken<Reserved>().at(0).slot;
+  reserve(2, Use::kTensor, 4);
+  reserve(3, Use::kTensor, 1);
+  EXPECT_TRUE(taken<Reserved>().empty());
+  engine.free_slot(slot);
+  const auto granted = taken<Reserved>();
+  ASSERT_EQ(granted.size(), 2U);
+  EXPECT_EQ(granted[0].op, 2U);
+}
+
+TEST_F(EngineTest, OffersLeaveTheReceivingShareFree) {
+  reserve(1, Use::kOffer, 6);
+  reserve(2, Use::kOffer, 1);
+  EXPECT_EQ(taken<Reserved>().size(), 1U);
+  engine.get(3, {"peer:1", {"key"}, 30s, true});
+  engine.opened("peer:1", kFirst, 5s, {});
+  engine.received(kFirst, wire::Grant{.request = 3, .manifest = {{{"", {}, {2 * kMiB}}}, ""}});
+  EXPECT_EQ(taken<Reserved>().at(0).op, 3U);
+  pass(10s);
+  EXPECT_TRUE(
+      is_error(finished(2), Code::kPoolFull, "held by offer \"key1\" (6 MiB), received \"key\" (2 MiB)"));
+}
+
+TEST_F(EngineTest, TensorsOfferedWithoutACopyCountAsOffers) {
+  engine.put(1, {{"key"}, 1, 300s, 6 * kMiB});
+  reserve(2, Use::kTensor, 1);
+  EXPECT_TRUE(taken<Reserved>().empty());
+  engine.cancel(1, Error(Code::kCancelled, "stop"));
+  EXPECT_EQ(taken<Reserved>().size(), 1U);
+}
+
+TEST_F(EngineTest, OneSessionCannotQueueWithoutBound) {
+  engine.accepted(kFirst, 5s);
+  for (wire::RequestId request = 0; request <= Offers::kMaxClaimsPerSession; ++request) {
+    engine.received(kFirst, wire::Get{request, "key"});
+  }
+  EXPECT_EQ(sent<wire::Deny>().at(0).request, Offers::kMaxClaimsPerSession);
+}
+
+}  // namespace
+}  // namespace towline::protocol

@@ -1,0 +1,156 @@
+// The fences one by one. Between whole nodes, a denial on the session usually gets there first and hides
+// them.
+#include <unistd.h>
+
+#include <algorithm>
+#include <future>
+#include <latch>
+#include <thread>
+
+#include "base/crypto.h"
+#include "support.h"
+#include "transport/lane_reader.h"
+#include "transport/lender.h"
+#include "transport/neighbour.h"
+#include "wire/frame.h"
+
+namespace towline {
+namespace {
+
+constexpr std::uint64_t kBytes = 3 * kMiB;
+constexpr protocol::Claim kClaim{1, 1};
+
+struct Destination {
+  std::vector<char> bytes = std::vector<char>(kBytes);
+  std::shared_ptr<std::promise<Outcome>> ended = std::make_shared<std::promise<Outcome>>();
+  std::future<Outcome> outcome = ended->get_future();
+  std::shared_ptr<Transfer> transfer = std::make_shared<Transfer>(
+      Layout::of({view_of(bytes)}), [promise = ended](const Outcome& how) { promise->set_value(how); });
+
+  bool has_ended() const { return outcome.wait_for(Seconds(0)) == std::future_status::ready; }
+};
+
+TEST(Fence, WaitsForTheChunkUnderWayAndAdmitsNoOther) {
+  Destination destination;
+  std::latch inside(1);
+  std::latch resume(1);
+  int chunks = 0;
+  const CopyJob job{destination.transfer, [&](const Layout&, Range) {
+                      if (++chunks == 1) inside.count_down();
+                      resume.wait();
+                    }};
+  std::thread copier([&] {
+    while (job.step()) {
+    }
+  });
+  inside.wait();
+  EXPECT_FALSE(destination.transfer->stop());
+  EXPECT_FALSE(destination.has_ended());
+  resume.count_down();
+  copier.join();
+  ASSERT_TRUE(destination.has_ended());
+  EXPECT_TRUE(is_error(destination.outcome.get(), Code::kCancelled));
+  EXPECT_EQ(chunks, 1);
+}
+
+// A source and its reader in one process. The parameter picks the pool or caller memory, or Unix or TCP
+// lanes.
+class Lending : public testing::TestWithParam<bool> {
+ protected:
+  Lending() {
+    std::ranges::copy(caller, pool->data());
+    lender.open_session(kClaim.session, true);
+  }
+  ~Lending() override {
+    lender.close_session(kClaim.session);
+    if (reader) reader->stop();
+    threads.join(kNever);
+  }
+
+  Neighbour neighbour(std::uint64_t incarnation = 42) const {
+    Neighbour::Introduction introduction{{}, ::getpid(), lender.board_address(), incarnation};
+    for (const int file : lender.files()) introduction.files.emplace_back(::dup(file));
+    return {introduction, false};
+  }
+
+  wire::Grant lend(bool from_pool, wire::Abilities abilities) {
+    const Tensor tensor{.data = from_pool ? pool->data() : caller.data(), .shape = {kBytes}};
+    return lender.lend({kClaim, 1, abilities}, {{}, std::make_shared<Layout>(Layout::of({tensor}))}, true,
+                       [] {});
+  }
+
+  void connect_lane() {
+    const Socket listener = Socket::listen(GetParam() ? Endpoint::local("", cat("test-", random_id()))
+                                                      : Endpoint::resolve({"127.0.0.1", 0})[0]);
+    const Signal never;
+    auto near = std::make_shared<Socket>(Socket::connect(Endpoint::near_end(listener.fd()), {never}));
+    listener.await_readable({never});
+    const auto ring = GetParam() ? create_ring() : nullptr;
+    lender.lanes(kClaim.session).serve(threads, listener.accept(), ring);
+    const auto open = [near, ring](const Signal&, std::vector<Fd>& files) {
+      if (ring) files.emplace_back(::dup(ring->file()));
+      return std::move(*near);
+    };
+    reader = std::make_shared<LaneReader>(threads, 1, open, [](const Error&) {});
+  }
+
+  std::vector<char> caller = pattern(kBytes);
+  std::shared_ptr<SharedMemory> pool = SharedMemory::create("test", kBytes);
+  Lender lender{pool, 42, false};
+  Destination destination;
+  Threads threads;
+  std::shared_ptr<LaneReader> reader;
+};
+INSTANTIATE_TEST_SUITE_P(Both, Lending, testing::Bool());
+
+TEST_P(Lending, LentPagesAreConfirmedAfterTheLastByte) {
+  const wire::Grant grant = lend(GetParam(), neighbour().abilities());
+  ASSERT_EQ(grant.route, GetParam() ? wire::Route::kMapped : wire::Route::kAttach);
+  const CopyJob job = neighbour().job(grant, destination.transfer);
+  job.step();
+  job.step();
+  lender.recall(kClaim);
+  EXPECT_EQ(lend(GetParam(), {true, true}).word, grant.word) << "a later lease reuses the word";
+  job.step();
+  EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
+}
+
+TEST_P(Lending, ALaneCarriesWhatIsLent) {
+  connect_lane();
+  lend(false, {});
+  reader->fetch(kClaim.request, destination.transfer);
+  EXPECT_FALSE(destination.outcome.get());
+  EXPECT_EQ(destination.bytes, caller);
+}
+
+TEST_P(Lending, ALaneCarriesNothingOfARecalledSource) {
+  connect_lane();
+  lend(false, {});
+  EXPECT_TRUE(lender.recall(kClaim));
+  reader->fetch(kClaim.request, destination.transfer);
+  EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
+  EXPECT_EQ(destination.bytes, std::vector<char>(kBytes));
+}
+
+TEST_P(Lending, AGrantIsCheckedAgainstThePoolAndTheDestination) {
+  wire::Grant grant = lend(true, {true, true});
+  (GetParam() ? grant.segments[0].base += 1 : grant.segments[0].run -= 1);
+  EXPECT_TRUE(
+      fails_with(Code::kRefused, "out of bounds", [&] { neighbour().job(grant, destination.transfer); }));
+}
+
+TEST_F(Lending, AnotherProcessWithTheSamePidIsNotAttached) {
+  EXPECT_TRUE(neighbour().abilities().attach);
+  EXPECT_FALSE(neighbour(43).abilities().attach);
+}
+
+TEST_F(Lending, AProcessThatChangedDuringTheCopyFailsIt) {
+  const CopyJob job = neighbour().job(lend(false, {true, true}), destination.transfer);
+  *reinterpret_cast<std::uint64_t*>(lender.board_address()) = 43;
+  while (job.step()) {
+  }
+  EXPECT_TRUE(is_error(destination.outcome.get(), Code::kPeerLost, "another process"));
+}
+
+}  // namespace
+}  // namespace towline

@@ -1,0 +1,140 @@
+// Whole nodes in one process, with many threads, so that the sanitizers see every path.
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <thread>
+
+#include "support.h"
+#include "towline/towline.h"
+
+namespace towline {
+namespace {
+
+// ThreadSanitizer sees only one of the two mappings of a pool or a ring, so it reports no race on lent pages.
+class Nodes : public testing::TestWithParam<Options> {
+ protected:
+  static Options options() {
+    Options chosen = GetParam();
+    chosen.pool = 64 * kMiB;
+    chosen.peer_timeout = Seconds(60);
+    chosen.threads = chosen.streams = 3;
+    return chosen;
+  }
+
+  template <class Work>
+  static void in_parallel(int count, const Work& work) {
+    std::vector<std::future<void>> running;
+    running.reserve(static_cast<std::size_t>(count));
+    for (int index = 0; index < count; ++index)
+      running.push_back(std::async(std::launch::async, work, index));
+    for (auto& one : running) one.get();
+  }
+
+  Node source{options()};
+  Node reader{options()};
+};
+INSTANTIATE_TEST_SUITE_P(Paths, Nodes,
+                         testing::Values(Options{.transport = Transport::kShm},
+                                         Options{.transport = Transport::kShm, .isolate = true},
+                                         Options{.transport = Transport::kTcp}),
+                         [](const auto& path) { return std::to_string(path.index); });
+
+TEST_P(Nodes, AnItemArrivesWithItsNamesAndMetadata) {
+  std::vector<char> keys = pattern(kMiB, 1);
+  std::vector<char> values = pattern(7, 2);
+  Item item{{view_of(keys), view_of(values)}, "layer 0"};
+  item.tensors[1].name = "values";
+  const Op put = source.put("kv", item);
+  std::promise<void> called;
+  put.on_done([&] { called.set_value(); });
+
+  const Item got = reader.get(source.address(), "kv");
+  called.get_future().wait();
+  EXPECT_EQ(got.metadata, "layer 0");
+  ASSERT_EQ(got.tensors.size(), 2U);
+  EXPECT_EQ(got.tensors[1].name, "values");
+  EXPECT_TRUE(std::ranges::equal(keys, std::span(static_cast<char*>(got.tensors[0].data), keys.size())));
+  EXPECT_TRUE(std::ranges::equal(values, std::span(static_cast<char*>(got.tensors[1].data), values.size())));
+  EXPECT_EQ(source.stats().pool_bytes_used, 0U);
+}
+
+// Buffers are freed the moment that a status is final, so a late byte is a use after free.
+TEST_P(Nodes, CancelsAtBothEndsLeaveExactBytesOrAnErrorAndNoLeak) {
+  std::atomic<int> exact = 0;
+  in_parallel(4, [&](int thread) {
+    Dice dice(static_cast<std::uint64_t>(thread));
+    for (int round = 0; round < 40; ++round) {
+      const std::string key = cat(thread, '/', round);
+      auto sent = std::make_unique<std::vector<char>>(
+          pattern(1 + dice.below(dice.below(3) == 0 ? kKiB : 3 * kMiB), dice.below(99)));
+      const std::vector<char> expected = *sent;
+      std::vector<char> landed(expected.size());
+      const Op put = source.put(key, {{view_of(*sent)}}, {.copy = dice.below(2) == 0});
+      const Op get = reader.get_async(source.address(), key, {.out = {{view_of(landed)}}});
+      const std::uint64_t fault = dice.below(3);
+      attempt([&] { get.result(Seconds(static_cast<double>(dice.below(1500)) * 1e-6)); });
+      if (fault == 1) {
+        put.cancel();
+        sent.reset();
+        attempt([&] { get.result(Seconds(0.01)); });
+      }
+      if (fault != 0) get.cancel();
+      if (const Outcome problem = attempt([&] { get.result(); })) {
+        EXPECT_TRUE(fault != 0 &&
+                    is_error(problem, problem->code() == Code::kExpired ? Code::kExpired : Code::kCancelled))
+            << problem->what();
+      } else {
+        EXPECT_TRUE(landed == expected);
+        ++exact;
+      }
+      put.cancel();
+    }
+  });
+  EXPECT_GT(exact, 0);
+  for (const Stats& stats : {source.stats(), reader.stats()}) {
+    EXPECT_EQ(stats.pool_bytes_used + stats.registered_bytes + stats.offers + stats.leases + stats.gets, 0U);
+  }
+}
+
+TEST_P(Nodes, ClosingUnderLoadEndsEveryCall) {
+  std::vector<char> bytes = pattern(2 * kMiB);
+  source.put("key", {{view_of(bytes)}}, {.readers = 1'000'000, .copy = false});
+  std::atomic<int> reads = 0;
+  in_parallel(4, [&](int thread) {
+    if (thread == 0) {
+      while (reads < 10) std::this_thread::yield();
+      return reader.close(Seconds(0));
+    }
+    Outcome problem;
+    while (!(problem = attempt([&] { reader.get(source.address(), "key"); }))) ++reads;
+    reads += 10;
+    EXPECT_TRUE(is_error(problem, Code::kCancelled, "closed") ||
+                is_error(problem, Code::kUnavailable, "closed"))
+        << problem->what();
+  });
+  source.close();
+  EXPECT_EQ(reader.stats().pool_bytes_used, 0U);
+}
+
+TEST_P(Nodes, ATensorOutlivesItsNode) {
+  Tensor tensor = Node(options()).empty({1024}, DType::parse("float32"));
+  std::ranges::fill(std::span(static_cast<float*>(tensor.data), 1024), 2.5F);
+  source.put("key", {{tensor}}, {.copy = false});
+  tensor = {};
+  EXPECT_EQ(static_cast<float*>(reader.get(source.address(), "key").tensors[0].data)[1023], 2.5F);
+}
+
+TEST_P(Nodes, BadTensorsAreRefused) {
+  char byte = 0;
+  const auto put = [&](std::vector<Tensor> tensors) {
+    return attempt([&] { source.put("key", {std::move(tensors)}); });
+  };
+  EXPECT_TRUE(is_error(put({{.shape = {4}}}), Code::kInvalidArgument, "no memory"));
+  EXPECT_TRUE(is_error(put({{.data = &byte, .dtype = {2, 7}}}), Code::kInvalidArgument, "not a dtype"));
+  EXPECT_TRUE(
+      is_error(put({{.data = &byte, .shape = {1}, .strides = {1, 1}}}), Code::kInvalidArgument, "2 strides"));
+  EXPECT_TRUE(is_error(put({{.data = &byte}, {.data = &byte}}), Code::kInvalidArgument, "have the name"));
+}
+
+}  // namespace
+}  // namespace towline

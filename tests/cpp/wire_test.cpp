@@ -1,0 +1,84 @@
+#include "protocol/handshake.h"
+#include "support.h"
+#include "wire/frame.h"
+
+namespace towline {
+namespace {
+
+std::vector<wire::Message> samples() {
+  const Manifest manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"};
+  return {wire::Hello{.nonce = "n", .local = true, .ticket = 7, .address = "a:1"},
+          wire::Challenge{1, 2, "n"},
+          wire::Proof{"mac"},
+          wire::Welcome{"mac", 1, 2, true, 3},
+          wire::Goodbye{Code::kExpired, "why"},
+          wire::Heartbeat{},
+          wire::Get{1, "key", false, {true, false}},
+          wire::Grant{1, manifest, wire::Route::kMapped, "bytes", {{8, 2, {{3, -4}}}}, 5, 6},
+          wire::Deny{1, Code::kNotFound, "why"},
+          wire::Release{1, true},
+          wire::Fetch{1, 2, 3}};
+}
+
+TEST(Wire, EveryMessageSurvivesItsEncoding) {
+  ASSERT_EQ(samples().size(), std::variant_size_v<wire::Message>);
+  for (const wire::Message& message : samples()) {
+    const std::string frame = wire::encode(message);
+    EXPECT_EQ(wire::frame_size(frame, wire::kMaxFrame), frame.size());
+    EXPECT_EQ(wire::encode(wire::decode(frame)), frame);
+    EXPECT_EQ(wire::encode(wire::decode(frame + "a field of a later release")), frame);
+  }
+}
+
+TEST(Wire, AFrameThatEndsEarlyIsRefused) {
+  for (const wire::Message& message : samples()) {
+    const std::string frame = wire::encode(message);
+    for (std::size_t size = 0; size < frame.size(); ++size) {
+      EXPECT_TRUE(fails_with(Code::kRefused, "ends early", [&] { wire::decode(frame.substr(0, size)); }));
+    }
+  }
+}
+
+TEST(Wire, DamageIsDecodedOrRefused) {
+  Dice dice(3);
+  for (const wire::Message& message : samples()) {
+    for (int round = 0; round < 1000; ++round) {
+      std::string frame = wire::encode(message);
+      for (int hit = 0; hit < 3; ++hit) frame[dice.below(frame.size())] = static_cast<char>(dice.below(256));
+      if (const Outcome problem = attempt([&] { wire::decode(frame); })) {
+        ASSERT_TRUE(is_error(problem, Code::kRefused));
+      }
+    }
+  }
+}
+
+TEST(Wire, APeerCannotReportAnUnfencedBuffer) {
+  EXPECT_TRUE(fails_with(Code::kRefused, "unknown",
+                         [] { wire::decode(wire::encode(wire::Deny{1, Code::kUnfenced, ""})); }));
+}
+
+TEST(Handshake, ChoosesTheNewestVersionThatBothSpeak) {
+  EXPECT_EQ(protocol::challenge({.oldest_version = 1, .newest_version = 900}, false, "", 1, "n").version,
+            wire::kNewestVersion);
+  EXPECT_TRUE(fails_with(Code::kRefused, "upgrade the older one", [] {
+    protocol::challenge({.oldest_version = 800, .newest_version = 900}, false, "", 1, "n");
+  }));
+}
+
+TEST(Handshake, AProofServesOneRoleOfOneExchange) {
+  const protocol::Transcript first{"hello", "challenge 1"};
+  const protocol::Transcript second{"hello", "challenge 2"};
+  EXPECT_FALSE(attempt([&] { protocol::check(wire::Proof{first.dialer_mac("t")}, first, "t"); }));
+  EXPECT_TRUE(fails_with(Code::kRefused, "token",
+                         [&] { protocol::check(wire::Proof{first.dialer_mac("t")}, second, "t"); }));
+  EXPECT_TRUE(fails_with(Code::kRefused, "token",
+                         [&] { protocol::check(wire::Welcome{first.dialer_mac("t")}, first, "t"); }));
+}
+
+TEST(Handshake, ARelayCannotPoseAsALocalPeer) {
+  EXPECT_TRUE(
+      fails_with(Code::kRefused, "", [] { protocol::challenge({.local = true}, false, "", 1, "n"); }));
+}
+
+}  // namespace
+}  // namespace towline

@@ -1,0 +1,78 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+from processes import Remote
+
+import towline
+
+
+@dataclass(frozen=True)
+class Path:
+    """A way for bytes to travel: the options that choose it, and what stats() must then report."""
+
+    options: dict
+    transport: str
+    pool_route: str
+    caller_route: str
+
+    @property
+    def needs_the_source(self):
+        """Whether a read stalls while its source is frozen."""
+        return self.caller_route in ("ring", "stream")
+
+
+# Every test that takes `path` runs on each of these.
+PATHS = {
+    "shm": Path({"transport": "shm"}, "shm", "mapped", "attach"),
+    "ring": Path({"transport": "shm", "isolate": True}, "shm", "ring", "ring"),
+    "tcp": Path({"transport": "tcp"}, "tcp", "stream", "stream"),
+}
+
+# Tests of silence choose a short peer_timeout. The others must not notice a busy machine.
+DEFAULTS = {"pool": "32MiB", "prefault": False, "peer_timeout": 60}
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in set(os.environ) - {"TOWLINE_BUILD_DIR"}:
+        if name.startswith("TOWLINE_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    return PATHS[request.param]
+
+
+def _factory(request, make, finish):
+    options = request.getfixturevalue("path").options if "path" in request.fixturenames else {}
+
+    def create(**own):
+        made = make(**{**DEFAULTS, **options, **own})
+        request.addfinalizer(lambda: finish(made))
+        return made
+
+    return create
+
+
+@pytest.fixture
+def make_node(request):
+    """Makes nodes in this process, on the test's `path` if it has one."""
+    return _factory(request, towline.Node, lambda node: node.close(timeout=0))
+
+
+@pytest.fixture
+def spawn(request):
+    """The same, each in a process of its own."""
+    return _factory(request, Remote, Remote.kill)
+
+
+@pytest.fixture
+def source(make_node):
+    return make_node()
+
+
+@pytest.fixture
+def reader(make_node):
+    return make_node()

@@ -1,0 +1,158 @@
+"""Nodes in real processes that a test can command, freeze and kill."""
+
+import ctypes
+import errno
+import mmap
+import multiprocessing
+import os
+import pathlib
+import platform
+import signal
+import struct
+
+import numpy as np
+from support import PATIENCE, pattern, same, wait_until
+
+import towline
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["numpy", "pytest", "towline"])
+
+
+class Buffer:
+    """Zeroed memory that the test and a remote node both see."""
+
+    def __init__(self, size, link=None):
+        descriptor = os.open(link, os.O_RDWR) if link else os.memfd_create("buffer")
+        self._file = os.fdopen(descriptor, "r+b")
+        self._file.truncate(size)
+        self.array = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+
+    def __reduce__(self):
+        return Buffer, (self.array.size, f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+
+
+class Agent:
+    """What a remote process can be told to do. It remembers each key's latest operation."""
+
+    def __init__(self, options):
+        self.node = towline.Node(**options)
+        self.ops = {}
+        self.sources = {}
+
+    def offer(self, key, size, seed=0, **options):
+        self.sources[key] = pattern(size, seed)
+        self.ops[key] = self.node.put(key, self.sources[key], **options)
+
+    def overwrite(self, key):
+        self.sources[key][:] = 0xAA
+
+    def start(self, address, key, buffer=None, **options):
+        self.ops[key] = self.node.get_async(address, key, out=buffer and buffer.array, **options)
+
+    def read(self, address, key, **options):
+        return self.node.get(address, key, **options).numpy().copy()
+
+    def result(self, key):
+        self.ops[key].result(PATIENCE)
+
+    def holds(self, key, size, seed):
+        return same(self.ops[key].result(), pattern(size, seed))
+
+    def forget(self, key):
+        del self.ops[key]
+
+    def done(self, key):
+        return self.ops[key].done()
+
+    def cancel(self, key):
+        return self.ops[key].cancel()
+
+    def stats(self):
+        return self.node.stats()
+
+    def close(self, timeout):
+        self.node.close(timeout)
+
+    def forbid_attach(self):
+        """Denies process_vm_readv to all threads, as a container's seccomp profile does."""
+        readv, seccomp = {"x86_64": (310, 317), "aarch64": (270, 277)}[platform.machine()]
+        load_number, jump_if_equal, give = 0x20, 0x15, 0x06
+        steps = [
+            (load_number, 0, 0, 0),
+            (jump_if_equal, 0, 1, readv),
+            (give, 0, 0, 0x50000 | errno.EPERM),
+            (give, 0, 0, 0x7FFF0000),
+        ]
+        program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+        libc = ctypes.CDLL(None)
+        no_new_privileges, filter_mode, all_threads = 38, 1, 1
+        assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
+        assert (
+            libc.syscall(
+                seccomp, filter_mode, all_threads, struct.pack("HP", len(steps), ctypes.addressof(program))
+            )
+            == 0
+        )
+
+
+def _serve(pipe, options):
+    agent = Agent(options)
+    pipe.send(agent.node.address)
+    while True:
+        name, arguments, keywords = pipe.recv()
+        try:
+            pipe.send(getattr(agent, name)(*arguments, **keywords))
+        except Exception as error:
+            pipe.send(error)
+
+
+class Remote:
+    """An `Agent` in another process. Its methods are called as if it were here."""
+
+    def __init__(self, **options):
+        self._pipe, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, options), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+        self.address = self.answer()
+
+    def __getattr__(self, name):
+        def call(*arguments, **keywords):
+            self.tell(name, *arguments, **keywords)
+            return self.answer()
+
+        return call
+
+    def tell(self, name, *arguments, **keywords):
+        """Queues a call, even for a frozen process."""
+        self._pipe.send((name, arguments, keywords))
+
+    def answer(self):
+        assert self._pipe.poll(2 * PATIENCE), "the process does not answer"
+        answer = self._pipe.recv()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def freeze(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        wait_until(lambda: set(self._thread_states()) <= {"T"}, pause=0)
+
+    def thaw(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+    def pools_mapped(self):
+        return pathlib.Path(f"/proc/{self.pid}/maps").read_text().count("memfd:towline-pool")
+
+    def _thread_states(self):
+        for thread in pathlib.Path(f"/proc/{self.pid}/task").iterdir():
+            try:
+                yield (thread / "stat").read_text().rpartition(") ")[2][0]
+            except OSError:
+                continue  # The thread has ended.

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+
+KIB = 1 << 10
+MIB = 1 << 20
+# Bounds a wait that only a broken build exhausts.
+PATIENCE = 60
+
+
+def pattern(size, seed=0):
+    """Bytes that are never zero, and differ by position and by seed."""
+    words = np.arange(seed << 32, (seed << 32) + (size + 7) // 8, dtype=np.uint64)
+    words *= np.uint64(0x9E3779B97F4A7C15)
+    words |= np.uint64(0x0101010101010101)
+    return words.view(np.uint8)[:size]
+
+
+def same(received, expected):
+    array = received.numpy() if hasattr(received, "numpy") else received
+    return array.dtype == expected.dtype and np.array_equal(array, expected)
+
+
+def wait_until(condition, pause=0.005):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(pause)
+
+
+def wait_for_stats(node, **expected):
+    wait_until(lambda: expected.items() <= node.stats().items())
+
+
+def run_script(code, *arguments, prefix=()):
+    """Runs Python in a fresh process, which must exit cleanly and silently. Returns what it printed."""
+    command = [
+        *prefix,
+        sys.executable,
+        "-W",
+        "ignore::DeprecationWarning",
+        "-c",
+        textwrap.dedent(code),
+        *arguments,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()

@@ -1,0 +1,227 @@
+"""Promise 6, a stranger reaches nothing; and the wire format as it is documented."""
+
+import contextlib
+import mmap
+import os
+import random
+import socket
+import struct
+
+import numpy as np
+import pytest
+import wire
+from flight import Flight, until_caught
+from support import KIB, MIB, PATIENCE, pattern, same, wait_for_stats, wait_until
+from wire import Wire
+
+import towline
+
+TOKEN = b"a shared secret"
+DATA = pattern(256 * KIB)
+
+
+@pytest.fixture
+def guarded(make_node):
+    node = make_node(token=TOKEN.decode())
+    node.put("key", DATA)
+    return node
+
+
+@pytest.fixture
+def connect(guarded, path):
+    """Opens a bare connection to the socket that the path uses."""
+    if path.transport == "tcp":
+        return lambda: Wire.to(guarded.address)
+    incarnation = Wire.to(guarded.address).handshake(TOKEN).incarnation
+    return lambda: Wire.to_neighbour(incarnation)
+
+
+@pytest.fixture
+def impostor():
+    """A port where the test plays the source: its address, and a function that accepts."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        yield f"127.0.0.1:{server.getsockname()[1]}", lambda: Wire(server.accept()[0])
+
+
+def still_serves(guarded, make_node):
+    return same(make_node(token=TOKEN.decode()).get(guarded.address, "key"), DATA)
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize(("token", "cause"), [("a guess", "the token is wrong"), (None, "needs a token")])
+def test_a_reader_without_the_token_is_refused(guarded, make_node, token, cause):
+    with pytest.raises(towline.Refused, match=f"{guarded.address}.*{cause}"):
+        make_node(token=token).get(guarded.address, "key")
+    assert still_serves(guarded, make_node)
+
+
+def test_a_reader_with_a_token_refuses_a_source_without_one(source, make_node):
+    with pytest.raises(towline.Refused, match="the peer has none"):
+        make_node(token="secret").get(source.address, "key")
+
+
+def test_a_source_must_prove_the_token_too_and_never_sees_it(make_node, impostor):
+    address, accept = impostor
+    op = make_node(token=TOKEN.decode()).get_async(address, "key")
+    assert TOKEN not in accept().welcome(b"a guess")
+    with pytest.raises(towline.Refused, match="could not prove"):
+        op.result()
+
+
+def test_nothing_is_served_before_the_proof(connect):
+    for greets in (False, True):
+        stranger = connect()
+        if greets:
+            stranger.hello(b"a guess")
+        stranger.get(1, b"key")
+        with pytest.raises(wire.Goodbye, match="out of turn"):
+            stranger.expect(wire.GRANT)
+        assert not stranger.files
+
+
+def test_a_proof_cannot_be_replayed(connect):
+    overheard = connect().hello(TOKEN)
+    stranger = connect()
+    stranger.hello(b"a guess")
+    stranger.send(wire.PROOF, wire.text(overheard))
+    with pytest.raises(wire.Goodbye, match="token is wrong"):
+        stranger.expect(wire.WELCOME)
+
+
+def test_garbage_is_dropped(guarded, connect, make_node):
+    dice = random.Random(0)
+    samples = [b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x02\x00\x01", b"\xff" * 64, bytes(64), b"\x05"]
+    samples += [wire.frame(dice.randrange(13), dice.randbytes(dice.randrange(90))) for _ in range(100)]
+    for sample in samples:
+        with connect().socket as connection:
+            connection.sendall(sample)
+    wait_for_stats(guarded, connections_rejected=len(samples))
+    assert still_serves(guarded, make_node)
+
+
+def test_silent_connections_keep_nobody_out(guarded, connect, make_node):
+    silent = [connect() for _ in range(300)]
+    assert still_serves(guarded, make_node)
+    with pytest.raises(EOFError):
+        silent[0].read(1)
+
+
+def test_a_silent_connection_is_dropped_at_peer_timeout(make_node):
+    with pytest.raises(EOFError):
+        Wire.to(make_node(peer_timeout=0.2).address).read(1)
+
+
+@pytest.mark.usefixtures("path")
+@until_caught
+def test_strangers_do_not_disturb_a_transfer(spawn):
+    secret = {"token": TOKEN.decode()}
+    flight = Flight(spawn, source=secret, reader=secret)
+    with pytest.raises(towline.Refused):
+        spawn(token="a guess").read(flight.source.address, "big")
+    doomed = spawn(token="a guess")
+    doomed.start(flight.source.address, "big")
+    doomed.kill()
+    Wire.to(flight.source.address).socket.sendall(b"\xff" * 100)
+    flight.reader.thaw()
+    flight.reader.result("big")
+    assert flight.is_exact()
+
+
+def test_a_lane_reaches_only_what_its_own_session_leases(guarded):
+    owner, other = (Wire.to(guarded.address).handshake(TOKEN) for _ in range(2))
+    owner.get(1, b"key")
+    assert wire.frame(wire.GRANT, owner.expect(wire.GRANT)) == wire.grant(1, DATA.shape, wire.LANE)
+    lane, others_lane = (
+        Wire.to(guarded.address).handshake(TOKEN, ticket=one.ticket) for one in (owner, other)
+    )
+
+    assert lane.fetch(1, 100, 5000) == (DATA[100:5100].tobytes(), True)
+    nothing = (bytes(16), False)
+    assert lane.fetch(1, DATA.size - 15, 16) == nothing
+    assert lane.fetch(1, 2**64 - 8, 16) == nothing
+    assert lane.fetch(2, 0, 16) == nothing
+    assert others_lane.fetch(1, 0, 16) == nothing
+
+    owner.send(wire.RELEASE, struct.pack("<Q?", 1, True))
+    wait_for_stats(guarded, offers=0)
+    assert lane.fetch(1, 0, 16) == nothing
+
+
+def test_a_ticket_of_the_old_process_opens_nothing_in_the_new(spawn):
+    old = spawn()
+    ticket = Wire.to(old.address).handshake(b"").ticket
+    old.kill()
+    new = spawn(listen=old.address)
+    session = Wire.to(new.address).handshake(b"")
+    with pytest.raises(wire.Goodbye, match="restarted"):
+        Wire.to(new.address).handshake(b"", ticket=ticket)
+    Wire.to(new.address).handshake(b"", ticket=session.ticket)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_neighbour_cannot_write_or_resize_what_it_is_given(make_node, isolate):
+    incarnation = Wire.to(make_node(isolate=isolate).address).handshake(b"").incarnation
+    session = Wire.to_neighbour(incarnation).handshake(b"")
+    lane = Wire.to_neighbour(incarnation).handshake(b"", ticket=session.ticket)
+    assert (len(session.files), len(lane.files)) == (0 if isolate else 2, 1)
+    for file in session.files + lane.files:
+        with pytest.raises(PermissionError):
+            mmap.mmap(file.fileno(), 4096)
+        with pytest.raises(PermissionError):
+            os.pwrite(file.fileno(), b"x", 0)
+        with pytest.raises(PermissionError):
+            os.ftruncate(file.fileno(), 0)
+
+
+def test_versions_are_negotiated(source):
+    assert Wire.to(source.address).handshake(b"", versions=(1, 999)).version >= 1
+    with pytest.raises(wire.Goodbye, match="upgrade the older one"):
+        Wire.to(source.address).handshake(b"", versions=(998, 999))
+
+
+def test_a_broken_peer_loses_only_its_own_session(guarded, make_node):
+    broken = Wire.to(guarded.address).handshake(TOKEN)
+    broken.get(1, b"key")
+    broken.expect(wire.GRANT)
+    broken.send(wire.RELEASE, b"short")
+    with pytest.raises((EOFError, wire.Goodbye)):
+        broken.expect(wire.DENY)
+    assert still_serves(guarded, make_node)
+
+
+@pytest.mark.parametrize(
+    ("shape", "route", "payload", "error"),
+    [
+        ([8], wire.INLINE, b"12345678", None),
+        ([8], wire.INLINE, b"123456789", towline.Refused),
+        ([8], wire.INLINE, b"1234567", towline.Refused),
+        ([8], wire.MAPPED, b"", towline.Refused),
+        ([8], wire.ATTACH, b"", towline.Refused),
+        ([16], wire.INLINE, bytes(range(16)), towline.InvalidArgument),
+        ([-8], wire.INLINE, b"", towline.InvalidArgument),
+        ([2**62, 2**62], wire.LANE, b"", towline.InvalidArgument),
+    ],
+)
+def test_a_grant_cannot_write_outside_the_destination(reader, impostor, shape, route, payload, error):
+    address, accept = impostor
+    memory = np.zeros(MIB, np.uint8)
+    op = reader.get_async(address, "key", out=memory[8:16])
+    peer = accept()
+    peer.welcome(b"")
+    (request,) = struct.unpack_from("<Q", peer.expect(wire.GET))
+    peer.socket.sendall(wire.grant(request, shape, route, payload))
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        op.result()
+    assert memory.tobytes().strip(b"\0") == (b"" if error else payload)
+    assert peer.expect(wire.RELEASE) == struct.pack("<Q?", request, not error)
+
+
+def test_another_kind_of_server_is_named_as_such(reader, impostor):
+    address, accept = impostor
+    op = reader.get_async(address, "key")
+    server = accept()
+    server.socket.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+    wait_until(op.done)
+    with pytest.raises(towline.Refused, match="does not speak Towline"):
+        op.result()

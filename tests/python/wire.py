@@ -1,0 +1,113 @@
+"""Version 1 of the wire format, written from docs/wire-format.md and sharing no code with the library.
+
+It stands for the released nodes that later ones must still talk to, so it does not change with the library.
+"""
+
+import hmac
+import os
+import socket
+import struct
+
+from support import PATIENCE
+
+HELLO, CHALLENGE, PROOF, WELCOME, GOODBYE, HEARTBEAT, GET, GRANT, DENY, RELEASE, FETCH = range(1, 12)
+INLINE, MAPPED, ATTACH, LANE = range(4)
+
+
+def text(value):
+    return struct.pack("<I", len(value)) + value
+
+
+def frame(kind, body=b""):
+    return text(bytes([kind]) + body)
+
+
+def grant(request, shape, route, payload=b""):
+    """For one unnamed tensor of uint8."""
+    tensor = text(b"") + struct.pack(f"<BBI{len(shape)}q", 1, 8, len(shape), *shape)
+    manifest = struct.pack("<I", 1) + tensor + text(b"")
+    return frame(
+        GRANT,
+        struct.pack("<Q", request) + manifest + bytes([route]) + text(payload) + struct.pack("<IIQ", 0, 0, 0),
+    )
+
+
+class Goodbye(Exception):
+    pass
+
+
+class Wire:
+    def __init__(self, connection):
+        self.socket = connection
+        self.socket.settimeout(PATIENCE)
+        self.files = []
+
+    @classmethod
+    def to(cls, address):
+        host, port = address.rsplit(":", 1)
+        return cls(socket.create_connection((host, int(port))))
+
+    @classmethod
+    def to_neighbour(cls, incarnation):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(f"\0towline-{incarnation:x}")
+        return cls(connection)
+
+    def send(self, kind, body=b""):
+        self.socket.sendall(frame(kind, body))
+
+    def read(self, size):
+        data = b""
+        while len(data) < size:
+            more, files, _, _ = socket.recv_fds(self.socket, size - len(data), 4)
+            if not more:
+                raise EOFError
+            data += more
+            self.files += [os.fdopen(file, "r+b") for file in files]
+        return data
+
+    def expect(self, kind):
+        while True:
+            message = self.read(struct.unpack("<I", self.read(4))[0])
+            if message[0] == GOODBYE:
+                raise Goodbye(message[6:].decode())
+            if message[0] != HEARTBEAT:
+                assert message[0] == kind
+                return message[1:]
+
+    def hello(self, token, ticket=0, versions=(1, 1)):
+        """Returns the proof that the node's challenge asks for."""
+        local = self.socket.family == socket.AF_UNIX
+        body = b"TOWL" + struct.pack("<HH", *versions) + text(bytes(32))
+        body += struct.pack("<??QI", local, bool(token), ticket, 60_000) + text(b"test:1")
+        self.send(HELLO, body)
+        challenge = self.expect(CHALLENGE)
+        self.version, self.incarnation = struct.unpack_from("<HQ", challenge)
+        self.transcript = frame(HELLO, body) + frame(CHALLENGE, challenge)
+        return hmac.digest(token, b"towline dialer" + self.transcript, "sha256")
+
+    def handshake(self, token, **options):
+        self.send(PROOF, text(self.hello(token, **options)))
+        welcome = self.expect(WELCOME)
+        assert welcome[4:36] == hmac.digest(token, b"towline acceptor" + self.transcript, "sha256")
+        (self.ticket,) = struct.unpack_from("<Q", welcome, 36)
+        return self
+
+    def welcome(self, token):
+        """Plays the acceptor, and returns all that the dialer sent."""
+        hello, challenge = self.expect(HELLO), struct.pack("<HQ", 1, 7) + text(bytes(32))
+        self.send(CHALLENGE, challenge)
+        proof = self.expect(PROOF)
+        mac = hmac.digest(
+            token, b"towline acceptor" + frame(HELLO, hello) + frame(CHALLENGE, challenge), "sha256"
+        )
+        self.send(WELCOME, text(mac) + struct.pack("<QI?Q", 1, 60_000, False, 0))
+        return hello + proof
+
+    def get(self, request, key):
+        self.send(GET, struct.pack("<Q", request) + text(key) + struct.pack("<???", True, False, False))
+
+    def fetch(self, request, offset, length):
+        """The bytes, and whether the lease held."""
+        self.send(FETCH, struct.pack("<QQQ", request, offset, length))
+        return self.read(length), self.read(1) == b"\1"

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -49,3 +50,9 @@ def run_script(code, *arguments, prefix=()):
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.strip()
+
+
+def in_namespace(setup="true"):
+    """A prefix that runs a command in a new network namespace, with only loopback and what `setup` adds."""
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    return ["unshare", "--net", *as_root, "sh", "-c", f'ip link set lo up && {setup} && exec "$@"', "sh"]

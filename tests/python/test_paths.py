@@ -1,20 +1,13 @@
 """How nodes find each other, and which path they choose."""
 
 import json
-import os
 
 import pytest
-from support import MIB, pattern, run_script, same
+from support import MIB, in_namespace, pattern, run_script, same
 
 import towline
 
 DATA = pattern(MIB)
-# Namespaces of the test's own, in which only loopback exists.
-UNSHARE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-
-
-def in_namespace(setup="true"):
-    return [*UNSHARE, "sh", "-c", f'ip link set lo up && {setup} && exec "$@"', "sh"]
 
 
 def peer_after_a_read(source, reader, address=None):

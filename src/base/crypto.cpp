@@ -2,8 +2,8 @@
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
+#include <openssl/rand.h>
 #include <openssl/sha.h>
-#include <sys/random.h>
 
 #include <cstring>
 
@@ -11,11 +11,10 @@
 
 namespace towline {
 
-// The kernel's generator: OpenSSL's costs milliseconds to start.
 std::string random_bytes(std::size_t count) {
   std::string bytes(count, '\0');
-  if (::getrandom(bytes.data(), count, 0) != static_cast<ssize_t>(count)) {
-    fail_errno(Code::kUnavailable, "cannot get random numbers");
+  if (::RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(count)) != 1) {
+    fail(Code::kUnavailable, "OpenSSL cannot give random numbers");
   }
   return bytes;
 }

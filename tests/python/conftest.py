@@ -2,9 +2,9 @@ import os
 from dataclasses import dataclass
 
 import pytest
-from processes import Remote
 
 import towline
+from processes import Remote
 
 
 @dataclass(frozen=True)

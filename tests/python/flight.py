@@ -3,10 +3,10 @@
 import functools
 
 import pytest
-from processes import Buffer
-from support import MIB, pattern, same, wait_until
 
 import towline
+from processes import Buffer
+from support import MIB, pattern, same, wait_until
 
 SIZE = 128 * MIB
 CANARY = 0xEE

@@ -11,9 +11,9 @@ import signal
 import struct
 
 import numpy as np
-from support import PATIENCE, pattern, same, wait_until
 
 import towline
+from support import PATIENCE, pattern, same, wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["numpy", "pytest", "towline"])

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import MIB, pattern, same
 
 import towline
+from support import MIB, pattern, same
 
 SENT = pattern(MIB).view(np.int16).reshape(512, 1024)
 

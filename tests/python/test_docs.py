@@ -5,9 +5,9 @@ import pathlib
 import re
 
 import pytest
-from support import in_namespace, run_script
 
 import towline
+from support import in_namespace, run_script
 
 ROOT = pathlib.Path(__file__).parents[2]
 

@@ -1,6 +1,7 @@
 """Towline inside someone else's Python process: signals, fork, exit and what it leaves behind."""
 
 import pytest
+
 from support import run_script
 
 
@@ -113,7 +114,8 @@ def test_a_node_leaves_no_thread_file_or_mapping(path, ending):
         import os, time, towline
 
         def held():
-            return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), "memfd" in open("/proc/self/maps").read()
+            threads, files = os.listdir("/proc/self/task"), os.listdir("/proc/self/fd")
+            return len(threads), len(files), "memfd" in open("/proc/self/maps").read()
 
         towline.Node(pool=0).close()
         before = held()

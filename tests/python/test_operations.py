@@ -5,9 +5,9 @@ import concurrent.futures
 
 import numpy as np
 import pytest
-from support import KIB, MIB, pattern, same, wait_for_stats, wait_until
 
 import towline
+from support import KIB, MIB, pattern, same, wait_for_stats, wait_until
 
 pytestmark = pytest.mark.usefixtures("path")
 DATA = pattern(2 * MIB)

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from support import MIB, in_namespace, pattern, run_script, same
 
 import towline
+from support import MIB, in_namespace, pattern, run_script, same
 
 DATA = pattern(MIB)
 
@@ -80,7 +80,8 @@ def test_ipv6_and_every_interface(path):
     script = """
         import json, sys, towline
         options = json.loads(sys.argv[1]) | {"pool": "4MiB", "token": "secret"}
-        for listen, dial in [("[::1]:7001", None), ("0.0.0.0:7002", None), ("[::]:7003", "127.0.0.1:7003"), ("[::]:7004", "::1:7004")]:
+        cases = {"[::1]:7001": "", "0.0.0.0:7002": "", "[::]:7003": "127.0.0.1:7003", "[::]:7004": "::1:7004"}
+        for listen, dial in cases.items():
             source, reader = towline.Node(listen=listen, **options), towline.Node(**options)
             source.put("key", b"x" * 2**20)
             assert bytes(reader.get(dial or source.address, "key")) == b"x" * 2**20
@@ -95,7 +96,8 @@ def test_ipv6_and_every_interface(path):
 
 def test_the_default_route_chooses_between_two_networks():
     network = (
-        "ip link add one type veth peer name two && ip addr add 10.1.0.2/24 dev one && ip addr add 10.2.0.2/24 dev two"
+        "ip link add one type veth peer name two"
+        " && ip addr add 10.1.0.2/24 dev one && ip addr add 10.2.0.2/24 dev two"
         " && ip link set one up && ip link set two up && ip route add default via 10.{}.0.1"
     )
     script = "import towline; print(towline.Node(listen=':7000', allow_anonymous=True, pool=0).address)"
@@ -117,11 +119,14 @@ def test_pods_on_one_host(tmp_path_factory, shared_folder):
         os.environ["TOWLINE_SOCKET_DIR"] = sys.argv[2]
         source = towline.Node(listen="0.0.0.0:7000", pool=0, token="secret")
         source.put("key", b"x" * 2**20, copy=False)
-        wire_up = 'echo; read go; ip addr add 10.9.0.2/24 dev far && ip link set far up && ip link set lo up && exec "$@"'
-        command = ["unshare", "--net", "--pid", "--fork", "sh", "-c", wire_up, "sh", sys.executable, "-c", sys.argv[1]]
+        wire_up = 'echo; read go; ip addr add 10.9.0.2/24 dev far; ip link set far up'
+        wire_up += '; ip link set lo up; "$@"'
+        command = ["unshare", "--net", "--pid", "--fork", "sh", "-c", wire_up, "sh"]
+        command += [sys.executable, "-c", sys.argv[1]]
         pod = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         pod.stdout.readline()
-        link = f"ip link add near type veth peer name far netns {pod.pid} && ip addr add 10.9.0.1/24 dev near && ip link set near up"
+        link = f"ip link add near type veth peer name far netns {pod.pid}"
+        link += " && ip addr add 10.9.0.1/24 dev near && ip link set near up"
         subprocess.run(link, shell=True, check=True)
         print(pod.communicate("\\n")[0])
     """

@@ -1,13 +1,13 @@
-"""Promises 1 to 5 of docs/guarantees.md, on every path, with processes that are frozen, killed and restarted."""
+"""Promises 1 to 5 of docs/guarantees.md, on every path, with processes frozen, killed and restarted."""
 
 import time
 
 import pytest
+
+import towline
 from flight import SIZE, Flight, Missed, until_caught
 from processes import Buffer
 from support import MIB, pattern, same, wait_for_stats, wait_until
-
-import towline
 
 pytestmark = pytest.mark.usefixtures("path")
 both_sources = pytest.mark.parametrize("copy", [True, False], ids=["pool", "caller"])

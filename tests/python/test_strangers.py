@@ -9,12 +9,12 @@ import struct
 
 import numpy as np
 import pytest
+
+import towline
 import wire
 from flight import Flight, until_caught
 from support import KIB, MIB, PATIENCE, pattern, same, wait_for_stats, wait_until
 from wire import Wire
-
-import towline
 
 TOKEN = b"a shared secret"
 DATA = pattern(256 * KIB)

@@ -110,8 +110,17 @@ TEST_P(Lending, LentPagesAreConfirmedAfterTheLastByte) {
   job.step();
   job.step();
   lender.recall(kClaim);
-  EXPECT_EQ(lend(GetParam(), {true, true}).word, grant.word) << "a later lease reuses the word";
   job.step();
+  EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
+}
+
+TEST_P(Lending, ALaterLeaseOnTheSameWordRevivesNothing) {
+  const wire::Grant grant = lend(GetParam(), {true, true});
+  lender.recall(kClaim);
+  ASSERT_EQ(lend(GetParam(), {true, true}).word, grant.word);
+  const CopyJob job = neighbour().job(grant, destination.transfer);
+  while (job.step()) {
+  }
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
 }
 

@@ -1,6 +1,7 @@
 """A large read between two processes, caught in mid-transfer."""
 
 import functools
+import time
 
 import pytest
 
@@ -69,7 +70,18 @@ class Flight:
         return same(self.buffer.array, pattern(SIZE))
 
     def reuse_destination(self):
-        self.buffer.array[:] = CANARY
+        """Writes canaries from the end, which a copy that wrongly goes on has yet to reach."""
+        if self.buffer.array[-1]:
+            raise Missed
+        for part in reversed(self.buffer.array.reshape(-1, MIB)):
+            part[:] = CANARY
+
+    def stall(self, path):
+        """Freezes the source. If that stops the read, lets the reader ask for chunks that come late."""
+        self.source.freeze()
+        if path.needs_the_source:
+            self.reader.thaw()
+            time.sleep(0.1)
 
     def destination_is_untouched(self):
         return self.buffer.array.min() == self.buffer.array.max() == CANARY

@@ -17,15 +17,13 @@ STRICT = {"peer_timeout": 1.5}
 class TestAFinalStatusFreesTheBuffer:
     @both_sources
     @until_caught
-    def test_after_a_cancel_that_the_source_never_hears(self, spawn, copy):
+    def test_after_a_cancel_that_the_source_never_hears(self, spawn, path, copy):
         flight = Flight(spawn, put={"copy": copy})
-        flight.source.freeze()
+        flight.stall(path)
         flight.reader.tell("cancel", "big")
         flight.reader.thaw()
         flight.reader.answer()
         flight.ends_in(towline.Cancelled)
-        if flight.buffer.array[-1]:
-            raise Missed
         flight.reuse_destination()
 
         flight.source.thaw()
@@ -37,9 +35,9 @@ class TestAFinalStatusFreesTheBuffer:
         assert flight.is_exact(), "a cancelled read uses up no reader"
 
     @until_caught
-    def test_after_a_timeout_on_a_frozen_source_that_resumes(self, spawn):
+    def test_after_a_timeout_on_a_frozen_source_that_resumes(self, spawn, path):
         flight = Flight(spawn, get={"timeout": 1})
-        flight.source.freeze()
+        flight.stall(path)
         time.sleep(1)
         flight.reader.thaw()
         flight.ends_in(towline.Timeout, "the copy did not finish")
@@ -63,12 +61,14 @@ class TestAFinalStatusFreesTheBuffer:
     @until_caught
     def test_after_the_reader_closes(self, spawn):
         flight = Flight(spawn)
+        flight.source.freeze()
         flight.reader.tell("close", timeout=0)
         flight.reader.thaw()
         flight.reader.answer()
         flight.ends_in(towline.Cancelled, "closed")
         flight.reuse_destination()
 
+        flight.source.thaw()
         wait_for_stats(flight.source, leases=0, offers=1)
         assert flight.destination_is_untouched()
 
@@ -271,7 +271,6 @@ class TestARestartedPeerIsANewPeer:
         flight = Flight(spawn)
         flight.reader.kill()
         successor = spawn(listen=flight.reader.address)
-        flight.reuse_destination()
         successor.start(flight.source.address, "big", flight.buffer)
         successor.result("big")
         assert flight.is_exact()

@@ -29,7 +29,7 @@ void without_gil(const Work& work) {
   try {
     work(Interrupt([&state] {
       take_gil(state);
-      const bool raised = PyErr_CheckSignals() != 0;
+      const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
       state = PyEval_SaveThread();
       return raised;
     }));

@@ -45,12 +45,17 @@ void Runtime::perform(protocol::StartPull& action) {
   Entry& entry = entries_.at(action.op);
   bool under_way = false;
   const Outcome problem = attempt([&] { under_way = start_copy(action, entry); });
-  if (!under_way) engine_.pull_ended(action.op, problem);
+  // A start that failed halfway may have left work behind, so it is fenced like any other failure.
+  if (problem) {
+    engine_.cancel(action.op, *problem);
+  } else if (!under_way) {
+    engine_.pull_ended(action.op, std::nullopt);
+  }
 }
 
 void Runtime::perform(protocol::StopPull& action) {
   const Entry& entry = entries_.at(action.op);
-  if (entry.transfer && entry.transfer->stop())
+  if (!entry.transfer || entry.transfer->stop())
     engine_.pull_ended(action.op, Error(Code::kCancelled, "stopped"));
 }
 
@@ -119,16 +124,16 @@ void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& gra
     copiers_->submit(job, entry.operation->lend_waiter(job));
 }
 
-void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, Outcome outcome) {
-  if (outcome && engine_.is_copying(op) &&
-      network_->link(session).fall_back(entries_.at(op).route, *outcome)) {
-    outcome = attempt([&] {
-      start_transfer(session, {.request = op, .route = wire::Route::kLane},
-                     entries_.at(op).transfer->destination());
-    });
-    if (!outcome) return;
+void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, const Outcome& outcome) {
+  if (!outcome || !engine_.is_copying(op) ||
+      !network_->link(session).fall_back(entries_.at(op).route, *outcome)) {
+    return engine_.pull_ended(op, outcome);
   }
-  engine_.pull_ended(op, outcome);
+  const Outcome problem = attempt([&] {
+    start_transfer(session, {.request = op, .route = wire::Route::kLane},
+                   entries_.at(op).transfer->destination());
+  });
+  if (problem) engine_.cancel(op, *problem);
 }
 
 }  // namespace towline

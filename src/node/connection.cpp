@@ -34,8 +34,10 @@ std::optional<std::string_view> Connection::next_frame() {
 
 void Connection::flush() {
   if (backlog() == 0) return;
+  const std::size_t before = sent_;
   iovec piece = to_iovec(std::string_view(outbox_).substr(sent_));
   if (attempt([&] { sent_ += socket_.send_some({&piece, 1}); })) sent_ = outbox_.size();
+  if (sent_ > before) moved_at_ = Clock::now();
   compact(outbox_, sent_);
 }
 

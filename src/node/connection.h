@@ -28,6 +28,9 @@ class Connection {
   void flush();
   std::size_t backlog() const { return outbox_.size() - sent_; }
 
+  /// When a `flush` last sent something.
+  Time moved_at() const { return moved_at_; }
+
  private:
   Socket socket_;
   std::size_t frame_limit_;
@@ -35,6 +38,7 @@ class Connection {
   std::size_t parsed_ = 0;
   std::string outbox_;
   std::size_t sent_ = 0;
+  Time moved_at_ = Clock::now();
 };
 
 }  // namespace towline

@@ -8,7 +8,7 @@ namespace towline {
 namespace {
 
 // Past the first, small payloads take the bulk routes, which keeps heartbeats from queueing behind them.
-// Past the second, the peer asks without reading the answers.
+// Past the second, a peer that has taken nothing for peer_timeout is asking without reading the answers.
 constexpr std::size_t kInlineBacklog = kMiB;
 constexpr std::size_t kMaxBacklog = 256 * kMiB;
 
@@ -71,9 +71,10 @@ void Network::dial(const std::string& address) {
 void Network::send(protocol::SessionId session, wire::Message message) {
   const auto found = sessions_.find(session);
   if (found == sessions_.end()) return;
-  found->second.connection.queue(std::move(message));
+  Connection& connection = found->second.connection;
+  connection.queue(std::move(message));
   unflushed_.insert(session);
-  if (found->second.connection.backlog() > kMaxBacklog) {
+  if (connection.backlog() > kMaxBacklog && Clock::now() - connection.moved_at() > options_.peer_timeout) {
     engine_.closed(session, Error(Code::kPeerLost, "the peer has stopped reading its connection"));
   }
 }

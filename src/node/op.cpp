@@ -4,7 +4,10 @@
 
 namespace towline {
 
-bool Op::done() const { return operation_->done(); }
+bool Op::done() const {
+  operation_->check_process();
+  return operation_->done();
+}
 
 Item Op::result(std::optional<Seconds> timeout, const Interrupt& interrupt) const {
   operation_->check_process();

@@ -9,7 +9,6 @@ namespace {
 
 // About one round trip. An answer that comes within it needs no wake-up, which costs as much again.
 constexpr Duration kSpin = std::chrono::microseconds(150);
-constexpr Duration kInterruptPeriod = std::chrono::milliseconds(50);
 
 }  // namespace
 

@@ -17,6 +17,8 @@ namespace towline {
 
 class Runtime;
 
+constexpr Duration kInterruptPeriod = std::chrono::milliseconds(50);
+
 /// Where the runtime leaves an operation's final status for those who wait.
 class Operation {
  public:

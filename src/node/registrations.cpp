@@ -48,12 +48,12 @@ Registrations::Owners Registrations::clear() {
   return owners;
 }
 
-std::uint64_t Registrations::bytes_in_pool(const Layout& layout) const {
-  Registry spanned;
+std::vector<Range> Registrations::in_pool(const Layout& layout) const {
+  std::vector<Range> inside;
   for (const Range extent : layout.extents()) {
-    if (pool_.contains(extent)) spanned.add(extent);
+    if (pool_.contains(extent)) inside.push_back(extent);
   }
-  return spanned.bytes();
+  return inside;
 }
 
 std::vector<std::pair<Registrations::Key, std::shared_ptr<void>>> Registrations::regions_of(

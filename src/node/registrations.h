@@ -28,8 +28,8 @@ class Registrations {
   Owners clear();
 
   std::uint64_t bytes() const { return registry_.bytes(); }
-  /// How much of the pool the layout spans. Any thread may ask.
-  std::uint64_t bytes_in_pool(const Layout& layout) const;
+  /// The layout's extents that lie in the pool. Any thread may ask.
+  std::vector<Range> in_pool(const Layout& layout) const;
 
  private:
   using Key = std::pair<std::uint64_t, std::uint64_t>;

@@ -84,16 +84,24 @@ Runtime::~Runtime() {
   if (!entries_.empty()) std::ignore = std::make_unique<decltype(entries_)>(std::move(entries_)).release();
 }
 
-Op Runtime::reserve(protocol::Admission::Request request) {
+Runtime::Reservation Runtime::reserve(protocol::Admission::Request request) {
   const Verb verb = request.use == protocol::Use::kOffer ? Verb::kPut : Verb::kEmpty;
-  return begin({verb, request.tag.key}, [&](protocol::OpId op) { engine_.reserve(op, std::move(request)); });
+  protocol::OpId id = 0;
+  Op reserving = begin({verb, request.tag.key},
+                       [&](protocol::OpId op) { engine_.reserve(id = op, std::move(request)); });
+  return {id, std::move(reserving)};
 }
 
-Op Runtime::put(protocol::Offers::Offer offer, std::vector<Tensor> tensors, Source source, bool copied) {
-  if (!copied) offer.lent_bytes = registrations_.bytes_in_pool(*source.layout);
+Op Runtime::put(protocol::Offers::Offer offer, std::vector<Tensor> tensors, Source source,
+                protocol::OpId draft) {
+  if (draft == 0) {
+    offer.lent = registrations_.in_pool(*source.layout);
+  } else {
+    offer.copied_bytes = Allocator::rounded(source.manifest.placed_bytes());
+  }
   return begin(
       {.verb = Verb::kPut, .key = offer.tag.key, .tensors = std::move(tensors), .memory = std::move(source)},
-      [&](protocol::OpId op) { engine_.put(op, std::move(offer)); });
+      [&](protocol::OpId op) { engine_.put(op, std::move(offer), draft); });
 }
 
 Op Runtime::get(protocol::Pulls::Request request, std::vector<Tensor> out, Manifest out_manifest) {
@@ -112,15 +120,25 @@ void Runtime::cancel(protocol::OpId op) {
   engine_.cancel(op, cancelled());
 }
 
-std::vector<std::shared_ptr<Operation>> Runtime::cancel(const protocol::Filter& filter) {
-  const Turn turn(*this);
-  std::vector<std::shared_ptr<Operation>> operations;
-  for (const protocol::OpId op : engine_.find(filter)) {
-    if (entries_.at(op).verb == Verb::kEmpty) continue;
-    engine_.cancel(op, cancelled());
-    operations.push_back(entries_.at(op).operation);
+std::size_t Runtime::cancel(const protocol::Filter& filter) {
+  std::size_t count = 0;
+  std::vector<std::shared_ptr<Operation>> ending;
+  {
+    const Turn turn(*this);
+    for (const protocol::OpId op : engine_.find(filter)) {
+      const auto entry = entries_.find(op);
+      if (entry == entries_.end()) {
+        ++count;  // A put that is still copying, and will not be offered.
+      } else if (entry->second.verb == Verb::kEmpty) {
+        continue;
+      } else {
+        ending.push_back(entry->second.operation);
+      }
+      engine_.cancel(op, cancelled());
+    }
   }
-  return operations;
+  for (const auto& operation : ending) count += operation->cancel() ? 1 : 0;
+  return count;
 }
 
 void Runtime::register_memory(const std::vector<Tensor>& tensors) {

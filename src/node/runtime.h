@@ -33,15 +33,19 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   bool is_inherited() const { return generation_ != fork_generation(); }
   Copiers& copiers() { return *copiers_; }
 
-  /// The result has one tensor, whose data and owner are the slot's.
-  Op reserve(protocol::Admission::Request request);
-  /// `copied` says that the tensors lie in a slot that was reserved for this offer.
-  Op put(protocol::Offers::Offer offer, std::vector<Tensor> tensors, Source source, bool copied);
+  struct Reservation {
+    protocol::OpId id;
+    /// Its result has one tensor, whose data and owner are the slot's.
+    Op op;
+  };
+  Reservation reserve(protocol::Admission::Request request);
+  /// `draft` is the reservation that the tensors were copied into, or zero.
+  Op put(protocol::Offers::Offer offer, std::vector<Tensor> tensors, Source source, protocol::OpId draft);
   /// `out` is the destination and its manifest, if the caller has one.
   Op get(protocol::Pulls::Request request, std::vector<Tensor> out, Manifest out_manifest);
   void cancel(protocol::OpId op);
-  /// Returns the operations that it cancelled, which may still have to end.
-  std::vector<std::shared_ptr<Operation>> cancel(const protocol::Filter& filter);
+  /// Returns the number of puts and gets that it cancelled, once they have ended.
+  std::size_t cancel(const protocol::Filter& filter);
 
   void register_memory(const std::vector<Tensor>& tensors);
   void unregister_memory(const std::vector<Tensor>& tensors);
@@ -110,7 +114,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Layout destination_of(Entry& entry, const Manifest& manifest);
   bool start_copy(protocol::StartPull& action, Entry& entry);
   void start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination);
-  void on_transfer_ended(protocol::SessionId session, protocol::OpId op, Outcome outcome);
+  void on_transfer_ended(protocol::SessionId session, protocol::OpId op, const Outcome& outcome);
 
   const Options options_;
   const unsigned generation_ = fork_generation();

@@ -54,15 +54,23 @@ std::optional<Admission::Decision> Admission::decide(std::uint64_t lent, Time no
     if (const auto slot = within_share(request, lent) ? allocator_.allocate(request.bytes) : std::nullopt) {
       if (request.use == Use::kOffer) copied_ += slot->length;
       holders_.emplace(slot->offset, Holder{request.use, *slot, request.tag.key});
+      Decision grant{op, *slot, request};
       withdraw(op);
-      return Decision{op, *slot};
+      return grant;
     }
   }
   const auto late = deadlines_.pop(now);
   if (!late) return std::nullopt;
-  Decision refusal{*late, shortage(waiting_.at(*late).request, lent)};
+  const Request& request = waiting_.at(*late).request;
+  Decision refusal{*late, shortage(request, lent), request};
   withdraw(*late);
   return refusal;
+}
+
+bool Admission::lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const {
+  if (within_share(request, lent) && request.bytes <= allocator_.largest_gap()) return false;
+  return copied_ + lent + request.bytes <= offer_limit_ + released &&
+         allocator_.used() + request.bytes <= allocator_.capacity() + released;
 }
 
 std::vector<OpId> Admission::senders(const Filter& filter) const {

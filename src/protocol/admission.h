@@ -34,6 +34,7 @@ class Admission {
   struct Decision {
     OpId op;
     std::variant<Range, Error> slot;
+    Request request;
   };
 
   Admission(std::uint64_t capacity, double receive_share);
@@ -45,6 +46,9 @@ class Admission {
 
   /// The next request that is granted or out of time. `lent` is the pool memory offered without a copy.
   std::optional<Decision> decide(std::uint64_t lent, Time now);
+  /// Whether a request does not fit now, but would by its size if an offer of `released` bytes were
+  /// gone.
+  bool lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const;
   Time next_deadline() const { return deadlines_.next(); }
 
   /// The puts and tensors that wait.

@@ -44,11 +44,18 @@ void Engine::tick() {
 
 void Engine::reserve(OpId op, Admission::Request request) {
   check_open();
+  // A put must not wait for the room that its own earlier version holds, nor miss it once that is let go.
+  const std::uint64_t held = offers_.copied_bytes(request.tag.key);
+  if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes())) {
+    offers_.supersede(request.tag.key, now_);
+    request.deadline = std::max(request.deadline, now_ + kFenceTimeout);
+  }
   admission_.request(op, std::move(request));
 }
 
-void Engine::put(OpId op, Offers::Offer offer) {
+void Engine::put(OpId op, Offers::Offer offer, OpId draft) {
   check_open();
+  if (draft != 0 && drafts_.erase(draft) == 0) fail(Code::kCancelled, "cancelled while it was being copied");
   offers_.put(op, std::move(offer), now_);
 }
 
@@ -59,6 +66,7 @@ void Engine::get(OpId op, Pulls::Request request) {
 
 bool Engine::cancel(OpId op, const Error& why) {
   if (pulls_.contains(op)) return pulls_.fail(op, why, now_);
+  if (drafts_.erase(op) > 0) return true;
   if (!admission_.withdraw(op)) return offers_.withdraw(op, why, now_);
   actions_.emplace_back(Finish{op, why});
   actions_.emplace_back(Forget{op});
@@ -67,6 +75,9 @@ bool Engine::cancel(OpId op, const Error& why) {
 
 std::vector<OpId> Engine::find(const Filter& filter) const {
   std::vector<OpId> found = admission_.senders(filter);
+  for (const auto& [op, tag] : drafts_) {
+    if (filter.matches(tag)) found.push_back(op);
+  }
   for (const auto& more : {offers_.find(filter), pulls_.find(filter)})
     found.insert(found.end(), more.begin(), more.end());
   return found;
@@ -149,7 +160,8 @@ void Engine::settle_admission() {
     const OpId op = decision->op;
     if (const auto* slot = std::get_if<Range>(&decision->slot)) {
       actions_.emplace_back(Reserved{op, *slot});
-      if (pulls_.contains(op)) pulls_.on_room(op);
+      if (decision->request.use == Use::kReceived) pulls_.on_room(op);
+      if (decision->request.use == Use::kOffer) drafts_.emplace(op, decision->request.tag);
     } else if (!pulls_.fail(op, std::get<Error>(decision->slot), now_)) {
       actions_.emplace_back(Finish{op, std::get<Error>(decision->slot)});
       actions_.emplace_back(Forget{op});

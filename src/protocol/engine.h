@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,7 +32,8 @@ class Engine {
   // What callers ask for. The first three throw kUnavailable once the node closes.
   /// Answered by `Reserved` or by `Finish`.
   void reserve(OpId op, Admission::Request request);
-  void put(OpId op, Offers::Offer offer);
+  /// A `draft` is the reservation into which the item was copied. Throws kCancelled if it has been cancelled.
+  void put(OpId op, Offers::Offer offer, OpId draft = 0);
   void get(OpId op, Pulls::Request request);
   bool cancel(OpId op, const Error& why);
   std::vector<OpId> find(const Filter& filter) const;
@@ -73,6 +75,8 @@ class Engine {
   Admission admission_;
   Offers offers_;
   Pulls pulls_;
+  /// Puts that have their slot and are copying into it.
+  std::map<OpId, Tag> drafts_;
 };
 
 }  // namespace towline::protocol

@@ -4,11 +4,9 @@ namespace towline::protocol {
 
 void Offers::put(OpId op, Offer offer, Time now) {
   const std::string key = offer.tag.key;
-  if (const auto old = open_.find(key); old != open_.end()) {
-    withdraw(old->second, Error(Code::kExpired, "the offer was replaced by a later put"), now);
-  }
+  supersede(key, now);
   item_timers_.set(op, now + offer.ttl);
-  lent_bytes_ += offer.lent_bytes;
+  for (const Range range : offer.lent) lent_.add(range);
   items_.emplace(op, Item{std::move(offer)});
   open_.emplace(key, op);
   serve(key, now);
@@ -24,6 +22,17 @@ bool Offers::withdraw(OpId op, const Error& why, Time now) {
   }
   end(op, why, now);
   return true;
+}
+
+void Offers::supersede(const std::string& key, Time now) {
+  if (const auto old = open_.find(key); old != open_.end()) {
+    withdraw(old->second, Error(Code::kExpired, "the offer was replaced by a later put"), now);
+  }
+}
+
+std::uint64_t Offers::copied_bytes(const std::string& key) const {
+  const auto open = open_.find(key);
+  return open == open_.end() ? 0 : items_.at(open->second).offer.copied_bytes;
 }
 
 void Offers::retire_all(const Error& why, Time now) {
@@ -192,7 +201,7 @@ void Offers::finish_if_quiet(OpId op) {
     actions_.emplace_back(Finish{op, item.outcome});
   }
   actions_.emplace_back(Forget{op});
-  lent_bytes_ -= item.offer.lent_bytes;
+  for (const Range range : item.offer.lent) lent_.remove(range);
   item_timers_.clear(op);
   items_.erase(op);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/timers.h"
+#include "memory/registry.h"
 #include "protocol/actions.h"
 
 namespace towline::protocol {
@@ -21,8 +22,9 @@ class Offers {
     Tag tag;
     std::uint64_t readers = 1;
     Duration ttl{};
-    /// The pool memory that it lends without having copied into it.
-    std::uint64_t lent_bytes = 0;
+    /// The pool memory that it lends without having copied into it, and that which it copied into.
+    std::vector<Range> lent{};
+    std::uint64_t copied_bytes = 0;
   };
 
   static constexpr std::size_t kMaxClaimsPerSession = 65536;
@@ -32,6 +34,8 @@ class Offers {
   void put(OpId op, Offer offer, Time now);
   /// Ends the item with `why`, and revokes its leases. False if there is none, or it is already ending.
   bool withdraw(OpId op, const Error& why, Time now);
+  /// Withdraws the open offer of `key`, if there is one, for a later put.
+  void supersede(const std::string& key, Time now);
   /// Starts no further reads. Each item ends with `why` unless the reads under way use up its readers.
   void retire_all(const Error& why, Time now);
 
@@ -49,7 +53,10 @@ class Offers {
   std::size_t size() const { return items_.size() - unfenced_; }
   std::size_t leases() const { return lease_count_; }
   std::size_t waiting_readers() const { return waiting_count_; }
-  std::uint64_t lent_bytes() const { return lent_bytes_; }
+  /// Memory that several offers lend counts once.
+  std::uint64_t lent_bytes() const { return lent_.bytes(); }
+  /// The room that replacing `key` would free.
+  std::uint64_t copied_bytes(const std::string& key) const;
 
  private:
   enum class Phase : std::uint8_t {
@@ -95,7 +102,7 @@ class Offers {
   Timers<OpId> item_timers_;
   Timers<Claim> lease_timers_;
   std::uint64_t next_turn_ = 0;
-  std::uint64_t lent_bytes_ = 0;
+  Registry lent_;
   std::size_t lease_count_ = 0;
   std::size_t waiting_count_ = 0;
   std::size_t unfenced_ = 0;

@@ -15,6 +15,15 @@ std::size_t read_process(pid_t pid, const std::vector<iovec>& here, const std::v
   fail_errno(Code::kUnavailable, "cross-memory attach is forbidden");
 }
 
+// The last mapping of a dead peer's pool frees its pages, at about 170 ms a GiB. No thread that serves other
+// peers may pay that.
+std::shared_ptr<SharedMemory> unmapped_in_background(std::shared_ptr<SharedMemory> pool) {
+  SharedMemory* memory = pool.get();
+  return {memory, [pool = std::move(pool)](SharedMemory* /*same*/) mutable {
+            attempt([&] { Threads().spawn("towline-unmap", [last = std::move(pool)] {}); });
+          }};
+}
+
 std::string without_attach(const Error& why) {
   return cat("same host; its pool is mapped, and its other memory goes through a shared ring: ", why.what());
 }
@@ -62,7 +71,7 @@ std::string Neighbour::probe(const Introduction& introduction) {
   }
   Outcome problem = attempt([&] {
     board_ = SharedMemory::open(introduction.files[0]);
-    pool_ = SharedMemory::open(introduction.files[1]);
+    pool_ = unmapped_in_background(SharedMemory::open(introduction.files[1]));
   });
   if (problem) return ring_only(problem->what());
   abilities_.map = true;

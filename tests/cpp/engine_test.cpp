@@ -228,11 +228,20 @@ TEST_F(EngineTest, OffersLeaveTheReceivingShareFree) {
 }
 
 TEST_F(EngineTest, TensorsOfferedWithoutACopyCountAsOffers) {
-  engine.put(1, {{"key"}, 1, 300s, 6 * kMiB});
+  engine.put(1, {{"key"}, 1, 300s, {{0, 6 * kMiB}}});
   reserve(2, Use::kTensor, 1);
   EXPECT_TRUE(taken<Reserved>().empty());
   engine.cancel(1, Error(Code::kCancelled, "stop"));
   EXPECT_EQ(taken<Reserved>().size(), 1U);
+}
+
+TEST_F(EngineTest, APutThatIsCancelledWhileItCopiesIsNeverOffered) {
+  reserve(1, Use::kOffer, 1);
+  EXPECT_EQ(taken<Reserved>().size(), 1U);
+  ASSERT_EQ(engine.find({"key1"}), std::vector<OpId>{1});
+  engine.cancel(1, Error(Code::kCancelled, "stop"));
+  EXPECT_TRUE(fails_with(Code::kCancelled, "copied", [&] { engine.put(2, {{"key1"}, 1, 300s}, 1); }));
+  EXPECT_TRUE(engine.find({}).empty());
 }
 
 TEST_F(EngineTest, OneSessionCannotQueueWithoutBound) {

@@ -21,6 +21,8 @@ def exporter(value: Any, *, borrowed: bool) -> tuple[object, str | None]:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     try:
         if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+            if borrowed and not isinstance(value, numpy.ndarray):
+                raise InvalidArgument("a NumPy scalar is read-only; use an array of shape ()")
             return _from_numpy(numpy.asarray(value), borrowed)
         if torch is not None and isinstance(value, torch.Tensor):
             return torch.to_dlpack(_plain_torch(value, borrowed)), None

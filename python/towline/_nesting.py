@@ -4,7 +4,7 @@ The description is the item's metadata, and docs/wire-format.md specifies it. De
 only, so nothing from a peer is executed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import msgspec
@@ -120,7 +120,7 @@ def _build(tree: object, tensors: Mapping[str, Any], restore_bytes: bool) -> obj
 
 def _refill(old: object, new: object) -> object:
     """Makes the containers of `old` hold what those of `new` do. A tuple that must change is replaced."""
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, MutableMapping) and isinstance(new, dict):
         entries = {key: _refill(old.get(key), part) for key, part in new.items()}
         for stale in old.keys() - entries.keys():
             del old[stale]

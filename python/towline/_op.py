@@ -2,15 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Coroutine, Generator
+from typing import Any, NoReturn
 
 from towline import _arguments, _core, _nesting
 
-_UNSET = object()
 
-
-class Op:
+class Op(Coroutine[Any, Any, Any]):
     """A put or a get under way. Wait for it with `result()` or `await`. Dropping it cancels nothing.
 
     Once it has ended, Towline no longer uses its buffers, unless the error is `Unfenced`.
@@ -20,13 +18,15 @@ class Op:
         self, node: object, core: _core.Op, *, is_get: bool, out: _nesting.Flat | None = None
     ) -> None:
         self._node = node  # An operation keeps its node open.
-        self._core = core
+        self._core: _core.Op | None = core  # None once the value is here, so that `out` is no longer pinned.
+        self._is_get = is_get
         self._out = out
-        self._value: object = _UNSET if is_get else None
+        self._value: object = None
         self._lock = threading.Lock()
 
     def done(self) -> bool:
-        return self._core.done()
+        core = self._core
+        return core is None or core.done()
 
     def result(self, timeout: float | None = None) -> Any:
         """Waits for the end, and returns a get's data or raises the operation's error.
@@ -34,32 +34,59 @@ class Op:
         Raises `Pending`, and ends nothing, if `timeout` runs out. Ctrl-C cancels the operation.
         """
         patience = None if timeout is None else _arguments.seconds(timeout, "timeout")
-        metadata, tensors = self._core.result(patience, self._out is None and self._value is _UNSET)
-        with self._lock:
-            if self._value is _UNSET:
-                self._value = _nesting.join(metadata, tensors, self._out)
-            return self._value
+        core = self._core
+        if core is not None:
+            metadata, tensors = core.result(patience, self._out is None)
+            with self._lock:
+                if self._core is not None and self._is_get:
+                    self._value = _nesting.join(metadata, tensors, self._out)
+                self._core = None
+        return self._value
 
     def cancel(self) -> bool:
         """Ends the operation, and returns once it has ended. False if it ended in another way."""
-        return self._core.cancel()
+        core = self._core
+        return core is not None and core.cancel()
+
+    # An Op is a coroutine, not just awaitable, because asyncio wraps a mere awaitable in a coroutine of its
+    # own, and a task that is cancelled before its first step would then never reach the operation.
+    # It keeps no state between steps, so any number of tasks may wait for it.
 
     def __await__(self) -> Generator[Any, None, Any]:
-        """Cancelling the task cancels the operation, so the task's buffers are free when it ends."""
+        try:
+            while not self.done():
+                yield self._wakeup()
+        except BaseException as error:
+            self.throw(error)
+        return self.result()
+
+    def send(self, value: object, /) -> Any:
+        if self.done():
+            raise StopIteration(self.result())
+        return self._wakeup()
+
+    def throw(self, error: Any, *legacy: Any) -> NoReturn:
+        """A task that stops waiting cancels the operation, so its buffers are free when it ends."""
+        self.cancel()
+        raise error
+
+    def close(self) -> None:
+        """Does nothing: only `cancel` and a cancelled task end an operation early."""
+
+    def _wakeup(self) -> object:
+        """What a task yields to sleep until the operation has ended."""
         import asyncio  # noqa: PLC0415 - slow to import, and already loaded in a program that awaits.
 
         loop = asyncio.get_running_loop()
-        ended = asyncio.Event()
+        ended = loop.create_future()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(ended.set)
+                loop.call_soon_threadsafe(lambda: None if ended.done() else ended.set_result(None))
 
-        if not self.done():
-            self._core.on_done(wake)
-            try:
-                yield from ended.wait().__await__()
-            except asyncio.CancelledError:
-                self.cancel()
-                raise
-        return self.result()
+        core = self._core
+        if core is None:
+            wake()
+        else:
+            core.on_done(wake)
+        return next(ended.__await__())

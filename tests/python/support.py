@@ -48,7 +48,7 @@ def run_script(code, *arguments, prefix=()):
         *arguments,
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), f"status {done.returncode}: {done.stderr}"
     return done.stdout.strip()
 
 

@@ -34,6 +34,8 @@ def test_a_wrong_out_is_untouched_and_the_item_stays(source, reader):
         (right.view(">i2"), "big-endian"),
         (bytes(MIB), "read-only"),
         (object(), "type object"),
+        (np.int16(0), "scalar is read-only"),
+        ([right, right[1:]], "share memory"),
     ]
     for out, cause in mistakes:
         with pytest.raises(towline.InvalidArgument, match=cause):

@@ -53,7 +53,7 @@ def test_a_forked_child_gets_errors_and_harms_nothing():
         tensor = node.empty(2**20, "uint8")
         op = node.put("key", b"x" * 2**20)
         if os.fork() == 0:
-            for call in (node.stats, op.result, op.cancel, lambda: node.put("key", b"")):
+            for call in (node.stats, op.done, op.result, op.cancel, lambda: node.put("key", b"")):
                 try:
                     call()
                 except towline.Unavailable as error:
@@ -128,3 +128,31 @@ def test_a_node_leaves_no_thread_file_or_mapping(path, ending):
         print("clean")
     """
     assert run_script(script) == "clean"
+
+
+def test_a_read_that_gets_no_thread_lands_nothing_later(path):
+    script = f"""
+        import ctypes, towline
+
+        def set_default_stack(size):
+            libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+            libc.pthread_attr_init(attributes)
+            libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(size))
+            assert libc.pthread_setattr_default_np(attributes) == 0
+
+        source, reader = (towline.Node(pool="16MiB", **{path.options}) for _ in range(2))
+        source.put("small", b"x")
+        reader.get(source.address, "small")
+        source.put("key", b"x" * 2**20, copy=False)
+        first, second = bytearray(2**20), bytearray(2**20)
+
+        set_default_stack(2**60)  # No thread can start.
+        op = reader.get_async(source.address, "key", out=first)
+        while not op.done():
+            pass
+        set_default_stack(2**23)
+
+        reader.get(source.address, "key", out=second)
+        print(reader.stats()["errors"], any(first), all(second))
+    """
+    assert run_script(script) == "{'Unavailable': 1} False True"

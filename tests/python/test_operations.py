@@ -246,9 +246,61 @@ def test_operations_are_awaitable(source, reader):
     assert all(same(tensor, DATA) for tensor in asyncio.run(exchange()))
 
 
-def test_cancelling_a_task_cancels_its_operation(source, reader):
+@pytest.mark.parametrize(("directly", "patience"), [(True, 0), (True, 0.05), (False, 0.05)])
+def test_cancelling_a_task_cancels_its_operation(source, reader, patience, directly):
     op = reader.get_async(source.address, "missing")
+
+    async def wait():
+        await op
+
     with pytest.raises(asyncio.TimeoutError):
-        asyncio.run(asyncio.wait_for(op, 0.05))
+        asyncio.run(asyncio.wait_for(op if directly else wait(), patience))
     with pytest.raises(towline.Cancelled):
         op.result(0)
+
+
+def test_several_tasks_await_one_operation(source, reader):
+    async def exchange():
+        op = reader.get_async(source.address, "key")
+        tasks = [asyncio.create_task(op), asyncio.ensure_future(op)]
+        await asyncio.sleep(0)
+        source.put("key", (1, 2))
+        return [*await asyncio.gather(*tasks), await op]
+
+    assert asyncio.run(exchange()) == [(1, 2)] * 3
+
+
+def test_a_finished_get_no_longer_pins_out(source, reader):
+    out = bytearray(DATA.size)
+    source.put("key", DATA)
+    op = reader.get_async(source.address, "key", out=out)
+    assert op.result() is out
+    out.clear()
+    assert op.done()
+
+
+def test_a_put_takes_the_room_of_its_earlier_version_only_if_that_is_enough(source, reader):
+    source.put("key", pattern(20 * MIB, 1))
+    source.put("key", pattern(20 * MIB, 2), timeout=0)
+    hog = source.empty(8 * MIB, "uint8")
+    with pytest.raises(towline.PoolFull):
+        source.put("key", pattern(25 * MIB), timeout=0)
+    del hog
+    assert same(reader.get(source.address, "key"), pattern(20 * MIB, 2))
+
+
+def test_one_tensor_under_many_keys_takes_its_room_once(source):
+    tensor = source.empty(8 * MIB, "uint8")
+    for rank in range(8):
+        source.put(f"rank {rank}", tensor, copy=False)
+    source.put("more", DATA, timeout=0)
+    assert source.stats()["pool_bytes_used"] == 8 * MIB + DATA.size
+
+
+def test_many_items_with_large_plain_values(source, reader):
+    text = "x" * 15 * MIB
+    ops = [reader.get_async(source.address, "key") for _ in range(20)]
+    wait_for_stats(source, waiting_readers=20)
+    source.put("key", text, readers=20)
+    while ops:
+        assert ops.pop().result() == text

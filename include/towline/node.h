@@ -10,6 +10,7 @@
 #include "towline/options.h"
 #include "towline/stats.h"
 #include "towline/tensor.h"
+#include "towline/watch.h"
 
 namespace towline {
 
@@ -28,6 +29,9 @@ class Node {
 
   /// "host:port": all that a peer needs.
   const std::string& address() const;
+  /// The addresses that this node stands for when others push to it, cancel at it or watch it.
+  std::vector<std::string> ranks() const;
+  void set_ranks(const std::vector<std::string>& ranks);
 
   /// An uninitialised tensor in the pool. Waits for room, and throws kPoolFull at the deadline.
   Tensor empty(const Shape& shape, DType dtype, Seconds timeout = Seconds{30},
@@ -42,9 +46,31 @@ class Node {
   /// `get_async` and its result. An interrupt cancels the read before the call throws.
   Item get(const std::string& address, const std::string& key, const GetOptions& options = {});
 
-  /// Cancels this node's puts and gets that match all that is given, and returns their number once they
-  /// have ended.
+  /// Delivers `item` to every rank of the nodes at `addresses`, or to none. With `copy` it returns once the
+  /// item is in this node's pool. The operation ends when all ranks can take it.
+  Op push(const std::vector<std::string>& addresses, const std::string& key, Item item,
+          const PushOptions& options = {});
+
+  /// Waits for the delivery of `key`, and consumes it.
+  Op take_async(const std::string& key, const TakeOptions& options = {});
+  Item take(const std::string& key, const TakeOptions& options = {});
+  /// The resident item, which is not evicted while its tensors live. They must not be changed.
+  std::optional<Item> lookup(const std::string& content);
+  DeliveryState status(const std::string& key) const;
+  /// Forgets all content, and returns the number of items. Deliveries and tensors that use it stay valid.
+  std::size_t clear_cache();
+
+  /// This node's events, starting with the deliveries that are ready.
+  Watch watch();
+  /// Those of every rank at `addresses`. Returns once each has subscribed it or could not be reached.
+  Watch watch(const std::vector<std::string>& addresses, const Interrupt& interrupt = {});
+
+  /// Cancels the operations and deliveries here that match all that is given, and returns their number once
+  /// the operations have ended. Matching pushes that arrive within the next hour are refused.
   std::size_t cancel(const std::optional<std::string>& key, const std::optional<std::string>& group = {});
+  /// The same at every rank at `addresses`. The operation fails if one cannot be told; the others still are.
+  Op cancel_at(const std::vector<std::string>& addresses, const std::optional<std::string>& key,
+               const std::optional<std::string>& group = {}, Seconds timeout = Seconds{30});
 
   /// Holds long-lived caller memory until it is unregistered as often, or the node closes. Optional: an
   /// operation registers what it uses. Views may overlap.
@@ -53,8 +79,8 @@ class Node {
 
   Stats stats() const;
 
-  /// Refuses new work, cancels what has not started to move, gives the rest `timeout` to finish, and cancels
-  /// what is left. Idempotent. Tensors in the pool stay valid.
+  /// Refuses new work, cancels what has not started to move, gives the rest and all pushes `timeout` to
+  /// finish, and cancels what is left. Idempotent. Tensors in the pool stay valid.
   void close(Seconds timeout = Seconds{5});
 
  private:

@@ -1,18 +1,48 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
+#include "towline/error.h"
 #include "towline/options.h"
 #include "towline/tensor.h"
 
 namespace towline {
 
+/// How a push went at one rank.
+struct RankResult {
+  std::string address;
+  /// Empty if the item was delivered.
+  std::optional<Error> error{};
+  /// False if the rank had the content already, or got it from another sender.
+  bool copied = false;
+};
+
+/// Where a pushed key stands at its receiver. The last four are final.
+enum class DeliveryState : std::uint8_t {
+  kUnknown,
+  kWaiting,   ///< For room.
+  kReserved,  ///< It has room, and waits for the sender's other ranks.
+  kFilling,
+  kReady,
+  kTaken,
+  kCancelled,
+  kExpired,
+  kFailed,
+};
+
+/// The state's name in lower case, such as "ready".
+std::string_view name(DeliveryState state);
+
 class Operation;
 
-/// A handle on a put or a get. Copies share it, any thread may use it, and dropping it cancels nothing.
+/// A handle on an operation. Copies share it, any thread may use it, and dropping it cancels nothing.
 ///
 /// An operation ends exactly once. From then on Towline neither writes to its destination nor lets a reader
 /// succeed with its source, unless it ended in kUnfenced.
@@ -22,9 +52,14 @@ class Op {
 
   bool done() const;
 
-  /// Waits for the end, then returns the item (empty for a put) or throws the operation's error.
+  /// Waits for the end, then returns the item (if it receives one) or throws the operation's error.
   /// Throws kPending, and ends nothing, if `timeout` runs out or `interrupt` returns true.
   Item result(std::optional<Seconds> timeout = std::nullopt, const Interrupt& interrupt = {}) const;
+
+  /// For a push that has ended, in success or not: the result at each rank. Throws kPending before that.
+  std::vector<RankResult> ranks() const;
+  /// The same for `Node::cancel_at`: the number of operations and deliveries that were cancelled.
+  std::size_t cancelled_count() const;
 
   /// Ends the operation, and returns once it has ended. False if it ended in another way.
   bool cancel() const;

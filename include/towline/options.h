@@ -27,7 +27,9 @@ struct Options {
   bool allow_anonymous = false;
   bool isolate = false;
   Seconds peer_timeout{5};
+  std::vector<std::string> ranks{};
   Seconds max_lease{600};
+  Seconds delivery_ttl{300};
   double receive_share = 0.125;
   bool prefault = true;
   std::string socket_dir{};
@@ -66,7 +68,31 @@ struct GetOptions {
   Seconds timeout{30};
   /// Where the tensors land, matched by name. Without it they land in the pool.
   std::optional<std::vector<Tensor>> out{};
+  /// The part of each tensor to read.
+  Selection select{};
   std::string group{};
+  Interrupt interrupt{};
+};
+
+struct PushOptions {
+  /// Names the item's bytes, which never change. Ranks then copy them once, and keep them in their caches.
+  std::string content{};
+  /// As for a put.
+  bool copy = true;
+  /// The deadline of the whole operation, cut to an hour. Zero waits neither for a rank to start nor for
+  /// room.
+  Seconds timeout{30};
+  std::string group{};
+  Interrupt interrupt{};
+};
+
+struct TakeOptions {
+  /// Zero takes the delivery only if it is ready.
+  Seconds timeout{30};
+  /// As for a get. A push that finds this take waiting lands here directly, unless it is to be cached.
+  std::optional<std::vector<Tensor>> out{};
+  /// If not empty, the content that the delivery must have.
+  std::string content{};
   Interrupt interrupt{};
 };
 

@@ -27,6 +27,10 @@ struct Stats {
   std::uint64_t pool_largest_gap = 0;
   /// Calls that wait for pool space.
   std::uint64_t pool_waiters = 0;
+  /// Resident content that nothing refers to. It is not part of `pool_bytes_used`.
+  std::uint64_t cache_items = 0;
+  std::uint64_t cache_bytes = 0;
+  std::uint64_t evictions = 0;
   /// Caller memory that registrations and operations hold. Overlaps count once.
   std::uint64_t registered_bytes = 0;
   std::uint64_t offers = 0;
@@ -36,6 +40,10 @@ struct Stats {
   std::uint64_t waiting_readers = 0;
   /// This node's own reads that have not ended.
   std::uint64_t gets = 0;
+  std::uint64_t pushes = 0;
+  /// Pushes to this node that have been announced and not taken, and the takes that wait for one.
+  std::uint64_t deliveries = 0;
+  std::uint64_t takes = 0;
   std::uint64_t sessions = 0;
   /// Connections that ended without passing the handshake.
   std::uint64_t connections_rejected = 0;

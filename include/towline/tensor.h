@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace towline {
@@ -35,10 +37,42 @@ struct Tensor {
   std::shared_ptr<void> owner{};
   /// Tells the tensors of one item apart.
   std::string name{};
+  /// If set, only these indices along `page_dim` move, in this order. Let all layers share one list: it then
+  /// travels once. A negative `page_dim` counts from the end.
+  std::shared_ptr<const std::vector<std::int64_t>> pages{};
+  std::int64_t page_dim = 0;
 
-  /// The size of the elements. Throws kInvalidArgument if the shape is negative or overflows.
+  /// The shape that moves: `shape`, with the number of pages at `page_dim`.
+  Shape paged_shape() const;
+  /// The size of the elements that move. Throws kInvalidArgument if the shape is negative or overflows.
   std::uint64_t nbytes() const;
 };
+
+/// One entry of a NumPy-style index.
+struct Index {
+  enum class Kind : std::uint8_t { kSlice, kAt, kList, kEllipsis };
+  /// A bound of a slice that is left out.
+  static constexpr std::int64_t kOpen = std::numeric_limits<std::int64_t>::min();
+
+  static Index slice(std::int64_t start = kOpen, std::int64_t stop = kOpen, std::int64_t step = 1) {
+    return {Kind::kSlice, start, stop, step};
+  }
+  /// Drops the dimension.
+  static Index at(std::int64_t position) { return {Kind::kAt, position}; }
+  static Index of(std::vector<std::int64_t> positions) {
+    return {.kind = Kind::kList, .list = std::move(positions)};
+  }
+  static Index ellipsis() { return {Kind::kEllipsis}; }
+
+  Kind kind = Kind::kSlice;
+  std::int64_t start = kOpen;
+  std::int64_t stop = kOpen;
+  std::int64_t step = 1;
+  std::vector<std::int64_t> list{};
+};
+
+/// Applies to each tensor of an item, as NumPy would apply it. It has at most one list.
+using Selection = std::vector<Index>;
 
 /// What one key stands for: any number of tensors, and bytes that Towline does not interpret.
 struct Item {

@@ -7,3 +7,4 @@
 #include "towline/options.h"
 #include "towline/stats.h"
 #include "towline/tensor.h"
+#include "towline/watch.h"

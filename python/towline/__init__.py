@@ -17,17 +17,21 @@ from towline._errors import (
 )
 from towline._node import Node
 from towline._op import Op
+from towline._pages import Pages, pages
+from towline._watch import Event, Watch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Cancelled",
     "Error",
+    "Event",
     "Expired",
     "InvalidArgument",
     "Node",
     "NotFound",
     "Op",
+    "Pages",
     "PeerLost",
     "Pending",
     "PoolFull",
@@ -36,6 +40,8 @@ __all__ = [
     "Timeout",
     "Unavailable",
     "Unfenced",
+    "Watch",
+    "pages",
 ]
 
 # So that tracebacks and help() show the names that users write.

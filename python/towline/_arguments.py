@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from towline._errors import InvalidArgument
@@ -18,8 +19,11 @@ def text(value: object, name: str) -> str:
     return value
 
 
-def group(value: object) -> str:
-    return "" if value is None else text(value, "group")
+def optional(value: object, name: str) -> str:
+    """For a name that may be left out, which the core writes as an empty one."""
+    if value == "":
+        raise InvalidArgument(f"the {name} is empty; leave it out, or pass None")
+    return "" if value is None else text(value, name)
 
 
 def address(value: object) -> str:
@@ -28,6 +32,14 @@ def address(value: object) -> str:
         host = str(value[0]).strip().strip("[]")
         value = f"[{host}]:{value[1]}" if ":" in host else f"{host}:{value[1]}"
     return text(value, "address")
+
+
+def addresses(value: object) -> list[str]:
+    """Takes one address, several joined by commas, or a collection."""
+    if isinstance(value, str):
+        return [part for part in text(value, "address").split(",") if part.strip()]
+    is_pair = isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int)
+    return [address(one) for one in (value if isinstance(value, Iterable) and not is_pair else [value])]
 
 
 def seconds(value: object, name: str) -> float:

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext
 
-from towline import _frameworks
+from towline import _core, _frameworks
 from towline._errors import InvalidArgument, Refused
+from towline._pages import Pages
 
-Leaf = tuple[str, object, str | None]
+Leaf = tuple[str, object, str | None, _core.PageList | None]
 
 _PREFIX = b"\xc1tree1"
 _TENSOR, _BYTES, _TUPLE = 1, 2, 3
@@ -29,13 +30,12 @@ class Flat:
     def __init__(self, data: object, *, borrowed: bool) -> None:
         self.data = data
         self.tensors: dict[str, object] = {}
+        self.leaves: list[Leaf] = []
+        self._borrowed = borrowed
         try:
-            self._tree = self._walk(data, ())
+            self._tree = self._walk(data, (), None)
         except UnicodeEncodeError as error:
             raise InvalidArgument(f"a key in the data is not valid Unicode: {error}") from None
-        self.leaves: list[Leaf] = [
-            (name, *_frameworks.exporter(value, borrowed=borrowed)) for name, value in self.tensors.items()
-        ]
 
     def metadata(self) -> bytes:
         if isinstance(self._tree, Ext):
@@ -45,22 +45,27 @@ class Flat:
         except (OverflowError, UnicodeEncodeError) as error:
             raise InvalidArgument(f"a plain value in the data cannot be sent: {error}") from None
 
-    def _walk(self, value: object, path: tuple[str, ...]) -> object:
+    def _walk(self, value: object, path: tuple[str, ...], pages: _core.PageList | None) -> object:
+        if isinstance(value, Pages):
+            if pages is not None:
+                raise InvalidArgument("pages cannot be made of other pages")
+            return self._walk(value.tensors, path, value._list)
         if isinstance(value, Mapping | list | tuple) and len(path) >= _MAX_DEPTH:
             raise InvalidArgument(f"the data is nested more than {_MAX_DEPTH} deep, or contains itself")
         if isinstance(value, list | tuple):
             parts = [
-                part if type(part) in _PLAIN else self._walk(part, (*path, f"[{index}]"))
+                part if type(part) in _PLAIN else self._walk(part, (*path, f"[{index}]"), pages)
                 for index, part in enumerate(value)
             ]
             return [_TUPLE_MARK, *parts] if isinstance(value, tuple) else parts
         if isinstance(value, Mapping):
             entries = ((_key(key), part) for key, part in value.items())
-            return {key: self._walk(part, (*path, _step(key))) for key, part in entries}
+            return {key: self._walk(part, (*path, _step(key)), pages) for key, part in entries}
         if isinstance(value, None | int | float | str) and not _frameworks.is_numpy_scalar(value):
             return _plain(value)
         name = "/".join(path)
         self.tensors[name] = value
+        self.leaves.append((name, *_frameworks.exporter(value, borrowed=self._borrowed), pages))
         return Ext(_BYTES if isinstance(value, bytes) else _TENSOR, name.encode())
 
 
@@ -120,6 +125,8 @@ def _build(tree: object, tensors: Mapping[str, Any], restore_bytes: bool) -> obj
 
 def _refill(old: object, new: object) -> object:
     """Makes the containers of `old` hold what those of `new` do. A tuple that must change is replaced."""
+    if isinstance(old, Pages):
+        return old
     if isinstance(old, MutableMapping) and isinstance(new, dict):
         entries = {key: _refill(old.get(key), part) for key, part in new.items()}
         for stale in old.keys() - entries.keys():

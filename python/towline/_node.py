@@ -1,14 +1,16 @@
 """The node: all that a program calls."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from towline import _arguments, _core, _lifetime, _nesting
+from towline import _arguments, _core, _lifetime, _nesting, _pages
 from towline._errors import InvalidArgument
 from towline._op import Op
+from towline._watch import Watch
 
 Address: TypeAlias = str | tuple[str, int]
+Addresses: TypeAlias = Address | Iterable[Address]
 
 
 class Node:
@@ -30,7 +32,9 @@ class Node:
         allow_anonymous: bool | None = None,
         isolate: bool | None = None,
         peer_timeout: float | None = None,
+        ranks: Addresses | None = None,
         max_lease: float | None = None,
+        delivery_ttl: float | None = None,
         receive_share: float | None = None,
         prefault: bool | None = None,
         socket_dir: str | os.PathLike[str] | None = None,
@@ -45,6 +49,15 @@ class Node:
     def address(self) -> str:
         """The "host:port" that peers need."""
         return self._core.address
+
+    @property
+    def ranks(self) -> list[str]:
+        """The addresses that this node stands for when others push to it, cancel at it or watch it."""
+        return self._core.ranks
+
+    @ranks.setter
+    def ranks(self, addresses: Addresses) -> None:
+        self._core.ranks = _arguments.addresses(addresses)
 
     def empty(self, shape: int | Sequence[int], dtype: object, *, timeout: float = 30) -> _core.Tensor:
         """An uninitialised tensor in the pool. Fill it and put it with `copy=False`, or use it as `out`."""
@@ -77,38 +90,129 @@ class Node:
             _arguments.seconds(ttl, "ttl"),
             bool(copy),
             _arguments.seconds(timeout, "timeout"),
-            _arguments.group(group),
+            _arguments.optional(group, "group"),
         )
-        return Op(self, core, is_get=False)
+        return Op(self, core)
 
     def get(
-        self, address: Address, key: str, *, timeout: float = 30, out: object = None, group: str | None = None
+        self,
+        address: Address,
+        key: str,
+        *,
+        timeout: float = 30,
+        out: object = None,
+        select: object = None,
+        group: str | None = None,
     ) -> Any:
         """Reads `key` from the node at `address`, waiting for that node and for the key until `timeout`.
 
-        Returns a `Tensor` in the pool, or the sender's nesting of them; or `out`, filled.
-        With `timeout=0`, a key that is not there raises `NotFound`.
+        Returns a `Tensor` in the pool, or the sender's nesting of them; or `out`, filled. `select` is a
+        NumPy-style index for each tensor. With `timeout=0`, a key that is not there raises `NotFound`.
         """
-        flat = None if out is None else _nesting.Flat(out, borrowed=True)
-        return _nesting.join(*self._core.get(*_read_arguments(address, key, timeout, flat, group)), flat)
+        flat = _destination(out)
+        return _nesting.join(
+            *self._core.get(*_get_arguments(address, key, timeout, flat, select, group)), flat
+        )
 
     def get_async(
-        self, address: Address, key: str, *, timeout: float = 30, out: object = None, group: str | None = None
+        self,
+        address: Address,
+        key: str,
+        *,
+        timeout: float = 30,
+        out: object = None,
+        select: object = None,
+        group: str | None = None,
     ) -> Op:
         """Starts a `get` and returns at once."""
-        flat = None if out is None else _nesting.Flat(out, borrowed=True)
+        flat = _destination(out)
+        core = self._core.get_async(*_get_arguments(address, key, timeout, flat, select, group))
+        return Op(self, core, receives=True, out=flat)
+
+    def push(
+        self,
+        addresses: Addresses,
+        key: str,
+        data: object,
+        *,
+        content: str | None = None,
+        copy: bool = True,
+        timeout: float = 30,
+        group: str | None = None,
+    ) -> Op:
+        """Delivers `data` to every rank of the nodes at `addresses`, or to none.
+
+        `content` names bytes that never change: ranks then copy them once, and cache them.
+        `copy` is as for `put`.
+        """
+        flat = _nesting.Flat(data, borrowed=False)
+        core = self._core.push(
+            _arguments.addresses(addresses),
+            _arguments.text(key, "key"),
+            flat.metadata(),
+            flat.leaves,
+            _arguments.optional(content, "content"),
+            bool(copy),
+            _arguments.seconds(timeout, "timeout"),
+            _arguments.optional(group, "group"),
+        )
+        return Op(self, core)
+
+    def take(self, key: str, *, timeout: float = 30, out: object = None, content: str | None = None) -> Any:
+        """Waits for the delivery of `key`, consumes it, and returns it as `get` would.
+
+        With `content`, a delivery of other content is refused and stays.
+        """
+        flat = _destination(out)
+        return _nesting.join(*self._core.take(*_take_arguments(key, timeout, flat, content)), flat)
+
+    def take_async(
+        self, key: str, *, timeout: float = 30, out: object = None, content: str | None = None
+    ) -> Op:
+        """Starts a `take` and returns at once."""
+        flat = _destination(out)
         return Op(
             self,
-            self._core.get_async(*_read_arguments(address, key, timeout, flat, group)),
-            is_get=True,
+            self._core.take_async(*_take_arguments(key, timeout, flat, content)),
+            receives=True,
             out=flat,
         )
 
-    def cancel(self, key: str | None = None, *, group: str | None = None) -> int:
-        """Cancels this node's puts and gets that match, and returns their number once they have ended."""
-        return self._core.cancel(
-            None if key is None else _arguments.text(key, "key"), _arguments.group(group) or None
-        )
+    def lookup(self, content: str) -> Any:
+        """The resident item, or None. It is not evicted while its tensors live; do not change them."""
+        item = self._core.lookup(_arguments.text(content, "content"))
+        return None if item is None else _nesting.join(*item, None)
+
+    def status(self, key: str) -> str:
+        """Where the delivery of `key` stands here, such as "unknown", "filling", "ready" or "cancelled"."""
+        return self._core.status(_arguments.text(key, "key"))
+
+    def clear_cache(self) -> int:
+        """Forgets all content, and returns the number of items. Deliveries and tensors stay valid."""
+        return self._core.clear_cache()
+
+    def watch(self, addresses: Addresses | None = None) -> Watch:
+        """The events of this node, or of every rank at `addresses`, starting with what is ready there."""
+        return Watch(self, self._core.watch(None if addresses is None else _arguments.addresses(addresses)))
+
+    def cancel(
+        self,
+        key: str | None = None,
+        *,
+        group: str | None = None,
+        at: Addresses | None = None,
+        timeout: float = 30,
+    ) -> int:
+        """Cancels the operations and deliveries that match, here or else at every rank of `at`.
+
+        Returns their number. Matching pushes that arrive there within the next hour are refused.
+        """
+        names = _arguments.optional(key, "key") or None, _arguments.optional(group, "group") or None
+        if at is None:
+            return self._core.cancel(*names)
+        core = self._core.cancel_at(_arguments.addresses(at), *names, _arguments.seconds(timeout, "timeout"))
+        core.result(None, False)
+        return core.cancelled_count()
 
     def register(self, tensors: object) -> None:
         """Holds long-lived memory until it is unregistered as often. No operation needs this first."""
@@ -123,7 +227,7 @@ class Node:
         return self._core.stats()
 
     def close(self, timeout: float = 5) -> None:
-        """Cancels what has not started to move, and gives the rest `timeout`. Tensors stay valid."""
+        """Gives pushes and copies under way `timeout`, and cancels the rest. Tensors stay valid."""
         self._core.close(_arguments.seconds(timeout, "timeout"))
 
     def __enter__(self) -> "Node":
@@ -139,18 +243,27 @@ class Node:
 def _setting(name: str, value: object) -> str:
     if name == "token" and not isinstance(value, str):
         raise InvalidArgument(f"token must be a str, not {type(value).__name__}")
+    if name == "ranks":
+        return ",".join(_arguments.addresses(value))
     if isinstance(value, tuple) and name in ("listen", "advertise"):
         return _arguments.address(value)
     return _arguments.text(str(value), name)
 
 
-def _read_arguments(
-    address: Address, key: str, timeout: float, out: _nesting.Flat | None, group: str | None
-) -> tuple[str, str, float, list[_nesting.Leaf] | None, str]:
-    return (
-        _arguments.address(address),
-        _arguments.text(key, "key"),
-        _arguments.seconds(timeout, "timeout"),
-        None if out is None else out.leaves,
-        _arguments.group(group),
-    )
+def _destination(out: object) -> _nesting.Flat | None:
+    return None if out is None else _nesting.Flat(out, borrowed=True)
+
+
+def _get_arguments(
+    address: Address, key: str, timeout: float, out: _nesting.Flat | None, select: object, group: str | None
+) -> tuple[str, str, tuple[object, ...]]:
+    seconds = _arguments.seconds(timeout, "timeout")
+    call = seconds, out and out.leaves, _arguments.optional(group, "group"), _pages.selection(select)
+    return _arguments.address(address), _arguments.text(key, "key"), call
+
+
+def _take_arguments(
+    key: str, timeout: float, out: _nesting.Flat | None, content: str | None
+) -> tuple[str, tuple[object, ...]]:
+    call = _arguments.seconds(timeout, "timeout"), out and out.leaves, _arguments.optional(content, "content")
+    return _arguments.text(key, "key"), call

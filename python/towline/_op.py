@@ -6,20 +6,21 @@ from collections.abc import Coroutine, Generator
 from typing import Any, NoReturn
 
 from towline import _arguments, _core, _nesting
+from towline._errors import Error
 
 
 class Op(Coroutine[Any, Any, Any]):
-    """A put or a get under way. Wait for it with `result()` or `await`. Dropping it cancels nothing.
+    """An operation under way. Wait for it with `result()` or `await`. Dropping it cancels nothing.
 
     Once it has ended, Towline no longer uses its buffers, unless the error is `Unfenced`.
     """
 
     def __init__(
-        self, node: object, core: _core.Op, *, is_get: bool, out: _nesting.Flat | None = None
+        self, node: object, core: _core.Op, *, receives: bool = False, out: _nesting.Flat | None = None
     ) -> None:
         self._node = node  # An operation keeps its node open.
         self._core: _core.Op | None = core  # None once the value is here, so that `out` is no longer pinned.
-        self._is_get = is_get
+        self._receives = receives
         self._out = out
         self._value: object = None
         self._lock = threading.Lock()
@@ -29,7 +30,7 @@ class Op(Coroutine[Any, Any, Any]):
         return core is None or core.done()
 
     def result(self, timeout: float | None = None) -> Any:
-        """Waits for the end, and returns a get's data or raises the operation's error.
+        """Waits for the end, and returns the data received or a push's `ranks()`, or raises the error.
 
         Raises `Pending`, and ends nothing, if `timeout` runs out. Ctrl-C cancels the operation.
         """
@@ -38,10 +39,21 @@ class Op(Coroutine[Any, Any, Any]):
         if core is not None:
             metadata, tensors = core.result(patience, self._out is None)
             with self._lock:
-                if self._core is not None and self._is_get:
-                    self._value = _nesting.join(metadata, tensors, self._out)
+                if self._core is not None:
+                    self._value = (
+                        _nesting.join(metadata, tensors, self._out)
+                        if self._receives
+                        else core.ranks() or None
+                    )
                 self._core = None
         return self._value
+
+    def ranks(self) -> dict[str, str | Error]:
+        """For a push that has ended, in success or not: "copied", "shared" or the error, by address."""
+        core = self._core
+        if core is not None:
+            return core.ranks()
+        return self._value if isinstance(self._value, dict) and not self._receives else {}
 
     def cancel(self) -> bool:
         """Ends the operation, and returns once it has ended. False if it ended in another way."""

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <variant>
 
+#include "base/address.h"
 #include "base/error.h"
 #include "base/machine.h"
 
@@ -14,7 +15,8 @@ namespace {
 struct Setting {
   std::string_view name;
   std::variant<std::string Options::*, std::uint64_t Options::*, unsigned Options::*, bool Options::*,
-               double Options::*, Seconds Options::*, Transport Options::*>
+               double Options::*, Seconds Options::*, Transport Options::*,
+               std::vector<std::string> Options::*>
       member;
 };
 
@@ -28,7 +30,9 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"allow_anonymous", &Options::allow_anonymous},
     {"isolate", &Options::isolate},
     {"peer_timeout", &Options::peer_timeout},
+    {"ranks", &Options::ranks},
     {"max_lease", &Options::max_lease},
+    {"delivery_ttl", &Options::delivery_ttl},
     {"receive_share", &Options::receive_share},
     {"prefault", &Options::prefault},
     {"socket_dir", &Options::socket_dir},
@@ -86,6 +90,14 @@ void parse(std::string_view text, Transport& transport) {
   transport = static_cast<Transport>(found - kNames.begin());
 }
 
+void parse(std::string_view text, std::vector<std::string>& list) {
+  list.clear();
+  std::istringstream parts{std::string(text)};
+  for (std::string part; std::getline(parts, part, ',');) {
+    if (!trim(part).empty()) list.emplace_back(trim(part));
+  }
+}
+
 void assign(Options& options, const Setting& setting, std::string_view text, std::string_view origin) {
   const Outcome problem =
       attempt([&] { std::visit([&](auto member) { parse(text, options.*member); }, setting.member); });
@@ -123,7 +135,23 @@ Options Options::from_environment(const std::vector<std::string>& except) {
   return options;
 }
 
+std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses) {
+  std::vector<std::string> ranks;
+  std::size_t bytes = 0;
+  for (const std::string& address : addresses)
+    bytes += ranks.emplace_back(Address::of_peer(address).text()).size();
+  if (ranks.size() > kMaxRanks || bytes > kMaxRankBytes) {
+    fail(Code::kInvalidArgument, "a list has at most ", kMaxRanks, " addresses, of ",
+         format_size(kMaxRankBytes), " in all");
+  }
+  return ranks;
+}
+
 Options resolved(Options options) {
+  if (const Outcome problem = attempt([&] { options.ranks = checked_ranks(options.ranks); })) {
+    fail(problem->code(), "ranks: ", problem->what());
+  }
+  check_range("delivery_ttl", options.delivery_ttl.count(), 0.05, 86400);
   check_range("peer_timeout", options.peer_timeout.count(), 0.05, 86400);
   check_range("max_lease", options.max_lease.count(), 0.05, 86400);
   check_range("receive_share", options.receive_share, 0, 1);

@@ -5,6 +5,12 @@
 namespace towline {
 
 constexpr unsigned kMaxStreams = 16;
+/// These two keep a list of ranks small enough for a handshake.
+constexpr std::size_t kMaxRanks = 1024;
+constexpr std::size_t kMaxRankBytes = 32768;
+
+/// The addresses in their canonical form. Throws kInvalidArgument.
+std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses);
 
 /// Checks every option, and replaces those left to the node (`threads`, `streams`) by its choice.
 Options resolved(Options options);

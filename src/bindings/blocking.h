@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <exception>
+#include <optional>
 
 #include "towline/options.h"
 
@@ -23,11 +24,12 @@ inline void take_gil(PyThreadState* state) {
 /// Runs `work(interrupt)` without the GIL. The interrupt runs Python's signal handlers, and an exception from
 /// one of them, such as KeyboardInterrupt, takes the place of the work's own result.
 template <class Work>
-void without_gil(const Work& work) {
+auto without_gil(const Work& work) {
   PyThreadState* state = PyEval_SaveThread();
   std::exception_ptr thrown;
+  std::optional<decltype(work(Interrupt()))> result;
   try {
-    work(Interrupt([&state] {
+    result = work(Interrupt([&state] {
       take_gil(state);
       const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
       state = PyEval_SaveThread();
@@ -38,7 +40,8 @@ void without_gil(const Work& work) {
   }
   take_gil(state);
   if (PyErr_Occurred() != nullptr) throw nanobind::python_error();
-  if (thrown) std::rethrow_exception(thrown);
+  if (!result) std::rethrow_exception(thrown);
+  return std::move(*result);
 }
 
 }  // namespace towline::bindings

@@ -1,5 +1,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <type_traits>
 
@@ -12,6 +13,11 @@ namespace nb = nanobind;
 
 namespace towline::bindings {
 namespace {
+
+struct PageList {
+  std::shared_ptr<const std::vector<std::int64_t>> indices;
+  std::int64_t dim;
+};
 
 [[noreturn]] void read_only() { fail(Code::kInvalidArgument, "out is read-only"); }
 
@@ -107,8 +113,29 @@ std::vector<Tensor> import_tensors(const nb::list& leaves, bool writable) {
     tensors.back().name = std::move(name);
     if (const auto dtype = nb::cast<std::optional<std::string>>(leaf[2]))
       tensors.back().dtype = DType::parse(*dtype);
+    if (const auto* pages = nb::cast<const PageList*>(leaf[3])) {
+      tensors.back().pages = pages->indices;
+      tensors.back().page_dim = pages->dim;
+    }
   }
   return tensors;
+}
+
+Selection import_selection(const nb::list& entries) {
+  Selection selection;
+  for (const nb::handle entry : entries) {
+    selection.push_back({static_cast<Index::Kind>(nb::cast<int>(entry[0])), nb::cast<std::int64_t>(entry[1]),
+                         nb::cast<std::int64_t>(entry[2]), nb::cast<std::int64_t>(entry[3]),
+                         nb::cast<std::vector<std::int64_t>>(entry[4])});
+  }
+  return selection;
+}
+
+void define_pages(nb::module_& module) {
+  nb::class_<PageList>(module, "PageList")
+      .def("__init__", [](PageList* self, std::vector<std::int64_t> indices, std::int64_t dim) {
+        new (self) PageList{std::make_shared<std::vector<std::int64_t>>(std::move(indices)), dim};
+      });
 }
 
 }  // namespace towline::bindings

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <set>
 
 #include "base/error.h"
 #include "memory/tensor.h"
@@ -11,24 +12,18 @@ namespace {
 
 constexpr std::uint64_t kFineRun = 512;
 
-// Addresses wrap on purpose, so that a negative stride is a plain addition.
-std::uint64_t step(const Axis& axis, std::uint64_t count) {
-  return static_cast<std::uint64_t>(axis.stride) * count;
-}
-
 // Drops axes of one element, and merges those that continue the run or the axis inside them.
-Segment segment_of(const Tensor& tensor) {
-  if (tensor.data == nullptr) fail(Code::kInvalidArgument, "a tensor that is not empty has no memory");
-  Segment segment{reinterpret_cast<std::uint64_t>(tensor.data), tensor.dtype.size(), {}};
-  const auto strides = strides_of(tensor);
-  for (std::size_t index = strides.size(); index-- > 0;) {
-    const Axis axis{static_cast<std::uint64_t>(tensor.shape[index]), strides[index]};
-    if (axis.count == 1) continue;
-    if (segment.axes.empty() && step(axis, 1) == segment.run) {
+Segment segment_of(const View& view) {
+  Segment segment{view.base, view.dtype.size(), {}};
+  for (std::size_t index = view.axes.size(); index-- > 0;) {
+    const Axis& axis = view.axes[index];
+    Axis* inner = segment.axes.empty() ? nullptr : &segment.axes.back();
+    if (axis.count == 1) {
+      segment.base += axis.offset(0);
+    } else if (!axis.list && inner == nullptr && axis.span(1) == segment.run) {
       segment.run *= axis.count;
-    } else if (!segment.axes.empty() &&
-               step(axis, 1) == step(segment.axes.back(), segment.axes.back().count)) {
-      segment.axes.back().count *= axis.count;
+    } else if (!axis.list && inner != nullptr && !inner->list && axis.span(1) == inner->span(inner->count)) {
+      inner->count *= axis.count;
     } else {
       segment.axes.push_back(axis);
     }
@@ -37,7 +32,24 @@ Segment segment_of(const Tensor& tensor) {
   return segment;
 }
 
+// Moves the bounds of a segment out to what `axis` reaches. False if that overflows.
+bool widen(const Axis& axis, std::uint64_t& low, std::uint64_t& high) {
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+  return (!axis.list || axis.list->values.size() == axis.count) &&
+         !__builtin_mul_overflow(axis.stride, axis.list ? axis.list->lowest : 0, &first) &&
+         !__builtin_mul_overflow(axis.stride, axis.list ? axis.list->highest : axis.count - 1, &last) &&
+         !__builtin_add_overflow(low, std::min(first, last), &low) &&
+         !__builtin_add_overflow(high, std::max(first, last), &high);
+}
+
 }  // namespace
+
+std::uint64_t Segment::first() const {
+  std::uint64_t address = base;
+  for (const Axis& axis : axes) address += axis.offset(0);
+  return address;
+}
 
 Layout::Layout(std::vector<Segment> segments) : segments_(std::move(segments)) {
   for (const Segment& segment : segments_) {
@@ -46,11 +58,7 @@ Layout::Layout(std::vector<Segment> segments) : segments_(std::move(segments)) {
     std::uint64_t high = 0;
     bool bad = segment.axes.size() > kMaxDimensions || __builtin_add_overflow(low, segment.run, &high);
     for (const Axis& axis : segment.axes) {
-      std::int64_t reach = 0;
-      std::uint64_t& bound = axis.stride < 0 ? low : high;
-      bad = bad || __builtin_mul_overflow(bytes, axis.count, &bytes) ||
-            __builtin_mul_overflow(axis.stride, axis.count - 1, &reach) ||
-            __builtin_add_overflow(bound, reach, &bound);
+      bad = bad || __builtin_mul_overflow(bytes, axis.count, &bytes) || !widen(axis, low, high);
     }
     if (bad || bytes == 0 || bytes > kMaxBytes - size_) {
       fail(Code::kInvalidArgument, "a tensor's size or strides reach outside any memory");
@@ -62,15 +70,25 @@ Layout::Layout(std::vector<Segment> segments) : segments_(std::move(segments)) {
   }
 }
 
-Layout Layout::of(const std::vector<Tensor>& tensors) {
+Layout Layout::of_views(const std::vector<View>& views) {
   std::vector<Segment> segments;
-  for (const Tensor& tensor : tensors) {
-    if (tensor.nbytes() > 0) segments.push_back(segment_of(tensor));
+  for (const View& view : views) {
+    if (dense_bytes(view.dtype, view.shape()) > 0) segments.push_back(segment_of(view));
   }
   return Layout(std::move(segments));
 }
 
 bool Layout::is_fine() const { return runs_ > 1 && size_ / runs_ < kFineRun; }
+
+std::size_t Layout::listed_positions() const {
+  std::set<const Positions*> seen;
+  std::size_t count = 0;
+  for (const Segment& segment : segments_) {
+    for (const Axis& axis : segment.axes)
+      count += axis.list && seen.insert(axis.list.get()).second ? axis.count : 0;
+  }
+  return count;
+}
 
 bool Layout::lies_within(Range addresses) const {
   return std::ranges::all_of(extents_, [&](Range extent) { return addresses.contains(extent); });
@@ -98,7 +116,7 @@ void Cursor::enter(std::size_t segment, std::uint64_t offset) {
   for (std::size_t axis = index_.size(); axis-- > 0;) {
     index_[axis] = runs % entered.axes[axis].count;
     runs /= entered.axes[axis].count;
-    run_address_ += step(entered.axes[axis], index_[axis]);
+    run_address_ += entered.axes[axis].offset(index_[axis]);
   }
 }
 
@@ -107,11 +125,11 @@ void Cursor::pass_runs(std::uint64_t count) {
   into_run_ = 0;
   const std::vector<Axis>& axes = layout_.segments_[segment_].axes;
   for (std::size_t axis = axes.size(); axis-- > 0; count = 1) {
-    index_[axis] += count;
-    run_address_ += step(axes[axis], count);
-    if (index_[axis] < axes[axis].count) return;
-    run_address_ -= step(axes[axis], index_[axis]);
-    index_[axis] = 0;
+    const bool wraps = index_[axis] + count == axes[axis].count;
+    run_address_ -= axes[axis].offset(index_[axis]);
+    index_[axis] = wraps ? 0 : index_[axis] + count;
+    run_address_ += axes[axis].offset(index_[axis]);
+    if (!wraps) return;
   }
   enter(segment_ + 1, 0);
 }
@@ -129,7 +147,7 @@ void Cursor::skip(std::uint64_t bytes) {
 Row Cursor::next_row() {
   const Segment& segment = layout_.segments_[segment_];
   Row row = peek();
-  if (segment.axes.empty() || row.length < segment.run) {
+  if (segment.axes.empty() || segment.axes.back().list || row.length < segment.run) {
     skip(row.length);
     return row;
   }
@@ -144,7 +162,12 @@ void list_pieces(const Layout& layout, Range range, std::vector<iovec>& pieces) 
   pieces.clear();
   for (Cursor cursor(layout, range); cursor.left() > 0 && pieces.size() < IOV_MAX;) {
     const Row piece = cursor.peek();
-    pieces.push_back({piece.pointer(), piece.length});
+    if (!pieces.empty() &&
+        static_cast<char*>(pieces.back().iov_base) + pieces.back().iov_len == piece.pointer()) {
+      pieces.back().iov_len += piece.length;
+    } else {
+      pieces.push_back({piece.pointer(), piece.length});
+    }
     cursor.skip(piece.length);
   }
 }

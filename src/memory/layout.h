@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "towline/tensor.h"
+#include "memory/view.h"
 
 namespace towline {
 
@@ -20,25 +20,24 @@ struct Range {
   }
 };
 
-struct Axis {
-  std::uint64_t count = 0;
-  std::int64_t stride = 0;
-};
-
 /// Runs of `run` contiguous bytes, repeated from `base` along `axes`, of which the last varies fastest.
 struct Segment {
   std::uint64_t base = 0;
   std::uint64_t run = 0;
   std::vector<Axis> axes;
+
+  /// The address of the first run.
+  std::uint64_t first() const;
 };
 
-/// Says at which address each byte of a payload lies. Its size does not grow with the number of runs.
+/// Says at which address each byte of a payload lies. Its size grows with its lists, not with its runs.
 class Layout {
  public:
   Layout() = default;
   /// Throws kInvalidArgument if a segment is empty, or a size or an address overflows.
   explicit Layout(std::vector<Segment> segments);
-  static Layout of(const std::vector<Tensor>& tensors);
+  static Layout of(const std::vector<Tensor>& tensors) { return of_views(views_of(tensors)); }
+  static Layout of_views(const std::vector<View>& views);
 
   const std::vector<Segment>& segments() const { return segments_; }
   /// For each segment, the addresses from its lowest byte to its highest.
@@ -46,6 +45,8 @@ class Layout {
   std::uint64_t size() const { return size_; }
   /// True if the runs are so short that packing them is cheaper than listing them for the kernel.
   bool is_fine() const;
+  /// The length of its lists of positions, each counted once.
+  std::size_t listed_positions() const;
   bool lies_within(Range addresses) const;
   /// The same layout with `from` moved to `to`.
   Layout rebased(std::uint64_t from, std::uint64_t to) const;

@@ -26,7 +26,8 @@ std::string place_of(const TensorSpec& spec) {
 Manifest Manifest::of(const std::vector<Tensor>& tensors, std::string metadata) {
   Manifest manifest{{}, std::move(metadata)};
   manifest.tensors.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) manifest.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
+  for (const Tensor& tensor : tensors)
+    manifest.tensors.push_back({tensor.name, tensor.dtype, tensor.paged_shape()});
   manifest.check();
   return manifest;
 }
@@ -75,7 +76,7 @@ std::vector<Tensor> Manifest::place(char* base, const std::shared_ptr<void>& own
   return placed;
 }
 
-std::vector<std::size_t> Manifest::match(const Manifest& out) const {
+std::vector<std::size_t> Manifest::match(const Manifest& out, std::string_view called) const {
   std::unordered_map<std::string_view, std::size_t> unmatched;
   for (std::size_t index = 0; index < out.tensors.size(); ++index) unmatched[out.tensors[index].name] = index;
   std::vector<std::size_t> order;
@@ -84,13 +85,13 @@ std::vector<std::size_t> Manifest::match(const Manifest& out) const {
     const TensorSpec* twin = found ? &out.tensors[found.mapped()] : nullptr;
     if (twin == nullptr || twin->dtype != spec.dtype || twin->shape != spec.shape) {
       fail(Code::kInvalidArgument, "at ", place_of(spec), " the item has ", describe(spec.dtype, spec.shape),
-           " but out has ", twin == nullptr ? "no tensor" : describe(twin->dtype, twin->shape));
+           " but ", called, " has ", twin == nullptr ? "no tensor" : describe(twin->dtype, twin->shape));
     }
     order.push_back(found.mapped());
   }
   if (!unmatched.empty()) {
-    fail(Code::kInvalidArgument, "at ", place_of(out.tensors[unmatched.begin()->second]),
-         " out has a tensor but the item has none");
+    fail(Code::kInvalidArgument, "at ", place_of(out.tensors[unmatched.begin()->second]), " ", called,
+         " has a tensor but the item has none");
   }
   return order;
 }

@@ -38,7 +38,7 @@ struct Manifest {
 
   /// For each tensor, the index of its namesake in `out`. Throws kInvalidArgument unless the two agree in
   /// names, dtypes and shapes.
-  std::vector<std::size_t> match(const Manifest& out) const;
+  std::vector<std::size_t> match(const Manifest& out, std::string_view called = "out") const;
 };
 
 }  // namespace towline

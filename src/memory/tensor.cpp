@@ -78,7 +78,22 @@ std::string_view DType::name() const {
   return found->name;
 }
 
-std::uint64_t Tensor::nbytes() const { return dense_bytes(dtype, shape); }
+Shape Tensor::paged_shape() const {
+  Shape moving = shape;
+  if (pages) moving[paged_axis(*this)] = std::ssize(*pages);
+  return moving;
+}
+
+std::uint64_t Tensor::nbytes() const { return dense_bytes(dtype, pages ? paged_shape() : shape); }
+
+std::size_t paged_axis(const Tensor& tensor) {
+  const std::int64_t rank = std::ssize(tensor.shape);
+  if (tensor.page_dim < -rank || tensor.page_dim >= rank) {
+    fail(Code::kInvalidArgument, "pages lie along dimension ", tensor.page_dim, ", but the tensor has ", rank,
+         " dimensions");
+  }
+  return static_cast<std::size_t>(tensor.page_dim < 0 ? tensor.page_dim + rank : tensor.page_dim);
+}
 
 std::uint64_t dense_bytes(DType dtype, const Shape& shape) {
   dtype.name();

@@ -14,6 +14,9 @@ constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 56U;
 /// The size of a dense tensor. Throws kInvalidArgument for a bad dtype or shape.
 std::uint64_t dense_bytes(DType dtype, const Shape& shape);
 
+/// Where `page_dim` points. Throws kInvalidArgument if it is out of range.
+std::size_t paged_axis(const Tensor& tensor);
+
 /// The tensor's strides, filled in if it is dense.
 std::vector<std::int64_t> strides_of(const Tensor& tensor);
 

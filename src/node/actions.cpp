@@ -16,11 +16,10 @@ void Runtime::perform(protocol::HangUp& action) { network_->hang_up(action.sessi
 
 void Runtime::perform(protocol::Reserved& action) {
   Entry& entry = entries_.at(action.op);
-  entry.slot = own(action.slot);
-  if (entry.verb == Verb::kGet) return;
-  Item slot;
-  slot.tensors.push_back({.data = entry.slot.get(), .owner = std::move(entry.slot)});
-  aftermath_.completions.push_back({entry.operation, std::nullopt, std::move(slot)});
+  entry.slot = own(action.slot, [slot = action.slot](protocol::Engine& engine) { engine.free_slot(slot); });
+  if (entry.receives) return;
+  entry.result.item.tensors.push_back({.data = entry.slot.get(), .owner = std::move(entry.slot)});
+  aftermath_.completions.push_back({entry.operation, std::nullopt, std::move(entry.result)});
   entries_.erase(action.op);
 }
 
@@ -30,11 +29,12 @@ void Runtime::perform(protocol::Lend& action) {
     enter(weak, [claim](Runtime& self) { self.engine_.recalled(claim); });
   };
   const Outcome problem = attempt([&] {
-    const Source& source = entries_.at(action.item).memory;
+    const Entry& entry = entries_.at(action.item);
+    const Source source = entry.memory.select(entry.tensors, action.select);
     network_->send(claim.session,
                    network_->lender().lend(action, source, network_->has_room(claim.session), on_recalled));
   });
-  if (problem) engine_.closed(claim.session, *problem);
+  if (problem) engine_.decline(claim, *problem);
 }
 
 void Runtime::perform(protocol::Recall& action) {
@@ -42,15 +42,7 @@ void Runtime::perform(protocol::Recall& action) {
 }
 
 void Runtime::perform(protocol::StartPull& action) {
-  Entry& entry = entries_.at(action.op);
-  bool under_way = false;
-  const Outcome problem = attempt([&] { under_way = start_copy(action, entry); });
-  // A start that failed halfway may have left work behind, so it is fenced like any other failure.
-  if (problem) {
-    engine_.cancel(action.op, *problem);
-  } else if (!under_way) {
-    engine_.pull_ended(action.op, std::nullopt);
-  }
+  report_start(action.op, [&] { return start_copy(action, entries_.at(action.op)); });
 }
 
 void Runtime::perform(protocol::StopPull& action) {
@@ -59,23 +51,85 @@ void Runtime::perform(protocol::StopPull& action) {
     engine_.pull_ended(action.op, Error(Code::kCancelled, "stopped"));
 }
 
+void Runtime::perform(protocol::Fill& action) {
+  entries_.emplace(action.op,
+                   Entry{.verb = "fill",
+                         .tensors = action.manifest->place(pool_->data() + action.slot.offset, pool_),
+                         .memory = {action.manifest, nullptr}});
+}
+
+void Runtime::perform(protocol::Hand& action) {
+  Entry& entry = entries_.at(action.op);
+  entry.slot =
+      own(action.slot, [parcel = action.parcel](protocol::Engine& engine) { engine.let_go(parcel); });
+  entry.result.item.metadata = std::move(action.metadata);
+  report_start(action.op, [&] {
+    Layout destination = destination_of(entry, *action.manifest);
+    if (entry.into_pool || destination.size() == 0) return false;
+    entry.transfer = std::make_shared<Transfer>(
+        std::move(destination), [weak = weak_from_this(), op = action.op](const Outcome& outcome) {
+          enter(weak, [&](Runtime& self) { self.engine_.pull_ended(op, outcome); });
+        });
+    const Layout source = Layout::of(action.manifest->place(static_cast<char*>(entry.slot.get()), nullptr));
+    const auto job = std::make_shared<CopyJob>(
+        CopyJob{entry.transfer, [source](const Layout& to, Range chunk) { copy(source, to, chunk); }});
+    copiers_->submit(job, entry.operation->lend_waiter(job));
+    return true;
+  });
+}
+
+void Runtime::perform(protocol::Results& action) {
+  entries_.at(action.op).result = {{}, std::move(action.ranks), action.cancelled};
+}
+
+void Runtime::perform(protocol::Notify& action) {
+  if (action.event.address.empty()) action.event.address = address_;
+  entries_.at(action.watch).events->add(std::move(action.event));
+}
+
 void Runtime::perform(protocol::Finish& action) {
   Entry& entry = entries_.at(action.op);
-  Completion completion{entry.operation, std::nullopt, {}};
-  if (action.outcome) {
-    completion.outcome = blame(entry, *action.outcome);
-  } else if (entry.verb == Verb::kGet) {
-    completion.item = {std::move(entry.tensors), std::move(entry.metadata)};
+  if (!action.outcome && !entry.transport.empty()) {
     counters_.bytes_received[entry.transport] += entry.bytes;
     counters_.bytes_by_route[std::string(entry.route)] += entry.bytes;
   }
-  aftermath_.completions.push_back(std::move(completion));
+  if (!entry.operation) return;
+  if (!action.outcome && entry.receives) entry.result.item.tensors = std::move(entry.tensors);
+  aftermath_.completions.push_back({entry.operation,
+                                    action.outcome ? Outcome(blame(entry, *action.outcome)) : std::nullopt,
+                                    std::move(entry.result)});
 }
 
 void Runtime::perform(protocol::Forget& action) {
   Entry entry = std::move(entries_.extract(action.op).mapped());
   if (entry.memory.layout) registrations_.release(*entry.memory.layout);
+  if (entry.events) entry.events->end();
   aftermath_.forgotten.push_back(std::move(entry));
+}
+
+// Counts the error, and says which call it ends.
+Error Runtime::blame(const Entry& entry, const Error& error) {
+  ++counters_.errors[std::string(name(error.code()))];
+  return make_error(error.code(), entry.verb, entry.key.empty() ? "" : ' ' + quote(entry.key),
+                    entry.address.empty() ? "" : " from " + entry.address, ": ", error.what());
+}
+
+std::shared_ptr<void> Runtime::own(Range slot, std::function<void(protocol::Engine&)> give_back) {
+  return {pool_->data() + slot.offset,
+          [weak = weak_from_this(), pool = pool_, give_back = std::move(give_back)](void* /*data*/) {
+            enter(weak, [&](Runtime& self) { give_back(self.engine_); });
+          }};
+}
+
+// `start` returns false if the payload is already in place. One that fails halfway may have left work behind,
+// so it is fenced like any other failure.
+void Runtime::report_start(protocol::OpId op, const std::function<bool()>& start) {
+  bool under_way = false;
+  if (const Outcome problem = attempt([&] { under_way = start(); })) {
+    engine_.cancel(op, *problem);
+  } else if (!under_way) {
+    engine_.pull_ended(op, std::nullopt);
+  }
 }
 
 Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
@@ -84,17 +138,16 @@ Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
     return Layout::of(entry.tensors);
   }
   std::vector<Tensor> ordered;
-  for (const std::size_t index : manifest.match(entry.memory.manifest))
+  for (const std::size_t index : manifest.match(*entry.memory.manifest))
     ordered.push_back(entry.tensors[index]);
   return Layout::of(ordered);
 }
 
-// False if the payload is already in place.
 bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
   wire::Grant& grant = action.grant;
   Link& link = network_->link(action.session);
   Layout destination = destination_of(entry, grant.manifest);
-  entry.metadata = std::move(grant.manifest.metadata);
+  entry.result.item.metadata = std::move(grant.manifest.metadata);
   entry.transport = link.transport();
   entry.bytes = destination.size();
 
@@ -120,8 +173,9 @@ void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& gra
       std::move(destination), [weak = weak_from_this(), session, op](const Outcome& outcome) {
         enter(weak, [&](Runtime& self) { self.on_transfer_ended(session, op, outcome); });
       });
-  if (const auto job = link.start(grant, entry.transfer))
-    copiers_->submit(job, entry.operation->lend_waiter(job));
+  if (const auto job = link.start(grant, entry.transfer)) {
+    copiers_->submit(job, entry.operation && entry.operation->lend_waiter(job));
+  }
 }
 
 void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, const Outcome& outcome) {

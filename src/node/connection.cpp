@@ -18,7 +18,9 @@ void compact(std::string& buffer, std::size_t& done) {
 bool Connection::receive() {
   std::array<char, wire::kMaxInlineBytes + 4 * kKiB> buffer;
   iovec piece{buffer.data(), std::min(buffer.size(), frame_limit_)};
-  const std::size_t received = socket_.receive_some({&piece, 1});
+  std::vector<Fd> files;
+  const std::size_t received = socket_.receive_some({&piece, 1}, &files);
+  if (!files.empty()) incoming_files_ = std::move(files);
   inbox_.append(buffer.data(), received);
   return received > 0;
 }
@@ -36,8 +38,11 @@ void Connection::flush() {
   if (backlog() == 0) return;
   const std::size_t before = sent_;
   iovec piece = to_iovec(std::string_view(outbox_).substr(sent_));
-  if (attempt([&] { sent_ += socket_.send_some({&piece, 1}); })) sent_ = outbox_.size();
-  if (sent_ > before) moved_at_ = Clock::now();
+  if (attempt([&] { sent_ += socket_.send_some({&piece, 1}, 0, outgoing_files_); })) sent_ = outbox_.size();
+  if (sent_ > before) {
+    moved_at_ = Clock::now();
+    outgoing_files_.clear();
+  }
   compact(outbox_, sent_);
 }
 

@@ -24,6 +24,10 @@ class Connection {
   std::optional<std::string_view> next_frame();
 
   void queue(wire::Message message) { wire::encode(std::move(message), outbox_); }
+  /// Sends `files`, which must stay open, no later than the next message that is queued.
+  void attach(std::vector<int> files) { outgoing_files_ = std::move(files); }
+  /// The files that came last.
+  std::vector<Fd> take_files() { return std::move(incoming_files_); }
   /// Sends what the socket takes. A broken socket is left for `receive` to find, after the peer's last words.
   void flush();
   std::size_t backlog() const { return outbox_.size() - sent_; }
@@ -38,6 +42,8 @@ class Connection {
   std::size_t parsed_ = 0;
   std::string outbox_;
   std::size_t sent_ = 0;
+  std::vector<int> outgoing_files_;
+  std::vector<Fd> incoming_files_;
   Time moved_at_ = Clock::now();
 };
 

@@ -28,16 +28,17 @@ Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop
   return {std::move(remote), std::nullopt, std::move(peer)};
 }
 
-Dialer::Greeted Dialer::greet(const Endpoint& endpoint, std::uint64_t ticket, const Signal& stop) const {
+Dialer::Greeted Dialer::greet(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const {
   const Patience patience{stop, Clock::now() + to_duration(options_.peer_timeout, "peer_timeout")};
   Socket socket = Socket::connect(endpoint, patience);
   protocol::Transcript transcript;
   transcript.hello = wire::encode(wire::Hello{.nonce = random_bytes(protocol::kNonceBytes),
                                               .local = endpoint.is_local(),
                                               .has_token = !options_.token.empty(),
-                                              .ticket = ticket,
+                                              .ticket = purpose.ticket,
                                               .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
-                                              .address = own_address_});
+                                              .address = own_address_,
+                                              .serves = purpose.serves});
   socket.send_all(transcript.hello, patience);
   transcript.challenge = receive_frame(socket, patience);
   const auto challenge = expect<wire::Challenge>(transcript.challenge);
@@ -45,7 +46,7 @@ Dialer::Greeted Dialer::greet(const Endpoint& endpoint, std::uint64_t ticket, co
 
   socket.send_all(wire::encode(wire::Proof{transcript.dialer_mac(options_.token)}), patience);
   std::vector<Fd> files;
-  auto welcome = expect<wire::Welcome>(receive_frame(socket, patience, &files));
+  auto welcome = expect<wire::Welcome>(receive_frame(socket, patience, &files, wire::kMaxWelcome));
   protocol::check(welcome, transcript, options_.token);
   return {std::move(socket), endpoint, challenge.incarnation, std::move(welcome), std::move(files)};
 }
@@ -53,7 +54,7 @@ Dialer::Greeted Dialer::greet(const Endpoint& endpoint, std::uint64_t ticket, co
 Dialer::Greeted Dialer::greet_any(const std::vector<Endpoint>& endpoints, const Signal& stop) const {
   for (const Endpoint& endpoint : endpoints) {
     try {
-      return greet(endpoint, 0, stop);
+      return greet(endpoint, {}, stop);
     } catch (const Error& error) {
       const bool unreachable = error.code() == Code::kUnavailable || error.code() == Code::kTimeout;
       if (!unreachable || &endpoint == &endpoints.back()) throw;

@@ -39,8 +39,12 @@ class Dialer {
       : options_(std::move(options)), own_address_(std::move(own_address)) {}
 
   Path open_session(const std::string& address, const Signal& stop) const;
-  /// A `ticket` other than zero asks for a lane of that session.
-  Greeted greet(const Endpoint& endpoint, std::uint64_t ticket, const Signal& stop) const;
+  /// A `ticket` other than zero asks for a lane of that session, on which this node reads or `serves`.
+  struct Purpose {
+    std::uint64_t ticket = 0;
+    bool serves = false;
+  };
+  Greeted greet(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const;
 
  private:
   Greeted greet_any(const std::vector<Endpoint>& endpoints, const Signal& stop) const;

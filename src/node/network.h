@@ -28,8 +28,10 @@ class Network {
   ~Network() { stop_dialing_->raise(); }
 
   const std::string& address() const { return doorman_.listeners().address(); }
+  const std::vector<std::string>& ranks() const { return ranks_; }
+  void set_ranks(std::vector<std::string> ranks);
   Lender& lender() { return lender_; }
-  /// The session must be one that this node dialled.
+  /// The session must be one that this node dialled, or whose peer has introduced itself.
   Link& link(protocol::SessionId session) { return *sessions_.at(session).link; }
   /// True if the session's socket keeps up well enough to carry a payload.
   bool has_room(protocol::SessionId session) const;
@@ -47,19 +49,31 @@ class Network {
  private:
   struct Session {
     Connection connection;
-    /// What the peer shows to add a lane. Zero for a session that this node dialled.
+    /// What a lane of this session shows its acceptor.
     std::uint64_t ticket = 0;
+    std::string address{};
+    /// Where this node dialled; nothing if it accepted.
+    std::optional<Endpoint> endpoint{};
+    /// For reading from the peer. An acceptor has none until the peer introduces itself.
     std::unique_ptr<Link> link{};
+    bool introduced = false;
     bool awaits_room = false;
   };
 
-  protocol::SessionId add_session(Socket socket, std::uint64_t ticket, std::unique_ptr<Link> link);
+  bool receive(protocol::SessionId session);
+  void dispatch(protocol::SessionId session, wire::Message message);
+  LaneReader::OnBroken on_broken(protocol::SessionId session);
+
+  // In network_setup.cpp.
+  void on_dialed(Dialer::Path& path);
+  protocol::SessionId add_session(Socket socket, std::uint64_t ticket, std::string address);
   void admit(Doorman::Guest& guest);
   void admit_lane(Doorman::Guest& guest);
   void welcome(const Doorman::Guest& guest, std::uint64_t ticket, const std::vector<int>& files) const;
-  void on_dialed(Dialer::Path& path);
-  void on_lane_broken(protocol::SessionId session, const Error& error);
-  bool receive(protocol::SessionId session);
+  void introduce(Session& session);
+  void on_introduce(protocol::SessionId id, const wire::Introduce& introduce);
+  void on_want_lanes(protocol::SessionId id, const wire::WantLanes& want);
+  void adopt_lane(Session& session, Doorman::Guest& guest);
 
   const Options& options_;
   const std::uint64_t incarnation_;
@@ -67,6 +81,7 @@ class Network {
   const Poller& poller_;
   Threads& threads_;
   Enter enter_;
+  std::vector<std::string> ranks_;
   Doorman doorman_;
   Lender lender_;
   std::shared_ptr<const Dialer> dialer_;

@@ -1,94 +1,36 @@
 #include "towline/node.h"
 
-#include <algorithm>
-#include <future>
-
 #include "base/address.h"
-#include "memory/copy.h"
-#include "memory/tensor.h"
+#include "base/options.h"
 #include "node/runtime.h"
+#include "node/staging.h"
 
 namespace towline {
 namespace {
 
+const std::string& checked(std::string_view what, const std::string& name, bool may_be_empty = false) {
+  if (name.empty() && !may_be_empty) fail(Code::kInvalidArgument, "the ", what, " is empty");
+  if (name.size() > wire::kMaxKeyBytes) {
+    fail(Code::kInvalidArgument, "the ", what, " has ", name.size(), " bytes; the limit is ",
+         wire::kMaxKeyBytes);
+  }
+  return name;
+}
+
 protocol::Tag tag_of(const std::string& key, const std::string& group) {
-  if (key.empty()) fail(Code::kInvalidArgument, "the key is empty");
-  if (key.size() > wire::kMaxKeyBytes) {
-    fail(Code::kInvalidArgument, "the key has ", key.size(), " bytes; the limit is ", wire::kMaxKeyBytes);
-  }
+  return {checked("key", key), checked("group", group, true)};
+}
+
+std::vector<std::string> peers_of(const std::vector<std::string>& addresses) {
+  if (addresses.empty()) fail(Code::kInvalidArgument, "the list of addresses is empty");
+  return checked_ranks(addresses);
+}
+
+protocol::Filter filter_of(const std::optional<std::string>& key, const std::optional<std::string>& group) {
+  if (!key && !group) fail(Code::kInvalidArgument, "cancel needs a key, a group or both");
+  if (key) checked("key", *key);
+  if (group) checked("group", *group);
   return {key, group};
-}
-
-// Looks at the first run of each tensor. Strided tensors may rightly interleave, so their extents prove
-// nothing.
-bool repeats_memory(const Layout& layout) {
-  Registry distinct;
-  std::uint64_t total = 0;
-  for (const Segment& segment : layout.segments()) {
-    distinct.add({segment.base, segment.run});
-    total += segment.run;
-  }
-  return distinct.bytes() < total;
-}
-
-// An interrupted wait cancels the operation, which may yet turn out to have succeeded.
-Item await(const Op& op, const Interrupt& interrupt) {
-  try {
-    return op.result(std::nullopt, interrupt);
-  } catch (const Error& error) {
-    if (error.code() != Code::kPending) throw;
-  }
-  op.cancel();
-  return op.result();
-}
-
-// Room in the pool for an item. A put that does not get as far as its offer gives up its draft here.
-class Room {
- public:
-  Room(Runtime& runtime, const Manifest& manifest, protocol::Use use, protocol::Tag tag, Duration timeout,
-       const Interrupt& interrupt)
-      : runtime_(runtime) {
-    const std::uint64_t bytes = manifest.placed_bytes();
-    if (bytes == 0) {
-      runtime.check_open();
-      tensors_ = manifest.place(nowhere(), nullptr);
-      return;
-    }
-    const auto reservation = runtime.reserve({use, bytes, Clock::now() + timeout, std::move(tag)});
-    const Tensor slot = await(reservation.op, interrupt).tensors.front();
-    tensors_ = manifest.place(static_cast<char*>(slot.data), slot.owner);
-    id_ = reservation.id;
-  }
-  Room(const Room&) = delete;
-  Room& operator=(const Room&) = delete;
-  ~Room() {
-    if (std::uncaught_exceptions() > 0) attempt([this] { runtime_.cancel(id_); });
-  }
-
-  protocol::OpId id() const { return id_; }
-  std::vector<Tensor> take() { return std::move(tensors_); }
-
- private:
-  Runtime& runtime_;
-  protocol::OpId id_ = 0;
-  std::vector<Tensor> tensors_;
-};
-
-void copy_together(Copiers& copiers, const Layout& source, const Layout& destination,
-                   const Interrupt& interrupt) {
-  if (source.size() == 0) return;
-  const auto ended = std::make_shared<std::promise<Outcome>>();
-  auto outcome = ended->get_future();
-  const auto job = std::make_shared<CopyJob>(
-      CopyJob{std::make_shared<Transfer>(destination, [ended](const Outcome& how) { ended->set_value(how); }),
-              [&source](const Layout& to, Range chunk) { copy(source, to, chunk); }});
-  if (const Outcome problem = attempt([&] { copiers.submit(job, true); })) job->transfer->end(problem);
-  for (Time polled = Clock::now(); job->step();) {
-    if (!interrupt || Clock::now() - polled < kInterruptPeriod) continue;
-    if (interrupt()) job->transfer->end(Error(Code::kCancelled, "the put was interrupted"));
-    polled = Clock::now();
-  }
-  if (const Outcome problem = outcome.get()) throw Error(*problem);
 }
 
 }  // namespace
@@ -103,53 +45,79 @@ Node::~Node() {
 }
 
 const std::string& Node::address() const { return runtime_->address(); }
+std::vector<std::string> Node::ranks() const { return usable().ranks(); }
+void Node::set_ranks(const std::vector<std::string>& ranks) { usable().set_ranks(checked_ranks(ranks)); }
 
 Tensor Node::empty(const Shape& shape, DType dtype, Seconds timeout, const Interrupt& interrupt) {
-  const Manifest manifest = Manifest::of({{.dtype = dtype, .shape = shape}}, {});
-  return Room(usable(), manifest, protocol::Use::kTensor, {}, to_duration(timeout, "timeout"), interrupt)
-      .take()
-      .front();
+  return allocate(usable(), shape, dtype, to_duration(timeout, "timeout"), interrupt);
 }
 
 Op Node::put(const std::string& key, Item item, const PutOptions& options) {
   if (options.readers < 1) fail(Code::kInvalidArgument, "readers must be 1 or more, not ", options.readers);
-  protocol::Offers::Offer offer{tag_of(key, options.group), static_cast<std::uint64_t>(options.readers),
-                                to_duration(options.ttl, "ttl")};
-  const Duration timeout = to_duration(options.timeout, "timeout");
-  Manifest manifest = Manifest::of(item.tensors, std::move(item.metadata));
-  Layout layout = Layout::of(item.tensors);
-  std::optional<Room> room;
-  if (options.copy) {
-    auto copies =
-        room.emplace(usable(), manifest, protocol::Use::kOffer, offer.tag, timeout, options.interrupt).take();
-    const Layout original = std::exchange(layout, Layout::of(copies));
-    copy_together(usable().copiers(), original, layout, options.interrupt);
-    item.tensors = std::move(copies);
-  }
-  return usable().put(std::move(offer), std::move(item.tensors),
-                      {std::move(manifest), std::make_shared<Layout>(std::move(layout))},
-                      room ? room->id() : 0);
+  const protocol::Offers::Offer offer{tag_of(key, options.group), static_cast<std::uint64_t>(options.readers),
+                                      to_duration(options.ttl, "ttl")};
+  const Staging how{"put", offer.tag, options.copy, to_duration(options.timeout, "timeout"),
+                    options.interrupt};
+  return stage(usable(), std::move(item), how,
+               [&](Runtime::Staged staged) { return usable().put(offer, std::move(staged)); });
 }
 
 Op Node::get_async(const std::string& address, const std::string& key, const GetOptions& options) {
-  std::vector<Tensor> out = options.out.value_or(std::vector<Tensor>());
-  Manifest manifest = Manifest::of(out, {});
-  if (std::ranges::any_of(out, may_overlap_itself) || (out.size() > 1 && repeats_memory(Layout::of(out)))) {
-    fail(Code::kInvalidArgument,
-         "out has elements that share memory, as a broadcast view or a repeated tensor does");
-  }
-  return usable().get({Address::of_peer(address).text(), tag_of(key, options.group),
-                       to_duration(options.timeout, "timeout"), !options.out},
-                      std::move(out), std::move(manifest));
+  check_selection(options.select);
+  return usable().get({.address = Address::of_peer(address).text(),
+                       .tag = tag_of(key, options.group),
+                       .timeout = to_duration(options.timeout, "timeout"),
+                       .select = options.select},
+                      options.out);
 }
 
 Item Node::get(const std::string& address, const std::string& key, const GetOptions& options) {
   return await(get_async(address, key, options), options.interrupt);
 }
 
+Op Node::push(const std::vector<std::string>& addresses, const std::string& key, Item item,
+              const PushOptions& options) {
+  const Time started = Clock::now();
+  const Staging how{"push", tag_of(key, options.group), options.copy, to_duration(options.timeout, "timeout"),
+                    options.interrupt};
+  protocol::Pushes::Request request{peers_of(addresses), checked("content", options.content, true), nullptr};
+  return stage(usable(), std::move(item), how, [&](Runtime::Staged staged) {
+    if (how.timeout != Duration::zero())
+      request.timeout = std::max(started + how.timeout - Clock::now(), Duration(1));
+    return usable().push({how.tag}, std::move(staged), std::move(request));
+  });
+}
+
+Op Node::take_async(const std::string& key, const TakeOptions& options) {
+  return usable().take({checked("key", key), checked("content", options.content, true)},
+                       to_duration(options.timeout, "timeout"), options.out);
+}
+
+Item Node::take(const std::string& key, const TakeOptions& options) {
+  return await(take_async(key, options), options.interrupt);
+}
+
+std::optional<Item> Node::lookup(const std::string& content) {
+  return usable().lookup(checked("content", content));
+}
+DeliveryState Node::status(const std::string& key) const { return usable().status(checked("key", key)); }
+std::size_t Node::clear_cache() { return usable().clear_cache(); }
+
+Watch Node::watch() { return usable().watch({}).first; }
+
+Watch Node::watch(const std::vector<std::string>& addresses, const Interrupt& interrupt) {
+  const auto [watch, starting] = usable().watch(peers_of(addresses));
+  await(starting, interrupt);
+  return watch;
+}
+
 std::size_t Node::cancel(const std::optional<std::string>& key, const std::optional<std::string>& group) {
-  if (!key && !group) fail(Code::kInvalidArgument, "cancel needs a key, a group or both");
-  return usable().cancel({key, group});
+  return usable().cancel(filter_of(key, group));
+}
+
+Op Node::cancel_at(const std::vector<std::string>& addresses, const std::optional<std::string>& key,
+                   const std::optional<std::string>& group, Seconds timeout) {
+  return usable().cancel_at(peers_of(addresses), filter_of(key, group), to_duration(timeout, "timeout"));
 }
 
 void Node::register_memory(const std::vector<Tensor>& tensors) { usable().register_memory(tensors); }

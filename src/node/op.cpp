@@ -17,6 +17,9 @@ Item Op::result(std::optional<Seconds> timeout, const Interrupt& interrupt) cons
   return operation_->result();
 }
 
+std::vector<RankResult> Op::ranks() const { return operation_->details().ranks; }
+std::size_t Op::cancelled_count() const { return operation_->details().cancelled; }
+
 bool Op::cancel() const {
   operation_->check_process();
   return operation_->cancel();

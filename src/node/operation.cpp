@@ -15,10 +15,10 @@ constexpr Duration kSpin = std::chrono::microseconds(150);
 Op Operation::handle(const std::shared_ptr<Operation>& operation) {
   return Op({operation.get(), [operation](Operation* /*same*/) {
                if (operation->generation_ != fork_generation()) return;
-               Item dropped;
+               Result dropped;
                const std::lock_guard lock(operation->mutex_);
                operation->abandoned_ = true;
-               std::swap(dropped, operation->item_);
+               std::swap(dropped, operation->result_);
              }});
 }
 
@@ -31,10 +31,10 @@ bool Operation::lend_waiter(std::shared_ptr<const CopyJob> job) {
   return true;
 }
 
-void Operation::finish(Outcome outcome, Item item) {
+void Operation::finish(Outcome outcome, Result result) {
   std::unique_lock lock(mutex_);
   outcome_ = std::move(outcome);
-  if (!abandoned_) std::swap(item_, item);
+  if (!abandoned_) std::swap(result_, result);
   done_ = true;
   job_.reset();
   const auto callbacks = std::move(callbacks_);
@@ -91,7 +91,14 @@ void Operation::help(const std::shared_ptr<const CopyJob>& job, Time deadline) {
 Item Operation::result() {
   const std::lock_guard lock(mutex_);
   if (outcome_) throw Error(*outcome_);
-  return item_;
+  return result_.item;
+}
+
+Result Operation::details() {
+  check_process();
+  const std::lock_guard lock(mutex_);
+  if (!done_) fail(Code::kPending, "the operation has not ended");
+  return {{}, result_.ranks, result_.cancelled};
 }
 
 bool Operation::cancel() {

@@ -19,6 +19,13 @@ class Runtime;
 
 constexpr Duration kInterruptPeriod = std::chrono::milliseconds(50);
 
+/// All that an operation can yield.
+struct Result {
+  Item item{};
+  std::vector<RankResult> ranks{};
+  std::size_t cancelled = 0;
+};
+
 /// Where the runtime leaves an operation's final status for those who wait.
 class Operation {
  public:
@@ -29,13 +36,15 @@ class Operation {
 
   /// Hands `job` to a thread that waits for this operation. False if there is none.
   bool lend_waiter(std::shared_ptr<const CopyJob> job);
-  void finish(Outcome outcome, Item item);
+  void finish(Outcome outcome, Result result);
 
   bool done() const { return done_; }
   /// False if `deadline` or `interrupt` came first.
   bool wait(Time deadline, const Interrupt& interrupt);
   /// Needs `done`.
   Item result();
+  /// All but the item, whether or not the operation succeeded. Throws kPending before its end.
+  Result details();
   bool cancel();
   void on_done(std::function<void()> callback);
   /// Throws kUnavailable in a forked child, where no thread would ever end the operation.
@@ -57,7 +66,7 @@ class Operation {
   bool abandoned_ = false;
   std::shared_ptr<const CopyJob> job_;
   Outcome outcome_;
-  Item item_;
+  Result result_;
   std::vector<std::function<void()>> callbacks_;
 };
 

@@ -10,6 +10,7 @@
 
 #include "base/poller.h"
 #include "base/threads.h"
+#include "node/event_queue.h"
 #include "node/network.h"
 #include "node/operation.h"
 #include "node/registrations.h"
@@ -33,47 +34,67 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   bool is_inherited() const { return generation_ != fork_generation(); }
   Copiers& copiers() { return *copiers_; }
 
-  struct Reservation {
+  struct Started {
     protocol::OpId id;
-    /// Its result has one tensor, whose data and owner are the slot's.
     Op op;
   };
-  Reservation reserve(protocol::Admission::Request request);
-  /// `draft` is the reservation that the tensors were copied into, or zero.
-  Op put(protocol::Offers::Offer offer, std::vector<Tensor> tensors, Source source, protocol::OpId draft);
-  /// `out` is the destination and its manifest, if the caller has one.
-  Op get(protocol::Pulls::Request request, std::vector<Tensor> out, Manifest out_manifest);
-  void cancel(protocol::OpId op);
-  /// Returns the number of puts and gets that it cancelled, once they have ended.
-  std::size_t cancel(const protocol::Filter& filter);
+  /// An item that is ready to be offered.
+  struct Staged {
+    std::vector<Tensor> tensors;
+    Source source;
+    /// The reservation that it was copied into, or zero.
+    protocol::OpId draft = 0;
+  };
 
+  // In calls.cpp.
+  /// The result has one tensor, whose data and owner are the slot's. `verb` names the call in errors.
+  Started reserve(protocol::Admission::Request request, std::string_view verb);
+  Op put(protocol::Offers::Offer offer, Staged item);
+  Op push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::Request request);
+  Op get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out);
+  Op take(protocol::Takes::Take take, Duration timeout, const std::optional<std::vector<Tensor>>& out);
+  std::optional<Item> lookup(const std::string& content);
+  Op cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Duration timeout);
+  /// The operation ends when the watch has started.
+  std::pair<Watch, Op> watch(const std::vector<std::string>& addresses);
+  void cancel(protocol::OpId op);
+  /// Returns the number of operations and deliveries that it cancelled, once the operations have ended.
+  std::size_t cancel(const protocol::Filter& filter);
+  DeliveryState status(const std::string& key);
+  std::size_t clear_cache();
+  std::vector<std::string> ranks();
+  void set_ranks(std::vector<std::string> ranks);
   void register_memory(const std::vector<Tensor>& tensors);
   void unregister_memory(const std::vector<Tensor>& tensors);
   Stats stats();
   void check_open();
+
   void close(Duration timeout);
 
   /// Handles the sockets that are ready now, for a caller that would otherwise sleep. False if none was.
   bool poll();
 
  private:
-  enum class Verb : std::uint8_t { kEmpty, kPut, kGet };
   /// All that the node holds for one operation.
   struct Entry {
-    Verb verb;
-    std::string key;
+    /// These three name it in errors.
+    std::string_view verb;
+    std::string key{};
     std::string address{};
+    /// Null for a fill, which no caller waits for.
     std::shared_ptr<Operation> operation{};
     /// The source or the destination.
     std::vector<Tensor> tensors{};
     /// The manifest of a source or of an `out`, and the layout that is registered for it.
     Source memory{};
+    bool receives = false;
     bool into_pool = false;
-    /// The pool slot that was reserved for it.
+    /// The pool memory that was reserved for it, or that it copies from.
     std::shared_ptr<void> slot{};
     std::shared_ptr<Transfer> transfer{};
-    /// What a get's result and statistics need.
-    std::string metadata{};
+    std::shared_ptr<EventQueue> events{};
+    Result result{};
+    /// What came from a peer, and how.
     std::string transport{};
     std::string_view route{};
     std::uint64_t bytes = 0;
@@ -81,7 +102,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   struct Completion {
     std::shared_ptr<Operation> operation;
     Outcome outcome;
-    Item item;
+    Result result;
   };
   /// What a turn leaves to do once the lock is free, as it may run a caller's code or take a turn of its own.
   struct Aftermath {
@@ -96,9 +117,15 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void control(const Poller& poller);
   void settle();
   Time next_deadline() const;
-  Op begin(Entry entry, const std::function<void(protocol::OpId)>& announce);
-  Error blame(const Entry& entry, const Error& error);
-  std::shared_ptr<void> own(Range slot);
+
+  // In calls.cpp.
+  /// For a source; it also tells `offer` how much of the pool that takes.
+  Entry entry_of(std::string_view verb, protocol::Offers::Offer& offer, Staged item) const;
+  /// For a destination. Throws kInvalidArgument if `out` cannot be one.
+  static Entry entry_of(std::string_view verb, const std::string& key,
+                        const std::optional<std::vector<Tensor>>& out);
+  Started begin(Entry entry, const std::function<void(protocol::OpId)>& announce);
+  Op add(protocol::OpId op, Entry entry);
 
   // In actions.cpp.
   void perform(protocol::Dial& action);
@@ -109,8 +136,15 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::Recall& action);
   void perform(protocol::StartPull& action);
   void perform(protocol::StopPull& action);
+  void perform(protocol::Fill& action);
+  void perform(protocol::Hand& action);
+  void perform(protocol::Results& action);
+  void perform(protocol::Notify& action);
   void perform(protocol::Finish& action);
   void perform(protocol::Forget& action);
+  Error blame(const Entry& entry, const Error& error);
+  std::shared_ptr<void> own(Range slot, std::function<void(protocol::Engine&)> give_back);
+  void report_start(protocol::OpId op, const std::function<bool()>& start);
   Layout destination_of(Entry& entry, const Manifest& manifest);
   bool start_copy(protocol::StartPull& action, Entry& entry);
   void start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination);
@@ -136,7 +170,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::unordered_map<protocol::OpId, Entry> entries_;
   Aftermath aftermath_;
   Stats counters_;
-  protocol::OpId next_op_ = 1;
+
   Time now_;
   Time control_wakes_at_ = kNever;
 };

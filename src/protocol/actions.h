@@ -4,24 +4,33 @@
 #include <compare>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "towline/op.h"
 #include "wire/messages.h"
 
 namespace towline::protocol {
 
-/// Both are unique for the life of a node. A get's id is also its request id.
+/// Both are unique for the life of a node. An operation's id also serves as its request id.
 using OpId = std::uint64_t;
 using SessionId = std::uint64_t;
 
 /// How long a stopped copy may take to leave its buffer before the operation ends in kUnfenced.
 constexpr Duration kFenceTimeout = std::chrono::seconds(5);
 
-/// One read of this node's offers.
+/// Longer timeouts of a push are cut to this, so that a tombstone can outlive every push.
+constexpr Duration kLongestPush = std::chrono::hours(1);
+
+/// Caps each kind of request that one session has under way.
+constexpr std::size_t kMaxRequestsPerSession = std::size_t{1} << 18U;
+
+/// A request of a peer.
 struct Claim {
   SessionId session = 0;
   wire::RequestId request = 0;
@@ -49,11 +58,13 @@ struct Reserved {
   Range slot;
 };
 
-/// Open `item`'s memory to the reader, and send it the grant.
+/// Open `item`'s memory to the reader, and send it the grant. If the selection does not fit the
+/// item, answer with `Engine::decline`.
 struct Lend {
   Claim claim;
   OpId item;
   wire::Abilities abilities;
+  Selection select{};
 };
 
 /// Undo a `Lend`. Answer with `Engine::recalled` once the reader can no longer succeed and no thread reads.
@@ -73,19 +84,69 @@ struct StopPull {
   OpId op;
 };
 
+/// Makes `op` an operation of the node's own, whose destination is the parcel in `slot`. A `StartPull`
+/// follows.
+struct Fill {
+  OpId op;
+  Range slot;
+  std::shared_ptr<const Manifest> manifest;
+};
+
+/// Give a take or a lookup the parcel in `slot`, or copy it to the take's `out`. Answer as for `StartPull`,
+/// and with `Engine::let_go` once the parcel is no longer used.
+struct Hand {
+  OpId op;
+  OpId parcel;
+  Range slot;
+  std::shared_ptr<const Manifest> manifest;
+  std::string metadata;
+};
+
+/// What a push or a cancel at other nodes has to report with its `Finish`.
+struct Results {
+  OpId op;
+  std::vector<RankResult> ranks;
+  std::size_t cancelled = 0;
+};
+
+/// An event for a watch. An empty address means this node.
+struct Notify {
+  OpId watch;
+  Event event;
+};
+
 /// Report the final status of `op`, exactly once.
 struct Finish {
   OpId op;
   Outcome outcome;
 };
 
-/// Let go of `op`'s memory. Follows `Finish` at once, unless that was kUnfenced.
+/// Let go of `op`'s memory. Follows `Finish` at once, unless that was kUnfenced or `op` is a watch.
 struct Forget {
   OpId op;
 };
 
-using Action = std::variant<Dial, Send, HangUp, Reserved, Lend, Recall, StartPull, StopPull, Finish, Forget>;
-using Actions = std::deque<Action>;
+using Action = std::variant<Dial, Send, HangUp, Reserved, Lend, Recall, StartPull, StopPull, Fill, Hand,
+                            Results, Notify, Finish, Forget>;
+
+/// What the parts of the engine share.
+struct Context {
+  Time now{};
+  std::deque<Action> actions{};
+  OpId last_id = 0;
+
+  OpId new_id() { return ++last_id; }
+  template <class Kind>
+  void emit(Kind action) {
+    actions.emplace_back(std::move(action));
+  }
+  void send(SessionId session, wire::Message message) { emit(Send{session, std::move(message)}); }
+  /// Ends an operation whose memory nothing is using.
+  void finish(OpId op, Outcome outcome) {
+    emit(Finish{op, std::move(outcome)});
+    emit(Forget{op});
+  }
+};
 
 /// The names by which an operation can be cancelled.
 struct Tag {

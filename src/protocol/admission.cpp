@@ -11,7 +11,7 @@ Admission::Admission(std::uint64_t capacity, double receive_share)
 
 void Admission::request(OpId op, Request request) {
   const std::string_view cure = request.use == Use::kReceived ? "pass out="
-                                : request.use == Use::kOffer  ? "put with copy=False"
+                                : request.use == Use::kOffer  ? "send with copy=False"
                                                               : "use memory of your own";
   if (request.bytes > allocator_.capacity()) {
     fail(Code::kPoolFull, format_size(request.bytes), " is larger than the whole pool of ",
@@ -37,6 +37,7 @@ bool Admission::withdraw(OpId op) {
 void Admission::free(std::uint64_t offset) {
   const Holder holder = std::move(holders_.extract(offset).mapped());
   if (holder.use == Use::kOffer) copied_ -= holder.slot.length;
+  largest_first_.erase({holder.slot.length, offset});
   allocator_.free(holder.slot);
 }
 
@@ -46,12 +47,17 @@ bool Admission::within_share(const Request& request, std::uint64_t lent) const {
   return request.use == Use::kReceived || offered == 0 || offered + request.bytes <= offer_limit_;
 }
 
-std::optional<Admission::Decision> Admission::decide(std::uint64_t lent, Time now) {
+std::optional<Admission::Decision> Admission::decide(std::uint64_t lent, Time now,
+                                                     const std::function<bool(std::uint64_t)>& evict) {
   for (const Queue& queue : queues_) {
     if (queue.empty()) continue;
     const OpId op = queue.begin()->second;
     const Request& request = waiting_.at(op).request;
-    if (const auto slot = within_share(request, lent) ? allocator_.allocate(request.bytes) : std::nullopt) {
+    if (!within_share(request, lent)) continue;
+    while (request.bytes > allocator_.largest_gap() && evict(request.bytes)) {
+    }
+    if (const auto slot = allocator_.allocate(request.bytes)) {
+      largest_first_.emplace(slot->length, slot->offset);
       if (request.use == Use::kOffer) copied_ += slot->length;
       holders_.emplace(slot->offset, Holder{request.use, *slot, request.tag.key});
       Decision grant{op, *slot, request};
@@ -61,16 +67,16 @@ std::optional<Admission::Decision> Admission::decide(std::uint64_t lent, Time no
   }
   const auto late = deadlines_.pop(now);
   if (!late) return std::nullopt;
-  const Request& request = waiting_.at(*late).request;
-  Decision refusal{*late, shortage(request, lent), request};
+  Decision refusal{*late, shortage(*late, lent), waiting_.at(*late).request};
   withdraw(*late);
   return refusal;
 }
 
-bool Admission::lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const {
+bool Admission::lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent,
+                           std::uint64_t cached) const {
+  const std::uint64_t room = allocator_.capacity() - allocator_.used() + cached;
   if (within_share(request, lent) && request.bytes <= allocator_.largest_gap()) return false;
-  return copied_ + lent + request.bytes <= offer_limit_ + released &&
-         allocator_.used() + request.bytes <= allocator_.capacity() + released;
+  return copied_ + lent + request.bytes <= offer_limit_ + released && request.bytes <= room + released;
 }
 
 std::vector<OpId> Admission::senders(const Filter& filter) const {
@@ -81,7 +87,8 @@ std::vector<OpId> Admission::senders(const Filter& filter) const {
   return found;
 }
 
-Error Admission::shortage(const Request& request, std::uint64_t lent) const {
+Error Admission::shortage(OpId op, std::uint64_t lent) const {
+  const Request& request = waiting_.at(op).request;
   std::string why;
   if (!within_share(request, lent)) {
     why = cat("offers may fill only ", format_size(offer_limit_), " (see receive_share); ");
@@ -96,22 +103,16 @@ Error Admission::shortage(const Request& request, std::uint64_t lent) const {
 
 std::string Admission::holders() const {
   constexpr std::size_t kNamed = 4;
-  std::vector<const Holder*> largest;
-  largest.reserve(holders_.size());
-  for (const auto& [offset, holder] : holders_) largest.push_back(&holder);
-  const std::size_t named = std::min(kNamed, largest.size());
-  std::ranges::partial_sort(largest, largest.begin() + static_cast<std::ptrdiff_t>(named), std::greater(),
-                            [](const Holder* holder) { return holder->slot.length; });
   std::string text;
-  for (std::size_t index = 0; index < named; ++index) {
-    const Holder& holder = *largest[index];
-    text += cat(index == 0 ? "" : ", ",
-                holder.use == Use::kTensor
-                    ? "a tensor from empty()"
-                    : (holder.use == Use::kOffer ? "offer " : "received ") + quote(holder.key),
-                " (", format_size(holder.slot.length), ")");
+  std::size_t named = 0;
+  for (auto largest = largest_first_.begin(); largest != largest_first_.end() && named < kNamed; ++largest) {
+    const Holder& holder = holders_.at(largest->second);
+    const std::string what = holder.use == Use::kTensor
+                                 ? "a tensor from empty()"
+                                 : (holder.use == Use::kOffer ? "offer " : "received ") + quote(holder.key);
+    text += cat(named++ == 0 ? "" : ", ", what, " (", format_size(holder.slot.length), ")");
   }
-  if (largest.size() > named) text += cat(" and ", largest.size() - named, " more");
+  if (holders_.size() > named) text += cat(" and ", holders_.size() - named, " more");
   return text.empty() ? "nothing" : text;
 }
 

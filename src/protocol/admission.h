@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <variant>
 #include <vector>
 
@@ -14,7 +16,7 @@ namespace towline::protocol {
 
 /// What a slot is for.
 enum class Use : std::uint8_t {
-  kReceived,  ///< The destination of a get.
+  kReceived,  ///< The destination of a get or a push.
   kOffer,     ///< The copy that a put makes.
   kTensor,    ///< `Node::empty`.
 };
@@ -30,6 +32,8 @@ class Admission {
     std::uint64_t bytes;
     Time deadline;
     Tag tag;
+    /// True for a put, which may take the room of the offer that it replaces.
+    bool replaces = false;
   };
   struct Decision {
     OpId op;
@@ -45,10 +49,15 @@ class Admission {
   void free(std::uint64_t offset);
 
   /// The next request that is granted or out of time. `lent` is the pool memory offered without a copy.
-  std::optional<Decision> decide(std::uint64_t lent, Time now);
+  /// `evict(bytes)` is asked to free something for the first in line, and says whether it did.
+  std::optional<Decision> decide(std::uint64_t lent, Time now,
+                                 const std::function<bool(std::uint64_t)>& evict);
+  /// Why a request is still waiting.
+  Error shortage(OpId op, std::uint64_t lent) const;
   /// Whether a request does not fit now, but would by its size if an offer of `released` bytes were
   /// gone.
-  bool lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const;
+  bool lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent,
+                  std::uint64_t cached) const;
   Time next_deadline() const { return deadlines_.next(); }
 
   /// The puts and tensors that wait.
@@ -70,7 +79,7 @@ class Admission {
 
   Queue& queue_of(Use use) { return queues_[use == Use::kReceived ? 0 : 1]; }
   bool within_share(const Request& request, std::uint64_t lent) const;
-  Error shortage(const Request& request, std::uint64_t lent) const;
+
   std::string holders() const;
 
   Allocator allocator_;
@@ -81,6 +90,7 @@ class Admission {
   std::array<Queue, 2> queues_;
   Timers<OpId> deadlines_;
   std::map<std::uint64_t, Holder> holders_;
+  std::set<std::pair<std::uint64_t, std::uint64_t>, std::greater<>> largest_first_;
 };
 
 }  // namespace towline::protocol

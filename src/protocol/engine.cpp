@@ -1,7 +1,5 @@
 #include "protocol/engine.h"
 
-#include "base/overloaded.h"
-
 namespace towline::protocol {
 namespace {
 
@@ -11,30 +9,42 @@ Error node_closed() { return {Code::kCancelled, "the node was closed"}; }
 
 Engine::Engine(const Options& options)
     : peer_timeout_(to_duration(options.peer_timeout, "peer_timeout")),
-      sessions_(peer_timeout_, actions_),
+      sessions_(peer_timeout_, context_),
+      peers_(context_),
       admission_(options.pool, options.receive_share),
-      offers_(to_duration(options.max_lease, "max_lease"), actions_),
-      pulls_(peer_timeout_, to_duration(options.max_lease, "max_lease"), admission_, actions_) {}
+      offers_(to_duration(options.max_lease, "max_lease"), context_),
+      pulls_(peer_timeout_, to_duration(options.max_lease, "max_lease"), admission_, peers_, context_),
+      pushes_(to_duration(options.max_lease, "max_lease"), offers_, peers_, context_),
+      remote_cancels_(peers_, context_),
+      watches_(peer_timeout_, peers_, context_),
+      shelf_(admission_, watches_, context_),
+      deliveries_(to_duration(options.delivery_ttl, "delivery_ttl"), shelf_, pulls_, watches_, context_) {}
 
 std::optional<Action> Engine::next_action() {
-  if (actions_.empty()) settle_admission();
-  if (actions_.empty()) return std::nullopt;
-  Action action = std::move(actions_.front());
-  actions_.pop_front();
+  if (context_.actions.empty()) settle();
+  if (context_.actions.empty()) return std::nullopt;
+  Action action = std::move(context_.actions.front());
+  context_.actions.pop_front();
   return action;
 }
 
 Time Engine::next_deadline() const {
-  return std::min({sessions_.next_deadline(), admission_.next_deadline(), offers_.next_deadline(),
-                   pulls_.next_deadline()});
+  return std::min({sessions_.next_deadline(), peers_.next_deadline(), admission_.next_deadline(),
+                   offers_.next_deadline(), pulls_.next_deadline(), pushes_.next_deadline(),
+                   remote_cancels_.next_deadline(), watches_.next_deadline(), deliveries_.next_deadline()});
 }
 
 void Engine::tick() {
-  // First, so that a get that ran out of time for lack of room says so.
+  // Room comes from expiry before eviction; and a get that ran out of time for lack of room must say so.
+  offers_.tick();
+  deliveries_.tick();
   settle_admission();
-  offers_.tick(now_);
-  pulls_.tick(now_);
-  while (const auto silent = sessions_.tick(now_)) {
+  pulls_.tick();
+  pushes_.tick();
+  remote_cancels_.tick();
+  watches_.tick();
+  peers_.tick();
+  while (const auto silent = sessions_.tick()) {
     const std::string limit = format_duration(peer_timeout_);
     end_session(*silent, make_error(Code::kPeerLost, "the peer was silent for ", limit, " (peer_timeout)"),
                 make_error(Code::kExpired, "the peer ended the session after ", limit,
@@ -45,32 +55,79 @@ void Engine::tick() {
 void Engine::reserve(OpId op, Admission::Request request) {
   check_open();
   // A put must not wait for the room that its own earlier version holds, nor miss it once that is let go.
-  const std::uint64_t held = offers_.copied_bytes(request.tag.key);
-  if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes())) {
-    offers_.supersede(request.tag.key, now_);
-    request.deadline = std::max(request.deadline, now_ + kFenceTimeout);
+  const std::uint64_t held = request.replaces ? offers_.copied_bytes(request.tag.key) : 0;
+  if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes(), shelf_.cached_bytes())) {
+    offers_.supersede(request.tag.key);
+    request.deadline = std::max(request.deadline, context_.now + kFenceTimeout);
   }
   admission_.request(op, std::move(request));
 }
 
 void Engine::put(OpId op, Offers::Offer offer, OpId draft) {
-  check_open();
-  if (draft != 0 && drafts_.erase(draft) == 0) fail(Code::kCancelled, "cancelled while it was being copied");
-  offers_.put(op, std::move(offer), now_);
+  publish_draft(draft);
+  offers_.put(op, std::move(offer));
+}
+
+void Engine::push(OpId op, Offers::Offer offer, Pushes::Request request, OpId draft) {
+  publish_draft(draft);
+  pushes_.push(op, std::move(offer), std::move(request));
 }
 
 void Engine::get(OpId op, Pulls::Request request) {
   check_open();
-  pulls_.get(op, std::move(request), now_);
+  pulls_.get(op, std::move(request));
+}
+
+void Engine::take(OpId op, Takes::Take take) {
+  check_open();
+  deliveries_.take(op, std::move(take));
+}
+
+bool Engine::lookup(OpId op, const std::string& content) {
+  check_open();
+  const auto found = shelf_.find_full(content);
+  if (!found) return false;
+  shelf_.hold(*found);
+  pulls_.adopt(op, {});
+  const Shelf::Parcel& parcel = shelf_.at(*found);
+  context_.emit(Hand{op, *found, parcel.slot, parcel.manifest, parcel.manifest->metadata});
+  return true;
+}
+
+void Engine::cancel_at(OpId op, const std::vector<std::string>& addresses, Filter filter, Duration timeout) {
+  check_open();
+  remote_cancels_.start(op, addresses, std::move(filter),
+                        timeout == Duration::zero() ? peer_timeout_ : timeout);
+}
+
+void Engine::watch(OpId op, const std::vector<std::string>& addresses) {
+  check_open();
+  if (addresses.empty()) return watches_.watch_here(op, deliveries_.ready());
+  watches_.watch(op, addresses);
 }
 
 bool Engine::cancel(OpId op, const Error& why) {
-  if (pulls_.contains(op)) return pulls_.fail(op, why, now_);
-  if (drafts_.erase(op) > 0) return true;
-  if (!admission_.withdraw(op)) return offers_.withdraw(op, why, now_);
-  actions_.emplace_back(Finish{op, why});
-  actions_.emplace_back(Forget{op});
+  if (pulls_.contains(op)) return pulls_.fail(op, why);
+  if (pushes_.contains(op)) {
+    pushes_.fail(op, why);
+  } else if (deliveries_.takes().contains(op)) {
+    deliveries_.fail_take(op, why);
+  } else if (remote_cancels_.contains(op)) {
+    remote_cancels_.finish(op, why);
+  } else if (watches_.contains(op)) {
+    watches_.stop(op, why);
+  } else if (admission_.withdraw(op)) {
+    context_.finish(op, why);
+  } else if (drafts_.erase(op) == 0) {
+    return offers_.withdraw(op, why);
+  }
   return true;
+}
+
+Engine::Cancelled Engine::cancel(const Filter& filter, const Error& why) {
+  Cancelled cancelled{find(filter), deliveries_.cancel(filter, why)};
+  for (const OpId op : cancelled.ops) cancel(op, why);
+  return cancelled;
 }
 
 std::vector<OpId> Engine::find(const Filter& filter) const {
@@ -78,60 +135,29 @@ std::vector<OpId> Engine::find(const Filter& filter) const {
   for (const auto& [op, tag] : drafts_) {
     if (filter.matches(tag)) found.push_back(op);
   }
-  for (const auto& more : {offers_.find(filter), pulls_.find(filter)})
+  for (const auto& more : {offers_.find(filter), pulls_.find(filter), deliveries_.takes().find(filter)}) {
     found.insert(found.end(), more.begin(), more.end());
+  }
   return found;
 }
 
 void Engine::drain() {
   closing_ = true;
   for (const OpId op : admission_.senders({})) cancel(op, node_closed());
-  offers_.retire_all(node_closed(), now_);
-  pulls_.fail_waiting(node_closed(), now_);
+  offers_.retire_all(node_closed());
+  pulls_.fail_waiting(node_closed());
+  deliveries_.drain(node_closed());
 }
 
 void Engine::abort() {
   drain();
+  const Error gone(Code::kPeerLost, "the peer closed its node");
   for (const OpId op : find({})) cancel(op, node_closed());
-  while (const auto session = sessions_.any()) {
-    end_session(*session, node_closed(), Error(Code::kPeerLost, "the peer closed its node"));
-  }
-}
-
-void Engine::accepted(SessionId session, Duration their_timeout) {
-  sessions_.open(session, their_timeout, now_);
-}
-
-void Engine::opened(const std::string& address, SessionId session, Duration their_timeout,
-                    wire::Abilities abilities) {
-  sessions_.open(session, their_timeout, now_);
-  pulls_.on_connected(address, session, abilities);
-}
-
-void Engine::dial_failed(const std::string& address, const Error& why, bool lasting) {
-  pulls_.on_dial_failed(address, why, lasting, now_);
-}
-
-void Engine::received(SessionId session, wire::Message message) {
-  if (!sessions_.contains(session)) return;
-  const Overloaded route{
-      [](wire::Heartbeat&) {},
-      [&](wire::Get& get) { offers_.on_get(session, get, now_); },
-      [&](wire::Release& release) { offers_.on_release(session, release, now_); },
-      [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant), now_); },
-      [&](wire::Deny& deny) { pulls_.on_deny(session, deny, now_); },
-      [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
-      [](auto&) { fail(Code::kRefused, "a message came out of turn"); },
-  };
-  if (const Outcome problem = attempt([&] { std::visit(route, message); }))
-    end_session(session, *problem, *problem);
-}
-
-void Engine::closed(SessionId session, const Error& why) {
-  if (!sessions_.close(session)) return;
-  offers_.on_session_closed(session, now_);
-  pulls_.on_session_closed(session, why, now_);
-  actions_.emplace_back(HangUp{session});
+  for (const OpId op : remote_cancels_.all()) cancel(op, node_closed());
+  watches_.stop_all(node_closed());
+  while (const auto session = sessions_.any()) end_session(*session, node_closed(), gone);
+  deliveries_.abort(gone);
+  shelf_.clear();
 }
 
 void Engine::check_open() const {
@@ -140,31 +166,51 @@ void Engine::check_open() const {
 
 void Engine::report(Stats& stats) const {
   stats.pool_bytes = admission_.allocator().capacity();
-  stats.pool_bytes_used = admission_.allocator().used();
+  stats.pool_bytes_used = admission_.allocator().used() - shelf_.cached_bytes();
   stats.pool_largest_gap = admission_.allocator().largest_gap();
   stats.pool_waiters = admission_.waiting();
-  stats.offers = offers_.size();
+  stats.cache_items = shelf_.cached_items();
+  stats.cache_bytes = shelf_.cached_bytes();
+  stats.evictions = shelf_.evictions();
+  stats.offers = offers_.size() - pushes_.size();
+  stats.pushes = pushes_.size();
   stats.leases = offers_.leases();
   stats.waiting_readers = offers_.waiting_readers();
   stats.gets = pulls_.size();
+  stats.deliveries = deliveries_.size();
+  stats.takes = deliveries_.takes().size();
   stats.sessions = sessions_.size();
 }
 
-void Engine::end_session(SessionId session, const Error& here, const Error& there) {
-  actions_.emplace_back(Send{session, wire::Goodbye{there.code(), there.what()}});
-  closed(session, here);
+void Engine::publish_draft(OpId draft) {
+  check_open();
+  if (draft != 0 && drafts_.erase(draft) == 0) fail(Code::kCancelled, "cancelled while it was being copied");
+}
+
+void Engine::settle() {
+  do {
+    for (const Pulls::Ended& ended : pulls_.take_ended()) deliveries_.on_pull_ended(ended.op, ended.outcome);
+    settle_admission();
+  } while (deliveries_.step([this](OpId parcel) {
+    return admission_.shortage(parcel, offers_.lent_bytes());
+  }) || pulls_.has_ended());
 }
 
 void Engine::settle_admission() {
-  while (const auto decision = admission_.decide(offers_.lent_bytes(), now_)) {
+  const auto evict = [this](std::uint64_t wanted) { return shelf_.evict_for(wanted); };
+  while (const auto decision = admission_.decide(offers_.lent_bytes(), context_.now, evict)) {
     const OpId op = decision->op;
-    if (const auto* slot = std::get_if<Range>(&decision->slot)) {
-      actions_.emplace_back(Reserved{op, *slot});
+    const auto* slot = std::get_if<Range>(&decision->slot);
+    if (slot == nullptr) {
+      if (!pulls_.fail(op, std::get<Error>(decision->slot)))
+        context_.finish(op, std::get<Error>(decision->slot));
+    } else if (shelf_.contains(op)) {
+      shelf_.on_room(op, *slot);
+      deliveries_.on_room(op);
+    } else {
+      context_.emit(Reserved{op, *slot});
       if (decision->request.use == Use::kReceived) pulls_.on_room(op);
       if (decision->request.use == Use::kOffer) drafts_.emplace(op, decision->request.tag);
-    } else if (!pulls_.fail(op, std::get<Error>(decision->slot), now_)) {
-      actions_.emplace_back(Finish{op, std::get<Error>(decision->slot)});
-      actions_.emplace_back(Forget{op});
     }
   }
 }

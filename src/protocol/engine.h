@@ -7,9 +7,15 @@
 
 #include "protocol/actions.h"
 #include "protocol/admission.h"
+#include "protocol/deliveries.h"
 #include "protocol/offers.h"
+#include "protocol/peers.h"
 #include "protocol/pulls.h"
+#include "protocol/pushes.h"
+#include "protocol/remote_cancels.h"
 #include "protocol/sessions.h"
+#include "protocol/shelf.h"
+#include "protocol/watches.h"
 #include "towline/options.h"
 #include "towline/stats.h"
 
@@ -19,64 +25,102 @@ namespace towline::protocol {
 /// `next_action` until there is none. Carrying one out may report further events.
 class Engine {
  public:
+  struct Cancelled {
+    /// The operations, which may still have to end.
+    std::vector<OpId> ops;
+    std::size_t deliveries = 0;
+  };
+
   explicit Engine(const Options& options);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  void set_time(Time now) { now_ = now; }
+  void set_time(Time now) { context_.now = now; }
   std::optional<Action> next_action();
   /// When `tick` is next needed.
   Time next_deadline() const;
   void tick();
 
-  // What callers ask for. The first three throw kUnavailable once the node closes.
+  // Operations, each with an id from `new_id`. They throw kUnavailable once the node closes.
+  OpId new_id() { return context_.new_id(); }
   /// Answered by `Reserved` or by `Finish`.
   void reserve(OpId op, Admission::Request request);
   /// A `draft` is the reservation into which the item was copied. Throws kCancelled if it has been cancelled.
   void put(OpId op, Offers::Offer offer, OpId draft = 0);
+  void push(OpId op, Offers::Offer offer, Pushes::Request request, OpId draft = 0);
   void get(OpId op, Pulls::Request request);
+  void take(OpId op, Takes::Take take);
+  /// False, and no operation, if the content is not resident.
+  bool lookup(OpId op, const std::string& content);
+  void cancel_at(OpId op, const std::vector<std::string>& addresses, Filter filter, Duration timeout);
+  /// No addresses means this node.
+  void watch(OpId op, const std::vector<std::string>& addresses);
+
+  // What else callers ask for.
   bool cancel(OpId op, const Error& why);
+  /// The filter must name a key or a group.
+  Cancelled cancel(const Filter& filter, const Error& why);
   std::vector<OpId> find(const Filter& filter) const;
   void free_slot(Range slot) { admission_.free(slot.offset); }
-  /// Refuses new work, and cancels all that has not started to move.
+  void let_go(OpId parcel) { shelf_.let_go(parcel); }
+  std::size_t clear_cache() { return shelf_.clear(); }
+  DeliveryState state(const std::string& key) const { return deliveries_.state(key); }
+  /// Refuses new work, and cancels all but pushes that has not started to move.
   void drain();
   /// Ends all sessions and operations.
   void abort();
 
   // What the network reports.
-  void accepted(SessionId session, Duration their_timeout);
-  void opened(const std::string& address, SessionId session, Duration their_timeout,
-              wire::Abilities abilities);
+  void accepted(SessionId session, Duration their_timeout) { sessions_.open(session, their_timeout); }
+  /// The peer of an accepted session can now be read from, and so may push.
+  void introduced(SessionId session, std::string address, wire::Abilities abilities);
+  void opened(const std::string& address, Peers::Contact contact, Duration their_timeout);
   void dial_failed(const std::string& address, const Error& why, bool lasting);
   /// Any bytes count as a sign of life, so a long frame cannot hide the heartbeats behind it.
-  void heard(SessionId session) { sessions_.heard(session, now_); }
+  void heard(SessionId session) { sessions_.heard(session); }
   void received(SessionId session, wire::Message message);
   void closed(SessionId session, const Error& why);
 
   // What the transports report.
+  void decline(Claim claim, const Error& why) { offers_.decline(claim, why); }
   void recalled(Claim claim) { offers_.on_recalled(claim); }
   void pull_ended(OpId op, const Outcome& outcome) { pulls_.on_ended(op, outcome); }
 
   /// Whether a get has started to copy, and has not been told to stop.
   bool is_copying(OpId op) const { return pulls_.is_copying(op); }
-  bool is_idle() const { return offers_.size() == 0 && pulls_.size() == 0; }
+  bool is_open(SessionId session) const { return sessions_.contains(session); }
+  bool is_idle() const { return offers_.size() == 0 && pulls_.size() == 0 && remote_cancels_.empty(); }
   void check_open() const;
   void report(Stats& stats) const;
 
  private:
+  struct Pusher {
+    std::string address;
+    wire::Abilities abilities;
+  };
+
+  void route(SessionId session, wire::Message& message);
   void end_session(SessionId session, const Error& here, const Error& there);
+  void publish_draft(OpId draft);
+  void settle();
   void settle_admission();
 
-  Time now_{};
+  Context context_;
   Duration peer_timeout_;
   bool closing_ = false;
-  Actions actions_;
   Sessions sessions_;
+  Peers peers_;
   Admission admission_;
   Offers offers_;
   Pulls pulls_;
-  /// Puts that have their slot and are copying into it.
+  Pushes pushes_;
+  RemoteCancels remote_cancels_;
+  Watches watches_;
+  Shelf shelf_;
+  Deliveries deliveries_;
+  /// Puts and pushes that have their slot and are copying into it.
   std::map<OpId, Tag> drafts_;
+  std::map<SessionId, Pusher> pushers_;
 };
 
 }  // namespace towline::protocol

@@ -1,70 +1,83 @@
 #include "protocol/offers.h"
 
 namespace towline::protocol {
+namespace {
 
-void Offers::put(OpId op, Offer offer, Time now) {
-  const std::string key = offer.tag.key;
-  supersede(key, now);
-  item_timers_.set(op, now + offer.ttl);
-  for (const Range range : offer.lent) lent_.add(range);
-  items_.emplace(op, Item{std::move(offer)});
-  open_.emplace(key, op);
-  serve(key, now);
+// Keys and pushes share one table, and cannot collide in it.
+std::string name_of(const std::string& key, OpId push = 0) {
+  return push == 0 ? 'k' + key : 'p' + std::to_string(push);
 }
 
-bool Offers::withdraw(OpId op, const Error& why, Time now) {
+}  // namespace
+
+void Offers::put(OpId op, Offer offer) {
+  const std::string name = name_of(offer.tag.key, offer.is_push ? op : 0);
+  if (!offer.is_push) supersede(offer.tag.key);
+  if (!offer.is_push) item_timers_.set(op, context_.now + offer.ttl);
+  for (const Range range : offer.lent) lent_.add(range);
+  items_.emplace(op, Item{std::move(offer), name});
+  open_.emplace(name, op);
+  serve(name);
+}
+
+bool Offers::withdraw(OpId op, const Outcome& why) {
   const auto found = items_.find(op);
   if (found == items_.end() || found->second.phase >= Phase::kEnding) return false;
   while (!found->second.leases.empty()) {
     const Claim claim = *found->second.leases.begin();
     recall(claim);
-    deny(claim, Code::kExpired, cat("the source withdrew the offer during the read (", why.what(), ")"));
+    deny(claim, Code::kExpired,
+         cat("the source withdrew the offer during the read (", why ? why->what() : "it is complete", ")"));
   }
-  end(op, why, now);
+  end(op, why);
   return true;
 }
 
-void Offers::supersede(const std::string& key, Time now) {
-  if (const auto old = open_.find(key); old != open_.end()) {
-    withdraw(old->second, Error(Code::kExpired, "the offer was replaced by a later put"), now);
+void Offers::supersede(const std::string& key) {
+  if (const auto old = open_.find(name_of(key)); old != open_.end()) {
+    withdraw(old->second, Error(Code::kExpired, "the offer was replaced by a later put"));
   }
 }
 
 std::uint64_t Offers::copied_bytes(const std::string& key) const {
-  const auto open = open_.find(key);
+  const auto open = open_.find(name_of(key));
   return open == open_.end() ? 0 : items_.at(open->second).offer.copied_bytes;
 }
 
-void Offers::retire_all(const Error& why, Time now) {
-  while (!open_.empty()) retire(open_.begin()->second, why, now);
+void Offers::retire_all(const Error& why) {
+  for (const OpId op : find({})) {
+    if (items_.at(op).phase == Phase::kOpen && !items_.at(op).offer.is_push) retire(op, why);
+  }
 }
 
-void Offers::on_get(SessionId session, const wire::Get& get, Time now) {
+void Offers::on_get(SessionId session, wire::Get get) {
   const Claim claim{session, get.request};
   if (readers_.contains(claim) || get.key.size() > wire::kMaxKeyBytes)
     fail(Code::kRefused, "a request is malformed");
-  if (claims_of_[session] >= kMaxClaimsPerSession) {
+  if (claims_of_[session] >= kMaxRequestsPerSession) {
     return deny(claim, Code::kRefused,
-                cat("the peer takes at most ", kMaxClaimsPerSession, " reads at once from one node"));
+                cat("the peer takes at most ", kMaxRequestsPerSession, " reads at once from one node"));
   }
   ++claims_of_[session];
   ++waiting_count_;
-  queues_[get.key].emplace(next_turn_, claim);
-  const Reader& reader = readers_.emplace(claim, Reader{get.key, get.abilities, next_turn_++}).first->second;
-  serve(get.key, now);
+  const std::string name = name_of(get.key, get.push);
+  queues_[name].emplace(next_turn_, claim);
+  const Reader& reader =
+      readers_.emplace(claim, Reader{name, get.abilities, std::move(get.select), next_turn_++}).first->second;
+  serve(name);
   if (reader.stage == Stage::kWaiting && !get.wait) {
     deny(claim, Code::kNotFound,
-         open_.contains(get.key) ? "other reads have claimed all readers of the offer"
-                                 : "the peer has no such key");
-    end_claim(claim, false, now);
+         open_.contains(name) ? "other reads have claimed all readers of the offer"
+                              : "the peer has no such key");
+    end_claim(claim, false);
   }
 }
 
-void Offers::on_release(SessionId session, const wire::Release& release, Time now) {
-  end_claim({session, release.request}, release.consumed, now);
+void Offers::on_release(SessionId session, const wire::Release& release) {
+  end_claim({session, release.request}, release.consumed);
 }
 
-void Offers::on_session_closed(SessionId session, Time now) {
+void Offers::on_session_closed(SessionId session) {
   std::vector<Claim> waiting;
   std::vector<Claim> leased;
   for (auto at = readers_.lower_bound({session, 0}); at != readers_.end() && at->first.session == session;
@@ -72,8 +85,13 @@ void Offers::on_session_closed(SessionId session, Time now) {
     (at->second.stage == Stage::kWaiting ? waiting : leased).push_back(at->first);
   }
   // In this order, so that a lease that ends does not pass to another reader of the same session.
-  for (const Claim claim : waiting) end_claim(claim, false, now);
-  for (const Claim claim : leased) end_claim(claim, false, now);
+  for (const Claim claim : waiting) end_claim(claim, false);
+  for (const Claim claim : leased) end_claim(claim, false);
+}
+
+void Offers::decline(Claim claim, const Error& why) {
+  deny(claim, why.code(), why.what());
+  end_claim(claim, false);
 }
 
 void Offers::on_recalled(Claim claim) {
@@ -83,23 +101,20 @@ void Offers::on_recalled(Claim claim) {
   finish_if_quiet(op);
 }
 
-void Offers::tick(Time now) {
-  while (const auto claim = lease_timers_.pop(now)) {
-    deny(*claim, Code::kExpired,
-         cat("the read outlasted the source's max_lease of ", format_duration(max_lease_)));
-    end_claim(*claim, false, now);
+void Offers::tick() {
+  while (const auto claim = lease_timers_.pop(context_.now)) {
+    decline(*claim, make_error(Code::kExpired, "the read outlasted the source's max_lease of ",
+                               format_duration(max_lease_)));
   }
-  while (const auto op = item_timers_.pop(now)) {
+  while (const auto op = item_timers_.pop(context_.now)) {
     Item& item = items_.at(*op);
     if (item.phase == Phase::kOpen) {
-      retire(*op,
-             make_error(Code::kExpired, "the ttl of ", format_duration(item.offer.ttl), " passed before ",
-                        item.offer.readers, " more reader(s) came"),
-             now);
+      retire(*op, make_error(Code::kExpired, "the ttl of ", format_duration(item.offer.ttl),
+                             " passed before ", item.offer.readers, " more reader(s) came"));
     } else {
       item.phase = Phase::kUnfenced;
       ++unfenced_;
-      actions_.emplace_back(Finish{
+      context_.emit(Finish{
           *op, Error(Code::kUnfenced, "a thread is stuck reading the source, which stays referenced")});
     }
   }
@@ -113,26 +128,26 @@ std::vector<OpId> Offers::find(const Filter& filter) const {
   return found;
 }
 
-void Offers::serve(const std::string& key, Time now) {
-  const auto open = open_.find(key);
+void Offers::serve(const std::string& name) {
+  const auto open = open_.find(name);
   if (open == open_.end()) return;
   Item& item = items_.at(open->second);
-  while (item.leases.size() < item.offer.readers && queues_.contains(key)) {
-    const Claim claim = queues_.at(key).begin()->second;
+  while (item.leases.size() < item.offer.readers && queues_.contains(name)) {
+    const Claim claim = queues_.at(name).begin()->second;
     stop_waiting(claim);
     Reader& reader = readers_.at(claim);
     reader.stage = Stage::kLeased;
     reader.item = open->second;
     item.leases.insert(claim);
     ++lease_count_;
-    lease_timers_.set(claim, now + max_lease_);
-    actions_.emplace_back(Lend{claim, reader.item, reader.abilities});
+    lease_timers_.set(claim, context_.now + max_lease_);
+    context_.emit(Lend{claim, reader.item, reader.abilities, std::move(reader.select)});
   }
 }
 
 void Offers::stop_waiting(Claim claim) {
   const Reader& reader = readers_.at(claim);
-  const auto queue = queues_.find(reader.key);
+  const auto queue = queues_.find(reader.name);
   queue->second.erase(reader.turn);
   if (queue->second.empty()) queues_.erase(queue);
   --waiting_count_;
@@ -146,11 +161,11 @@ void Offers::recall(Claim claim) {
   --lease_count_;
   ++item.recalls;
   lease_timers_.clear(claim);
-  actions_.emplace_back(Recall{claim});
+  context_.emit(Recall{claim});
 }
 
 // A claim that is unknown or recalled is one whose release crossed its denial.
-void Offers::end_claim(Claim claim, bool consumed, Time now) {
+void Offers::end_claim(Claim claim, bool consumed) {
   const auto found = readers_.find(claim);
   if (found == readers_.end() || found->second.stage == Stage::kRecalled) return;
   if (found->second.stage == Stage::kWaiting) {
@@ -161,35 +176,35 @@ void Offers::end_claim(Claim claim, bool consumed, Time now) {
   Item& item = items_.at(op);
   recall(claim);
   if (consumed && --item.offer.readers == 0) {
-    end(op, std::nullopt, now);
+    end(op, std::nullopt);
   } else if (item.phase == Phase::kOpen) {
-    serve(item.offer.tag.key, now);
+    serve(item.name);
   } else if (item.leases.empty()) {
-    end(op, item.outcome, now);
+    end(op, item.outcome);
   }
 }
 
-void Offers::retire(OpId op, const Error& why, Time now) {
+void Offers::retire(OpId op, const Error& why) {
   Item& item = items_.at(op);
-  if (item.leases.empty()) return end(op, why, now);
+  if (item.leases.empty()) return end(op, why);
   unlist(op);
   item.phase = Phase::kRetired;
   item.outcome = why;
   item_timers_.clear(op);
 }
 
-void Offers::end(OpId op, Outcome outcome, Time now) {
+void Offers::end(OpId op, Outcome outcome) {
   unlist(op);
   Item& item = items_.at(op);
   item.phase = Phase::kEnding;
   item.outcome = std::move(outcome);
-  item_timers_.set(op, now + kFenceTimeout);
+  item_timers_.set(op, context_.now + kFenceTimeout);
   finish_if_quiet(op);
 }
 
 void Offers::unlist(OpId op) {
   const Item& item = items_.at(op);
-  if (item.phase == Phase::kOpen) open_.erase(item.offer.tag.key);
+  if (item.phase == Phase::kOpen) open_.erase(item.name);
 }
 
 void Offers::finish_if_quiet(OpId op) {
@@ -198,16 +213,16 @@ void Offers::finish_if_quiet(OpId op) {
   if (item.phase == Phase::kUnfenced) {
     --unfenced_;
   } else {
-    actions_.emplace_back(Finish{op, item.outcome});
+    context_.emit(Finish{op, item.outcome});
   }
-  actions_.emplace_back(Forget{op});
+  context_.emit(Forget{op});
   for (const Range range : item.offer.lent) lent_.remove(range);
   item_timers_.clear(op);
   items_.erase(op);
 }
 
 void Offers::deny(Claim claim, Code code, std::string reason) {
-  actions_.emplace_back(Send{claim.session, wire::Deny{claim.request, code, std::move(reason)}});
+  context_.send(claim.session, wire::Deny{claim.request, code, std::move(reason)});
 }
 
 void Offers::erase(Claim claim) {

@@ -25,27 +25,29 @@ class Offers {
     /// The pool memory that it lends without having copied into it, and that which it copied into.
     std::vector<Range> lent{};
     std::uint64_t copied_bytes = 0;
+    /// The item of a push is read by its id, not its key, and ends only with the push.
+    bool is_push = false;
   };
 
-  static constexpr std::size_t kMaxClaimsPerSession = 65536;
+  Offers(Duration max_lease, Context& context) : max_lease_(max_lease), context_(context) {}
 
-  Offers(Duration max_lease, Actions& actions) : max_lease_(max_lease), actions_(actions) {}
-
-  void put(OpId op, Offer offer, Time now);
+  void put(OpId op, Offer offer);
   /// Ends the item with `why`, and revokes its leases. False if there is none, or it is already ending.
-  bool withdraw(OpId op, const Error& why, Time now);
+  bool withdraw(OpId op, const Outcome& why);
   /// Withdraws the open offer of `key`, if there is one, for a later put.
-  void supersede(const std::string& key, Time now);
-  /// Starts no further reads. Each item ends with `why` unless the reads under way use up its readers.
-  void retire_all(const Error& why, Time now);
+  void supersede(const std::string& key);
+  /// Starts no further reads of puts. Each ends with `why` unless the reads under way use up its readers.
+  void retire_all(const Error& why);
 
   /// Throws kRefused if the request's id is in use.
-  void on_get(SessionId session, const wire::Get& get, Time now);
-  void on_release(SessionId session, const wire::Release& release, Time now);
-  void on_session_closed(SessionId session, Time now);
+  void on_get(SessionId session, wire::Get get);
+  void on_release(SessionId session, const wire::Release& release);
+  void on_session_closed(SessionId session);
+  /// Ends a lease whose grant could not be made. It uses up no reader.
+  void decline(Claim claim, const Error& why);
   void on_recalled(Claim claim);
 
-  void tick(Time now);
+  void tick();
   Time next_deadline() const { return std::min(item_timers_.next(), lease_timers_.next()); }
 
   std::vector<OpId> find(const Filter& filter) const;
@@ -67,6 +69,7 @@ class Offers {
   };
   struct Item {
     Offer offer;
+    std::string name;
     Phase phase = Phase::kOpen;
     Outcome outcome{};
     std::set<Claim> leases{};
@@ -74,26 +77,27 @@ class Offers {
   };
   enum class Stage : std::uint8_t { kWaiting, kLeased, kRecalled };
   struct Reader {
-    std::string key;
+    std::string name;
     wire::Abilities abilities;
+    Selection select;
     std::uint64_t turn;
     Stage stage = Stage::kWaiting;
     OpId item = 0;
   };
 
-  void serve(const std::string& key, Time now);
+  void serve(const std::string& name);
   void stop_waiting(Claim claim);
   void recall(Claim claim);
-  void end_claim(Claim claim, bool consumed, Time now);
-  void retire(OpId op, const Error& why, Time now);
-  void end(OpId op, Outcome outcome, Time now);
+  void end_claim(Claim claim, bool consumed);
+  void retire(OpId op, const Error& why);
+  void end(OpId op, Outcome outcome);
   void unlist(OpId op);
   void finish_if_quiet(OpId op);
   void deny(Claim claim, Code code, std::string reason);
   void erase(Claim claim);
 
   Duration max_lease_;
-  Actions& actions_;
+  Context& context_;
   std::map<OpId, Item> items_;
   std::unordered_map<std::string, OpId> open_;
   std::map<Claim, Reader> readers_;

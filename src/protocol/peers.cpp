@@ -11,7 +11,7 @@ constexpr Duration kLongestPause = std::chrono::milliseconds(200);
 const Peers::Peer& Peers::use(const std::string& address, OpId op) {
   Peer& peer = peers_[address];
   peer.users.insert(op);
-  if (peer.session == 0 && !peer.dialing) dial(address);
+  if (peer.contact.session == 0 && !peer.dialing) dial(address);
   return peer;
 }
 
@@ -20,41 +20,50 @@ void Peers::stop_using(const std::string& address, OpId op) {
   drop_if_unused(address);
 }
 
-std::set<OpId> Peers::connected(const std::string& address, SessionId session, wire::Abilities abilities) {
+std::set<OpId> Peers::connected(const std::string& address, Contact contact) {
+  address_of_[contact.session] = address;
   Peer& peer = peers_.at(address);
-  peer = {.session = session, .abilities = abilities, .users = std::move(peer.users)};
-  address_of_[session] = address;
+  peer = {.contact = std::move(contact), .users = std::move(peer.users)};
   return peer.users;
 }
 
-std::set<OpId> Peers::dial_failed(const std::string& address, const Error& error, Time now) {
+std::set<OpId> Peers::dial_failed(const std::string& address, const Error& error) {
   Peer& peer = peers_.at(address);
   peer.dialing = false;
   peer.problem = error.what();
-  return retry_later(address, now);
+  return retry_later(address);
 }
 
-std::set<OpId> Peers::disconnected(SessionId session, Time now) {
+std::set<OpId> Peers::disconnected(SessionId session) {
   const auto address = address_of_.extract(session);
   if (!address) return {};
-  peers_.at(address.mapped()).session = 0;
-  return retry_later(address.mapped(), now);
+  peers_.at(address.mapped()).contact = {};
+  return retry_later(address.mapped());
 }
 
-void Peers::tick(Time now) {
-  while (const auto address = retries_.pop(now)) dial(*address);
+std::string Peers::address_of(SessionId session) const {
+  const auto found = address_of_.find(session);
+  return found == address_of_.end() ? "" : found->second;
+}
+
+void Peers::set_ranks(SessionId session, std::vector<std::string> ranks) {
+  if (address_of_.contains(session)) peers_.at(address_of_.at(session)).contact.ranks = std::move(ranks);
+}
+
+void Peers::tick() {
+  while (const auto address = retries_.pop(context_.now)) dial(*address);
 }
 
 void Peers::dial(const std::string& address) {
   peers_.at(address).dialing = true;
   retries_.clear(address);
-  actions_.emplace_back(Dial{address});
+  context_.emit(Dial{address});
 }
 
-std::set<OpId> Peers::retry_later(const std::string& address, Time now) {
+std::set<OpId> Peers::retry_later(const std::string& address) {
   Peer& peer = peers_.at(address);
   peer.pause = std::clamp(2 * peer.pause, kFirstPause, kLongestPause);
-  retries_.set(address, now + peer.pause);
+  retries_.set(address, context_.now + peer.pause);
   std::set<OpId> users = peer.users;
   drop_if_unused(address);
   return users;
@@ -62,7 +71,7 @@ std::set<OpId> Peers::retry_later(const std::string& address, Time now) {
 
 void Peers::drop_if_unused(const std::string& address) {
   const Peer& peer = peers_.at(address);
-  if (peer.session != 0 || peer.dialing || !peer.users.empty()) return;
+  if (peer.contact.session != 0 || peer.dialing || !peer.users.empty()) return;
   retries_.clear(address);
   peers_.erase(address);
 }

@@ -4,19 +4,26 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "base/timers.h"
 #include "protocol/actions.h"
 
 namespace towline::protocol {
 
-/// The addresses that this node reads from. While an operation needs one, it is dialled until it answers.
+/// The addresses that this node calls. While an operation needs one, it is dialled until it answers.
 class Peers {
  public:
-  struct Peer {
+  /// What a dial has found.
+  struct Contact {
     /// Zero while there is none.
     SessionId session = 0;
     wire::Abilities abilities{};
+    std::uint64_t incarnation = 0;
+    std::vector<std::string> ranks{};
+  };
+  struct Peer {
+    Contact contact{};
     std::set<OpId> users{};
     /// Why there is no session.
     std::string problem = "the peer does not answer";
@@ -24,26 +31,30 @@ class Peers {
     Duration pause{};
   };
 
-  explicit Peers(Actions& actions) : actions_(actions) {}
+  explicit Peers(Context& context) : context_(context) {}
 
   const Peer& use(const std::string& address, OpId op);
   void stop_using(const std::string& address, OpId op);
   const Peer& at(const std::string& address) const { return peers_.at(address); }
 
   /// These three return the operations that use the address.
-  std::set<OpId> connected(const std::string& address, SessionId session, wire::Abilities abilities);
-  std::set<OpId> dial_failed(const std::string& address, const Error& error, Time now);
-  std::set<OpId> disconnected(SessionId session, Time now);
+  std::set<OpId> connected(const std::string& address, Contact contact);
+  std::set<OpId> dial_failed(const std::string& address, const Error& error);
+  std::set<OpId> disconnected(SessionId session);
 
-  void tick(Time now);
+  /// Empty for a session that this node did not dial.
+  std::string address_of(SessionId session) const;
+  void set_ranks(SessionId session, std::vector<std::string> ranks);
+
+  void tick();
   Time next_deadline() const { return retries_.next(); }
 
  private:
   void dial(const std::string& address);
-  std::set<OpId> retry_later(const std::string& address, Time now);
+  std::set<OpId> retry_later(const std::string& address);
   void drop_if_unused(const std::string& address);
 
-  Actions& actions_;
+  Context& context_;
   std::map<std::string, Peer> peers_;
   std::map<SessionId, std::string> address_of_;
   Timers<std::string> retries_;

@@ -2,15 +2,26 @@
 
 namespace towline::protocol {
 
-void Pulls::get(OpId op, Request request, Time now) {
-  Pull& pull = pulls_.emplace(op, Pull{std::move(request), now}).first->second;
-  pull.deadline += pull.request.timeout;
-  timers_.set(op, pull.waits() ? pull.deadline : now + peer_timeout_);
-  const Peers::Peer& peer = peers_.use(pull.request.address, op);
-  if (peer.session != 0) ask(op, peer);
+void Pulls::get(OpId op, Request request) {
+  peers_.use(add(op, std::move(request)).request.address, op);
+  on_connected(op);
 }
 
-bool Pulls::fail(OpId op, const Error& why, Time now) {
+void Pulls::fetch(OpId op, Request request, SessionId session, wire::Abilities abilities) {
+  add(op, std::move(request));
+  ask(op, session, abilities);
+}
+
+void Pulls::adopt(OpId op, Tag tag) { add(op, {"", std::move(tag), max_lease_}).stage = Stage::kCopying; }
+
+Pulls::Pull& Pulls::add(OpId op, Request request) {
+  const Time deadline = context_.now + request.timeout;
+  Pull& pull = pulls_.emplace(op, Pull{std::move(request), deadline}).first->second;
+  timers_.set(op, pull.waits() ? deadline : deadline + peer_timeout_);
+  return pull;
+}
+
+bool Pulls::fail(OpId op, const Error& why) {
   const auto found = pulls_.find(op);
   if (found == pulls_.end() || found->second.stage >= Stage::kStopping) return false;
   Pull& pull = found->second;
@@ -20,43 +31,37 @@ bool Pulls::fail(OpId op, const Error& why, Time now) {
   }
   pull.stage = Stage::kStopping;
   pull.outcome = why;
-  timers_.set(op, now + kFenceTimeout);
-  actions_.emplace_back(StopPull{op});
+  timers_.set(op, context_.now + kFenceTimeout);
+  context_.emit(StopPull{op});
   return true;
 }
 
-void Pulls::fail_waiting(const Error& why, Time now) {
+void Pulls::fail_waiting(const Error& why) {
   for (const OpId op : find({})) {
-    if (pulls_.at(op).stage < Stage::kCopying) fail(op, why, now);
+    if (pulls_.at(op).stage < Stage::kCopying && pulls_.at(op).request.push == 0) fail(op, why);
   }
 }
 
-void Pulls::on_connected(const std::string& address, SessionId session, wire::Abilities abilities) {
-  for (const OpId op : peers_.connected(address, session, abilities)) {
-    if (pulls_.at(op).stage == Stage::kConnecting) ask(op, peers_.at(address));
-  }
+void Pulls::on_connected(OpId op) {
+  const Pull& pull = pulls_.at(op);
+  const Peers::Contact& contact = peers_.at(pull.request.address).contact;
+  if (pull.stage == Stage::kConnecting && contact.session != 0) ask(op, contact.session, contact.abilities);
 }
 
-void Pulls::on_dial_failed(const std::string& address, const Error& why, bool lasting, Time now) {
-  for (const OpId op : peers_.dial_failed(address, why, now)) {
-    const Pull& pull = pulls_.at(op);
-    if (lasting || !pull.waits()) fail(op, lasting ? why : timeout_of(pull), now);
-  }
-}
-
-void Pulls::on_session_closed(SessionId session, const Error& why, Time now) {
-  for (const OpId op : peers_.disconnected(session, now)) fail(op, why, now);
+void Pulls::on_unreachable(OpId op, const Error& why, bool lasting) {
+  const Pull& pull = pulls_.at(op);
+  if (lasting || !pull.waits()) fail(op, lasting ? why : timeout_of(pull));
 }
 
 // A grant or a denial for a get that is gone has crossed that get's release.
-void Pulls::on_grant(SessionId session, wire::Grant grant, Time now) {
+void Pulls::on_grant(SessionId session, wire::Grant grant) {
   const OpId op = grant.request;
   const auto found = pulls_.find(op);
   if (found == pulls_.end() || found->second.session != session || found->second.stage != Stage::kAsking)
     return;
   Pull& pull = found->second;
   pull.grant = std::move(grant);
-  if (!pull.waits()) timers_.set(op, now + max_lease_);
+  if (!pull.waits()) timers_.set(op, context_.now + max_lease_);
   const Outcome problem = attempt([&] {
     pull.grant.manifest.check();
     const std::uint64_t bytes = pull.request.into_pool ? pull.grant.manifest.placed_bytes() : 0;
@@ -64,13 +69,13 @@ void Pulls::on_grant(SessionId session, wire::Grant grant, Time now) {
     admission_.request(op, {Use::kReceived, bytes, pull.deadline, pull.request.tag});
     pull.stage = Stage::kAwaitingRoom;
   });
-  if (problem) fail(op, *problem, now);
+  if (problem) fail(op, *problem);
 }
 
-void Pulls::on_deny(SessionId session, const wire::Deny& deny, Time now) {
+void Pulls::on_deny(SessionId session, const wire::Deny& deny) {
   const auto found = pulls_.find(deny.request);
   if (found != pulls_.end() && found->second.session == session) {
-    fail(deny.request, Error(deny.code, printable(deny.reason)), now);
+    fail(deny.request, Error(deny.code, printable(deny.reason)));
   }
 }
 
@@ -81,22 +86,21 @@ void Pulls::on_ended(OpId op, const Outcome& outcome) {
   if (found != pulls_.end()) finish(op, found->second.outcome ? found->second.outcome : outcome);
 }
 
-void Pulls::tick(Time now) {
-  while (const auto op = timers_.pop(now)) {
+void Pulls::tick() {
+  while (const auto op = timers_.pop(context_.now)) {
     Pull& pull = pulls_.at(*op);
     if (pull.stage != Stage::kStopping) {
-      fail(*op, timeout_of(pull), now);
+      fail(*op, timeout_of(pull));
       continue;
     }
     pull.stage = Stage::kUnfenced;
     ++unfenced_;
-    actions_.emplace_back(Finish{
+    context_.emit(Finish{
         *op,
         make_error(Code::kUnfenced,
                    "a thread is stuck writing to the destination, which stays referenced; do not reuse it (",
                    pull.outcome ? pull.outcome->what() : "", ")")});
   }
-  peers_.tick(now);
 }
 
 std::vector<OpId> Pulls::find(const Filter& filter) const {
@@ -107,33 +111,35 @@ std::vector<OpId> Pulls::find(const Filter& filter) const {
   return found;
 }
 
-void Pulls::ask(OpId op, const Peers::Peer& peer) {
+void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
   Pull& pull = pulls_.at(op);
+  Request& request = pull.request;
   pull.stage = Stage::kAsking;
-  pull.session = peer.session;
-  actions_.emplace_back(
-      Send{pull.session, wire::Get{op, pull.request.tag.key, pull.waits(), peer.abilities}});
+  pull.session = session;
+  context_.send(session, wire::Get{op, request.tag.key, pull.waits() && request.push == 0, abilities,
+                                   std::move(request.select), request.push});
 }
 
 void Pulls::start(OpId op) {
   Pull& pull = pulls_.at(op);
   pull.stage = Stage::kCopying;
-  actions_.emplace_back(StartPull{op, pull.session, std::move(pull.grant)});
+  context_.emit(StartPull{op, pull.session, std::move(pull.grant)});
 }
 
 // The release goes first, so that the source hears of it even if the caller exits on seeing the status.
 void Pulls::finish(OpId op, const Outcome& outcome) {
   const Pull& pull = pulls_.at(op);
-  if (pull.session != 0) actions_.emplace_back(Send{pull.session, wire::Release{op, !outcome}});
+  if (pull.session != 0) context_.send(pull.session, wire::Release{op, !outcome});
   if (pull.stage == Stage::kUnfenced) {
     --unfenced_;
   } else {
-    actions_.emplace_back(Finish{op, outcome});
+    context_.emit(Finish{op, outcome});
   }
-  actions_.emplace_back(Forget{op});
+  context_.emit(Forget{op});
   admission_.withdraw(op);
   timers_.clear(op);
-  peers_.stop_using(pull.request.address, op);
+  if (pull.request.push != 0) ended_.push_back({op, outcome});
+  if (!pull.request.address.empty()) peers_.stop_using(pull.request.address, op);
   pulls_.erase(op);
 }
 

@@ -12,7 +12,7 @@
 
 namespace towline::protocol {
 
-/// The destination's side: each get, from its dial to its final status.
+/// The destination's side: each copy into this node, from its request to its final status.
 class Pulls {
  public:
   struct Request {
@@ -22,33 +22,45 @@ class Pulls {
     Duration timeout{};
     /// False if the caller has given a destination.
     bool into_pool = true;
+    Selection select{};
+    /// If not zero, the sender's id of the push to read.
+    OpId push = 0;
+  };
+  struct Ended {
+    OpId op;
+    Outcome outcome;
   };
 
   /// A get that does not wait has `peer_timeout` to be answered, and then `max_lease` to copy.
-  Pulls(Duration peer_timeout, Duration max_lease, Admission& admission, Actions& actions)
+  Pulls(Duration peer_timeout, Duration max_lease, Admission& admission, Peers& peers, Context& context)
       : peer_timeout_(peer_timeout),
         max_lease_(max_lease),
         admission_(admission),
-        actions_(actions),
-        peers_(actions) {}
+        peers_(peers),
+        context_(context) {}
 
-  void get(OpId op, Request request, Time now);
+  void get(OpId op, Request request);
+  /// Reads a push from the session that announced it. Its end is also reported by `take_ended`.
+  void fetch(OpId op, Request request, SessionId session, wire::Abilities abilities);
+  /// Gives a copy within this node, which the caller starts, the fence of any other.
+  void adopt(OpId op, Tag tag);
+  bool has_ended() const { return !ended_.empty(); }
+  std::vector<Ended> take_ended() { return std::exchange(ended_, {}); }
   /// Ends the get with `why`, once its copy has stopped. False if there is none, or it is already ending.
-  bool fail(OpId op, const Error& why, Time now);
-  /// Fails those that have not started to copy.
-  void fail_waiting(const Error& why, Time now);
+  bool fail(OpId op, const Error& why);
+  /// Fails the gets that have not started to copy.
+  void fail_waiting(const Error& why);
 
-  void on_connected(const std::string& address, SessionId session, wire::Abilities abilities);
+  void on_connected(OpId op);
   /// Unless the failure is `lasting`, the address is tried again.
-  void on_dial_failed(const std::string& address, const Error& why, bool lasting, Time now);
-  void on_session_closed(SessionId session, const Error& why, Time now);
-  void on_grant(SessionId session, wire::Grant grant, Time now);
-  void on_deny(SessionId session, const wire::Deny& deny, Time now);
+  void on_unreachable(OpId op, const Error& why, bool lasting);
+  void on_grant(SessionId session, wire::Grant grant);
+  void on_deny(SessionId session, const wire::Deny& deny);
   void on_room(OpId op);
   void on_ended(OpId op, const Outcome& outcome);
 
-  void tick(Time now);
-  Time next_deadline() const { return std::min(timers_.next(), peers_.next_deadline()); }
+  void tick();
+  Time next_deadline() const { return timers_.next(); }
 
   bool contains(OpId op) const { return pulls_.contains(op); }
   bool is_copying(OpId op) const { return contains(op) && pulls_.at(op).stage == Stage::kCopying; }
@@ -76,7 +88,8 @@ class Pulls {
     bool waits() const { return request.timeout != Duration::zero(); }
   };
 
-  void ask(OpId op, const Peers::Peer& peer);
+  Pull& add(OpId op, Request request);
+  void ask(OpId op, SessionId session, wire::Abilities abilities);
   void start(OpId op);
   void finish(OpId op, const Outcome& outcome);
   Error timeout_of(const Pull& pull) const;
@@ -84,8 +97,9 @@ class Pulls {
   Duration peer_timeout_;
   Duration max_lease_;
   Admission& admission_;
-  Actions& actions_;
-  Peers peers_;
+  Peers& peers_;
+  Context& context_;
+  std::vector<Ended> ended_;
   std::map<OpId, Pull> pulls_;
   Timers<OpId> timers_;
   std::size_t unfenced_ = 0;

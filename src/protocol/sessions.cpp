@@ -8,10 +8,10 @@ constexpr Duration kShortestInterval = std::chrono::milliseconds(10);
 
 }  // namespace
 
-void Sessions::open(SessionId id, Duration their_timeout, Time now) {
+void Sessions::open(SessionId id, Duration their_timeout) {
   const Duration interval = std::max(std::min(timeout_, their_timeout) / kBeatsPerTimeout, kShortestInterval);
-  sessions_[id] = {.interval = interval, .heard = now, .next_beat = now + interval};
-  beats_.set(id, now + interval);
+  sessions_[id] = {.interval = interval, .heard = context_.now, .next_beat = context_.now + interval};
+  beats_.set(id, context_.now + interval);
 }
 
 bool Sessions::close(SessionId id) {
@@ -19,25 +19,25 @@ bool Sessions::close(SessionId id) {
   return sessions_.erase(id) > 0;
 }
 
-void Sessions::heard(SessionId id, Time now) {
+void Sessions::heard(SessionId id) {
   if (const auto found = sessions_.find(id); found != sessions_.end()) {
-    found->second.heard = now;
+    found->second.heard = context_.now;
     found->second.excused = false;
   }
 }
 
-std::optional<SessionId> Sessions::tick(Time now) {
-  while (const auto id = beats_.pop(now)) {
+std::optional<SessionId> Sessions::tick() {
+  while (const auto id = beats_.pop(context_.now)) {
     Session& session = sessions_.at(*id);
     // A beat this late means that this node stalled, and has not read what the peer sent meanwhile.
     // The peer gets two intervals to be heard: once, so that a node that always runs late still judges.
-    if (now - session.next_beat > session.interval && !session.excused) {
-      session.heard = std::max(session.heard, now - timeout_ + 2 * session.interval);
+    if (context_.now - session.next_beat > session.interval && !session.excused) {
+      session.heard = std::max(session.heard, context_.now - timeout_ + 2 * session.interval);
       session.excused = true;
     }
-    if (now - session.heard >= timeout_) return id;
-    actions_.emplace_back(Send{*id, wire::Heartbeat{}});
-    session.next_beat = std::min(now + session.interval, session.heard + timeout_);
+    if (context_.now - session.heard >= timeout_) return id;
+    context_.send(*id, wire::Heartbeat{});
+    session.next_beat = std::min(context_.now + session.interval, session.heard + timeout_);
     beats_.set(*id, session.next_beat);
   }
   return std::nullopt;

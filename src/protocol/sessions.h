@@ -12,15 +12,15 @@ namespace towline::protocol {
 /// Sends heartbeats and judges silence.
 class Sessions {
  public:
-  Sessions(Duration peer_timeout, Actions& actions) : timeout_(peer_timeout), actions_(actions) {}
+  Sessions(Duration peer_timeout, Context& context) : timeout_(peer_timeout), context_(context) {}
 
   /// `their_timeout` is how long the peer bears this node's silence.
-  void open(SessionId id, Duration their_timeout, Time now);
+  void open(SessionId id, Duration their_timeout);
   bool close(SessionId id);
-  void heard(SessionId id, Time now);
+  void heard(SessionId id);
 
   /// Does what is due, and returns at the first session that has been silent for too long.
-  std::optional<SessionId> tick(Time now);
+  std::optional<SessionId> tick();
   Time next_deadline() const { return beats_.next(); }
 
   bool contains(SessionId id) const { return sessions_.contains(id); }
@@ -36,7 +36,7 @@ class Sessions {
   };
 
   Duration timeout_;
-  Actions& actions_;
+  Context& context_;
   std::map<SessionId, Session> sessions_;
   Timers<SessionId> beats_;
 };

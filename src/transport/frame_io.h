@@ -12,10 +12,10 @@ namespace towline {
 
 /// Reads exactly one frame, so that what follows it stays in the socket.
 inline std::string receive_frame(const Socket& socket, const Patience& patience,
-                                 std::vector<Fd>* files = nullptr) {
+                                 std::vector<Fd>* files = nullptr, std::size_t limit = wire::kMaxSmallFrame) {
   std::string frame(wire::kLengthBytes, '\0');
   socket.receive_all(frame, patience, files);
-  frame.resize(wire::frame_size(frame, wire::kMaxSmallFrame).value_or(0));
+  frame.resize(wire::frame_size(frame, limit).value_or(0));
   socket.receive_all(std::span(frame).subspan(wire::kLengthBytes), patience, files);
   return frame;
 }

@@ -4,14 +4,18 @@
 
 namespace towline {
 
+void LaneReader::add_lane(Open open) {
+  threads_.spawn("towline-fetch", [self = shared_from_this(), open = std::move(open)] {
+    const Outcome problem = attempt([&] { self->run(open); });
+    if (problem && problem->code() != Code::kCancelled) self->on_broken_(*problem);
+  });
+  ++started_;
+}
+
 void LaneReader::fetch(wire::RequestId request, std::shared_ptr<Transfer> transfer) {
+  if (want_) want_(*this);
+  want_ = nullptr;
   const std::lock_guard lock(mutex_);
-  for (; started_ < lanes_; ++started_) {
-    threads_.spawn("towline-fetch", [self = shared_from_this()] {
-      const Outcome problem = attempt([&] { self->run(); });
-      if (problem && problem->code() != Code::kCancelled) self->on_broken_(*problem);
-    });
-  }
   jobs_.push_back({request, std::move(transfer)});
   wanted_.notify_one();
 }
@@ -23,9 +27,9 @@ void LaneReader::stop() {
   wanted_.notify_all();
 }
 
-void LaneReader::run() {
+void LaneReader::run(const Open& open) {
   std::vector<Fd> files;
-  const Socket socket = open_(stop_, files);
+  const Socket socket = open(stop_, files);
   if (socket.is_local() && files.empty())
     fail(Code::kUnavailable, "the peer's ring did not arrive; raise the limit on open files");
   const auto carrier = socket.is_local() ? ring_carrier(socket, stop_, SharedMemory::open(files[0]))

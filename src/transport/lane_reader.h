@@ -22,9 +22,15 @@ class LaneReader : public std::enable_shared_from_this<LaneReader> {
   /// Called on a lane's thread when it fails, which leaves transfers incomplete until they are stopped.
   using OnBroken = std::function<void(const Error&)>;
 
-  /// Lanes open when they are first needed.
-  LaneReader(Threads& threads, unsigned lanes, Open open, OnBroken on_broken)
-      : threads_(threads), lanes_(lanes), open_(std::move(open)), on_broken_(std::move(on_broken)) {}
+  /// Called by the first `fetch`, to bring about calls of `add_lane` now or later.
+  using Want = std::function<void(LaneReader&)>;
+
+  LaneReader(Threads& threads, Want want, OnBroken on_broken)
+      : threads_(threads), want_(std::move(want)), on_broken_(std::move(on_broken)) {}
+
+  /// This and `fetch` must not be called at the same time.
+  void add_lane(Open open);
+  unsigned size() const { return started_; }
 
   /// Transfers take turns by the chunk.
   void fetch(wire::RequestId request, std::shared_ptr<Transfer> transfer);
@@ -37,13 +43,12 @@ class LaneReader : public std::enable_shared_from_this<LaneReader> {
     Range chunk{};
   };
 
-  void run();
+  void run(const Open& open);
   /// Adds chunks up to the carrier's window and returns their fetches. Sleeps while there is nothing to do.
   std::string top_up(std::deque<Job>& asked, const Carrier& carrier);
 
   Threads& threads_;
-  const unsigned lanes_;
-  Open open_;
+  Want want_;
   OnBroken on_broken_;
   Signal stop_;
   std::mutex mutex_;

@@ -9,15 +9,16 @@ void LaneServer::check_room() const {
   if (lanes_ >= kMaxStreams) fail(Code::kRefused, "a session may have at most ", kMaxStreams, " lanes");
 }
 
-void LaneServer::serve(Threads& threads, Socket socket, std::shared_ptr<SharedMemory> ring) {
+void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> open,
+                       std::shared_ptr<SharedMemory> ring, std::function<void(const Error&)> on_broken) {
   ++lanes_;
-  threads.spawn("towline-serve", [self = shared_from_this(),
-                                  lane = std::make_shared<Socket>(std::move(socket)),
-                                  ring = std::move(ring)] {
-    // Whatever ends the lane, the reader sees its socket close and ends the session.
-    attempt([&] {
-      self->run(*lane, *(ring ? ring_carrier(*lane, self->stop_, ring) : stream_carrier(*lane, self->stop_)));
+  threads.spawn("towline-serve", [self = shared_from_this(), open = std::move(open), ring = std::move(ring),
+                                  on_broken = std::move(on_broken)] {
+    const Outcome problem = attempt([&] {
+      const Socket lane = open(self->stop_);
+      self->run(lane, *(ring ? ring_carrier(lane, self->stop_, ring) : stream_carrier(lane, self->stop_)));
     });
+    if (problem && problem->code() != Code::kCancelled) on_broken(*problem);
   });
 }
 

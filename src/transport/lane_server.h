@@ -18,8 +18,10 @@ class LaneServer : public std::enable_shared_from_this<LaneServer> {
  public:
   /// Throws kRefused if the session has all its lanes.
   void check_room() const;
-  /// Serves `socket` until it breaks or the server stops. `ring` is null for TCP.
-  void serve(Threads& threads, Socket socket, std::shared_ptr<SharedMemory> ring);
+  /// On a new thread, serves the socket that `open` gives until the server stops, or it breaks and
+  /// `on_broken` is called. `ring` is null for TCP.
+  void serve(Threads& threads, std::function<Socket(const Signal& stop)> open,
+             std::shared_ptr<SharedMemory> ring, std::function<void(const Error&)> on_broken);
   void stop() { stop_.raise(); }
 
   /// `on_recalled` runs on a lane's thread, after a `recall` that returned false.

@@ -4,6 +4,15 @@
 
 namespace towline {
 
+Source Source::select(const std::vector<Tensor>& tensors, const Selection& selection) const {
+  if (selection.empty()) return *this;
+  const std::vector<View> views = views_of(tensors, selection);
+  auto part = std::make_shared<Manifest>(*manifest);
+  for (std::size_t index = 0; index < views.size(); ++index)
+    part->tensors[index].shape = views[index].shape();
+  return {std::move(part), std::make_shared<Layout>(Layout::of_views(views))};
+}
+
 Lender::Lender(std::shared_ptr<SharedMemory> pool, std::uint64_t incarnation, bool isolate)
     : pool_(std::move(pool)),
       board_(incarnation),
@@ -25,7 +34,7 @@ void Lender::close_session(protocol::SessionId session) {
 wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool may_inline,
                          std::function<void()> on_recalled) {
   const Layout& layout = *source.layout;
-  wire::Grant grant{.request = lend.claim.request, .manifest = source.manifest};
+  wire::Grant grant{.request = lend.claim.request, .manifest = *source.manifest};
   if (layout.size() <= (may_inline ? wire::kMaxInlineBytes : 0)) {
     grant.route = wire::Route::kInline;
     grant.payload.resize(layout.size());
@@ -37,8 +46,8 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool 
   const bool mapped = lend.abilities.map && layout.lies_within(pool_->addresses());
   // The kernel pins pages run by run, so short runs are better packed by the source.
   const bool attached = lend.abilities.attach && !layout.is_fine();
-  if (const auto lease =
-          lends_pages_ && session.local && (mapped || attached) ? board_.post() : std::nullopt) {
+  const bool lends = lends_pages_ && session.local && layout.listed_positions() <= kMaxPositions;
+  if (const auto lease = lends && (mapped || attached) ? board_.post() : std::nullopt) {
     leases_.emplace(lend.claim, *lease);
     grant.route = mapped ? wire::Route::kMapped : wire::Route::kAttach;
     grant.segments = mapped ? layout.rebased(pool_->addresses().offset, 0).segments() : layout.segments();

@@ -14,8 +14,11 @@ namespace towline {
 
 /// An item as its source holds it.
 struct Source {
-  Manifest manifest;
+  std::shared_ptr<const Manifest> manifest;
   std::shared_ptr<const Layout> layout;
+
+  /// The part that a reader asks for. `tensors` are the item's. Throws kInvalidArgument.
+  Source select(const std::vector<Tensor>& tensors, const Selection& selection) const;
 };
 
 /// Opens this node's memory to readers by the fastest route that each can take, and closes it again.

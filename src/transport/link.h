@@ -25,6 +25,8 @@ class Link {
 
   const std::string& transport() const { return peer_.transport; }
   PeerStats stats() const;
+  wire::Abilities abilities() const { return neighbour_ ? neighbour_->abilities() : wire::Abilities{}; }
+  LaneReader& lanes() { return *lanes_; }
   /// The route that a grant of `route` will take, by its name in the statistics.
   std::string_view route_name(wire::Route route) const;
   /// After a copy on the route of that name has failed: true if lanes now take that route's place.

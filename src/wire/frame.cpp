@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <map>
 #include <type_traits>
 
 #include "base/error.h"
@@ -19,7 +20,8 @@ auto fields(T& value) -> decltype(value.fields()) {
 auto fields(DType& value) { return std::tie(value.code, value.bits); }
 auto fields(TensorSpec& value) { return std::tie(value.name, value.dtype, value.shape); }
 auto fields(Manifest& value) { return std::tie(value.tensors, value.metadata); }
-auto fields(Axis& value) { return std::tie(value.count, value.stride); }
+auto fields(Axis& value) { return std::tie(value.count, value.stride, value.list); }
+auto fields(Index& value) { return std::tie(value.kind, value.start, value.stop, value.step, value.list); }
 auto fields(Segment& value) { return std::tie(value.base, value.run, value.axes); }
 
 [[noreturn]] void malformed(std::string_view why) { fail(Code::kRefused, "a frame is malformed: ", why); }
@@ -48,6 +50,17 @@ class Writer {
     for (T& element : list) write(element);
   }
 
+  // A list's number, from 1; and with its first use, the list.
+  void write(std::shared_ptr<const Positions>& list) {
+    if (!list) return write_count(0);
+    const auto [known, is_new] = lists_.try_emplace(list.get(), lists_.size() + 1);
+    write_count(known->second);
+    if (!is_new) return;
+    write_count(list->values.size());
+    out_.append(reinterpret_cast<const char*>(list->values.data()),
+                list->values.size() * sizeof(std::uint32_t));
+  }
+
  private:
   void write_count(std::size_t size) {
     auto count = static_cast<std::uint32_t>(size);
@@ -55,6 +68,7 @@ class Writer {
   }
 
   std::string& out_;
+  std::map<const Positions*, std::size_t> lists_;
 };
 
 class Reader {
@@ -78,6 +92,10 @@ class Reader {
   }
 
   void read(bool& flag) { flag = read<std::uint8_t>() != 0; }
+  void read(Index::Kind& kind) { kind = read_enum(Index::Kind::kSlice, Index::Kind::kEllipsis); }
+  void read(Step& step) { step = read_enum(Step::kWaiting, Step::kFailed); }
+  void read(Verdict& verdict) { verdict = read_enum(Verdict::kDelivered, Verdict::kFailed); }
+  void read(Event::Kind& kind) { kind = read_enum(Event::Kind::kReady, Event::Kind::kEvicted); }
   void read(Route& route) { route = read_enum(Route::kInline, Route::kLane); }
   // A peer must not be able to say that a buffer is unfenced, or that an ended operation goes on.
   void read(Code& code) { code = read_enum(Code::kTimeout, Code::kInvalidArgument); }
@@ -87,8 +105,16 @@ class Reader {
   template <class T>
   void read(std::vector<T>& list) {
     const auto count = read<std::uint32_t>();
-    if (count > kMaxTensors) malformed("a list is too long");
+    if (count > (std::is_arithmetic_v<T> ? kMaxPositions : kMaxTensors)) malformed("a list is too long");
     while (list.size() < count) list.push_back(read<T>());
+  }
+
+  void read(std::shared_ptr<const Positions>& list) {
+    const auto number = read<std::uint32_t>();
+    if (number == lists_.size() + 1)
+      lists_.push_back(std::make_shared<Positions>(read<std::vector<std::uint32_t>>()));
+    if (number > lists_.size()) malformed("a list of positions is missing");
+    if (number > 0) list = lists_[number - 1];
   }
 
  private:
@@ -107,6 +133,7 @@ class Reader {
   }
 
   std::string_view bytes_;
+  std::vector<std::shared_ptr<const Positions>> lists_;
 };
 
 template <std::size_t kIndex = 0>

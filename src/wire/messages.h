@@ -11,6 +11,7 @@
 #include "memory/layout.h"
 #include "memory/manifest.h"
 #include "towline/error.h"
+#include "towline/watch.h"
 
 namespace towline::wire {
 
@@ -19,12 +20,13 @@ constexpr std::uint16_t kOldestVersion = 1;
 constexpr std::uint16_t kNewestVersion = 1;
 
 constexpr std::size_t kMaxKeyBytes = 4096;
+
 constexpr std::uint64_t kMaxInlineBytes = 64 * kKiB;
 constexpr std::uint64_t kMaxFetchBytes = 4 * kMiB;
 
 inline std::string socket_name(std::uint64_t incarnation) { return cat("towline-", std::hex, incarnation); }
 
-/// Chosen by the reader, and never used twice in a session.
+/// Chosen by the side that asks, and never used twice in a session.
 using RequestId = std::uint64_t;
 
 struct Hello {
@@ -39,9 +41,11 @@ struct Hello {
   std::uint64_t ticket = 0;
   std::uint32_t peer_timeout_ms = 0;
   std::string address{};
+  /// True for a lane on which the dialer is the source.
+  bool serves = false;
   auto fields() {
     return std::tie(magic, oldest_version, newest_version, nonce, local, has_token, ticket, peer_timeout_ms,
-                    address);
+                    address, serves);
   }
 };
 
@@ -66,7 +70,8 @@ struct Welcome {
   bool has_socket = false;
   /// Where the node has mapped its lease board; zero if it lends no pages.
   std::uint64_t board_address = 0;
-  auto fields() { return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address); }
+  std::vector<std::string> ranks{};
+  auto fields() { return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks); }
 };
 
 /// The last message of a connection, and the error for whatever was under way on it.
@@ -92,7 +97,10 @@ struct Get {
   std::string key{};
   bool wait = true;
   Abilities abilities{};
-  auto fields() { return std::tie(request, key, wait, abilities); }
+  Selection select{};
+  /// If not zero, the push to read, in the place of `key`.
+  std::uint64_t push = 0;
+  auto fields() { return std::tie(request, key, wait, abilities, select, push); }
 };
 
 enum class Route : std::uint8_t {
@@ -139,8 +147,111 @@ struct Fetch {
   auto fields() { return std::tie(request, offset, length); }
 };
 
+/// The acceptor's ranks have changed.
+struct Roster {
+  std::vector<std::string> ranks{};
+  auto fields() { return std::tie(ranks); }
+};
+
+/// Before a dialer's first push: what the acceptor needs to read from it.
+struct Introduce {
+  std::uint64_t incarnation = 0;
+  std::uint64_t board_address = 0;
+  auto fields() { return std::tie(incarnation, board_address); }
+};
+
+/// Asks the dialer, which need not be reachable, to open lanes on which it is the source.
+struct WantLanes {
+  std::uint32_t count = 0;
+  auto fields() { return std::tie(count); }
+};
+
+/// Asks a receiver to make room for an item, and once that is committed, to pull it.
+struct Announce {
+  RequestId request = 0;
+  std::uint64_t push = 0;
+  std::string key{};
+  std::string group{};
+  std::string content{};
+  Manifest manifest{};
+  std::uint32_t timeout_ms = 0;
+  bool committed = false;
+  auto fields() { return std::tie(request, push, key, group, content, manifest, timeout_ms, committed); }
+};
+
+/// All ranks have room.
+struct Commit {
+  RequestId request = 0;
+  auto fields() { return std::tie(request); }
+};
+
+enum class Step : std::uint8_t {
+  kWaiting,   ///< There is no room yet.
+  kReserved,  ///< There is room.
+  kCopied,    ///< Ready, with this sender's bytes.
+  kShared,    ///< Ready, with bytes that the receiver had or got from another.
+  kFailed,
+};
+
+/// How an announcement stands. The code and the reason go with kWaiting and kFailed.
+struct Progress {
+  RequestId request = 0;
+  Step step = Step::kWaiting;
+  Code code = Code::kPoolFull;
+  std::string reason{};
+  auto fields() { return std::tie(request, step, code, reason); }
+};
+
+enum class Verdict : std::uint8_t {
+  kDelivered,
+  kRetrying,  ///< The sender lets go of the room, and will ask again.
+  kFailed,
+};
+
+/// Ends an announcement from the sender's side.
+struct Settle {
+  RequestId request = 0;
+  Verdict verdict = Verdict::kDelivered;
+  std::string reason{};
+  auto fields() { return std::tie(request, verdict, reason); }
+};
+
+/// An empty key or group matches all.
+struct Cancel {
+  RequestId request = 0;
+  std::string key{};
+  std::string group{};
+  auto fields() { return std::tie(request, key, group); }
+};
+
+struct Subscribe {
+  RequestId request = 0;
+  bool on = true;
+  auto fields() { return std::tie(request, on); }
+};
+
+/// Answers a Cancel with the number cancelled, or a Subscribe once what is ready has been told.
+struct Ack {
+  RequestId request = 0;
+  std::uint64_t count = 0;
+  auto fields() { return std::tie(request, count); }
+};
+
+/// An event for a subscription. The code and the reason go with a failure.
+struct Notice {
+  RequestId request = 0;
+  Event::Kind kind = Event::Kind::kReady;
+  std::string key{};
+  std::string group{};
+  std::string content{};
+  Code code = Code::kCancelled;
+  std::string reason{};
+  auto fields() { return std::tie(request, kind, key, group, content, code, reason); }
+};
+
 /// A message's type number is its position here, from 1.
-using Message =
-    std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release, Fetch>;
+using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
+                             Fetch, Roster, Introduce, WantLanes, Announce, Commit, Progress, Settle, Cancel,
+                             Subscribe, Ack, Notice>;
 
 }  // namespace towline::wire

@@ -63,7 +63,7 @@ class EngineTest : public testing::Test {
 
   void copying(OpId op, Duration timeout) {
     engine.get(op, {"peer:1", {"key"}, timeout, false});
-    engine.opened("peer:1", kFirst, 5s, {});
+    engine.opened("peer:1", {kFirst}, 5s);
     engine.received(kFirst, wire::Grant{.request = op});
     EXPECT_EQ(taken<StartPull>().size(), 1U);
   }
@@ -180,7 +180,7 @@ TEST_F(EngineTest, ANodeThatStalledListensBeforeItJudgesButOnlyOnce) {
 
 TEST_F(EngineTest, AGrantFromAnotherSessionIsIgnored) {
   engine.get(1, {"peer:1", {"key"}, 30s, false});
-  engine.opened("peer:1", kFirst, 5s, {});
+  engine.opened("peer:1", {kFirst}, 5s);
   engine.accepted(kSecond, 5s);
   engine.received(kSecond, wire::Grant{.request = 1});
   engine.received(kSecond, wire::Deny{.request = 1});
@@ -219,7 +219,7 @@ TEST_F(EngineTest, OffersLeaveTheReceivingShareFree) {
   reserve(2, Use::kOffer, 1);
   EXPECT_EQ(taken<Reserved>().size(), 1U);
   engine.get(3, {"peer:1", {"key"}, 30s, true});
-  engine.opened("peer:1", kFirst, 5s, {});
+  engine.opened("peer:1", {kFirst}, 5s);
   engine.received(kFirst, wire::Grant{.request = 3, .manifest = {{{"", {}, {2 * kMiB}}}, ""}});
   EXPECT_EQ(taken<Reserved>().at(0).op, 3U);
   pass(10s);
@@ -246,10 +246,10 @@ TEST_F(EngineTest, APutThatIsCancelledWhileItCopiesIsNeverOffered) {
 
 TEST_F(EngineTest, OneSessionCannotQueueWithoutBound) {
   engine.accepted(kFirst, 5s);
-  for (wire::RequestId request = 0; request <= Offers::kMaxClaimsPerSession; ++request) {
+  for (wire::RequestId request = 0; request <= kMaxRequestsPerSession; ++request) {
     engine.received(kFirst, wire::Get{request, "key"});
   }
-  EXPECT_EQ(sent<wire::Deny>().at(0).request, Offers::kMaxClaimsPerSession);
+  EXPECT_EQ(sent<wire::Deny>().at(0).request, kMaxRequestsPerSession);
 }
 
 }  // namespace

@@ -75,7 +75,8 @@ class Lending : public testing::TestWithParam<bool> {
 
   wire::Grant lend(bool from_pool, wire::Abilities abilities) {
     const Tensor tensor{.data = from_pool ? pool->data() : caller.data(), .shape = {kBytes}};
-    return lender.lend({kClaim, 1, abilities}, {{}, std::make_shared<Layout>(Layout::of({tensor}))}, true,
+    return lender.lend({kClaim, 1, abilities},
+                       {std::make_shared<Manifest>(), std::make_shared<Layout>(Layout::of({tensor}))}, true,
                        [] {});
   }
 
@@ -86,12 +87,17 @@ class Lending : public testing::TestWithParam<bool> {
     auto near = std::make_shared<Socket>(Socket::connect(Endpoint::near_end(listener.fd()), {never}));
     listener.await_readable({never});
     const auto ring = GetParam() ? create_ring() : nullptr;
-    lender.lanes(kClaim.session).serve(threads, listener.accept(), ring);
+    lender.lanes(kClaim.session)
+        .serve(
+            threads,
+            [far = std::make_shared<Socket>(listener.accept())](const Signal&) { return std::move(*far); },
+            ring, [](const Error&) {});
     const auto open = [near, ring](const Signal&, std::vector<Fd>& files) {
       if (ring) files.emplace_back(::dup(ring->file()));
       return std::move(*near);
     };
-    reader = std::make_shared<LaneReader>(threads, 1, open, [](const Error&) {});
+    reader = std::make_shared<LaneReader>(threads, nullptr, [](const Error&) {});
+    reader->add_lane(open);
   }
 
   std::vector<char> caller = pattern(kBytes);
@@ -155,7 +161,8 @@ TEST_F(Lending, AnotherProcessWithTheSamePidIsNotAttached) {
 
 TEST_F(Lending, AProcessThatChangedDuringTheCopyFailsIt) {
   const CopyJob job = neighbour().job(lend(false, {true, true}), destination.transfer);
-  *reinterpret_cast<std::uint64_t*>(lender.board_address()) = 43;
+  auto* incarnation = reinterpret_cast<std::uint64_t*>(lender.board_address());
+  if (incarnation != nullptr) *incarnation = 43;
   while (job.step()) {
   }
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kPeerLost, "another process"));

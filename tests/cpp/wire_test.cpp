@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "protocol/handshake.h"
 #include "support.h"
 #include "wire/frame.h"
@@ -6,6 +8,7 @@ namespace towline {
 namespace {
 
 std::vector<wire::Message> samples() {
+  const auto pages = std::make_shared<Positions>(std::vector<std::uint32_t>{5, 1});
   const Manifest manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"};
   return {wire::Hello{.nonce = "n", .local = true, .ticket = 7, .address = "a:1"},
           wire::Challenge{1, 2, "n"},
@@ -13,11 +16,28 @@ std::vector<wire::Message> samples() {
           wire::Welcome{"mac", 1, 2, true, 3},
           wire::Goodbye{Code::kExpired, "why"},
           wire::Heartbeat{},
-          wire::Get{1, "key", false, {true, false}},
-          wire::Grant{1, manifest, wire::Route::kMapped, "bytes", {{8, 2, {{3, -4}}}}, 5, 6},
+          wire::Get{1, "key", false, {true, false}, {Index::of({3, -1}), Index::slice(1)}, 2},
+          wire::Grant{1,
+                      manifest,
+                      wire::Route::kMapped,
+                      "bytes",
+                      {{8, 2, {{3, -4}, {2, 8, pages}}}, {9, 1, {{2, 8, pages}}}},
+                      5,
+                      6},
           wire::Deny{1, Code::kNotFound, "why"},
           wire::Release{1, true},
-          wire::Fetch{1, 2, 3}};
+          wire::Fetch{1, 2, 3},
+          wire::Roster{{"a:1", "b:2"}},
+          wire::Introduce{1, 2},
+          wire::WantLanes{2},
+          wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
+          wire::Commit{1},
+          wire::Progress{1, wire::Step::kShared},
+          wire::Settle{1, wire::Verdict::kRetrying, "why"},
+          wire::Cancel{1, "key", "group"},
+          wire::Subscribe{1},
+          wire::Ack{1, 2},
+          wire::Notice{1, Event::Kind::kEvicted, "key", "group", "content"}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {
@@ -50,6 +70,20 @@ TEST(Wire, DamageIsDecodedOrRefused) {
       }
     }
   }
+}
+
+TEST(Wire, APageListCostsTwelveBytesAPageHoweverManyLayersShareIt) {
+  std::vector<char> storage(4096 * kKiB);
+  const auto wire_bytes = [&](std::size_t layers, std::size_t count) {
+    std::vector<std::int64_t> pages(count);
+    std::iota(pages.rbegin(), pages.rend(), 0);
+    const Tensor layer{.data = storage.data(), .shape = {4096, 1024}};
+    const wire::Get get{.select = {Index::of(pages), Index::slice(0, 512)}};
+    const Layout layout = Layout::of_views(views_of(std::vector(layers, layer), get.select));
+    return wire::encode(get).size() + wire::encode(wire::Grant{.segments = layout.segments()}).size();
+  };
+  EXPECT_EQ(wire_bytes(1, 3000) - wire_bytes(1, 2000), 12'000U);
+  EXPECT_EQ(wire_bytes(160, 3000) - wire_bytes(160, 2000), 12'000U);
 }
 
 TEST(Wire, APeerCannotReportAnUnfencedBuffer) {

@@ -123,7 +123,7 @@ def test_a_node_leaves_no_thread_file_or_mapping(path, ending):
         source.put("key", bytes(2**23))
         reader.get(source.address, "key")
         {ending}
-        while held() != before:
+        while any(now > then for now, then in zip(held(), before)):
             time.sleep(0.01)
         print("clean")
     """

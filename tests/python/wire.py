@@ -79,7 +79,7 @@ class Wire:
         """Returns the proof that the node's challenge asks for."""
         local = self.socket.family == socket.AF_UNIX
         body = b"TOWL" + struct.pack("<HH", *versions) + text(bytes(32))
-        body += struct.pack("<??QI", local, bool(token), ticket, 60_000) + text(b"test:1")
+        body += struct.pack("<??QI", local, bool(token), ticket, 60_000) + text(b"test:1") + bytes([False])
         self.send(HELLO, body)
         challenge = self.expect(CHALLENGE)
         self.version, self.incarnation = struct.unpack_from("<HQ", challenge)
@@ -101,11 +101,13 @@ class Wire:
         mac = hmac.digest(
             token, b"towline acceptor" + frame(HELLO, hello) + frame(CHALLENGE, challenge), "sha256"
         )
-        self.send(WELCOME, text(mac) + struct.pack("<QI?Q", 1, 60_000, False, 0))
+        self.send(WELCOME, text(mac) + struct.pack("<QI?QI", 1, 60_000, False, 0, 0))
         return hello + proof
 
     def get(self, request, key):
-        self.send(GET, struct.pack("<Q", request) + text(key) + struct.pack("<???", True, False, False))
+        self.send(
+            GET, struct.pack("<Q", request) + text(key) + struct.pack("<???IQ", True, False, False, 0, 0)
+        )
 
     def fetch(self, request, offset, length):
         """The bytes, and whether the lease held."""

@@ -1,0 +1,68 @@
+"""Parts of tensors: scattered pages, and NumPy-style selections."""
+
+from typing import Any
+
+from towline import _arguments, _core
+from towline._errors import InvalidArgument
+
+_SLICE, _AT, _LIST, _ELLIPSIS = range(4)
+_OPEN = -(2**63)
+_FAR = 2**62
+
+Index = tuple[int, int, int, int, list[int]]
+
+
+class Pages:
+    """Scattered pages of one tensor, or of each tensor in a list. Made by `towline.pages`."""
+
+    def __init__(self, tensors: object, indices: object, dim: int) -> None:
+        self.tensors = tensors
+        self._list = _core.PageList(_integers(indices, "indices"), _arguments.integer(dim, "dim"))
+
+
+def pages(tensors: object, indices: object, dim: int = 0) -> Pages:
+    """The slices `indices` along `dim` of a tensor, or of each tensor in a list. Valid as data and as `out`.
+
+    Nothing is copied. A reader without `out` gets what `tensor.index_select(dim, indices)` would give.
+    """
+    return Pages(tensors, indices, dim)
+
+
+def selection(select: object) -> list[Index]:
+    if select is None:
+        return []
+    return [_index(entry) for entry in (select if isinstance(select, tuple) else (select,))]
+
+
+def _index(entry: Any) -> Index:
+    if entry is Ellipsis:
+        return _ELLIPSIS, 0, 0, 1, []
+    if isinstance(entry, slice):
+        return _SLICE, _bound(entry.start, _OPEN), _bound(entry.stop, _OPEN), _bound(entry.step, 1), []
+    if entry is None or isinstance(entry, bool):
+        raise InvalidArgument(f"select takes slices, integers, one list and ..., not {entry!r}")
+    if isinstance(entry, list | tuple | range) or len(getattr(entry, "shape", ())) > 0:
+        return _LIST, 0, 0, 1, _integers(entry, "the list in select")
+    return _AT, _arguments.integer(entry, "an index in select"), 0, 1, []
+
+
+def _bound(value: Any, default: int) -> int:
+    if value is None:
+        return default
+    return _arguments.integer(
+        max(-_FAR, min(value, _FAR)) if isinstance(value, int) else value, "a bound of a slice"
+    )
+
+
+def _integers(values: Any, name: str) -> list[int]:
+    """A list, a range, or a one-dimensional array or tensor."""
+    try:
+        entries = list(values.tolist() if hasattr(values, "tolist") else values)
+    except TypeError:
+        raise InvalidArgument(f"{name} must be a sequence of integers, not {type(values).__name__}") from None
+    kinds = set(map(type, entries))
+    if any(kind.__name__ in ("bool", "bool_") for kind in kinds):
+        raise InvalidArgument(f"{name} must hold integers, not a mask of booleans")
+    if kinds == {int} and min(entries) > -_FAR and max(entries) < _FAR:
+        return entries
+    return [_arguments.integer(entry, f"each of {name}") for entry in entries]

@@ -1,0 +1,155 @@
+#include "bindings/node.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/blocking.h"
+#include "bindings/courier.h"
+#include "bindings/results.h"
+#include "bindings/tensors.h"
+
+namespace nb = nanobind;
+
+// Sources and destinations are passed to the core by copy, so that their last reference usually goes here,
+// under the GIL, and wakes no courier.
+namespace towline::bindings {
+namespace {
+
+using Text = const std::string&;
+using MaybeText = const std::optional<std::string>&;
+using Addresses = const std::vector<std::string>&;
+
+Item item_of(const nb::bytes& metadata, const nb::list& leaves) {
+  return {import_tensors(leaves, false), {metadata.c_str(), metadata.size()}};
+}
+
+std::optional<std::vector<Tensor>> out_of(nb::handle leaves) {
+  return leaves.is_none() ? std::nullopt : std::optional(import_tensors(nb::borrow<nb::list>(leaves), true));
+}
+
+// `call` is (timeout, out, group, select).
+GetOptions get_options(const nb::tuple& call) {
+  return {.timeout = Seconds(nb::cast<double>(call[0])),
+          .out = out_of(call[1]),
+          .select = import_selection(nb::borrow<nb::list>(call[3])),
+          .group = nb::cast<std::string>(call[2])};
+}
+
+// `call` is (timeout, out, content).
+TakeOptions take_options(const nb::tuple& call) {
+  return {Seconds(nb::cast<double>(call[0])), out_of(call[1]), nb::cast<std::string>(call[2])};
+}
+
+template <class Options, class Receive>
+nb::tuple received(Options options, const Receive& receive) {
+  Item item = without_gil([&](const Interrupt& interrupt) {
+    options.interrupt = interrupt;
+    return receive(options);
+  });
+  return to_python(std::move(item), !options.out);
+}
+
+void construct(Node* self, const std::map<std::string, std::string>& settings) {
+  std::vector<std::string> given;
+  given.reserve(settings.size());
+  for (const auto& [name, value] : settings) given.push_back(name);
+  Options options = Options::from_environment(given);
+  for (const auto& [name, value] : settings) options.set(name, value);
+  without_gil([&](const Interrupt& /*unused*/) { return new (self) Node(options); });
+}
+
+nb::object empty(Node& node, const Shape& shape, std::string_view dtype, double timeout) {
+  return export_tensor(without_gil([&](const Interrupt& interrupt) {
+    return node.empty(shape, DType::parse(dtype), Seconds(timeout), interrupt);
+  }));
+}
+
+Op put(Node& node, Text key, const nb::bytes& metadata, const nb::list& leaves, std::int64_t readers,
+       double ttl, bool copy, double timeout, Text group) {
+  const Item item = item_of(metadata, leaves);
+  return without_gil([&](const Interrupt& interrupt) {
+    return node.put(key, item, {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt});
+  });
+}
+
+Op push(Node& node, Addresses addresses, Text key, const nb::bytes& metadata, const nb::list& leaves,
+        Text content, bool copy, double timeout, Text group) {
+  const Item item = item_of(metadata, leaves);
+  return without_gil([&](const Interrupt& interrupt) {
+    return node.push(addresses, key, item, {content, copy, Seconds(timeout), group, interrupt});
+  });
+}
+
+nb::tuple get(Node& node, Text address, Text key, const nb::tuple& call) {
+  return received(get_options(call),
+                  [&](const GetOptions& options) { return node.get(address, key, options); });
+}
+
+nb::tuple take(Node& node, Text key, const nb::tuple& call) {
+  return received(take_options(call), [&](const TakeOptions& options) { return node.take(key, options); });
+}
+
+nb::object lookup(Node& node, Text content) {
+  std::optional<Item> item = node.lookup(content);
+  return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
+}
+
+Watch watch(Node& node, const std::optional<std::vector<std::string>>& addresses) {
+  return without_gil([&](const Interrupt& interrupt) {
+    return addresses ? node.watch(*addresses, interrupt) : node.watch();
+  });
+}
+
+std::size_t cancel(Node& node, MaybeText key, MaybeText group) {
+  const std::size_t count = without_gil([&](const Interrupt& /*unused*/) { return node.cancel(key, group); });
+  courier::drain();
+  return count;
+}
+
+Op cancel_at(Node& node, Addresses addresses, MaybeText key, MaybeText group, double timeout) {
+  return node.cancel_at(addresses, key, group, Seconds(timeout));
+}
+
+void close(Node& node, double timeout) {
+  without_gil([&](const Interrupt& /*unused*/) {
+    node.close(Seconds(timeout));
+    return true;
+  });
+  courier::drain();
+}
+
+}  // namespace
+
+void define_node(nb::module_& module) {
+  const auto maybe = nb::arg().none();
+  nb::class_<Node>(module, "Node")
+      .def("__init__", construct)
+      .def_prop_ro("address", &Node::address)
+      .def_prop_rw("ranks", &Node::ranks, &Node::set_ranks)
+      .def("empty", empty)
+      .def("put", put)
+      .def("get", get)
+      .def("get_async", [](Node& node, Text address, Text key,
+                           const nb::tuple& call) { return node.get_async(address, key, get_options(call)); })
+      .def("push", push)
+      .def("take", take)
+      .def("take_async", [](Node& node, Text key,
+                            const nb::tuple& call) { return node.take_async(key, take_options(call)); })
+      .def("lookup", lookup)
+      .def("status", [](const Node& node, Text key) { return name(node.status(key)); })
+      .def("clear_cache", &Node::clear_cache)
+      .def("watch", watch, maybe)
+      .def("cancel", cancel, maybe, maybe)
+      .def("cancel_at", cancel_at, nb::arg(), maybe, maybe, nb::arg())
+      .def("register",
+           [](Node& node, const nb::list& leaves) { node.register_memory(import_tensors(leaves, false)); })
+      .def("unregister",
+           [](Node& node, const nb::list& leaves) { node.unregister_memory(import_tensors(leaves, false)); })
+      .def("stats", [](const Node& node) { return to_python(node.stats()); })
+      .def("close", close);
+}
+
+}  // namespace towline::bindings

@@ -1,0 +1,168 @@
+// How the network opens sessions and lanes, in either role.
+#include <algorithm>
+
+#include "base/crypto.h"
+#include "base/options.h"
+#include "node/network.h"
+
+namespace towline {
+
+void Network::dial(const std::string& address) {
+  const Outcome problem = attempt([&] {
+    threads_.spawn("towline-dial", [this, address, dialer = dialer_, stop = stop_dialing_, enter = enter_] {
+      bool lasting = false;
+      Outcome failure = attempt([&] {
+        try {
+          Dialer::Path path = dialer->open_session(address, *stop);
+          Outcome unusable;
+          enter([&] { unusable = attempt([&] { on_dialed(path); }); });
+          if (unusable) throw Error(*unusable);
+        } catch (const Dialer::NoPath&) {
+          lasting = true;
+          throw;
+        }
+      });
+      if (failure) {
+        enter([&] { engine_.dial_failed(address, *failure, lasting || failure->code() == Code::kRefused); });
+      }
+    });
+  });
+  if (problem) engine_.dial_failed(address, *problem, false);
+}
+
+void Network::on_dialed(Dialer::Path& path) {
+  wire::Welcome& welcome = path.connection.welcome;
+  const protocol::SessionId id =
+      add_session(std::move(path.connection.socket), welcome.ticket, path.peer.address);
+  Session& session = sessions_.at(id);
+  session.endpoint = path.connection.endpoint;
+  const auto open = [dialer = dialer_, endpoint = path.connection.endpoint, ticket = welcome.ticket](
+                        const Signal& stop, std::vector<Fd>& files) {
+    Dialer::Greeted lane = dialer->greet(endpoint, {ticket}, stop);
+    files = std::move(lane.files);
+    return std::move(lane.socket);
+  };
+  const auto want = [open, count = options_.streams](LaneReader& lanes) {
+    while (lanes.size() < count) lanes.add_lane(open);
+  };
+  session.link = std::make_unique<Link>(path.peer, std::move(path.neighbour),
+                                        std::make_shared<LaneReader>(threads_, want, on_broken(id)));
+  engine_.opened(path.peer.address,
+                 {id, session.link->abilities(), path.peer.incarnation, std::move(welcome.ranks)},
+                 std::chrono::milliseconds(welcome.peer_timeout_ms));
+}
+
+protocol::SessionId Network::add_session(Socket socket, std::uint64_t ticket, std::string address) {
+  const protocol::SessionId id = next_session_++;
+  lender_.open_session(id, socket.is_local());
+  if (const Outcome problem = attempt([&] { poller_.watch(socket.fd(), id); })) {
+    lender_.close_session(id);
+    throw Error(*problem);
+  }
+  sessions_.emplace(id, Session{Connection(std::move(socket), wire::kMaxFrame), ticket, std::move(address)});
+  return id;
+}
+
+void Network::admit(Doorman::Guest& guest) {
+  const bool local = guest.socket.is_local();
+  if (!local && options_.transport == Transport::kShm) return welcome(guest, 0, {});
+  const std::uint64_t ticket = random_id();
+  welcome(guest, ticket, local ? lender_.files() : std::vector<int>());
+  engine_.accepted(add_session(std::move(guest.socket), ticket, printable(guest.hello.address)),
+                   std::chrono::milliseconds(guest.hello.peer_timeout_ms));
+}
+
+void Network::admit_lane(Doorman::Guest& guest) {
+  const bool local = guest.socket.is_local();
+  const auto found = std::ranges::find_if(sessions_, [&](const auto& entry) {
+    const Session& session = entry.second;
+    return !session.endpoint && session.ticket == guest.hello.ticket &&
+           session.connection.socket().is_local() == local;
+  });
+  if (found == sessions_.end()) fail(Code::kPeerLost, "the peer has ended the session, or has restarted");
+  if (guest.hello.serves) return adopt_lane(found->second, guest);
+  LaneServer& lanes = lender_.lanes(found->first);
+  lanes.check_room();
+  auto ring = local ? create_ring() : nullptr;
+  welcome(guest, guest.hello.ticket, ring ? std::vector{ring->file()} : std::vector<int>());
+  lanes.serve(
+      threads_,
+      [socket = std::make_shared<Socket>(std::move(guest.socket))](const Signal& /*stop*/) {
+        return std::move(*socket);
+      },
+      std::move(ring), [](const Error& /*seen by the dialer*/) {});
+}
+
+void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,
+                      const std::vector<int>& files) const {
+  const std::string frame =
+      wire::encode(wire::Welcome{.mac = guest.mac,
+                                 .ticket = ticket,
+                                 .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
+                                 .has_socket = doorman_.listeners().has_unix_socket(),
+                                 .board_address = guest.socket.is_local() ? lender_.board_address() : 0,
+                                 .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>()});
+  iovec piece = to_iovec(frame);
+  if (guest.socket.send_some({&piece, 1}, 0, files) != frame.size())
+    fail(Code::kPeerLost, "the welcome was not sent");
+}
+
+// The rest lets an acceptor read from its dialer, which need not be reachable. A dialer shows its memory only
+// once it has something to push.
+
+void Network::introduce(Session& session) {
+  if (std::exchange(session.introduced, true)) return;
+  const bool local = session.connection.socket().is_local();
+  if (local) session.connection.attach(lender_.files());
+  session.connection.queue(wire::Introduce{incarnation_, local ? lender_.board_address() : 0});
+}
+
+void Network::on_introduce(protocol::SessionId id, const wire::Introduce& introduce) {
+  Session& session = sessions_.at(id);
+  if (session.link) fail(Code::kRefused, "an introduction came out of turn");
+  const Socket& socket = session.connection.socket();
+  std::optional<Neighbour> neighbour;
+  if (socket.is_local()) {
+    neighbour.emplace(Neighbour::Introduction{session.connection.take_files(), socket.peer_pid(),
+                                              introduce.board_address, introduce.incarnation},
+                      options_.isolate);
+  }
+  const PeerStats peer{session.address, introduce.incarnation, neighbour ? "shm" : "tcp",
+                       "the peer chose TCP; its own stats say why"};
+  const auto want = [this, id](LaneReader& /*lanes*/) { send(id, wire::WantLanes{options_.streams}); };
+  session.link = std::make_unique<Link>(peer, std::move(neighbour),
+                                        std::make_shared<LaneReader>(threads_, want, on_broken(id)));
+  engine_.introduced(id, session.address, session.link->abilities());
+}
+
+void Network::on_want_lanes(protocol::SessionId id, const wire::WantLanes& want) {
+  const Session& session = sessions_.at(id);
+  if (!session.endpoint) fail(Code::kRefused, "a request for lanes came out of turn");
+  LaneServer& lanes = lender_.lanes(id);
+  for (std::uint32_t lane = 0; lane < want.count; ++lane) {
+    lanes.check_room();
+    auto ring = session.endpoint->is_local() ? create_ring() : nullptr;
+    const auto open = [dialer = dialer_, endpoint = *session.endpoint, ticket = session.ticket,
+                       ring](const Signal& stop) {
+      Socket socket = dialer->greet(endpoint, {ticket, true}, stop).socket;
+      iovec carrier = to_iovec("r");
+      if (ring) socket.send_some({&carrier, 1}, 0, std::array{ring->file()});
+      return socket;
+    };
+    lanes.serve(threads_, open, ring, on_broken(id));
+  }
+}
+
+void Network::adopt_lane(Session& session, Doorman::Guest& guest) {
+  if (!session.link || session.link->lanes().size() >= kMaxStreams)
+    fail(Code::kRefused, "this lane was not asked for");
+  welcome(guest, guest.hello.ticket, {});
+  session.link->lanes().add_lane([socket = std::make_shared<Socket>(std::move(guest.socket))](
+                                     const Signal& stop, std::vector<Fd>& files) {
+    char carrier = 0;
+    if (socket->is_local()) socket->receive_all({&carrier, 1}, {stop}, &files);
+    return std::move(*socket);
+  });
+}
+
+}  // namespace towline

@@ -1,0 +1,105 @@
+// Passes what the network reports to the parts of the engine that it concerns.
+#include "base/overloaded.h"
+#include "protocol/engine.h"
+
+namespace towline::protocol {
+namespace {
+
+std::optional<std::string> unless_empty(const std::string& text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
+}  // namespace
+
+void Engine::introduced(SessionId session, std::string address, wire::Abilities abilities) {
+  pushers_.emplace(session, Pusher{std::move(address), abilities});
+}
+
+void Engine::opened(const std::string& address, Peers::Contact contact, Duration their_timeout) {
+  sessions_.open(contact.session, their_timeout);
+  for (const OpId op : peers_.connected(address, std::move(contact))) {
+    if (pulls_.contains(op)) pulls_.on_connected(op);
+    if (pushes_.contains(op)) pushes_.on_connected(op);
+    if (remote_cancels_.contains(op)) remote_cancels_.on_connected(op);
+    if (watches_.contains(op)) watches_.on_connected(op);
+  }
+}
+
+void Engine::dial_failed(const std::string& address, const Error& why, bool lasting) {
+  for (const OpId op : peers_.dial_failed(address, why)) {
+    if (pulls_.contains(op)) pulls_.on_unreachable(op, why, lasting);
+    if (pushes_.contains(op)) pushes_.on_unreachable(op, address, why, lasting);
+    if (remote_cancels_.contains(op) && lasting) remote_cancels_.on_lost(op, address, why);
+    if (watches_.contains(op)) watches_.on_lost(op, address, why, lasting);
+  }
+}
+
+void Engine::closed(SessionId session, const Error& why) {
+  if (!sessions_.close(session)) return;
+  offers_.on_session_closed(session);
+  watches_.on_session_closed(session);
+  std::string address = peers_.address_of(session);
+  for (const OpId op : peers_.disconnected(session)) {
+    if (pulls_.contains(op)) pulls_.fail(op, why);
+    if (pushes_.contains(op)) pushes_.on_lost(op, address, why);
+    if (remote_cancels_.contains(op)) remote_cancels_.on_lost(op, address, why);
+    if (watches_.contains(op)) watches_.on_lost(op, address, why, false);
+  }
+  if (const auto pusher = pushers_.extract(session)) {
+    address = pusher.mapped().address;
+    deliveries_.on_session_closed(session, make_error(why.code(), "from ", address, ": ", why.what()));
+  }
+  if (!address.empty()) watches_.publish({.kind = Event::Kind::kPeerLost, .address = address, .error = why});
+  context_.emit(HangUp{session});
+}
+
+void Engine::received(SessionId session, wire::Message message) {
+  if (!sessions_.contains(session)) return;
+  if (const Outcome problem = attempt([&] { route(session, message); }))
+    end_session(session, *problem, *problem);
+}
+
+void Engine::route(SessionId session, wire::Message& message) {
+  const Overloaded handlers{
+      [](wire::Heartbeat&) {},
+      [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
+      [&](wire::Roster& roster) { peers_.set_ranks(session, std::move(roster.ranks)); },
+      [&](wire::Get& get) { offers_.on_get(session, std::move(get)); },
+      [&](wire::Release& release) { offers_.on_release(session, release); },
+      [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant)); },
+      [&](wire::Deny& deny) { pulls_.on_deny(session, deny); },
+      [&](wire::Announce& announce) {
+        if (!pushers_.contains(session)) fail(Code::kRefused, "a push came before its sender's introduction");
+        deliveries_.on_announce(session, pushers_.at(session).abilities, std::move(announce));
+      },
+      [&](wire::Commit& commit) { deliveries_.on_commit({session, commit.request}); },
+      [&](wire::Settle& settle) {
+        deliveries_.on_settle({session, settle.request}, settle.verdict, settle.reason);
+      },
+      [&](wire::Progress& progress) { pushes_.on_progress(session, progress); },
+      [&](wire::Cancel& request) {
+        const std::size_t longest = std::max(request.key.size(), request.group.size());
+        if (longest == 0 || longest > wire::kMaxKeyBytes) fail(Code::kRefused, "a cancel is malformed");
+        const Cancelled cancelled = cancel({unless_empty(request.key), unless_empty(request.group)},
+                                           Error(Code::kCancelled, "cancelled by another node"));
+        context_.send(session, wire::Ack{request.request, cancelled.ops.size() + cancelled.deliveries});
+      },
+      [&](wire::Subscribe& subscribe) {
+        watches_.on_subscribe(session, subscribe, subscribe.on ? deliveries_.ready() : std::vector<Event>());
+      },
+      [&](wire::Ack& ack) {
+        remote_cancels_.on_ack(session, ack);
+        watches_.on_ack(session, ack);
+      },
+      [&](wire::Notice& notice) { watches_.on_notice(session, notice); },
+      [](auto&) { fail(Code::kRefused, "a message came out of turn"); },
+  };
+  std::visit(handlers, message);
+}
+
+void Engine::end_session(SessionId session, const Error& here, const Error& there) {
+  context_.send(session, wire::Goodbye{there.code(), there.what()});
+  closed(session, here);
+}
+
+}  // namespace towline::protocol

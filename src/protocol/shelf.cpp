@@ -1,0 +1,78 @@
+#include "protocol/shelf.h"
+
+#include <algorithm>
+
+namespace towline::protocol {
+
+OpId Shelf::acquire(const std::string& content, std::shared_ptr<const Manifest> manifest,
+                    const std::string& key) {
+  if (const auto known = by_content_.find(content); known != by_content_.end()) {
+    if (const Outcome conflict =
+            attempt([&] { manifest->match(*at(known->second).manifest, "the earlier item"); })) {
+      fail(Code::kInvalidArgument, "content ", quote(content),
+           " is known with other tensors: ", conflict->what());
+    }
+    hold(known->second);
+    return known->second;
+  }
+  // Even an empty item takes a slot, so that the pool bounds the number of parcels.
+  const OpId id = context_.new_id();
+  admission_.request(id,
+                     {Use::kReceived, std::max<std::uint64_t>(manifest->placed_bytes(), 1), kNever, {key}});
+  parcels_.emplace(id, Parcel{.content = content, .manifest = std::move(manifest), .holders = 1});
+  if (!content.empty()) by_content_.emplace(content, id);
+  return id;
+}
+
+void Shelf::hold(OpId parcel) {
+  Parcel& held = parcels_.at(parcel);
+  if (held.holders++ > 0) return;
+  cached_.erase(held.last_used);
+  cached_bytes_ -= held.slot.length;
+}
+
+void Shelf::let_go(OpId parcel) {
+  Parcel& held = parcels_.at(parcel);
+  if (--held.holders > 0) return;
+  if (held.is_full && !held.content.empty()) {
+    held.last_used = ++clock_;
+    cached_.emplace(held.last_used, parcel);
+    cached_bytes_ += held.slot.length;
+    return;
+  }
+  if (!admission_.withdraw(parcel)) admission_.free(held.slot.offset);
+  by_content_.erase(held.content);
+  parcels_.erase(parcel);
+}
+
+bool Shelf::evict_for(std::uint64_t wanted) {
+  const Allocator& pool = admission_.allocator();
+  if (cached_.empty() || pool.used() - cached_bytes_ + wanted > pool.capacity()) return false;
+  evict(cached_.begin()->second);
+  return true;
+}
+
+std::size_t Shelf::clear() {
+  const std::size_t count = by_content_.size();
+  while (!by_content_.empty()) evict(by_content_.begin()->second);
+  return count;
+}
+
+std::optional<OpId> Shelf::find_full(const std::string& content) const {
+  const auto known = by_content_.find(content);
+  return known != by_content_.end() && at(known->second).is_full ? std::optional(known->second)
+                                                                 : std::nullopt;
+}
+
+void Shelf::evict(OpId parcel) {
+  hold(parcel);
+  const std::string content = std::exchange(parcels_.at(parcel).content, {});
+  by_content_.erase(content);
+  if (at(parcel).is_full) {
+    ++evictions_;
+    watches_.publish({.kind = Event::Kind::kEvicted, .content = content});
+  }
+  let_go(parcel);
+}
+
+}  // namespace towline::protocol

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "protocol/admission.h"
+#include "protocol/watches.h"
+
+namespace towline::protocol {
+
+/// The pool memory of pushed items, one parcel for each content, and the resident cache.
+///
+/// A parcel is held by its deliveries, by the copy that fills it, and by the tensors that were taken from it.
+/// A full parcel with a content id and no holder is cached until its room is needed; any other is freed.
+class Shelf {
+ public:
+  struct Parcel {
+    std::string content;
+    std::shared_ptr<const Manifest> manifest;
+    /// Empty until it has room.
+    Range slot{};
+    bool is_full = false;
+    std::size_t holders = 0;
+    /// Its place in the order of eviction, while it is cached.
+    std::uint64_t last_used = 0;
+  };
+
+  Shelf(Admission& admission, Watches& watches, Context& context)
+      : admission_(admission), watches_(watches), context_(context) {}
+
+  /// Holds the parcel of `content`, or a new one that asks for room. Throws kPoolFull if it could never fit,
+  /// and kInvalidArgument if the content is known with other tensors.
+  OpId acquire(const std::string& content, std::shared_ptr<const Manifest> manifest, const std::string& key);
+  void hold(OpId parcel);
+  void let_go(OpId parcel);
+
+  void on_room(OpId parcel, Range slot) { parcels_.at(parcel).slot = slot; }
+  void on_full(OpId parcel) { parcels_.at(parcel).is_full = true; }
+
+  /// Evicts the parcel that has been unused for longest, unless the whole cache could not yield `wanted`.
+  bool evict_for(std::uint64_t wanted);
+  /// Forgets every content id, and returns their number. Parcels in use are freed with their last holder.
+  std::size_t clear();
+
+  const Parcel& at(OpId parcel) const { return parcels_.at(parcel); }
+  bool contains(OpId parcel) const { return parcels_.contains(parcel); }
+  std::optional<OpId> find_full(const std::string& content) const;
+  std::size_t cached_items() const { return cached_.size(); }
+  std::uint64_t cached_bytes() const { return cached_bytes_; }
+  std::uint64_t evictions() const { return evictions_; }
+
+ private:
+  void evict(OpId parcel);
+
+  Admission& admission_;
+  Watches& watches_;
+  Context& context_;
+  std::unordered_map<OpId, Parcel> parcels_;
+  std::map<std::string, OpId> by_content_;
+  std::map<std::uint64_t, OpId> cached_;
+  std::uint64_t clock_ = 0;
+  std::uint64_t cached_bytes_ = 0;
+  std::uint64_t evictions_ = 0;
+};
+
+}  // namespace towline::protocol

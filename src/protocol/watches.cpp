@@ -1,0 +1,120 @@
+#include "protocol/watches.h"
+
+#include <algorithm>
+
+namespace towline::protocol {
+
+void Watches::watch_here(OpId op, const std::vector<Event>& ready) {
+  here_.insert(op);
+  for (const Event& event : ready) context_.emit(Notify{op, event});
+  context_.emit(Finish{op, std::nullopt});
+}
+
+void Watches::on_subscribe(SessionId session, const wire::Subscribe& subscribe,
+                           const std::vector<Event>& ready) {
+  const Claim subscriber{session, subscribe.request};
+  if (!subscribe.on) {
+    subscribers_.erase(subscriber);
+    return;
+  }
+  subscribers_.insert(subscriber);
+  for (const Event& event : ready) tell(subscriber, event);
+  context_.send(session, wire::Ack{subscribe.request});
+}
+
+void Watches::on_session_closed(SessionId session) {
+  subscribers_.erase(subscribers_.lower_bound({session, 0}), subscribers_.lower_bound({session + 1, 0}));
+}
+
+void Watches::publish(const Event& event) {
+  for (const OpId op : here_) context_.emit(Notify{op, event});
+  if (event.kind == Event::Kind::kPeerLost) return;
+  for (const Claim subscriber : subscribers_) tell(subscriber, event);
+}
+
+void Watches::watch(OpId op, const std::vector<std::string>& addresses) {
+  elsewhere_.emplace(op, Watch{Fanout(op, addresses, peers_)});
+  timers_.set(op, context_.now + patience_);
+  on_connected(op);
+}
+
+void Watches::on_connected(OpId op) {
+  Watch& watch = elsewhere_.at(op);
+  for (const Fanout::Rank& rank : watch.fanout.advance()) {
+    watch.subscribed.emplace(rank.session, rank.address);
+    watch.unconfirmed.insert(rank.session);
+    watch.lost.erase(rank.address);
+    context_.send(rank.session, wire::Subscribe{op, true});
+  }
+  start_if_settled(op);
+}
+
+void Watches::on_lost(OpId op, const std::string& address, const Error& why, bool lasting) {
+  Watch& watch = elsewhere_.at(op);
+  if (lasting && !watch.started) return stop(op, make_error(why.code(), "at ", address, ": ", why.what()));
+  watch.fanout.lose(address);
+  std::erase_if(watch.subscribed, [&](const auto& entry) { return entry.second == address; });
+  std::erase_if(watch.unconfirmed, [&](SessionId session) { return !watch.subscribed.contains(session); });
+  if (watch.lost.insert(address).second) {
+    context_.emit(Notify{op, {.kind = Event::Kind::kPeerLost, .address = address, .error = why}});
+  }
+  start_if_settled(op);
+}
+
+void Watches::on_ack(SessionId session, const wire::Ack& ack) {
+  const auto found = elsewhere_.find(ack.request);
+  if (found != elsewhere_.end() && found->second.unconfirmed.erase(session) > 0)
+    start_if_settled(ack.request);
+}
+
+void Watches::on_notice(SessionId session, const wire::Notice& notice) {
+  const auto found = elsewhere_.find(notice.request);
+  if (found == elsewhere_.end() || !found->second.subscribed.contains(session)) return;
+  Event event{notice.kind, found->second.subscribed.at(session), notice.key, notice.group, notice.content};
+  if (notice.kind == Event::Kind::kFailed) event.error = Error(notice.code, printable(notice.reason));
+  context_.emit(Notify{notice.request, std::move(event)});
+}
+
+void Watches::stop(OpId op, const Error& why) {
+  if (here_.erase(op) == 0) {
+    start(op, why);
+    Watch& watch = elsewhere_.at(op);
+    for (const auto& [session, address] : watch.subscribed)
+      context_.send(session, wire::Subscribe{op, false});
+    watch.fanout.release();
+    elsewhere_.erase(op);
+  }
+  context_.emit(Forget{op});
+}
+
+void Watches::stop_all(const Error& why) {
+  while (!here_.empty()) stop(*here_.begin(), why);
+  while (!elsewhere_.empty()) stop(elsewhere_.begin()->first, why);
+}
+
+void Watches::tick() {
+  while (const auto op = timers_.pop(context_.now)) start(*op, std::nullopt);
+}
+
+void Watches::tell(Claim subscriber, const Event& event) {
+  wire::Notice notice{subscriber.request, event.kind, event.key, event.group, event.content};
+  if (event.error) {
+    notice.code = event.error->code();
+    notice.reason = event.error->what();
+  }
+  context_.send(subscriber.session, std::move(notice));
+}
+
+void Watches::start_if_settled(OpId op) {
+  const Watch& watch = elsewhere_.at(op);
+  const auto is_lost = [&](const std::string& address) { return watch.lost.contains(address); };
+  if (watch.unconfirmed.empty() && std::ranges::all_of(watch.fanout.missing(), is_lost))
+    start(op, std::nullopt);
+}
+
+void Watches::start(OpId op, const Outcome& outcome) {
+  timers_.clear(op);
+  if (!std::exchange(elsewhere_.at(op).started, true)) context_.emit(Finish{op, outcome});
+}
+
+}  // namespace towline::protocol

@@ -1,4 +1,4 @@
-"""What the Python examples share: starting the second stage, and checking what it produced."""
+"""What the Python examples share: starting the other stages, and checking what they produced."""
 
 import multiprocessing
 import os
@@ -11,10 +11,15 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 
+def new_process() -> ProcessPoolExecutor:
+    """One fresh interpreter that runs the calls submitted to it, and ends if this process dies."""
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, mp_context=spawn, initializer=_end_with_parent)
+
+
 def in_new_process(stage: Callable[..., _Result], *arguments: object) -> _Result:
     """Runs `stage` in a fresh interpreter, which knows only `arguments`. Raises if it fails or dies."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, mp_context=spawn, initializer=_end_with_parent) as executor:
+    with new_process() as executor:
         return executor.submit(stage, *arguments).result()
 
 

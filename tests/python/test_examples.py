@@ -104,6 +104,19 @@ def test_encoder_decoder_needs_no_arguments():
     assert "morning" in text.lower()
 
 
+def test_images_reach_two_ranks_and_a_repeat_moves_nothing():
+    output, _ = run(sys.executable, EXAMPLES / "image_push.py")
+
+    assert fields(output, "model") == ["facebook/dinov2-small"]
+    assert fields(output, "image") == ["rings", "stripes", "rings"]
+    tokens, width = 1 + 16 * 16, 384
+    copied = f"copied, {tokens * width * 4} bytes moved"
+    assert fields(output, "rank 0") == fields(output, "rank 1") == [copied, copied, "shared, 0 bytes moved"]
+    rings, stripes, repeat = fields(output, "two ranks")
+    assert [rings, stripes, repeat] == fields(output, "one process")
+    assert rings == repeat != stripes
+
+
 def test_tokens_that_differ_fail_an_example():
     program = "import stages; stages.compare('text', [1, 2], [1, 3])"
     _, errors = run(sys.executable, "-c", program, cwd=EXAMPLES, status=1)

@@ -1,4 +1,4 @@
-"""Runs Towline beside Mooncake and NIXL, and measures the footprint of a node.
+"""Runs Towline beside Mooncake and NIXL, and measures the footprint of a node and its costs at scale.
 
 Exits with 0 if all was measured, 1 if an engine is missing or failed, and 2 if the run could not start.
 """
@@ -9,12 +9,13 @@ import math
 import sys
 from collections.abc import Callable
 
-from benchmarks import footprint, machine, namespace, results, speed, tables
+from benchmarks import backlog, footprint, machine, namespace, results, scatter, speed, tables
 from benchmarks.errors import BenchmarkError
 from benchmarks.lineup import CONTENDERS
 from benchmarks.workloads import MIB, WORKLOADS
 
 _INSIDE = "--inside-namespace"
+_PARTS = ("speed", "footprint", "scale")
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -33,12 +34,14 @@ def _parse() -> tuple[argparse.Namespace, speed.Plan]:
         ("--workloads", [workload.key for workload in WORKLOADS]),
     ):
         parser.add_argument(flag, nargs="+", choices=keys, default=keys, metavar="KEY", help=", ".join(keys))
-    parser.add_argument("--only", choices=["speed", "footprint"], help="run one part")
+    parser.add_argument("--only", choices=_PARTS, help="run one part")
     for flag, kind, default, meaning in (
         ("--memory", int, 1024, "MiB that tensors walk through in each process"),
-        ("--rounds", int, 3, "turns of each engine"),
+        ("--rounds", int, 3, "turns of each engine, and repeats at scale"),
         ("--passes", int, 2, "timed walks through the memory in each turn"),
         ("--idle", float, 5, "seconds to watch an idle node"),
+        ("--deliveries", int, backlog.MANY, "deliveries outstanding while pushes are timed"),
+        ("--pages", int, scatter.PAGES, "scattered pages in one transfer"),
     ):
         parser.add_argument(
             flag, type=_positive(kind), default=default, help=f"{meaning} (default {default})"
@@ -49,6 +52,8 @@ def _parse() -> tuple[argparse.Namespace, speed.Plan]:
     parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
 
+    if options.pages % math.lcm(*scatter.LAYERS):
+        parser.error(f"--pages must be a multiple of {math.lcm(*scatter.LAYERS)}")
     workloads = [workload for workload in WORKLOADS if workload.key in options.workloads]
     for workload in workloads:
         if workload.size > options.memory * MIB:
@@ -62,18 +67,29 @@ def _announce(text: str) -> None:
 
 def _run(options: argparse.Namespace, plan: speed.Plan) -> results.Record:
     facts = machine.describe()
-    contenders = [each for each in CONTENDERS if each.key in options.engines and options.only != "footprint"]
+    parts = (options.only,) if options.only else _PARTS
+    contenders = [each for each in CONTENDERS if each.key in options.engines and "speed" in parts]
     outcomes = speed.measure(contenders, plan, _announce)
     footprints = {}
-    for pairing in footprint.PAIRINGS if options.only != "speed" else ():
+    for pairing in footprint.PAIRINGS if "footprint" in parts else ():
         _announce(f"Footprint: {pairing.label}")
         footprints[pairing.key] = results.footprint_record(pairing, plan, options.idle)
+    backlogs, scatters = {}, {}
+    for pairing in (footprint.TCP, footprint.HOST) if "scale" in parts else ():
+        _announce(f"Scale: {pairing.label}")
+        backlogs[pairing.key] = results.backlog_record(pairing, options.deliveries, plan.rounds)
+        for layers in scatter.LAYERS:
+            scatters[f"{pairing.key}-{layers}"] = results.scatter_record(
+                pairing, options.pages, layers, plan.rounds
+            )
     return {
         "machine": facts,
         "plan": {"memory in MiB": options.memory, "rounds": plan.rounds, "passes": plan.passes},
         "speed": results.speed_records(contenders, outcomes),
         "comparisons": results.comparison_records(outcomes, plan),
         "footprint": footprints,
+        "backlog": backlogs,
+        "scatter": scatters,
     }
 
 

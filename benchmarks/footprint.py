@@ -25,11 +25,9 @@ class Pairing:
     routes: tuple[str, str]
 
 
-PAIRINGS = (
-    Pairing("tcp", "TCP", {"transport": "tcp"}, ("stream", "stream")),
-    Pairing("host", "One host", {}, ("attach", "mapped")),
-    Pairing("ring", "Shared ring", {"isolate": True}, ("ring", "ring")),
-)
+TCP = Pairing("tcp", "TCP", {"transport": "tcp"}, ("stream", "stream"))
+HOST = Pairing("host", "One host", {}, ("attach", "mapped"))
+PAIRINGS = (TCP, HOST, Pairing("ring", "Shared ring", {"isolate": True}, ("ring", "ring")))
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,22 @@ def check(memory: Bytes, moves: Sequence[Move]) -> int:
     return checked
 
 
+def check_pages(memory: Bytes, size: int, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> int:
+    """As `check`, for pages of `size` bytes given by their numbers. All other pages must still be zero."""
+    pages = memory.view(np.uint64).reshape(-1, size // _WORD)
+    # A few at a time, so that the check adds little to the peak of the process's memory.
+    step = _CHUNK // size
+    for at in range(0, sources.size, step):
+        shifts = sources[at : at + step].astype(np.uint64) * np.uint64(size // _WORD * _MULTIPLIER % 2**64)
+        expected = _FIRST_CHUNK[: size // _WORD] + shifts[:, None]
+        wrong = (pages[destinations[at : at + step]] != expected).any(axis=1)
+        if wrong.any():
+            raise BenchmarkError(f"wrong bytes arrived in page {destinations[at + wrong.argmax()]}")
+    if np.count_nonzero(pages) * _WORD != sources.size * size:
+        raise BenchmarkError("bytes arrived outside the pages that were named")
+    return sources.size * size
+
+
 def _pattern(offset: int, size: int) -> Iterator[tuple[int, Bytes]]:
     for at in range(0, size, _CHUNK):
         shift = np.uint64((offset + at) // _WORD * _MULTIPLIER % 2**64)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from benchmarks import footprint, speed
+from benchmarks import backlog, footprint, scatter, speed
 from benchmarks.errors import BenchmarkError
 from benchmarks.lineup import COMPARISONS, Contender
 
@@ -59,6 +59,30 @@ def footprint_record(pairing: footprint.Pairing, plan: speed.Plan, idle_seconds:
     return {"label": pairing.label, **asdict(found), "met": found.meets_targets}
 
 
+def backlog_record(pairing: footprint.Pairing, deliveries: int, rounds: int) -> Record:
+    """A run that is smaller than the target's is not judged."""
+    try:
+        few, many = backlog.measure(pairing, deliveries, rounds)
+    except BenchmarkError as error:
+        return {"label": pairing.label, "error": f"pushes: {error}"}
+    ratio = many.push_microseconds / few.push_microseconds
+    met = ratio <= backlog.MAX_RATIO if deliveries >= backlog.MANY else None
+    return {"label": pairing.label, "few": asdict(few), "many": asdict(many), "ratio": ratio, "met": met}
+
+
+def scatter_record(pairing: footprint.Pairing, pages: int, layers: int, rounds: int) -> Record:
+    """Only a run of the target's size is judged."""
+    record = {"label": pairing.label, "layers": layers, "pages_per_layer": pages // layers}
+    try:
+        found = scatter.measure(pairing, pages, layers, rounds)
+    except BenchmarkError as error:
+        return {**record, "error": f"pages: {error}"}
+    met = found.extra_bytes < scatter.MAX_EXTRA_BYTES if pages == scatter.PAGES else None
+    return {**record, **asdict(found), "extra_bytes": found.extra_bytes, "met": met}
+
+
 def failures(results: Record) -> list[str]:
-    records = [*results["speed"].values(), *results["footprint"].values()]
+    records = [
+        record for part in ("speed", "footprint", "backlog", "scatter") for record in results[part].values()
+    ]
     return [f"{record['label']}: {record['error']}" for record in records if "error" in record]

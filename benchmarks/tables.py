@@ -7,6 +7,7 @@ import rich.box
 import rich.console
 import rich.table
 
+from benchmarks import backlog, scatter
 from benchmarks.footprint import MAX_ADDED_BYTES, MAX_IDLE_SHARE
 from benchmarks.results import Record
 from benchmarks.workloads import MIB, Workload
@@ -56,6 +57,21 @@ def _tables(results: Record, workloads: Sequence[Workload]) -> Iterator[Table]:
         ["Path", "Idle CPU", "Memory beyond the pools", "Target"],
         [[record["label"], *_footprint(record)] for record in results["footprint"].values()],
     )
+    yield Table(
+        f"The median push of {backlog.ITEM_BYTES // 1024} KiB, by the deliveries outstanding. The target is "
+        f"a ratio of at most {backlog.MAX_RATIO} between {backlog.MANY:,} and {backlog.FEW}:",
+        ["Path", "With few", "With many", "Ratio", "Target"],
+        [[record["label"], *_backlog(record)] for record in results["backlog"].values()],
+    )
+    yield Table(
+        f"Pages of {scatter.PAGE_BYTES // 1024} KiB, scattered on both sides. The target is under "
+        f"{scatter.MAX_EXTRA_BYTES // MIB} MiB of extra memory for {scatter.PAGES:,} pages:",
+        ["Path", "Layers x pages", "Extra memory", "GB/s", "Target"],
+        [
+            [record["label"], f"{record['layers']} x {record['pages_per_layer']:,}", *_scatter(record)]
+            for record in results["scatter"].values()
+        ],
+    )
 
 
 def _speed(record: Record, workload: Workload) -> str:
@@ -73,6 +89,26 @@ def _footprint(record: Record) -> list[str]:
     if "error" in record:
         return ["failed", "failed", _VERDICTS[None]]
     return [f"{record['idle_share']:.3%}", f"{record['added_bytes'] / MIB:.1f} MiB", _VERDICTS[record["met"]]]
+
+
+def _backlog(record: Record) -> list[str]:
+    if "error" in record:
+        return ["failed", "failed", "-", _VERDICTS[None]]
+    times = [
+        f"{each['push_microseconds']:.0f} us with {each['deliveries']:,}"
+        for each in (record["few"], record["many"])
+    ]
+    return [*times, f"{record['ratio']:.2f}", _VERDICTS[record["met"]]]
+
+
+def _scatter(record: Record) -> list[str]:
+    if "error" in record:
+        return ["failed", "failed", _VERDICTS[None]]
+    return [
+        f"{record['extra_bytes'] / MIB:.1f} MiB",
+        f"{record['gb_per_second']:.2f}",
+        _VERDICTS[record["met"]],
+    ]
 
 
 def _print_markdown(table: Table) -> None:

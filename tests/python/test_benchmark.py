@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ["--memory", "40", "--workloads", "4KiB", "18.4MiB", "--rounds", "1", "--passes", "1", "--idle", "0.3"]
+TINY_SCALE = ["--deliveries", "500", "--pages", "1024"]
 SIZES = {"4KiB": 4096, "18.4MiB": 19_289_088}
 PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
 OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring"}
@@ -51,7 +52,7 @@ class Crashes(Towline):
 
 def benchmark(*arguments, **variables):
     return subprocess.run(
-        [sys.executable, "-m", "benchmarks", *TINY, *arguments],
+        [sys.executable, "-m", "benchmarks", *TINY, *TINY_SCALE, *arguments],
         cwd=ROOT,
         env={**os.environ, **variables},
         capture_output=True,
@@ -109,6 +110,56 @@ def test_every_engine_gives_checked_results():
     assert results["footprint"].keys() == {"tcp", "host", "ring"}
     for record in results["footprint"].values():
         assert 0 < record["added_bytes"] < 1 << 30, "a pool of 1 GiB must not be counted"
+    assert results["backlog"]
+    assert results["scatter"]
+
+
+def test_the_scale_part_gives_checked_results(capsys):
+    from benchmarks import tables
+
+    run = benchmark("--json", "--only", "scale")
+    assert run.returncode == 0, run.stderr
+    results = json.loads(run.stdout)
+    assert results["speed"] == results["footprint"] == {}
+
+    assert results["backlog"].keys() == {"tcp", "host"}
+    for record in results["backlog"].values():
+        few, many = record["few"], record["many"]
+        assert (few["deliveries"], many["deliveries"]) == (100, 500)
+        assert few["checked_bytes"] > 100 * 4096
+        assert many["checked_bytes"] - few["checked_bytes"] == 400 * 4096
+        assert record["ratio"] == pytest.approx(many["push_microseconds"] / few["push_microseconds"])
+        assert record["met"] is None, "a small run says nothing about the target"
+
+    assert results["scatter"].keys() == {"tcp-1", "tcp-64", "host-1", "host-64"}
+    for record in results["scatter"].values():
+        assert record["checked_bytes"] == record["layers"] * record["pages_per_layer"] * 2048 == 1024 * 2048
+        assert (
+            record["extra_bytes"] == max(record["source_extra_bytes"], record["destination_extra_bytes"]) > 0
+        )
+        assert record["met"] is None
+
+    tables.show(results, [], markdown=True)
+    markdown = capsys.readouterr().out
+    assert markdown.count(" us with 500 |") == markdown.count("| 64 x 16 |") == 2
+
+
+@pytest.mark.parametrize(
+    ("page", "message"), [(3, "wrong bytes arrived in page 3"), (1, "outside the pages")]
+)
+def test_the_check_of_pages_sees_one_bit(page, message):
+    import numpy as np
+    from benchmarks import memory
+    from benchmarks.errors import BenchmarkError
+
+    source, destination = memory.ordinary(4 * 2048), memory.ordinary(4 * 2048)
+    memory.fill(source)
+    sources, destinations = np.array([2, 1]), np.array([0, 3])
+    destination.reshape(4, -1)[destinations] = source.reshape(4, -1)[sources]
+    assert memory.check_pages(destination, 2048, sources, destinations) == 2 * 2048
+    destination.reshape(4, -1)[page, -1] ^= 1
+    with pytest.raises(BenchmarkError, match=message):
+        memory.check_pages(destination, 2048, sources, destinations)
 
 
 @pytest.mark.parametrize(

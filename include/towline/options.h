@@ -28,6 +28,7 @@ struct Options {
   bool isolate = false;
   Seconds peer_timeout{5};
   std::vector<std::string> ranks{};
+  bool ranks_later = false;
   Seconds max_lease{600};
   Seconds delivery_ttl{300};
   double receive_share = 0.125;

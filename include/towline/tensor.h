@@ -41,6 +41,8 @@ struct Tensor {
   /// travels once. A negative `page_dim` counts from the end.
   std::shared_ptr<const std::vector<std::int64_t>> pages{};
   std::int64_t page_dim = 0;
+  /// Set on resident content, which later deliveries share. Such a tensor is refused as a destination.
+  bool read_only = false;
 
   /// The shape that moves: `shape`, with the number of pages at `page_dim`.
   Shape paged_shape() const;

@@ -33,6 +33,7 @@ class Node:
         isolate: bool | None = None,
         peer_timeout: float | None = None,
         ranks: Addresses | None = None,
+        ranks_later: bool | None = None,
         max_lease: float | None = None,
         delivery_ttl: float | None = None,
         receive_share: float | None = None,

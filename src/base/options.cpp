@@ -31,6 +31,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"isolate", &Options::isolate},
     {"peer_timeout", &Options::peer_timeout},
     {"ranks", &Options::ranks},
+    {"ranks_later", &Options::ranks_later},
     {"max_lease", &Options::max_lease},
     {"delivery_ttl", &Options::delivery_ttl},
     {"receive_share", &Options::receive_share},

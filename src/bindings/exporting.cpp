@@ -38,7 +38,8 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
     return -1;
   }
   Tensor& tensor = *nb::inst_ptr<Tensor>(self);
-  if (PyBuffer_FillInfo(view, self, tensor.data, static_cast<Py_ssize_t>(tensor.nbytes()), 0, flags) != 0)
+  if (PyBuffer_FillInfo(view, self, tensor.data, static_cast<Py_ssize_t>(tensor.nbytes()),
+                        tensor.read_only ? 1 : 0, flags) != 0)
     return -1;
   if ((flags & PyBUF_ND) == 0) return 0;
   view->itemsize = static_cast<Py_ssize_t>(tensor.dtype.size());
@@ -70,6 +71,8 @@ nb::object to_capsule(Tensor source) {
                             tensor.shape.data(),
                             tensor.strides.data(),
                             0};
+  if constexpr (std::is_same_v<Managed, dlpack::Versioned>)
+    exported->managed.flags = tensor.read_only ? dlpack::kReadOnly : 0;
   exported->managed.context = exported.get();
   exported->managed.deleter = [](Managed* self) { delete static_cast<Exported*>(self->context); };
   PyObject* capsule = PyCapsule_New(&exported->managed, Managed::kName, [](PyObject* self) {
@@ -90,6 +93,7 @@ nb::object to_dlpack(Tensor tensor, nb::handle /*stream*/, std::optional<Pair> m
     const auto bytes = std::make_shared<std::vector<char>>(first, first + tensor.nbytes());
     tensor.data = bytes->data();
     tensor.owner = bytes;
+    tensor.read_only = false;
   }
   return max_version && max_version->first >= 1 ? to_capsule<dlpack::Versioned>(std::move(tensor))
                                                 : to_capsule<dlpack::Unversioned>(std::move(tensor));

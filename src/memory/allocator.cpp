@@ -8,10 +8,16 @@ std::optional<Range> Allocator::allocate(std::uint64_t bytes) {
   const std::uint64_t length = rounded(bytes);
   const auto fit = by_length_.lower_bound({length, 0});
   if (fit == by_length_.end()) return std::nullopt;
-  const Range gap = take_gap(fit->second);
-  add_gap({gap.offset + length, gap.length - length});
-  used_ += length;
-  return Range{gap.offset, length};
+  const Range range{fit->second, length};
+  claim(range);
+  return range;
+}
+
+void Allocator::claim(Range range) {
+  const Range gap = take_gap(std::prev(by_offset_.upper_bound(range.offset))->first);
+  add_gap({gap.offset, range.offset - gap.offset});
+  add_gap({range.end(), gap.end() - range.end()});
+  used_ += range.length;
 }
 
 void Allocator::free(Range range) {

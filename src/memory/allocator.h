@@ -22,6 +22,8 @@ class Allocator {
 
   /// A range of `rounded(bytes)`, which must not be zero.
   std::optional<Range> allocate(std::uint64_t bytes);
+  /// Takes a given range, which must be free.
+  void claim(Range range);
   void free(Range range);
 
   std::uint64_t capacity() const { return capacity_; }

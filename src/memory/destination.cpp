@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 #include <tuple>
 
 #include "base/error.h"
 #include "memory/layout.h"
-#include "memory/registry.h"
 #include "memory/tensor.h"
 
 namespace towline {
@@ -35,21 +35,39 @@ void check_pages(const std::vector<Tensor>& out) {
   }
 }
 
-// Looks at the first run of each tensor. Strided tensors may rightly interleave, so their extents prove
-// nothing.
-bool repeats_memory(const Layout& layout) {
-  Registry distinct;
-  std::uint64_t total = 0;
-  for (const Segment& segment : layout.segments()) {
-    distinct.add({segment.first(), segment.run});
-    total += segment.run;
+// Adds the first run of the segment, or of each of its pages.
+void add_first_runs(const Segment& segment, std::vector<Range>& runs) {
+  const auto paged =
+      std::ranges::find_if(segment.axes, [](const Axis& axis) { return axis.list != nullptr; });
+  if (paged == segment.axes.end()) return runs.push_back({segment.first(), segment.run});
+  for (std::uint64_t page = 0; page < paged->count; ++page) {
+    runs.push_back({segment.first() - paged->offset(0) + paged->offset(page), segment.run});
   }
-  return distinct.bytes() < total;
+}
+
+// Tensors whose extents meet may rightly interleave, so their runs are compared.
+bool repeats_memory(const Layout& layout) {
+  const std::vector<Range>& extents = layout.extents();
+  std::vector<std::size_t> order(extents.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t index) { return extents[index].offset; });
+  std::vector<Range> runs;
+  std::uint64_t reached = 0;
+  for (std::size_t at = 0; at < order.size(); ++at) {
+    const Range extent = extents[order[at]];
+    const bool meets_next = at + 1 < order.size() && extents[order[at + 1]].offset < extent.end();
+    if (extent.offset < reached || meets_next) add_first_runs(layout.segments()[order[at]], runs);
+    reached = std::max(reached, extent.end());
+  }
+  std::ranges::sort(runs, {}, &Range::offset);
+  return std::ranges::adjacent_find(
+             runs, [](Range left, Range right) { return right.offset < left.end(); }) != runs.end();
 }
 
 }  // namespace
 
 void check_destination(const std::vector<Tensor>& out) {
+  if (std::ranges::any_of(out, &Tensor::read_only)) fail(Code::kInvalidArgument, "out is read-only");
   check_pages(out);
   if (std::ranges::any_of(out, may_overlap_itself) || (out.size() > 1 && repeats_memory(Layout::of(out)))) {
     fail(Code::kInvalidArgument,

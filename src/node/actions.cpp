@@ -65,6 +65,7 @@ void Runtime::perform(protocol::Hand& action) {
   entry.result.item.metadata = std::move(action.metadata);
   report_start(action.op, [&] {
     Layout destination = destination_of(entry, *action.manifest);
+    for (Tensor& tensor : entry.tensors) tensor.read_only = entry.into_pool && action.is_shared;
     if (entry.into_pool || destination.size() == 0) return false;
     entry.transfer = std::make_shared<Transfer>(
         std::move(destination), [weak = weak_from_this(), op = action.op](const Outcome& outcome) {

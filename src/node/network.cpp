@@ -21,6 +21,7 @@ Network::Network(const Options& options, std::shared_ptr<SharedMemory> pool, pro
       threads_(threads),
       enter_(std::move(enter)),
       ranks_(options.ranks),
+      ranks_later_(options.ranks_later),
       doorman_(options, incarnation_, poller),
       lender_(std::move(pool), incarnation_, options.isolate),
       dialer_(std::make_shared<Dialer>(options, address())) {}
@@ -47,6 +48,7 @@ void Network::on_ready(std::uint64_t id, Time now) {
 
 void Network::set_ranks(std::vector<std::string> ranks) {
   ranks_ = std::move(ranks);
+  ranks_later_ = false;
   for (const auto& [id, session] : sessions_) {
     if (!session.endpoint) send(id, wire::Roster{ranks_});
   }

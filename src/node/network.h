@@ -82,6 +82,7 @@ class Network {
   Threads& threads_;
   Enter enter_;
   std::vector<std::string> ranks_;
+  bool ranks_later_;
   Doorman doorman_;
   Lender lender_;
   std::shared_ptr<const Dialer> dialer_;

@@ -8,7 +8,7 @@
 namespace towline {
 namespace {
 
-const std::string& checked(std::string_view what, const std::string& name, bool may_be_empty = false) {
+std::string checked(std::string_view what, const std::string& name, bool may_be_empty = false) {
   if (name.empty() && !may_be_empty) fail(Code::kInvalidArgument, "the ", what, " is empty");
   if (name.size() > wire::kMaxKeyBytes) {
     fail(Code::kInvalidArgument, "the ", what, " has ", name.size(), " bytes; the limit is ",

@@ -100,6 +100,8 @@ struct Hand {
   Range slot;
   std::shared_ptr<const Manifest> manifest;
   std::string metadata;
+  /// Others may be given the same bytes.
+  bool is_shared;
 };
 
 /// What a push or a cancel at other nodes has to report with its `Finish`.
@@ -147,6 +149,15 @@ struct Context {
     emit(Forget{op});
   }
 };
+
+/// The keys of a table, for a loop that changes the table.
+template <class Table>
+std::vector<typename Table::key_type> keys_of(const Table& table) {
+  std::vector<typename Table::key_type> keys;
+  keys.reserve(table.size());
+  for (const auto& entry : table) keys.push_back(entry.first);
+  return keys;
+}
 
 /// The names by which an operation can be cancelled.
 struct Tag {

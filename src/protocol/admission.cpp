@@ -6,13 +6,15 @@ namespace towline::protocol {
 
 Admission::Admission(std::uint64_t capacity, double receive_share)
     : allocator_(capacity),
+      pinned_(capacity),
       offer_limit_(Allocator::rounded(
           static_cast<std::uint64_t>(static_cast<double>(allocator_.capacity()) * (1 - receive_share)))) {}
 
 void Admission::request(OpId op, Request request) {
-  const std::string_view cure = request.use == Use::kReceived ? "pass out="
-                                : request.use == Use::kOffer  ? "send with copy=False"
-                                                              : "use memory of your own";
+  const std::string_view cure = request.use == Use::kReceived
+                                    ? "pass out= (to a take that starts before the push)"
+                                : request.use == Use::kOffer ? "send with copy=False"
+                                                             : "use memory of your own";
   if (request.bytes > allocator_.capacity()) {
     fail(Code::kPoolFull, format_size(request.bytes), " is larger than the whole pool of ",
          format_size(allocator_.capacity()), "; raise pool, or ", cure);
@@ -39,6 +41,7 @@ void Admission::free(std::uint64_t offset) {
   if (holder.use == Use::kOffer) copied_ -= holder.slot.length;
   largest_first_.erase({holder.slot.length, offset});
   allocator_.free(holder.slot);
+  pinned_.free(holder.slot);
 }
 
 // A tensor may never be offered, so it is held back only while offers exist.
@@ -48,41 +51,40 @@ bool Admission::within_share(const Request& request, std::uint64_t lent) const {
 }
 
 std::optional<Admission::Decision> Admission::decide(std::uint64_t lent, Time now,
-                                                     const std::function<bool(std::uint64_t)>& evict) {
+                                                     const std::function<void()>& evict) {
   for (const Queue& queue : queues_) {
     if (queue.empty()) continue;
     const OpId op = queue.begin()->second;
     const Request& request = waiting_.at(op).request;
     if (!within_share(request, lent)) continue;
-    while (request.bytes > allocator_.largest_gap() && evict(request.bytes)) {
-    }
+    while (request.bytes > allocator_.largest_gap() && request.bytes <= pinned_.largest_gap()) evict();
     if (const auto slot = allocator_.allocate(request.bytes)) {
+      pinned_.claim(*slot);
       largest_first_.emplace(slot->length, slot->offset);
       if (request.use == Use::kOffer) copied_ += slot->length;
       holders_.emplace(slot->offset, Holder{request.use, *slot, request.tag.key});
-      Decision grant{op, *slot, request};
+      Decision grant{op, *slot, request.use};
       withdraw(op);
       return grant;
     }
   }
   const auto late = deadlines_.pop(now);
   if (!late) return std::nullopt;
-  Decision refusal{*late, shortage(*late, lent), waiting_.at(*late).request};
+  Decision refusal{*late, shortage(*late, lent), waiting_.at(*late).request.use};
   withdraw(*late);
   return refusal;
 }
 
-bool Admission::lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent,
-                           std::uint64_t cached) const {
-  const std::uint64_t room = allocator_.capacity() - allocator_.used() + cached;
-  if (within_share(request, lent) && request.bytes <= allocator_.largest_gap()) return false;
+bool Admission::lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const {
+  const std::uint64_t room = pinned_.capacity() - pinned_.used();
+  if (within_share(request, lent) && request.bytes <= pinned_.largest_gap()) return false;
   return copied_ + lent + request.bytes <= offer_limit_ + released && request.bytes <= room + released;
 }
 
-std::vector<OpId> Admission::senders(const Filter& filter) const {
+std::vector<OpId> Admission::senders() const {
   std::vector<OpId> found;
   for (const auto& [op, waiter] : waiting_) {
-    if (waiter.request.use != Use::kReceived && filter.matches(waiter.request.tag)) found.push_back(op);
+    if (waiter.request.use != Use::kReceived) found.push_back(op);
   }
   return found;
 }
@@ -92,13 +94,13 @@ Error Admission::shortage(OpId op, std::uint64_t lent) const {
   std::string why;
   if (!within_share(request, lent)) {
     why = cat("offers may fill only ", format_size(offer_limit_), " (see receive_share); ");
-  } else if (request.bytes <= allocator_.largest_gap()) {
+  } else if (request.bytes <= pinned_.largest_gap()) {
     why = "an earlier request waits ahead of it; ";
   }
   return make_error(Code::kPoolFull, "the pool had no room for ", format_size(request.bytes),
-                    " by the deadline: ", why, format_size(allocator_.capacity() - allocator_.used()), " of ",
+                    " by the deadline: ", why, format_size(pinned_.capacity() - pinned_.used()), " of ",
                     format_size(allocator_.capacity()), " is free, the largest gap is ",
-                    format_size(allocator_.largest_gap()), "; held by ", holders());
+                    format_size(pinned_.largest_gap()), "; held by ", holders());
 }
 
 std::string Admission::holders() const {

@@ -38,7 +38,7 @@ class Admission {
   struct Decision {
     OpId op;
     std::variant<Range, Error> slot;
-    Request request;
+    Use use;
   };
 
   Admission(std::uint64_t capacity, double receive_share);
@@ -47,21 +47,23 @@ class Admission {
   void request(OpId op, Request request);
   bool withdraw(OpId op);
   void free(std::uint64_t offset);
+  /// An evictable slot must be made unevictable before it is freed.
+  void set_evictable(Range slot, bool evictable) { evictable ? pinned_.free(slot) : pinned_.claim(slot); }
+  /// The slots that cannot be evicted.
+  const Allocator& pinned() const { return pinned_; }
 
   /// The next request that is granted or out of time. `lent` is the pool memory offered without a copy.
-  /// `evict(bytes)` is asked to free something for the first in line, and says whether it did.
-  std::optional<Decision> decide(std::uint64_t lent, Time now,
-                                 const std::function<bool(std::uint64_t)>& evict);
+  /// `evict` frees one evictable slot. It is called only if evicting can make room for the first in line.
+  std::optional<Decision> decide(std::uint64_t lent, Time now, const std::function<void()>& evict);
   /// Why a request is still waiting.
   Error shortage(OpId op, std::uint64_t lent) const;
   /// Whether a request does not fit now, but would by its size if an offer of `released` bytes were
   /// gone.
-  bool lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent,
-                  std::uint64_t cached) const;
+  bool lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const;
   Time next_deadline() const { return deadlines_.next(); }
 
   /// The puts and tensors that wait.
-  std::vector<OpId> senders(const Filter& filter) const;
+  std::vector<OpId> senders() const;
   std::size_t waiting() const { return waiting_.size(); }
   const Allocator& allocator() const { return allocator_; }
 
@@ -83,6 +85,7 @@ class Admission {
   std::string holders() const;
 
   Allocator allocator_;
+  Allocator pinned_;
   std::uint64_t offer_limit_;
   std::uint64_t copied_ = 0;
   std::uint64_t next_turn_ = 0;

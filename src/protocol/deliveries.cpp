@@ -119,10 +119,14 @@ void Deliveries::on_session_closed(SessionId session, const Error& why) {
 void Deliveries::take(OpId op, Takes::Take take) {
   const std::string key = take.key;
   const DeliveryState now = state(key);
-  if (now == DeliveryState::kCancelled) return context_.finish(op, cancelled_earlier());
-  if (const Ending* ending = endings_.find(key, context_.now);
-      ending != nullptr && now == DeliveryState::kExpired) {
-    return context_.finish(op, ending->why);
+  if (now == DeliveryState::kCancelled && is_cancelled(key, ""))
+    return context_.finish(op, cancelled_earlier());
+  // One take hears how the delivery that it missed has ended. The next waits for a new one.
+  const Ending* ending = endings_.find(key, context_.now);
+  if (ending != nullptr && ending->why &&
+      (now == DeliveryState::kExpired || now == DeliveryState::kCancelled)) {
+    context_.finish(op, ending->why);
+    return endings_.put(key, {now, std::nullopt}, context_.now);
   }
   if (take.deadline <= context_.now && now != DeliveryState::kReady) {
     return context_.finish(
@@ -162,17 +166,17 @@ std::size_t Deliveries::cancel(const Filter& filter, const Error& why) {
 
 void Deliveries::drain(const Error& why) {
   closing_ = true;
-  for (const OpId op : takes_.find({})) {
+  for (const OpId op : takes_.all()) {
     if (takes_.contains(op)) fail_take(op, why);
   }
-  for (const std::string& key : keys()) {
+  for (const std::string& key : keys_of(deliveries_)) {
     if (deliveries_.at(key).state < DeliveryState::kFilling)
       end(key, Trigger::kFail, Error(Code::kUnavailable, "the node is closing"));
   }
 }
 
 void Deliveries::abort(const Error& why) {
-  for (const std::string& key : keys()) end(key, Trigger::kFail, why);
+  for (const std::string& key : keys_of(deliveries_)) end(key, Trigger::kFail, why);
 }
 
 void Deliveries::tick() {
@@ -264,13 +268,6 @@ void Deliveries::leave_parcel(const std::string& key, Delivery& delivery) {
 
 void Deliveries::refuse(Claim claim, const Error& why) {
   context_.send(claim.session, wire::Progress{claim.request, wire::Step::kFailed, why.code(), why.what()});
-}
-
-std::vector<std::string> Deliveries::keys() const {
-  std::vector<std::string> all;
-  all.reserve(deliveries_.size());
-  for (const auto& [key, delivery] : deliveries_) all.push_back(key);
-  return all;
 }
 
 }  // namespace towline::protocol

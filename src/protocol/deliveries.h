@@ -104,7 +104,6 @@ class Deliveries {
   void end(const std::string& key, Trigger trigger, const Outcome& why);
   void leave_parcel(const std::string& key, Delivery& delivery);
   void refuse(Claim claim, const Error& why);
-  std::vector<std::string> keys() const;
 
   // In deliveries_progress.cpp: how they move.
   bool divert(const std::string& key, Delivery& delivery);

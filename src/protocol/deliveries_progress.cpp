@@ -73,7 +73,7 @@ void Deliveries::start_copy(const std::string& key, Delivery& delivery, Claim le
   OpId op = delivery.take;
   if (op != 0) {
     if (!takes_.contains(op)) return;
-    request.tag.key = key;
+
     request.timeout = std::max(takes_.remove(op).deadline - context_.now, Duration(1));
   } else {
     const Shelf::Parcel& parcel = shelf_.at(delivery.parcel);
@@ -118,10 +118,11 @@ void Deliveries::hand_over(const std::string& key, const Delivery& delivery) {
   const auto take = takes_.first(key, delivery.content, *delivery.manifest);
   if (!take) return;
   takes_.remove(*take);
-  pulls_.adopt(*take, {key});
+  pulls_.adopt(*take);
   shelf_.hold(delivery.parcel);
   const Shelf::Parcel& parcel = shelf_.at(delivery.parcel);
-  context_.emit(Hand{*take, delivery.parcel, parcel.slot, parcel.manifest, delivery.manifest->metadata});
+  context_.emit(Hand{*take, delivery.parcel, parcel.slot, parcel.manifest, delivery.manifest->metadata,
+                     !delivery.content.empty()});
   end(key, Trigger::kTake, std::nullopt);
 }
 

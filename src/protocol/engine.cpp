@@ -25,6 +25,7 @@ std::optional<Action> Engine::next_action() {
   if (context_.actions.empty()) return std::nullopt;
   Action action = std::move(context_.actions.front());
   context_.actions.pop_front();
+  if (const auto* forget = std::get_if<Forget>(&action)) tags_.remove(forget->op);
   return action;
 }
 
@@ -56,30 +57,33 @@ void Engine::reserve(OpId op, Admission::Request request) {
   check_open();
   // A put must not wait for the room that its own earlier version holds, nor miss it once that is let go.
   const std::uint64_t held = request.replaces ? offers_.copied_bytes(request.tag.key) : 0;
-  if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes(), shelf_.cached_bytes())) {
+  if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes())) {
     offers_.supersede(request.tag.key);
     request.deadline = std::max(request.deadline, context_.now + kFenceTimeout);
   }
-  admission_.request(op, std::move(request));
+  admission_.request(op, request);
+  if (request.use == Use::kOffer) tags_.add(op, request.tag);
 }
 
 void Engine::put(OpId op, Offers::Offer offer, OpId draft) {
-  publish_draft(draft);
+  publish(op, offer.tag, draft);
   offers_.put(op, std::move(offer));
 }
 
 void Engine::push(OpId op, Offers::Offer offer, Pushes::Request request, OpId draft) {
-  publish_draft(draft);
+  publish(op, offer.tag, draft);
   pushes_.push(op, std::move(offer), std::move(request));
 }
 
 void Engine::get(OpId op, Pulls::Request request) {
   check_open();
+  tags_.add(op, request.tag);
   pulls_.get(op, std::move(request));
 }
 
 void Engine::take(OpId op, Takes::Take take) {
   check_open();
+  tags_.add(op, {take.key});
   deliveries_.take(op, std::move(take));
 }
 
@@ -88,9 +92,9 @@ bool Engine::lookup(OpId op, const std::string& content) {
   const auto found = shelf_.find_full(content);
   if (!found) return false;
   shelf_.hold(*found);
-  pulls_.adopt(op, {});
+  pulls_.adopt(op);
   const Shelf::Parcel& parcel = shelf_.at(*found);
-  context_.emit(Hand{op, *found, parcel.slot, parcel.manifest, parcel.manifest->metadata});
+  context_.emit(Hand{op, *found, parcel.slot, parcel.manifest, parcel.manifest->metadata, true});
   return true;
 }
 
@@ -118,7 +122,7 @@ bool Engine::cancel(OpId op, const Error& why) {
     watches_.stop(op, why);
   } else if (admission_.withdraw(op)) {
     context_.finish(op, why);
-  } else if (drafts_.erase(op) == 0) {
+  } else if (!drop_draft(op)) {
     return offers_.withdraw(op, why);
   }
   return true;
@@ -130,20 +134,9 @@ Engine::Cancelled Engine::cancel(const Filter& filter, const Error& why) {
   return cancelled;
 }
 
-std::vector<OpId> Engine::find(const Filter& filter) const {
-  std::vector<OpId> found = admission_.senders(filter);
-  for (const auto& [op, tag] : drafts_) {
-    if (filter.matches(tag)) found.push_back(op);
-  }
-  for (const auto& more : {offers_.find(filter), pulls_.find(filter), deliveries_.takes().find(filter)}) {
-    found.insert(found.end(), more.begin(), more.end());
-  }
-  return found;
-}
-
 void Engine::drain() {
   closing_ = true;
-  for (const OpId op : admission_.senders({})) cancel(op, node_closed());
+  for (const OpId op : admission_.senders()) cancel(op, node_closed());
   offers_.retire_all(node_closed());
   pulls_.fail_waiting(node_closed());
   deliveries_.drain(node_closed());
@@ -166,11 +159,11 @@ void Engine::check_open() const {
 
 void Engine::report(Stats& stats) const {
   stats.pool_bytes = admission_.allocator().capacity();
-  stats.pool_bytes_used = admission_.allocator().used() - shelf_.cached_bytes();
-  stats.pool_largest_gap = admission_.allocator().largest_gap();
+  stats.pool_bytes_used = admission_.pinned().used();
+  stats.pool_largest_gap = admission_.pinned().largest_gap();
   stats.pool_waiters = admission_.waiting();
   stats.cache_items = shelf_.cached_items();
-  stats.cache_bytes = shelf_.cached_bytes();
+  stats.cache_bytes = admission_.allocator().used() - stats.pool_bytes_used;
   stats.evictions = shelf_.evictions();
   stats.offers = offers_.size() - pushes_.size();
   stats.pushes = pushes_.size();
@@ -182,9 +175,16 @@ void Engine::report(Stats& stats) const {
   stats.sessions = sessions_.size();
 }
 
-void Engine::publish_draft(OpId draft) {
+void Engine::publish(OpId op, const Tag& tag, OpId draft) {
   check_open();
-  if (draft != 0 && drafts_.erase(draft) == 0) fail(Code::kCancelled, "cancelled while it was being copied");
+  if (draft != 0 && !drop_draft(draft)) fail(Code::kCancelled, "cancelled while it was being copied");
+  tags_.add(op, tag);
+}
+
+bool Engine::drop_draft(OpId draft) {
+  if (drafts_.erase(draft) == 0) return false;
+  tags_.remove(draft);
+  return true;
 }
 
 void Engine::settle() {
@@ -197,7 +197,7 @@ void Engine::settle() {
 }
 
 void Engine::settle_admission() {
-  const auto evict = [this](std::uint64_t wanted) { return shelf_.evict_for(wanted); };
+  const auto evict = [this] { shelf_.evict_oldest(); };
   while (const auto decision = admission_.decide(offers_.lent_bytes(), context_.now, evict)) {
     const OpId op = decision->op;
     const auto* slot = std::get_if<Range>(&decision->slot);
@@ -209,8 +209,8 @@ void Engine::settle_admission() {
       deliveries_.on_room(op);
     } else {
       context_.emit(Reserved{op, *slot});
-      if (decision->request.use == Use::kReceived) pulls_.on_room(op);
-      if (decision->request.use == Use::kOffer) drafts_.emplace(op, decision->request.tag);
+      if (decision->use == Use::kReceived) pulls_.on_room(op);
+      if (decision->use == Use::kOffer) drafts_.insert(op);
     }
   }
 }

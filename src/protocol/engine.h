@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "protocol/remote_cancels.h"
 #include "protocol/sessions.h"
 #include "protocol/shelf.h"
+#include "protocol/tag_index.h"
 #include "protocol/watches.h"
 #include "towline/options.h"
 #include "towline/stats.h"
@@ -60,7 +62,7 @@ class Engine {
   bool cancel(OpId op, const Error& why);
   /// The filter must name a key or a group.
   Cancelled cancel(const Filter& filter, const Error& why);
-  std::vector<OpId> find(const Filter& filter) const;
+  std::vector<OpId> find(const Filter& filter) const { return tags_.find(filter); }
   void free_slot(Range slot) { admission_.free(slot.offset); }
   void let_go(OpId parcel) { shelf_.let_go(parcel); }
   std::size_t clear_cache() { return shelf_.clear(); }
@@ -101,7 +103,9 @@ class Engine {
 
   void route(SessionId session, wire::Message& message);
   void end_session(SessionId session, const Error& here, const Error& there);
-  void publish_draft(OpId draft);
+  void publish(OpId op, const Tag& tag, OpId draft);
+  bool drop_draft(OpId draft);
+  void on_contact(const std::set<OpId>& users);
   void settle();
   void settle_admission();
 
@@ -119,7 +123,8 @@ class Engine {
   Shelf shelf_;
   Deliveries deliveries_;
   /// Puts and pushes that have their slot and are copying into it.
-  std::map<OpId, Tag> drafts_;
+  std::set<OpId> drafts_;
+  TagIndex tags_;
   std::map<SessionId, Pusher> pushers_;
 };
 

@@ -17,7 +17,11 @@ void Engine::introduced(SessionId session, std::string address, wire::Abilities 
 
 void Engine::opened(const std::string& address, Peers::Contact contact, Duration their_timeout) {
   sessions_.open(contact.session, their_timeout);
-  for (const OpId op : peers_.connected(address, std::move(contact))) {
+  on_contact(peers_.connected(address, std::move(contact)));
+}
+
+void Engine::on_contact(const std::set<OpId>& users) {
+  for (const OpId op : users) {
     if (pulls_.contains(op)) pulls_.on_connected(op);
     if (pushes_.contains(op)) pushes_.on_connected(op);
     if (remote_cancels_.contains(op)) remote_cancels_.on_connected(op);
@@ -63,7 +67,7 @@ void Engine::route(SessionId session, wire::Message& message) {
   const Overloaded handlers{
       [](wire::Heartbeat&) {},
       [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
-      [&](wire::Roster& roster) { peers_.set_ranks(session, std::move(roster.ranks)); },
+      [&](wire::Roster& roster) { on_contact(peers_.set_ranks(session, std::move(roster.ranks))); },
       [&](wire::Get& get) { offers_.on_get(session, std::move(get)); },
       [&](wire::Release& release) { offers_.on_release(session, release); },
       [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant)); },

@@ -11,7 +11,7 @@ Fanout::Fanout(OpId op, const std::vector<std::string>& addresses, Peers& peers)
 std::vector<Fanout::Rank> Fanout::advance() {
   for (const std::string& address : missing()) {
     const Peers::Contact& contact = peers_.at(address).contact;
-    if (contact.session == 0 || !std::exchange(target(address).is_seed, false)) continue;
+    if (!contact.has_named_its_ranks() || !std::exchange(target(address).is_seed, false)) continue;
     if (contact.ranks.empty()) target(address).is_rank = true;
     for (const std::string& rank : contact.ranks) target(rank).is_rank = true;
     if (!target(address).is_rank) drop(address);
@@ -19,7 +19,7 @@ std::vector<Fanout::Rank> Fanout::advance() {
   std::vector<Rank> reached;
   for (Target& next : targets_) {
     const Peers::Contact& contact = peers_.at(next.rank.address).contact;
-    if (!next.is_rank || next.rank.session != 0 || contact.session == 0) continue;
+    if (next.is_seed || next.rank.session != 0 || contact.session == 0) continue;
     const bool known = std::ranges::any_of(targets_, [&](const Target& other) {
       return other.rank.session != 0 && other.rank.incarnation == contact.incarnation;
     });
@@ -29,8 +29,6 @@ std::vector<Fanout::Rank> Fanout::advance() {
   }
   return reached;
 }
-
-void Fanout::lose(const std::string& address) { target(address).rank.session = 0; }
 
 std::vector<std::string> Fanout::missing() const {
   std::vector<std::string> addresses;

@@ -22,8 +22,7 @@ class Fanout {
 
   /// The ranks that have been reached since the last call.
   std::vector<Rank> advance();
-  /// Makes an address whose session has ended count as missing again.
-  void lose(const std::string& address);
+
   /// The addresses that have yet to answer.
   std::vector<std::string> missing() const;
   /// Stops dialling one address, or all.

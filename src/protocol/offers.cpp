@@ -45,7 +45,7 @@ std::uint64_t Offers::copied_bytes(const std::string& key) const {
 }
 
 void Offers::retire_all(const Error& why) {
-  for (const OpId op : find({})) {
+  for (const OpId op : keys_of(items_)) {
     if (items_.at(op).phase == Phase::kOpen && !items_.at(op).offer.is_push) retire(op, why);
   }
 }
@@ -118,14 +118,6 @@ void Offers::tick() {
           *op, Error(Code::kUnfenced, "a thread is stuck reading the source, which stays referenced")});
     }
   }
-}
-
-std::vector<OpId> Offers::find(const Filter& filter) const {
-  std::vector<OpId> found;
-  for (const auto& [op, item] : items_) {
-    if (filter.matches(item.offer.tag)) found.push_back(op);
-  }
-  return found;
 }
 
 void Offers::serve(const std::string& name) {

@@ -50,7 +50,6 @@ class Offers {
   void tick();
   Time next_deadline() const { return std::min(item_timers_.next(), lease_timers_.next()); }
 
-  std::vector<OpId> find(const Filter& filter) const;
   /// The items whose operations have not ended.
   std::size_t size() const { return items_.size() - unfenced_; }
   std::size_t leases() const { return lease_count_; }

@@ -24,6 +24,7 @@ std::set<OpId> Peers::connected(const std::string& address, Contact contact) {
   address_of_[contact.session] = address;
   Peer& peer = peers_.at(address);
   peer = {.contact = std::move(contact), .users = std::move(peer.users)};
+  if (peer.contact.ranks_later) peer.problem = "the peer has not named its ranks";
   return peer.users;
 }
 
@@ -46,8 +47,13 @@ std::string Peers::address_of(SessionId session) const {
   return found == address_of_.end() ? "" : found->second;
 }
 
-void Peers::set_ranks(SessionId session, std::vector<std::string> ranks) {
-  if (address_of_.contains(session)) peers_.at(address_of_.at(session)).contact.ranks = std::move(ranks);
+std::set<OpId> Peers::set_ranks(SessionId session, std::vector<std::string> ranks) {
+  const auto address = address_of_.find(session);
+  if (address == address_of_.end()) return {};
+  Contact contact = at(address->second).contact;
+  contact.ranks = std::move(ranks);
+  contact.ranks_later = false;
+  return connected(address->second, std::move(contact));
 }
 
 void Peers::tick() {

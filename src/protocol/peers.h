@@ -21,6 +21,9 @@ class Peers {
     wire::Abilities abilities{};
     std::uint64_t incarnation = 0;
     std::vector<std::string> ranks{};
+    bool ranks_later = false;
+
+    bool has_named_its_ranks() const { return session != 0 && !ranks_later; }
   };
   struct Peer {
     Contact contact{};
@@ -37,14 +40,14 @@ class Peers {
   void stop_using(const std::string& address, OpId op);
   const Peer& at(const std::string& address) const { return peers_.at(address); }
 
-  /// These three return the operations that use the address.
+  /// These four return the operations that use the address.
   std::set<OpId> connected(const std::string& address, Contact contact);
   std::set<OpId> dial_failed(const std::string& address, const Error& error);
   std::set<OpId> disconnected(SessionId session);
+  std::set<OpId> set_ranks(SessionId session, std::vector<std::string> ranks);
 
   /// Empty for a session that this node did not dial.
   std::string address_of(SessionId session) const;
-  void set_ranks(SessionId session, std::vector<std::string> ranks);
 
   void tick();
   Time next_deadline() const { return retries_.next(); }

@@ -12,7 +12,7 @@ void Pulls::fetch(OpId op, Request request, SessionId session, wire::Abilities a
   ask(op, session, abilities);
 }
 
-void Pulls::adopt(OpId op, Tag tag) { add(op, {"", std::move(tag), max_lease_}).stage = Stage::kCopying; }
+void Pulls::adopt(OpId op) { add(op, {"", {}, max_lease_}).stage = Stage::kCopying; }
 
 Pulls::Pull& Pulls::add(OpId op, Request request) {
   const Time deadline = context_.now + request.timeout;
@@ -37,7 +37,7 @@ bool Pulls::fail(OpId op, const Error& why) {
 }
 
 void Pulls::fail_waiting(const Error& why) {
-  for (const OpId op : find({})) {
+  for (const OpId op : keys_of(pulls_)) {
     if (pulls_.at(op).stage < Stage::kCopying && pulls_.at(op).request.push == 0) fail(op, why);
   }
 }
@@ -101,14 +101,6 @@ void Pulls::tick() {
                    "a thread is stuck writing to the destination, which stays referenced; do not reuse it (",
                    pull.outcome ? pull.outcome->what() : "", ")")});
   }
-}
-
-std::vector<OpId> Pulls::find(const Filter& filter) const {
-  std::vector<OpId> found;
-  for (const auto& [op, pull] : pulls_) {
-    if (filter.matches(pull.request.tag)) found.push_back(op);
-  }
-  return found;
 }
 
 void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {

@@ -43,7 +43,7 @@ class Pulls {
   /// Reads a push from the session that announced it. Its end is also reported by `take_ended`.
   void fetch(OpId op, Request request, SessionId session, wire::Abilities abilities);
   /// Gives a copy within this node, which the caller starts, the fence of any other.
-  void adopt(OpId op, Tag tag);
+  void adopt(OpId op);
   bool has_ended() const { return !ended_.empty(); }
   std::vector<Ended> take_ended() { return std::exchange(ended_, {}); }
   /// Ends the get with `why`, once its copy has stopped. False if there is none, or it is already ending.
@@ -64,7 +64,7 @@ class Pulls {
 
   bool contains(OpId op) const { return pulls_.contains(op); }
   bool is_copying(OpId op) const { return contains(op) && pulls_.at(op).stage == Stage::kCopying; }
-  std::vector<OpId> find(const Filter& filter) const;
+
   /// The gets that have not ended.
   std::size_t size() const { return pulls_.size() - unfenced_; }
 

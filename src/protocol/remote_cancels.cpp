@@ -57,13 +57,6 @@ void RemoteCancels::tick() {
   }
 }
 
-std::vector<OpId> RemoteCancels::all() const {
-  std::vector<OpId> ops;
-  ops.reserve(cancels_.size());
-  for (const auto& [op, cancel] : cancels_) ops.push_back(op);
-  return ops;
-}
-
 void RemoteCancels::finish_if_answered(OpId op) {
   const Cancel& cancel = cancels_.at(op);
   if (cancel.asked.empty() && cancel.fanout.missing().empty()) finish(op, cancel.first_failure);

@@ -25,7 +25,7 @@ class RemoteCancels {
   void tick();
   Time next_deadline() const { return timers_.next(); }
   bool contains(OpId op) const { return cancels_.contains(op); }
-  std::vector<OpId> all() const;
+  std::vector<OpId> all() const { return keys_of(cancels_); }
   bool empty() const { return cancels_.empty(); }
 
  private:

@@ -28,7 +28,7 @@ void Shelf::hold(OpId parcel) {
   Parcel& held = parcels_.at(parcel);
   if (held.holders++ > 0) return;
   cached_.erase(held.last_used);
-  cached_bytes_ -= held.slot.length;
+  admission_.set_evictable(held.slot, false);
 }
 
 void Shelf::let_go(OpId parcel) {
@@ -37,19 +37,12 @@ void Shelf::let_go(OpId parcel) {
   if (held.is_full && !held.content.empty()) {
     held.last_used = ++clock_;
     cached_.emplace(held.last_used, parcel);
-    cached_bytes_ += held.slot.length;
+    admission_.set_evictable(held.slot, true);
     return;
   }
   if (!admission_.withdraw(parcel)) admission_.free(held.slot.offset);
   by_content_.erase(held.content);
   parcels_.erase(parcel);
-}
-
-bool Shelf::evict_for(std::uint64_t wanted) {
-  const Allocator& pool = admission_.allocator();
-  if (cached_.empty() || pool.used() - cached_bytes_ + wanted > pool.capacity()) return false;
-  evict(cached_.begin()->second);
-  return true;
 }
 
 std::size_t Shelf::clear() {

@@ -40,8 +40,8 @@ class Shelf {
   void on_room(OpId parcel, Range slot) { parcels_.at(parcel).slot = slot; }
   void on_full(OpId parcel) { parcels_.at(parcel).is_full = true; }
 
-  /// Evicts the parcel that has been unused for longest, unless the whole cache could not yield `wanted`.
-  bool evict_for(std::uint64_t wanted);
+  /// Evicts the cached parcel that has been unused for longest. There must be one.
+  void evict_oldest() { evict(cached_.begin()->second); }
   /// Forgets every content id, and returns their number. Parcels in use are freed with their last holder.
   std::size_t clear();
 
@@ -49,7 +49,7 @@ class Shelf {
   bool contains(OpId parcel) const { return parcels_.contains(parcel); }
   std::optional<OpId> find_full(const std::string& content) const;
   std::size_t cached_items() const { return cached_.size(); }
-  std::uint64_t cached_bytes() const { return cached_bytes_; }
+
   std::uint64_t evictions() const { return evictions_; }
 
  private:
@@ -62,7 +62,7 @@ class Shelf {
   std::map<std::string, OpId> by_content_;
   std::map<std::uint64_t, OpId> cached_;
   std::uint64_t clock_ = 0;
-  std::uint64_t cached_bytes_ = 0;
+
   std::uint64_t evictions_ = 0;
 };
 

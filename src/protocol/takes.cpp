@@ -42,12 +42,4 @@ std::optional<OpId> Takes::first(const std::string& key, const std::string& cont
   return std::nullopt;
 }
 
-std::vector<OpId> Takes::find(const Filter& filter) const {
-  std::vector<OpId> found;
-  for (const auto& [op, take] : takes_) {
-    if (filter.matches({take.key})) found.push_back(op);
-  }
-  return found;
-}
-
 }  // namespace towline::protocol

@@ -39,7 +39,7 @@ class Takes {
   Time next_deadline() const { return timers_.next(); }
   const Take& at(OpId op) const { return takes_.at(op); }
   bool contains(OpId op) const { return takes_.contains(op); }
-  std::vector<OpId> find(const Filter& filter) const;
+  std::vector<OpId> all() const { return keys_of(takes_); }
   std::size_t size() const { return takes_.size(); }
 
  private:

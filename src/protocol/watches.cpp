@@ -33,26 +33,63 @@ void Watches::publish(const Event& event) {
 }
 
 void Watches::watch(OpId op, const std::vector<std::string>& addresses) {
-  elsewhere_.emplace(op, Watch{Fanout(op, addresses, peers_)});
+  Watch& watch = elsewhere_[op];
+  for (const std::string& address : addresses) watch.rosters[address] = {};
+  dial_only(op, {addresses.begin(), addresses.end()});
   timers_.set(op, context_.now + patience_);
   on_connected(op);
 }
 
 void Watches::on_connected(OpId op) {
   Watch& watch = elsewhere_.at(op);
-  for (const Fanout::Rank& rank : watch.fanout.advance()) {
-    watch.subscribed.emplace(rank.session, rank.address);
-    watch.unconfirmed.insert(rank.session);
-    watch.lost.erase(rank.address);
-    context_.send(rank.session, wire::Subscribe{op, true});
+  std::set<std::string> ranks;
+  for (auto& [address, roster] : watch.rosters) {
+    const Peers::Contact& contact = peers_.at(address).contact;
+    if (contact.has_named_its_ranks()) roster = contact.ranks.empty() ? std::vector{address} : contact.ranks;
+    ranks.insert(roster.begin(), roster.end());
+  }
+  std::set<std::string> needed = ranks;
+  for (const auto& [address, roster] : watch.rosters) needed.insert(address);
+  dial_only(op, needed);
+
+  std::set<std::uint64_t> incarnations;
+  for (const SessionId session : keys_of(watch.subscribed)) {
+    if (ranks.contains(watch.subscribed.at(session))) {
+      incarnations.insert(peers_.at(watch.subscribed.at(session)).contact.incarnation);
+      continue;
+    }
+    context_.send(session, wire::Subscribe{op, false});
+    watch.subscribed.erase(session);
+    watch.unconfirmed.erase(session);
+  }
+  for (const std::string& address : needed) {
+    const Peers::Contact& contact = peers_.at(address).contact;
+    if (contact.session == 0) continue;
+    watch.lost.erase(address);
+    if (!ranks.contains(address) || !incarnations.insert(contact.incarnation).second) continue;
+    watch.subscribed.emplace(contact.session, address);
+    watch.unconfirmed.insert(contact.session);
+    context_.send(contact.session, wire::Subscribe{op, true});
   }
   start_if_settled(op);
+}
+
+void Watches::dial_only(OpId op, const std::set<std::string>& addresses) {
+  Watch& watch = elsewhere_.at(op);
+  for (const std::string& address : addresses) {
+    if (!watch.dialled.contains(address)) peers_.use(address, op);
+  }
+  for (const std::string& address : std::exchange(watch.dialled, addresses)) {
+    if (addresses.contains(address)) continue;
+    peers_.stop_using(address, op);
+    watch.lost.erase(address);
+  }
 }
 
 void Watches::on_lost(OpId op, const std::string& address, const Error& why, bool lasting) {
   Watch& watch = elsewhere_.at(op);
   if (lasting && !watch.started) return stop(op, make_error(why.code(), "at ", address, ": ", why.what()));
-  watch.fanout.lose(address);
+
   std::erase_if(watch.subscribed, [&](const auto& entry) { return entry.second == address; });
   std::erase_if(watch.unconfirmed, [&](SessionId session) { return !watch.subscribed.contains(session); });
   if (watch.lost.insert(address).second) {
@@ -81,7 +118,7 @@ void Watches::stop(OpId op, const Error& why) {
     Watch& watch = elsewhere_.at(op);
     for (const auto& [session, address] : watch.subscribed)
       context_.send(session, wire::Subscribe{op, false});
-    watch.fanout.release();
+    dial_only(op, {});
     elsewhere_.erase(op);
   }
   context_.emit(Forget{op});
@@ -107,9 +144,10 @@ void Watches::tell(Claim subscriber, const Event& event) {
 
 void Watches::start_if_settled(OpId op) {
   const Watch& watch = elsewhere_.at(op);
-  const auto is_lost = [&](const std::string& address) { return watch.lost.contains(address); };
-  if (watch.unconfirmed.empty() && std::ranges::all_of(watch.fanout.missing(), is_lost))
-    start(op, std::nullopt);
+  const auto is_settled = [&](const std::string& address) {
+    return peers_.at(address).contact.session != 0 || watch.lost.contains(address);
+  };
+  if (watch.unconfirmed.empty() && std::ranges::all_of(watch.dialled, is_settled)) start(op, std::nullopt);
 }
 
 void Watches::start(OpId op, const Outcome& outcome) {

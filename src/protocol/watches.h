@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/timers.h"
-#include "protocol/fanout.h"
+#include "protocol/peers.h"
 
 namespace towline::protocol {
 
@@ -29,6 +29,7 @@ class Watches {
   void publish(const Event& event);
 
   void watch(OpId op, const std::vector<std::string>& addresses);
+  /// Follows the ranks as they now stand: for a new session, and for a new roster.
   void on_connected(OpId op);
   /// For a session that has ended, or a failed dial. A `lasting` failure ends a watch that is still starting.
   void on_lost(OpId op, const std::string& address, const Error& why, bool lasting);
@@ -43,7 +44,10 @@ class Watches {
 
  private:
   struct Watch {
-    Fanout fanout;
+    /// The ranks that each given address named last.
+    std::map<std::string, std::vector<std::string>> rosters{};
+    /// The given addresses and their ranks.
+    std::set<std::string> dialled{};
     std::map<SessionId, std::string> subscribed{};
     std::set<SessionId> unconfirmed{};
     /// The addresses whose loss has been reported.
@@ -51,6 +55,7 @@ class Watches {
     bool started = false;
   };
   void tell(Claim subscriber, const Event& event);
+  void dial_only(OpId op, const std::set<std::string>& addresses);
   void start_if_settled(OpId op);
   void start(OpId op, const Outcome& outcome);
 

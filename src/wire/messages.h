@@ -71,7 +71,11 @@ struct Welcome {
   /// Where the node has mapped its lease board; zero if it lends no pages.
   std::uint64_t board_address = 0;
   std::vector<std::string> ranks{};
-  auto fields() { return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks); }
+  /// A Roster will name them.
+  bool ranks_later = false;
+  auto fields() {
+    return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later);
+  }
 };
 
 /// The last message of a connection, and the error for whatever was under way on it.

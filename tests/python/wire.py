@@ -101,7 +101,7 @@ class Wire:
         mac = hmac.digest(
             token, b"towline acceptor" + frame(HELLO, hello) + frame(CHALLENGE, challenge), "sha256"
         )
-        self.send(WELCOME, text(mac) + struct.pack("<QI?QI", 1, 60_000, False, 0, 0))
+        self.send(WELCOME, text(mac) + struct.pack("<QI?QI?", 1, 60_000, False, 0, 0, False))
         return hello + proof
 
     def get(self, request, key):

@@ -244,6 +244,48 @@ TEST_F(EngineTest, APutThatIsCancelledWhileItCopiesIsNeverOffered) {
   EXPECT_TRUE(engine.find({}).empty());
 }
 
+TEST_F(EngineTest, ASilentProducersRoomReturnsAtPeerTimeout) {
+  engine.accepted(kFirst, 5s);
+  engine.introduced(kFirst, "producer:1", {});
+  const Manifest whole_pool{{{"", {}, {8 * kMiB}}}, ""};
+  engine.received(kFirst, wire::Announce{1, 1, "key", "", "", whole_pool, 600'000, true});
+  const OpId copy = sent<wire::Get>().at(0).request;
+  engine.received(kFirst, wire::Grant{copy, whole_pool});
+  reserve(engine.new_id(), Use::kTensor, 8);
+  pass(5s, {});
+  EXPECT_EQ(taken<StopPull>().size(), 1U);
+  EXPECT_TRUE(taken<Reserved>().empty()) << "not while a thread may be writing";
+  engine.pull_ended(copy, std::nullopt);
+  EXPECT_EQ(taken<Reserved>().size(), 1U);
+}
+
+TEST_F(EngineTest, AWedgedSenderLosesItsRoomAfterItsOwnDeadline) {
+  engine.accepted(kFirst, 5s);
+  engine.introduced(kFirst, "producer:1", {});
+  engine.received(kFirst, wire::Announce{1, 1, "key", "", "", {}, 30'000, false});
+  EXPECT_EQ(sent<wire::Progress>().at(0).step, wire::Step::kReserved);
+  pass(31s);
+  EXPECT_EQ(engine.state("key"), DeliveryState::kFailed);
+}
+
+TEST_F(EngineTest, ARefusedPushLetsGoOfAllRanksAndAsksThemInOneOrder) {
+  engine.push(engine.new_id(), {{"key"}}, {{"a:1", "b:1"}, "", std::make_shared<Manifest>(), 30s});
+  engine.opened("a:1", {kFirst, {}, 900}, 5s);
+  engine.opened("b:1", {kSecond, {}, 100}, 5s);
+  const auto tried = sent<wire::Announce>();
+  ASSERT_EQ(tried.size(), 2U);
+  engine.received(kFirst, wire::Progress{tried[1].request, wire::Step::kReserved});
+  engine.received(kSecond, wire::Progress{tried[0].request, wire::Step::kWaiting});
+  const auto next = taken<Send>();
+  ASSERT_EQ(next.size(), 3U);
+  EXPECT_EQ(std::get<wire::Settle>(next[0].message).verdict, wire::Verdict::kRetrying);
+  EXPECT_EQ(std::get<wire::Settle>(next[1].message).verdict, wire::Verdict::kRetrying);
+  EXPECT_EQ(next[2].session, kSecond) << "the lower incarnation, whatever the caller's order";
+  engine.received(kSecond,
+                  wire::Progress{std::get<wire::Announce>(next[2].message).request, wire::Step::kReserved});
+  EXPECT_EQ(taken<Send>().at(0).session, kFirst);
+}
+
 TEST_F(EngineTest, OneSessionCannotQueueWithoutBound) {
   engine.accepted(kFirst, 5s);
   for (wire::RequestId request = 0; request <= kMaxRequestsPerSession; ++request) {

@@ -96,6 +96,36 @@ TEST_P(Nodes, CancelsAtBothEndsLeaveExactBytesOrAnErrorAndNoLeak) {
   }
 }
 
+TEST_P(Nodes, PushesUnderCancelsAndEvictionsAreExactOrFail) {
+  Options small = options();
+  small.pool = 4 * kMiB;
+  Node rank(small);
+  const Watch watch = source.watch({rank.address()});
+  in_parallel(3, [&](int thread) {
+    Dice dice(static_cast<std::uint64_t>(thread));
+    for (int round = 0; round < 30; ++round) {
+      const std::string key = cat(thread, '/', round);
+      const std::uint64_t content = dice.below(6);
+      std::vector<char> sent = pattern(1 + content * 300 * kKiB, content);
+      std::vector<char> landed(sent.size());
+      const Op take = rank.take_async(key, {.out = {{view_of(landed)}}});
+      const Op push = source.push({rank.address(), reader.address()}, key, {{view_of(sent)}},
+                                  {.content = round % 2 == 0 ? cat(content) : "", .copy = round % 3 == 0});
+      const bool cancels = dice.below(2) == 0;
+      attempt([&] { push.result(Seconds(cancels ? static_cast<double>(dice.below(2000)) * 1e-6 : 60)); });
+      if (cancels) source.cancel_at({rank.address()}, key).result();
+      const Outcome pushed = attempt([&] { push.result(); });
+      const Outcome taken = attempt([&] { take.result(); });
+      EXPECT_TRUE(cancels || (!pushed && !taken));
+      EXPECT_TRUE(taken || landed == sent);
+      reader.cancel(key);
+    }
+  });
+  EXPECT_FALSE(watch.poll().empty());
+  rank.close();
+  EXPECT_EQ(rank.stats().pool_bytes_used + rank.stats().cache_bytes + source.stats().pool_bytes_used, 0U);
+}
+
 TEST_P(Nodes, ClosingUnderLoadEndsEveryCall) {
   std::vector<char> bytes = pattern(2 * kMiB);
   source.put("key", {{view_of(bytes)}}, {.readers = 1'000'000, .copy = false});

@@ -44,6 +44,19 @@ class Agent:
         self.sources[key] = pattern(size, seed)
         self.ops[key] = self.node.put(key, self.sources[key], **options)
 
+    def push(self, addresses, key, size, **options):
+        self.sources[key] = pattern(size)
+        self.ops[key] = self.node.push(addresses, key, self.sources[key], **options)
+
+    def ranks(self, key):
+        return self.ops[key].result(PATIENCE)
+
+    def start_take(self, key, buffer):
+        self.ops[key] = self.node.take_async(key, out=buffer.array)
+
+    def has_content(self, content, size):
+        return same(self.node.lookup(content), pattern(size))
+
     def overwrite(self, key):
         self.sources[key][:] = 0xAA
 

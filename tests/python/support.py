@@ -25,6 +25,10 @@ def same(received, expected):
     return array.dtype == expected.dtype and np.array_equal(array, expected)
 
 
+def received(node):
+    return sum(node.stats()["bytes_received"].values())
+
+
 def wait_until(condition, pause=0.005):
     deadline = time.monotonic() + PATIENCE
     while not condition():

@@ -20,9 +20,17 @@ def first_column(page, heading):
     }
 
 
-def test_the_readme_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert run_script(code, prefix=in_namespace()) == "torch.Size([256, 3584]) (16, 16)"
+@pytest.mark.parametrize(
+    ("page", "imports", "printed"),
+    [
+        ("README.md", "", "torch.Size([256, 3584]) (16, 16)"),
+        ("docs/push.md", "import towline", "[b'embedding', b'embedding']"),
+        ("docs/pages.md", "import numpy, torch, towline", "True"),
+    ],
+)
+def test_the_examples_run(page, imports, printed):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert run_script(f"{imports}\n{code}", prefix=in_namespace()) == printed
 
 
 def test_python_the_core_and_the_manual_have_the_same_settings():

@@ -174,6 +174,29 @@ def test_a_neighbour_cannot_write_or_resize_what_it_is_given(make_node, isolate)
             os.ftruncate(file.fileno(), 0)
 
 
+def test_a_stale_or_repeated_word_from_a_sender_changes_nothing(guarded, connect):
+    sender = connect().handshake(TOKEN)
+    sender.send(wire.INTRODUCE, struct.pack("<QQ", 7, 0))
+    for request in (1, 2):
+        sender.announce(request, b"pushed", 4)
+        assert sender.progress() == (request, wire.RESERVED)
+        sender.settle(1, wire.GIVEN_UP)
+    for request in (1, 2, 2):
+        sender.send(wire.COMMIT, struct.pack("<Q", request))
+    (read,) = struct.unpack_from("<Q", sender.expect(wire.GET))
+    sender.socket.sendall(
+        wire.grant(read, [4], wire.INLINE, b"good") + wire.grant(read, [4], wire.INLINE, b"late")
+    )
+    assert sender.expect(wire.RELEASE) == struct.pack("<Q?", read, True)
+    assert sender.progress() == (2, wire.COPIED)
+
+    for verdict in (wire.DELIVERED, wire.DELIVERED, wire.GIVEN_UP):
+        sender.settle(2, verdict)
+    sender.announce(3, b"behind", 4)
+    assert sender.progress() == (3, wire.RESERVED)
+    assert bytes(guarded.take("pushed", timeout=0)) == b"good"
+
+
 def test_versions_are_negotiated(source):
     assert Wire.to(source.address).handshake(b"", versions=(1, 999)).version >= 1
     with pytest.raises(wire.Goodbye, match="upgrade the older one"):

@@ -11,6 +11,9 @@ import struct
 from support import PATIENCE
 
 HELLO, CHALLENGE, PROOF, WELCOME, GOODBYE, HEARTBEAT, GET, GRANT, DENY, RELEASE, FETCH = range(1, 12)
+INTRODUCE, _, ANNOUNCE, COMMIT, PROGRESS, SETTLE = range(13, 19)
+WAITING, RESERVED, COPIED, SHARED, FAILED = range(5)
+DELIVERED, RETRYING, GIVEN_UP = range(3)
 INLINE, MAPPED, ATTACH, LANE = range(4)
 
 
@@ -22,14 +25,15 @@ def frame(kind, body=b""):
     return text(bytes([kind]) + body)
 
 
-def grant(request, shape, route, payload=b""):
-    """For one unnamed tensor of uint8."""
+def manifest(shape):
+    """Of one unnamed tensor of uint8."""
     tensor = text(b"") + struct.pack(f"<BBI{len(shape)}q", 1, 8, len(shape), *shape)
-    manifest = struct.pack("<I", 1) + tensor + text(b"")
-    return frame(
-        GRANT,
-        struct.pack("<Q", request) + manifest + bytes([route]) + text(payload) + struct.pack("<IIQ", 0, 0, 0),
-    )
+    return struct.pack("<I", 1) + tensor + text(b"")
+
+
+def grant(request, shape, route, payload=b""):
+    head = struct.pack("<Q", request) + manifest(shape) + bytes([route])
+    return frame(GRANT, head + text(payload) + struct.pack("<IIQ", 0, 0, 0))
 
 
 class Goodbye(Exception):
@@ -113,3 +117,20 @@ class Wire:
         """The bytes, and whether the lease held."""
         self.send(FETCH, struct.pack("<QQQ", request, offset, length))
         return self.read(length), self.read(1) == b"\1"
+
+    def announce(self, request, key, size):
+        names = text(key) + text(b"") + text(b"")
+        self.send(
+            ANNOUNCE,
+            struct.pack("<QQ", request, request)
+            + names
+            + manifest([size])
+            + struct.pack("<I?", 60_000, False),
+        )
+
+    def progress(self):
+        """The request and its step."""
+        return struct.unpack_from("<QB", self.expect(PROGRESS))
+
+    def settle(self, request, verdict):
+        self.send(SETTLE, struct.pack("<QB", request, verdict) + text(b"a reason"))

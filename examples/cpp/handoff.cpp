@@ -44,8 +44,9 @@ template <typename Element>
 void check(const towline::Tensor& tensor, std::size_t count, Element first) {
   std::vector<Element> expected(count);
   fill<Element>(expected, first);
-  if (!std::ranges::equal(elements<Element>(tensor), expected))
+  if (!std::ranges::equal(elements<Element>(tensor), expected)) {
     throw std::runtime_error("the bytes differ from those that were sent");
+  }
 }
 
 // A tensor with no owner: `memory` must outlive the operation that uses it.
@@ -105,8 +106,9 @@ void receive() {
   check<float>(out[0], kElements, 0);
   check<float>(out[1], kElements, kElements);
 
-  for (const auto& [transport, bytes] : node.stats().bytes_received)
+  for (const auto& [transport, bytes] : node.stats().bytes_received) {
     if (bytes > 0) std::cout << "received and checked " << bytes << " bytes over " << transport << '\n';
+  }
 }
 
 }  // namespace

@@ -42,12 +42,14 @@ std::vector<Endpoint> Endpoint::resolve(const Address& address) {
   addrinfo* found = nullptr;
   const int status =
       ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
-  if (status != 0)
+  if (status != 0) {
     fail(Code::kUnavailable, "cannot resolve ", quote(address.host), ": ", ::gai_strerror(status));
+  }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
   std::vector<Endpoint> endpoints;
-  for (; found != nullptr; found = found->ai_next)
+  for (; found != nullptr; found = found->ai_next) {
     endpoints.push_back(copy_of(found->ai_addr, found->ai_addrlen));
+  }
   return endpoints;
 }
 
@@ -91,8 +93,9 @@ Address Endpoint::address() const {
 
 std::string own_host(bool allow_ipv6) {
   ifaddrs* interfaces = nullptr;
-  if (::getifaddrs(&interfaces) != 0)
+  if (::getifaddrs(&interfaces) != 0) {
     fail_errno(Code::kUnavailable, "cannot list the interfaces; set advertise");
+  }
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(interfaces, ::freeifaddrs);
   const std::string preferred = default_interface();
   std::string best = allow_ipv6 ? "::1" : "127.0.0.1";

@@ -139,8 +139,9 @@ Options Options::from_environment(const std::vector<std::string>& except) {
 std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses) {
   std::vector<std::string> ranks;
   std::size_t bytes = 0;
-  for (const std::string& address : addresses)
+  for (const std::string& address : addresses) {
     bytes += ranks.emplace_back(Address::of_peer(address).text()).size();
+  }
   if (ranks.size() > kMaxRanks || bytes > kMaxRankBytes) {
     fail(Code::kInvalidArgument, "a list has at most ", kMaxRanks, " addresses, of ",
          format_size(kMaxRankBytes), " in all");
@@ -160,10 +161,12 @@ Options resolved(Options options) {
   check_range("streams", options.streams, 0, kMaxStreams);
 
   const std::string device = fold(options.device);
-  if (device.starts_with("cuda"))
+  if (device.starts_with("cuda")) {
     fail(Code::kUnavailable, "device: Towline moves host memory only; use \"cpu\"");
-  if (device != "cpu" && device != "cpu:0")
+  }
+  if (device != "cpu" && device != "cpu:0") {
     fail(Code::kInvalidArgument, "device: ", quote(options.device), " is not \"cpu\"");
+  }
   if (options.transport == Transport::kRdma) {
     fail(Code::kUnavailable, "transport: Towline has no rdma transport; use auto, shm or tcp");
   }

@@ -39,8 +39,9 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   }
   Tensor& tensor = *nb::inst_ptr<Tensor>(self);
   if (PyBuffer_FillInfo(view, self, tensor.data, static_cast<Py_ssize_t>(tensor.nbytes()),
-                        tensor.read_only ? 1 : 0, flags) != 0)
+                        tensor.read_only ? 1 : 0, flags) != 0) {
     return -1;
+  }
   if ((flags & PyBUF_ND) == 0) return 0;
   view->itemsize = static_cast<Py_ssize_t>(tensor.dtype.size());
   view->ndim = static_cast<int>(tensor.shape.size());

@@ -58,8 +58,9 @@ template <class Managed>
 Tensor from_capsule(nb::handle capsule, bool writable) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
   if constexpr (std::is_same_v<Managed, dlpack::Versioned>) {
-    if (managed->major != 1)
+    if (managed->major != 1) {
       fail(Code::kInvalidArgument, "a tensor comes as DLPack ", managed->major, ", not 1");
+    }
     if (writable && (managed->flags & dlpack::kReadOnly) != 0) read_only();
   }
   const dlpack::View& view = managed->view;
@@ -88,10 +89,12 @@ Tensor from_capsule(nb::handle capsule, bool writable) {
 
 Tensor from_exporter(nb::handle exporter, bool writable) {
   if (nb::isinstance<Tensor>(exporter)) return nb::cast<const Tensor&>(exporter);
-  if (PyCapsule_IsValid(exporter.ptr(), dlpack::Versioned::kName) != 0)
+  if (PyCapsule_IsValid(exporter.ptr(), dlpack::Versioned::kName) != 0) {
     return from_capsule<dlpack::Versioned>(exporter, writable);
-  if (PyCapsule_IsValid(exporter.ptr(), dlpack::Unversioned::kName) != 0)
+  }
+  if (PyCapsule_IsValid(exporter.ptr(), dlpack::Unversioned::kName) != 0) {
     return from_capsule<dlpack::Unversioned>(exporter, writable);
+  }
   if (PyObject_CheckBuffer(exporter.ptr()) != 0) return from_buffer(exporter, writable);
   fail(Code::kInvalidArgument, "an object of type ", nb::inst_name(exporter).c_str(),
        " is neither a tensor (DLPack or the buffer protocol), a dict, list or tuple, nor None, bool, int, "
@@ -111,8 +114,9 @@ std::vector<Tensor> import_tensors(const nb::list& leaves, bool writable) {
       fail(error.code(), name.empty() ? "" : "at " + quote(name) + ": ", error.what());
     }
     tensors.back().name = std::move(name);
-    if (const auto dtype = nb::cast<std::optional<std::string>>(leaf[2]))
+    if (const auto dtype = nb::cast<std::optional<std::string>>(leaf[2])) {
       tensors.back().dtype = DType::parse(*dtype);
+    }
     if (const auto* pages = nb::cast<const PageList*>(leaf[3])) {
       tensors.back().pages = pages->indices;
       tensors.back().page_dim = pages->dim;

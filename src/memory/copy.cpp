@@ -51,8 +51,9 @@ void copy_runs_of(char* to, std::int64_t to_stride, const char* from, std::int64
                   const Row& row) {
   const std::size_t length = kLength == 0 ? row.length : kLength;
   const auto count = static_cast<std::int64_t>(row.count);
-  for (std::int64_t run = 0; run < count; ++run)
+  for (std::int64_t run = 0; run < count; ++run) {
     std::memcpy(to + run * to_stride, from + run * from_stride, length);
+  }
 }
 
 void copy_runs(char* to, std::int64_t to_stride, const char* from, std::int64_t from_stride, const Row& row) {

@@ -84,8 +84,9 @@ std::size_t Layout::listed_positions() const {
   std::set<const Positions*> seen;
   std::size_t count = 0;
   for (const Segment& segment : segments_) {
-    for (const Axis& axis : segment.axes)
+    for (const Axis& axis : segment.axes) {
       count += axis.list && seen.insert(axis.list.get()).second ? axis.count : 0;
+    }
   }
   return count;
 }

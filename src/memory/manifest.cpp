@@ -26,8 +26,9 @@ std::string place_of(const TensorSpec& spec) {
 Manifest Manifest::of(const std::vector<Tensor>& tensors, std::string metadata) {
   Manifest manifest{{}, std::move(metadata)};
   manifest.tensors.reserve(tensors.size());
-  for (const Tensor& tensor : tensors)
+  for (const Tensor& tensor : tensors) {
     manifest.tensors.push_back({tensor.name, tensor.dtype, tensor.paged_shape()});
+  }
   manifest.check();
   return manifest;
 }

@@ -104,8 +104,9 @@ std::uint64_t dense_bytes(DType dtype, const Shape& shape) {
   std::uint64_t bytes = dtype.size();
   bool empty = false;
   for (const std::int64_t extent : shape) {
-    if (extent < 0)
+    if (extent < 0) {
       fail(Code::kInvalidArgument, "the shape ", shape_text(shape), " has a negative dimension");
+    }
     empty = empty || extent == 0;
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(extent, 1), &bytes) || bytes > kMaxBytes) {
       fail(Code::kInvalidArgument, "the shape ", shape_text(shape), " is too large for any memory");

@@ -63,10 +63,12 @@ class Viewer {
   Axis derived(const Axis& axis, const void* source, std::uint64_t count, const Pick& pick) {
     SharedPositions& list = lists_[{source, axis.list.get(), axis.count}];
     if (!list) {
-      if (count > kMaxPositions)
+      if (count > kMaxPositions) {
         fail(Code::kInvalidArgument, "a list has ", count, " pages; the limit is ", kMaxPositions);
-      if (axis.count > std::numeric_limits<std::uint32_t>::max())
+      }
+      if (axis.count > std::numeric_limits<std::uint32_t>::max()) {
         fail(Code::kInvalidArgument, "a dimension is too long for pages");
+      }
       std::vector<std::uint32_t> values(count);
       for (std::uint64_t index = 0; index < count; ++index) {
         const std::uint64_t picked = pick(index);
@@ -119,8 +121,9 @@ class Viewer {
       }
     }
     part.axes.insert(part.axes.end(), axis, whole.axes.end());
-    if (list_at > 0 && list_goes_first())
+    if (list_at > 0 && list_goes_first()) {
       std::rotate(part.axes.begin(), part.axes.begin() + list_at, part.axes.begin() + list_at + 1);
+    }
     return part;
   }
 
@@ -171,8 +174,9 @@ void check_selection(const Selection& selection) {
          " indices at most");
   }
   for (const Index& index : selection) {
-    if (index.step == 0 || index.step == Index::kOpen)
+    if (index.step == 0 || index.step == Index::kOpen) {
       fail(Code::kInvalidArgument, "a slice cannot have the step ", index.step);
+    }
     if (index.list.size() > kMaxPositions) {
       fail(Code::kInvalidArgument, "a list has ", index.list.size(), " pages; the limit is ", kMaxPositions);
     }

@@ -47,8 +47,9 @@ void Runtime::perform(protocol::StartPull& action) {
 
 void Runtime::perform(protocol::StopPull& action) {
   const Entry& entry = entries_.at(action.op);
-  if (!entry.transfer || entry.transfer->stop())
+  if (!entry.transfer || entry.transfer->stop()) {
     engine_.pull_ended(action.op, Error(Code::kCancelled, "stopped"));
+  }
 }
 
 void Runtime::perform(protocol::Fill& action) {
@@ -139,8 +140,9 @@ Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
     return Layout::of(entry.tensors);
   }
   std::vector<Tensor> ordered;
-  for (const std::size_t index : manifest.match(*entry.memory.manifest))
+  for (const std::size_t index : manifest.match(*entry.memory.manifest)) {
     ordered.push_back(entry.tensors[index]);
+  }
   return Layout::of(ordered);
 }
 

@@ -66,8 +66,9 @@ Dialer::Greeted Dialer::greet_any(const std::vector<Endpoint>& endpoints, const 
 Dialer::Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop) const {
   const std::string name = wire::socket_name(remote.incarnation);
   if (options_.transport == Transport::kTcp) fail(Code::kUnavailable, "this node has transport=tcp");
-  if (!remote.welcome.has_socket)
+  if (!remote.welcome.has_socket) {
     fail(Code::kUnavailable, "the peer has transport=tcp, or cannot open a Unix socket");
+  }
 
   std::vector<Endpoint> endpoints{Endpoint::local("", name)};
   if (!options_.socket_dir.empty()) endpoints.push_back(Endpoint::local(options_.socket_dir, name));

@@ -32,13 +32,15 @@ void EventQueue::end() {
 }
 
 std::vector<Event> EventQueue::poll(Time deadline, const Interrupt& interrupt) {
-  if (generation_ != fork_generation())
+  if (generation_ != fork_generation()) {
     fail(Code::kUnavailable, "the watch belongs to the parent of this forked process");
+  }
   std::unique_lock lock(mutex_);
   while (events_.empty() && !ended_ && Clock::now() < deadline) {
     if (changed_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod)) ==
-        std::cv_status::no_timeout)
+        std::cv_status::no_timeout) {
       continue;
+    }
     lock.unlock();
     if (interrupt && interrupt()) return {};
     lock.lock();

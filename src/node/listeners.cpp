@@ -32,8 +32,9 @@ std::string advertised(const Options& options, const Address& listen, const Addr
 
 Listeners::Listeners(const Options& options, std::uint64_t incarnation) {
   listen_on_port(options);
-  if (options.transport != Transport::kTcp)
+  if (options.transport != Transport::kTcp) {
     listen_locally(options.socket_dir, wire::socket_name(incarnation));
+  }
 }
 
 Listeners::~Listeners() {

@@ -107,8 +107,9 @@ LaneReader::OnBroken Network::on_broken(protocol::SessionId session) {
 
 void Network::dispatch(protocol::SessionId session, wire::Message message) {
   if (!engine_.is_open(session)) return;
-  if (const auto* introduce = std::get_if<wire::Introduce>(&message))
+  if (const auto* introduce = std::get_if<wire::Introduce>(&message)) {
     return on_introduce(session, *introduce);
+  }
   if (const auto* want = std::get_if<wire::WantLanes>(&message)) return on_want_lanes(session, *want);
   engine_.received(session, std::move(message));
 }

@@ -105,8 +105,9 @@ void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,
                                  .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
                                  .ranks_later = ranks_later_});
   iovec piece = to_iovec(frame);
-  if (guest.socket.send_some({&piece, 1}, 0, files) != frame.size())
+  if (guest.socket.send_some({&piece, 1}, 0, files) != frame.size()) {
     fail(Code::kPeerLost, "the welcome was not sent");
+  }
 }
 
 // The rest lets an acceptor read from its dialer, which need not be reachable. A dialer shows its memory only
@@ -156,8 +157,9 @@ void Network::on_want_lanes(protocol::SessionId id, const wire::WantLanes& want)
 }
 
 void Network::adopt_lane(Session& session, Doorman::Guest& guest) {
-  if (!session.link || session.link->lanes().size() >= kMaxStreams)
+  if (!session.link || session.link->lanes().size() >= kMaxStreams) {
     fail(Code::kRefused, "this lane was not asked for");
+  }
   welcome(guest, guest.hello.ticket, {});
   session.link->lanes().add_lane([socket = std::make_shared<Socket>(std::move(guest.socket))](
                                      const Signal& stop, std::vector<Fd>& files) {

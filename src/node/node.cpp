@@ -82,8 +82,9 @@ Op Node::push(const std::vector<std::string>& addresses, const std::string& key,
                     options.interrupt};
   protocol::Pushes::Request request{peers_of(addresses), checked("content", options.content, true), nullptr};
   return stage(usable(), std::move(item), how, [&](Runtime::Staged staged) {
-    if (how.timeout != Duration::zero())
+    if (how.timeout != Duration::zero()) {
       request.timeout = std::max(started + how.timeout - Clock::now(), Duration(1));
+    }
     return usable().push({how.tag}, std::move(staged), std::move(request));
   });
 }

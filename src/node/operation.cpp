@@ -117,8 +117,9 @@ void Operation::on_done(std::function<void()> callback) {
 }
 
 void Operation::check_process() const {
-  if (generation_ != fork_generation())
+  if (generation_ != fork_generation()) {
     fail(Code::kUnavailable, "the operation belongs to the parent of this forked process");
+  }
 }
 
 }  // namespace towline

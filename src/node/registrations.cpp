@@ -27,8 +27,9 @@ Registrations::Owners Registrations::remove(const std::vector<Tensor>& tensors) 
   const auto regions = regions_of(tensors);
   std::map<Key, std::size_t> wanted;
   for (const auto& [key, owner] : regions) {
-    if (++wanted[key] > lasting_.count(key))
+    if (++wanted[key] > lasting_.count(key)) {
       fail(Code::kInvalidArgument, "a tensor to unregister is not registered");
+    }
   }
   Owners owners;
   for (const auto& [key, owner] : regions) {

@@ -21,8 +21,9 @@ class Runtime::Turn {
     lock_.unlock();
     aftermath.forgotten.clear();
     aftermath.released.clear();
-    for (Completion& done : aftermath.completions)
+    for (Completion& done : aftermath.completions) {
       done.operation->finish(std::move(done.outcome), std::move(done.result));
+    }
   }
 
  private:

@@ -53,13 +53,16 @@ void Deliveries::admit(const wire::Announce& announce, std::shared_ptr<const Man
   if (const auto found = deliveries_.find(key); found != deliveries_.end()) {
     const Delivery& earlier = found->second;
     Outcome conflict = attempt([&] { manifest->match(*earlier.manifest, "the earlier item"); });
-    if (!conflict && manifest->metadata != earlier.manifest->metadata)
+    if (!conflict && manifest->metadata != earlier.manifest->metadata) {
       conflict = Error(Code::kInvalidArgument, "the plain values differ");
-    if (announce.content != earlier.content)
+    }
+    if (announce.content != earlier.content) {
       conflict = make_error(Code::kInvalidArgument, "its content is ", quote(earlier.content));
-    if (conflict)
+    }
+    if (conflict) {
       fail(Code::kInvalidArgument,
            "the key names another delivery that has not been taken: ", conflict->what());
+    }
     if (earlier.state == DeliveryState::kReady) expiries_.set(key, context_.now + ttl_);
     return;
   }
@@ -99,8 +102,9 @@ void Deliveries::on_settle(Claim claim, wire::Verdict verdict, const std::string
   const auto found = senders_.find(claim);
   if (found == senders_.end()) return;
   Delivery& delivery = deliveries_.at(found->second.key);
-  if (verdict == wire::Verdict::kDelivered && delivery.state == DeliveryState::kReady)
+  if (verdict == wire::Verdict::kDelivered && delivery.state == DeliveryState::kReady) {
     delivery.confirmed = true;
+  }
   if (verdict == wire::Verdict::kRetrying) return drop(claim, Trigger::kRetract, std::nullopt);
   drop(claim, Trigger::kFail, make_error(Code::kCancelled, "the sender gave up: ", printable(reason)));
 }
@@ -119,8 +123,9 @@ void Deliveries::on_session_closed(SessionId session, const Error& why) {
 void Deliveries::take(OpId op, Takes::Take take) {
   const std::string key = take.key;
   const DeliveryState now = state(key);
-  if (now == DeliveryState::kCancelled && is_cancelled(key, ""))
+  if (now == DeliveryState::kCancelled && is_cancelled(key, "")) {
     return context_.finish(op, cancelled_earlier());
+  }
   // One take hears how the delivery that it missed has ended. The next waits for a new one.
   const Ending* ending = endings_.find(key, context_.now);
   if (ending != nullptr && ending->why &&
@@ -170,8 +175,9 @@ void Deliveries::drain(const Error& why) {
     if (takes_.contains(op)) fail_take(op, why);
   }
   for (const std::string& key : keys_of(deliveries_)) {
-    if (deliveries_.at(key).state < DeliveryState::kFilling)
+    if (deliveries_.at(key).state < DeliveryState::kFilling) {
       end(key, Trigger::kFail, Error(Code::kUnavailable, "the node is closing"));
+    }
   }
 }
 
@@ -215,8 +221,9 @@ DeliveryState Deliveries::state(const std::string& key) const {
 std::vector<Event> Deliveries::ready() const {
   std::vector<Event> events;
   for (const auto& [key, delivery] : deliveries_) {
-    if (delivery.state == DeliveryState::kReady)
+    if (delivery.state == DeliveryState::kReady) {
       events.push_back({Event::Kind::kReady, "", key, delivery.group, delivery.content});
+    }
   }
   return events;
 }

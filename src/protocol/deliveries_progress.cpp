@@ -102,8 +102,9 @@ void Deliveries::report(const Delivery& delivery, const std::function<Error(OpId
     Sender& sender = senders_.at(claim);
     wire::Progress progress{claim.request, wire::Step::kReserved};
     if (delivery.state == DeliveryState::kWaiting) progress.step = wire::Step::kWaiting;
-    if (delivery.state == DeliveryState::kReady)
+    if (delivery.state == DeliveryState::kReady) {
       progress.step = sender.copied ? wire::Step::kCopied : wire::Step::kShared;
+    }
     // A sender that came committed is not waiting to hear of room.
     const bool is_news = sender.step != progress.step &&
                          (sender.step || !sender.committed || progress.step != wire::Step::kReserved);

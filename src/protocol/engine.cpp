@@ -202,8 +202,9 @@ void Engine::settle_admission() {
     const OpId op = decision->op;
     const auto* slot = std::get_if<Range>(&decision->slot);
     if (slot == nullptr) {
-      if (!pulls_.fail(op, std::get<Error>(decision->slot)))
+      if (!pulls_.fail(op, std::get<Error>(decision->slot))) {
         context_.finish(op, std::get<Error>(decision->slot));
+      }
     } else if (shelf_.contains(op)) {
       shelf_.on_room(op, *slot);
       deliveries_.on_room(op);

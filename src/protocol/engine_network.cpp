@@ -59,8 +59,9 @@ void Engine::closed(SessionId session, const Error& why) {
 
 void Engine::received(SessionId session, wire::Message message) {
   if (!sessions_.contains(session)) return;
-  if (const Outcome problem = attempt([&] { route(session, message); }))
+  if (const Outcome problem = attempt([&] { route(session, message); })) {
     end_session(session, *problem, *problem);
+  }
 }
 
 void Engine::route(SessionId session, wire::Message& message) {

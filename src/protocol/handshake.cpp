@@ -17,8 +17,9 @@ std::string Transcript::acceptor_mac(std::string_view token) const {
 
 wire::Challenge challenge(const wire::Hello& hello, bool local, std::string_view token,
                           std::uint64_t incarnation, std::string nonce) {
-  if (hello.magic != wire::kMagic || hello.local != local)
+  if (hello.magic != wire::kMagic || hello.local != local) {
     fail(Code::kRefused, "this is no Towline handshake");
+  }
   const std::uint16_t version = std::min(hello.newest_version, wire::kNewestVersion);
   if (version < std::max(hello.oldest_version, wire::kOldestVersion)) {
     fail(Code::kRefused, "the peer speaks wire versions ", wire::kOldestVersion, " to ", wire::kNewestVersion,

@@ -19,8 +19,9 @@ class Ledger {
 
   void put(std::string key, Value value, Time now) {
     erase(key);
-    while (!lines_.empty() && (lines_.size() >= kCapacity || lines_.front().expires <= now))
+    while (!lines_.empty() && (lines_.size() >= kCapacity || lines_.front().expires <= now)) {
       erase(lines_.front().key);
+    }
     lines_.push_back({std::move(key), std::move(value), now + kLifetime});
     index_.emplace(lines_.back().key, std::prev(lines_.end()));
   }

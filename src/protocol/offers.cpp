@@ -52,8 +52,9 @@ void Offers::retire_all(const Error& why) {
 
 void Offers::on_get(SessionId session, wire::Get get) {
   const Claim claim{session, get.request};
-  if (readers_.contains(claim) || get.key.size() > wire::kMaxKeyBytes)
+  if (readers_.contains(claim) || get.key.size() > wire::kMaxKeyBytes) {
     fail(Code::kRefused, "a request is malformed");
+  }
   if (claims_of_[session] >= kMaxRequestsPerSession) {
     return deny(claim, Code::kRefused,
                 cat("the peer takes at most ", kMaxRequestsPerSession, " reads at once from one node"));

@@ -57,8 +57,9 @@ void Pulls::on_unreachable(OpId op, const Error& why, bool lasting) {
 void Pulls::on_grant(SessionId session, wire::Grant grant) {
   const OpId op = grant.request;
   const auto found = pulls_.find(op);
-  if (found == pulls_.end() || found->second.session != session || found->second.stage != Stage::kAsking)
+  if (found == pulls_.end() || found->second.session != session || found->second.stage != Stage::kAsking) {
     return;
+  }
   Pull& pull = found->second;
   pull.grant = std::move(grant);
   if (!pull.waits()) timers_.set(op, context_.now + max_lease_);

@@ -25,16 +25,18 @@ void Pushes::fail(OpId op, const Error& why, const std::string& culprit) {
   for (const Rank& rank : push.ranks) addresses.push_back(rank.where.address);
   std::vector<RankResult> results;
   results.reserve(addresses.size());
-  for (const std::string& address : addresses)
+  for (const std::string& address : addresses) {
     results.push_back({address, culprit.empty() || address == culprit ? why : released});
+  }
   settle(push, wire::Verdict::kFailed, blamed.what());
   conclude(op, std::move(results), blamed);
 }
 
 void Pushes::on_unreachable(OpId op, const std::string& address, const Error& why, bool lasting) {
   if (pushes_.at(op).phase != Phase::kConnecting) return;
-  if (lasting || !pushes_.at(op).waits())
+  if (lasting || !pushes_.at(op).waits()) {
     fail(op, Error(lasting ? why.code() : Code::kTimeout, why.what()), address);
+  }
 }
 
 // A rank that dies with the item is still a failure: its fellows could not use the item without it.
@@ -73,8 +75,9 @@ void Pushes::advance(OpId op) {
   if (!std::ranges::all_of(push.ranks, &Rank::is_ready)) return;
   std::vector<RankResult> results;
   results.reserve(push.ranks.size());
-  for (const Rank& rank : push.ranks)
+  for (const Rank& rank : push.ranks) {
     results.push_back({rank.where.address, std::nullopt, rank.step == wire::Step::kCopied});
+  }
   settle(push, wire::Verdict::kDelivered, "");
   conclude(op, std::move(results), std::nullopt);
 }

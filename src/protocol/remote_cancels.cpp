@@ -35,8 +35,9 @@ void RemoteCancels::on_lost(OpId op, const std::string& address, const Error& wh
   const bool unanswered =
       std::erase_if(cancel.asked, [&](const auto& asked) { return asked.second == address; }) > 0 ||
       std::ranges::count(cancel.fanout.missing(), address) > 0;
-  if (unanswered && !cancel.first_failure)
+  if (unanswered && !cancel.first_failure) {
     cancel.first_failure = make_error(why.code(), "at ", address, ": ", why.what());
+  }
   cancel.fanout.drop(address);
   finish_if_answered(op);
 }

@@ -100,8 +100,9 @@ void Watches::on_lost(OpId op, const std::string& address, const Error& why, boo
 
 void Watches::on_ack(SessionId session, const wire::Ack& ack) {
   const auto found = elsewhere_.find(ack.request);
-  if (found != elsewhere_.end() && found->second.unconfirmed.erase(session) > 0)
+  if (found != elsewhere_.end() && found->second.unconfirmed.erase(session) > 0) {
     start_if_settled(ack.request);
+  }
 }
 
 void Watches::on_notice(SessionId session, const wire::Notice& notice) {
@@ -116,8 +117,9 @@ void Watches::stop(OpId op, const Error& why) {
   if (here_.erase(op) == 0) {
     start(op, why);
     Watch& watch = elsewhere_.at(op);
-    for (const auto& [session, address] : watch.subscribed)
+    for (const auto& [session, address] : watch.subscribed) {
       context_.send(session, wire::Subscribe{op, false});
+    }
     dial_only(op, {});
     elsewhere_.erase(op);
   }

@@ -25,8 +25,9 @@ template <class Expected>
 Expected expect(std::string_view frame) {
   wire::Message message = wire::decode(frame);
   if (auto* expected = std::get_if<Expected>(&message)) return std::move(*expected);
-  if (const auto* goodbye = std::get_if<wire::Goodbye>(&message))
+  if (const auto* goodbye = std::get_if<wire::Goodbye>(&message)) {
     throw Error(goodbye->code, printable(goodbye->reason));
+  }
   fail(Code::kRefused, "a message came out of turn");
 }
 

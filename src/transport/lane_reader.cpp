@@ -30,8 +30,9 @@ void LaneReader::stop() {
 void LaneReader::run(const Open& open) {
   std::vector<Fd> files;
   const Socket socket = open(stop_, files);
-  if (socket.is_local() && files.empty())
+  if (socket.is_local() && files.empty()) {
     fail(Code::kUnavailable, "the peer's ring did not arrive; raise the limit on open files");
+  }
   const auto carrier = socket.is_local() ? ring_carrier(socket, stop_, SharedMemory::open(files[0]))
                                          : stream_carrier(socket, stop_);
   files.clear();

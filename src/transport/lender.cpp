@@ -8,8 +8,9 @@ Source Source::select(const std::vector<Tensor>& tensors, const Selection& selec
   if (selection.empty()) return *this;
   const std::vector<View> views = views_of(tensors, selection);
   auto part = std::make_shared<Manifest>(*manifest);
-  for (std::size_t index = 0; index < views.size(); ++index)
+  for (std::size_t index = 0; index < views.size(); ++index) {
     part->tensors[index].shape = views[index].shape();
+  }
   return {std::move(part), std::make_shared<Layout>(Layout::of_views(views))};
 }
 

@@ -60,8 +60,9 @@ std::unique_ptr<Carrier> ring_carrier(const Socket& socket, const Signal& stop,
 
 std::shared_ptr<SharedMemory> create_ring() {
   auto ring = SharedMemory::create("towline-ring", kSlots * kSlotBytes);
-  if (ring->file() < 0)
+  if (ring->file() < 0) {
     fail(Code::kUnavailable, "the peer's kernel cannot seal shared memory; use transport=\"tcp\"");
+  }
   return ring;
 }
 

@@ -111,8 +111,9 @@ class Reader {
 
   void read(std::shared_ptr<const Positions>& list) {
     const auto number = read<std::uint32_t>();
-    if (number == lists_.size() + 1)
+    if (number == lists_.size() + 1) {
       lists_.push_back(std::make_shared<Positions>(read<std::vector<std::uint32_t>>()));
+    }
     if (number > lists_.size()) malformed("a list of positions is missing");
     if (number > 0) list = lists_[number - 1];
   }
@@ -166,8 +167,9 @@ std::string encode(Message message) {
 std::optional<std::size_t> frame_size(std::string_view bytes, std::size_t limit) {
   if (bytes.size() < kLengthBytes) return std::nullopt;
   const std::size_t size = kLengthBytes + Reader(bytes).read<std::uint32_t>();
-  if (size > limit)
+  if (size > limit) {
     fail(Code::kRefused, "the other end does not speak Towline's protocol (a frame is too long)");
+  }
   return size;
 }
 

@@ -80,8 +80,9 @@ struct Model {
     delivery.committed.erase(sender);
     delivery.confirmed = delivery.confirmed || (ready && verdict == wire::Verdict::kDelivered);
     const bool retrying = verdict == wire::Verdict::kRetrying;
-    if (delivery.committed.empty() && !delivery.confirmed && !(ready && retrying))
+    if (delivery.committed.empty() && !delivery.confirmed && !(ready && retrying)) {
       end(key, retrying ? State::kUnknown : State::kFailed, now);
+    }
   }
 
   void update(Time now) {
@@ -94,8 +95,9 @@ struct Model {
       return !is_held(parcel) && (!parcel.is_full || parcel.content.empty());
     });
     for (Parcel& parcel : parcels) {
-      if (!parcel.has_room && std::ranges::count(parcels, true, &Parcel::has_room) == kPages && !evict())
+      if (!parcel.has_room && std::ranges::count(parcels, true, &Parcel::has_room) == kPages && !evict()) {
         break;
+      }
       parcel.has_room = true;
     }
     for (auto& [key, delivery] : live) {
@@ -309,8 +311,9 @@ TEST(Deliveries, NeverLeaveAFinalState) {
 TEST(Ledger, IsBoundedInTimeAndNumberAndOutlivesAPush) {
   Ledger<int> ledger;
   const Time start{};
-  for (std::size_t index = 0; index <= Ledger<int>::kCapacity; ++index)
+  for (std::size_t index = 0; index <= Ledger<int>::kCapacity; ++index) {
     ledger.put(std::to_string(index), 1, start);
+  }
   EXPECT_EQ(ledger.find("0", start), nullptr);
   EXPECT_NE(ledger.find("1", start + kLongestPush), nullptr);
   EXPECT_EQ(ledger.find("1", start + 2 * kLongestPush), nullptr);

@@ -38,8 +38,9 @@ class EngineTest : public testing::Test {
 
   Outcome finished(OpId op) {
     const auto all = taken<Finish>();
-    if (all.size() != 1 || all[0].op != op)
+    if (all.size() != 1 || all[0].op != op) {
       return make_error(Code::kPending, all.size(), " operations finished");
+    }
     return all[0].outcome;
   }
 

@@ -25,8 +25,9 @@ class Nodes : public testing::TestWithParam<Options> {
   static void in_parallel(int count, const Work& work) {
     std::vector<std::future<void>> running;
     running.reserve(static_cast<std::size_t>(count));
-    for (int index = 0; index < count; ++index)
+    for (int index = 0; index < count; ++index) {
       running.push_back(std::async(std::launch::async, work, index));
+    }
     for (auto& one : running) one.get();
   }
 

@@ -70,12 +70,6 @@ Endpoint Endpoint::near_end(int socket) {
   return endpoint;
 }
 
-Endpoint Endpoint::far_end(int socket) {
-  Endpoint endpoint;
-  ::getpeername(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
-  return endpoint;
-}
-
 bool Endpoint::is_loopback() const {
   const std::string host = address().host;
   return host.starts_with("127.") || host.starts_with("::ffff:127.") || host == "::1";

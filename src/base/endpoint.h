@@ -19,7 +19,6 @@ struct Endpoint {
   /// The Unix socket `name` in `folder`, or in the abstract namespace if `folder` is empty.
   static Endpoint local(const std::string& folder, const std::string& name);
   static Endpoint near_end(int socket);
-  static Endpoint far_end(int socket);
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   bool is_local() const { return storage.ss_family == AF_UNIX; }

@@ -99,12 +99,8 @@ void Deliveries::on_commit(Claim claim) {
 }
 
 void Deliveries::on_settle(Claim claim, wire::Verdict verdict, const std::string& reason) {
-  const auto found = senders_.find(claim);
-  if (found == senders_.end()) return;
-  Delivery& delivery = deliveries_.at(found->second.key);
-  if (verdict == wire::Verdict::kDelivered && delivery.state == DeliveryState::kReady) {
-    delivery.confirmed = true;
-  }
+  if (!senders_.contains(claim)) return;
+  if (verdict == wire::Verdict::kDelivered) confirm(claim);
   if (verdict == wire::Verdict::kRetrying) return drop(claim, Trigger::kRetract, std::nullopt);
   drop(claim, Trigger::kFail, make_error(Code::kCancelled, "the sender gave up: ", printable(reason)));
 }
@@ -113,8 +109,7 @@ void Deliveries::on_settle(Claim claim, wire::Verdict verdict, const std::string
 void Deliveries::on_session_closed(SessionId session, const Error& why) {
   for (auto at = senders_.lower_bound({session, 0}); at != senders_.end() && at->first.session == session;
        at = senders_.lower_bound({session, 0})) {
-    Delivery& delivery = deliveries_.at(at->second.key);
-    if (delivery.state == DeliveryState::kReady) delivery.confirmed = true;
+    confirm(at->first);
     drop(at->first, Trigger::kFail, why);
   }
   senders_of_.erase(session);
@@ -189,8 +184,7 @@ void Deliveries::tick() {
   while (const auto claim = sender_timers_.pop(context_.now)) {
     const Error why(Code::kTimeout, "the push outlasted its deadline");
     refuse(*claim, why);
-    Delivery& delivery = deliveries_.at(senders_.at(*claim).key);
-    if (delivery.state == DeliveryState::kReady) delivery.confirmed = true;
+    confirm(*claim);
     drop(*claim, Trigger::kFail, why);
   }
   while (const auto key = expiries_.pop(context_.now)) {
@@ -226,6 +220,12 @@ std::vector<Event> Deliveries::ready() const {
     }
   }
   return events;
+}
+
+// Lets the sender's delivery outlast it, if that is ready.
+void Deliveries::confirm(Claim claim) {
+  Delivery& delivery = deliveries_.at(senders_.at(claim).key);
+  if (delivery.state == DeliveryState::kReady) delivery.confirmed = true;
 }
 
 // Takes a sender away, and with the last one a delivery that no sender has counted as delivered.

@@ -99,6 +99,7 @@ class Deliveries {
   // In deliveries.cpp: how they begin and end.
   void admit(const wire::Announce& announce, std::shared_ptr<const Manifest> manifest);
   bool is_cancelled(const std::string& key, const std::string& group) const;
+  void confirm(Claim claim);
   void drop(Claim claim, Trigger trigger, const Outcome& why);
   void detach(Claim claim, const Error& why);
   void end(const std::string& key, Trigger trigger, const Outcome& why);

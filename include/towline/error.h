@@ -1,7 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
+#include <exception>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -26,13 +27,18 @@ enum class Code : std::uint8_t {
 std::string_view name(Code code);
 
 /// The one exception that Towline throws. `what()` names the peer and the cause.
-class Error : public std::runtime_error {
+class Error : public std::exception {
  public:
-  Error(Code code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(Code code, const std::string& message)
+      : code_(code), message_(std::make_shared<std::string>(message)) {}
+  const char* what() const noexcept override { return message_ ? message_->c_str() : ""; }
   Code code() const noexcept { return code_; }
 
  private:
   Code code_;
+  /// Threads share it through copies of one error. std::runtime_error counts its references inside the C++
+  /// runtime, where ThreadSanitizer cannot follow, and so would be reported as a race.
+  std::shared_ptr<const std::string> message_;
 };
 
 }  // namespace towline

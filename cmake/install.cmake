@@ -9,3 +9,8 @@ install(DIRECTORY include/towline DESTINATION include)
 install(EXPORT towline-targets NAMESPACE towline:: DESTINATION ${package_dir})
 write_basic_package_version_file(towline-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/towline-config.cmake ${PROJECT_BINARY_DIR}/towline-config-version.cmake DESTINATION ${package_dir})
+
+# Python reads a .pth file only at the top of site-packages, also in an editable install.
+if(TOWLINE_PYTHON)
+  install(FILES python/towline_replace.pth python/_towline_replace.py DESTINATION . COMPONENT python)
+endif()

@@ -1,0 +1,74 @@
+"""`towline run`: becomes a command in which Towline has the place of Mooncake's and MemFabric's engines."""
+
+import argparse
+import errno
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import towline
+from _towline_replace import VARIABLE, parse
+from towline.cli.text import printable
+
+_STARTUP = str(Path(towline.__file__).resolve().with_name("_startup"))
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a command with Towline in the place of Mooncake's and MemFabric's engines",
+        usage="%(prog)s [-h] [--replace ENGINES] [--] COMMAND [ARGUMENT ...]",
+        description="Runs a command. In it and in all its children, mooncake.engine and memfabric_hybrid are "
+        "Towline's. Both ends of a transfer must switch.",
+        epilog="Exit status: that of the command, 127 if it is not found, 126 if it cannot be run, "
+        "2 for a wrong option.",
+    )
+    parser.add_argument(
+        "--replace",
+        type=_engines,
+        default="",
+        metavar="ENGINES",
+        help=f"mooncake, memfabric, both with a comma, all or none (default: {VARIABLE}, or else all)",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its own arguments")
+    parser.set_defaults(run=lambda arguments: _run(parser, arguments))
+
+
+def _engines(text: str) -> str:
+    try:
+        return ",".join(parse(text.strip() or os.environ.get(VARIABLE, "").strip() or "all")) or "none"
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command or not command[0]:
+        parser.error("give a command to run, as in: towline run vllm serve MODEL")
+
+    # An empty entry would put the working directory on the path.
+    search_path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
+    # Python ignores these two, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(
+            command[0], command, {**os.environ, VARIABLE: arguments.replace, "PYTHONPATH": search_path}
+        )
+    except OSError as error:
+        status, reason = _explain(command[0], error)
+        print(f"towline: cannot run {printable(command[0])}: {reason}", file=sys.stderr)
+        return status
+
+
+def _explain(program: str, error: OSError) -> tuple[int, str]:
+    if error.errno == errno.ENOEXEC:
+        return 126, "it is not a program for this machine, and has no #! line"
+    if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+        return 126, str(error.strerror).lower()
+    if shutil.which(program):
+        return 126, "its interpreter is missing"
+    return 127, "command not found"

@@ -29,7 +29,7 @@ def run(*command, cwd):
 
 
 def check_installation(requirement, folder):
-    """Installs `requirement` with pip into a new environment, and runs the demo there."""
+    """Installs `requirement` with pip into a new environment, and runs the commands there."""
     environment = folder / "environment"
     programs = environment / "bin"
     run(sys.executable, "-m", "venv", environment, cwd=folder)
@@ -42,6 +42,12 @@ def check_installation(requirement, folder):
     origin = run(programs / "python", "-c", "import towline; print(towline.__file__)", cwd=folder)
     assert Path(origin.strip()).is_relative_to(environment)
     assert run(programs / "towline", "demo", cwd=folder).strip()
+
+    probe = "import importlib.util as util; print(util.find_spec('mooncake') is not None)"
+    assert run(programs / "python", "-c", probe, cwd=folder) == "False\n"
+    code = "from mooncake.engine import TransferEngine; print(TransferEngine.__module__)"
+    for prefix in (["env", "TOWLINE_REPLACE=mooncake"], [programs / "towline", "run"]):
+        assert run(*prefix, programs / "python", "-c", code, cwd=folder).startswith("towline.")
 
 
 def dynamic_linkage(elf):
@@ -80,6 +86,7 @@ def test_wheel_holds_the_extension_and_types_and_nothing_for_cpp(wheel):
         names = archive.namelist()
     assert f"towline/_core{sysconfig.get_config_var('EXT_SUFFIX')}" in names
     assert {"towline/py.typed", "towline/_core.pyi"} <= set(names)
+    assert {"towline_replace.pth", "_towline_replace.py", "towline/_startup/sitecustomize.py"} <= set(names)
     assert [name for name in names if name.endswith((".a", ".h", ".cmake", ".pyc"))] == []
 
 

@@ -1,0 +1,3 @@
+"""Encoder-cache connectors under vLLM's scheduler."""
+
+INSTANCE = "ec.instance:Instance"

@@ -1,0 +1,5 @@
+"""Connectors under vllm-omni's factory and KV manager."""
+
+STAGE = "omni.stage:Stage"
+KV_STAGE = "omni.stage:KvStage"
+KV_PORT_OFFSET = 100  # What the orchestrator adds to `zmq_port` when it points a receiver at a sender.

@@ -1,0 +1,31 @@
+"""The command lines of vLLM on a small machine."""
+
+import json
+import sys
+
+# The variable would override the platform plug-in. Several instances share few cores.
+_ENVIRONMENT = ["env", "--unset=VLLM_TARGET_DEVICE", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1"]
+_SMALL = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 1024,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 1024,
+    "kv_cache_memory_bytes": 256 << 20,
+    "no_enable_prefix_caching": True,
+}
+
+
+def vllm_serve(model, **options):
+    """Each option is a flag's name with `_` for `-`, and true, a value or a dictionary for JSON."""
+    command = [*_ENVIRONMENT, "vllm", "serve", model]
+    for name, value in (_SMALL | options).items():
+        command.append("--" + name.replace("_", "-"))
+        if value is not True:
+            command.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return command
+
+
+def stock_proxy(source, script, *arguments):
+    """One of the proxies in vLLM's source distribution."""
+    return [sys.executable, source / "examples" / "disaggregated" / script, *map(str, arguments)]

@@ -1,0 +1,97 @@
+"""Prefill and decode through vLLM's unchanged MooncakeConnector, against a single instance."""
+
+import argparse
+import http.client
+import pathlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import fresh_port
+from serving.commands import stock_proxy, vllm_serve
+from serving.server import Fleet
+
+PROXY = "mooncake_connector/mooncake_connector_proxy.py"
+LOG = " ".join(f"Barge {number} carries {number * 37 % 101} sacks of grain." for number in range(1, 41))
+# The last fills several blocks of the cache, and its answer lies in the first of them.
+PROMPTS = [
+    "The capital of France is",
+    "Once upon a time a horse pulled a barge along a canal, until one morning",
+    f"{LOG} To repeat: Barge 1 carries",
+]
+
+
+def launch(fleet, model, source):
+    def side(name, role, **environment):
+        transfer = {
+            "kv_connector": "MooncakeConnector",
+            "kv_role": role,
+            "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
+        }
+        command = ["towline", "run", *vllm_serve(model, kv_transfer_config=transfer)]
+        return fleet.start(name, command, **environment)
+
+    bootstrap = str(fresh_port())
+    single = fleet.start("single", vllm_serve(model))
+    prefill = side("prefill", "kv_producer", VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap)
+    decode = side("decode", "kv_consumer")
+    for server in (prefill, decode, single):
+        server.wait()
+    routes = ["--prefill", prefill.url, bootstrap, "--decode", decode.url]
+    proxy = fleet.start("proxy", stock_proxy(source, PROXY, *routes))
+    proxy.wait_for_log("All prefiller instances are ready")
+    return single, decode, proxy
+
+
+def complete(server, model):
+    """The answers to all prompts, asked at once."""
+
+    def ask(prompt):
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": 24,
+            "temperature": 0,
+            "return_token_ids": True,
+        }
+        return server.post("/v1/completions", body)["choices"][0]
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(ask, PROMPTS))
+
+
+def compare(single, decode, proxy, model):
+    """Prints the findings, and tells whether all are as they should be."""
+    expected, answers = complete(single, model), complete(proxy, model)
+    passed = True
+    for reference, answer in zip(expected, answers, strict=True):
+        same = bool(answer["token_ids"]) and answer["token_ids"] == reference["token_ids"]
+        verdict = "as the single instance" if same else f"but the single instance gave {reference['text']!r}"
+        print(f"{len(answer['prompt_token_ids']):4} prompt tokens gave {answer['text']!r}, {verdict}")
+        passed &= same
+
+    # Without this the tokens prove nothing, as a decoder that receives no cache can compute its own.
+    asked = sum(len(answer["prompt_token_ids"]) for answer in expected)
+    moved = decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+    print(f"{moved:4.0f} of the decoder's {asked} prompt tokens came by external_kv_transfer")
+    return passed and moved == asked
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("source", type=pathlib.Path, help="vLLM's unpacked source distribution")
+    parser.add_argument("logs", type=pathlib.Path)
+    arguments = parser.parse_args()
+
+    print(f"Starting three instances of {arguments.model}, which log to {arguments.logs}...", flush=True)
+    try:
+        with Fleet(arguments.logs) as fleet:
+            passed = compare(*launch(fleet, arguments.model, arguments.source), arguments.model)
+    except (OSError, http.client.HTTPException) as error:
+        sys.exit(f"FAIL: {error}")
+    print("PASS" if passed else "FAIL")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

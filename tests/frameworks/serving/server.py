@@ -1,0 +1,116 @@
+"""HTTP servers in processes of their own, to start, ask, kill and restart."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+
+from benchmarks.namespace import require_loopback_only
+from prometheus_client.parser import text_string_to_metric_families
+
+from harness import HOST, PATIENCE, fresh_port, wait_for
+
+# A proxy in the environment would be out of this namespace's reach.
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    """Runs a command that takes `--host` and `--port`. All its runs write to one log."""
+
+    def __init__(self, command, log, environment):
+        self.port = fresh_port()
+        self.url = f"http://{HOST}:{self.port}"
+        self.log = log
+        self._command = [*command, "--host", HOST, "--port", str(self.port)]
+        self._environment = {**os.environ, "PYTHONUNBUFFERED": "1", **environment}
+        self._process = None
+        log.write_text("")
+
+    def start(self):
+        """Returns at once, so that several start together. After `kill`, it restarts on the same port."""
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def wait(self, route="/health"):
+        """Until `route` succeeds."""
+        self._wait_until(lambda: self.get(route) is not None)
+
+    def wait_for_log(self, text):
+        """Until `text` is logged and the port is open, for a server that has no route to tell."""
+        self._wait_until(lambda: text in self.log.read_text() and not self._connect())
+
+    def kill(self):
+        """Kills the server and its workers without warning."""
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+
+    def stop(self):
+        """Lets the server remove its sockets and shared memory first."""
+        if self._process:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(30)
+        self.kill()
+
+    def get(self, route):
+        with _HTTP.open(self.url + route, timeout=PATIENCE) as answer:
+            return answer.read().decode()
+
+    def post(self, route, body):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        with _HTTP.open(request, timeout=PATIENCE) as answer:
+            return json.load(answer)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics"))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def _connect(self):
+        socket.create_connection((HOST, self.port), PATIENCE).close()
+
+    def _wait_until(self, attempt):
+        def ready():
+            if (status := self._process.poll()) is not None:
+                raise ChildProcessError(f"a server ended with status {status}; see {self.log}")
+            with contextlib.suppress(OSError):
+                return attempt()
+
+        wait_for(ready, f"a server to start; see {self.log}")
+
+
+class Fleet(contextlib.ExitStack):
+    """Starts servers that log to a folder, and stops them at its end, or on a signal."""
+
+    def __init__(self, logs):
+        super().__init__()
+        require_loopback_only()
+        logs.mkdir(parents=True, exist_ok=True)
+        self._logs = logs
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            self.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
+
+    def start(self, name, command, **environment):
+        server = Server(command, self._logs / f"{name}.log", environment)
+        self.callback(server.stop)
+        server.start()
+        return server

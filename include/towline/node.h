@@ -8,6 +8,7 @@
 
 #include "towline/op.h"
 #include "towline/options.h"
+#include "towline/raw.h"
 #include "towline/stats.h"
 #include "towline/tensor.h"
 #include "towline/watch.h"
@@ -76,6 +77,9 @@ class Node {
   /// operation registers what it uses. Views may overlap.
   void register_memory(const std::vector<Tensor>& tensors);
   void unregister_memory(const std::vector<Tensor>& tensors);
+
+  /// Reads and writes by address. Peers reach nothing that way until memory is exposed.
+  Raw raw() const;
 
   Stats stats() const;
 

@@ -69,6 +69,8 @@ class Op {
   void on_done(std::function<void()> callback) const;
 
  private:
+  friend class Operation;
+
   std::shared_ptr<Operation> operation_;
 };
 

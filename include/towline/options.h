@@ -16,6 +16,8 @@ using Seconds = std::chrono::duration<double>;
 
 enum class Transport : std::uint8_t { kAuto, kShm, kTcp, kRdma };
 
+enum class LogLevel : std::uint8_t { kDebug, kInfo, kWarning, kError };
+
 /// The settings of a node. docs/settings.md explains each.
 struct Options {
   std::string listen = "127.0.0.1:0";
@@ -36,6 +38,8 @@ struct Options {
   std::string socket_dir{};
   unsigned threads = 0;
   unsigned streams = 0;
+  /// Hears of trouble that no call reports. It runs on any thread, and must neither block nor throw.
+  std::function<void(LogLevel, const std::string&)> log{};
 
   /// Sets one option from text, as in `set("pool", "256 MiB")`. Throws kInvalidArgument.
   void set(std::string_view name, std::string_view value);

@@ -5,6 +5,7 @@
 #include "towline/node.h"
 #include "towline/op.h"
 #include "towline/options.h"
+#include "towline/raw.h"
 #include "towline/stats.h"
 #include "towline/tensor.h"
 #include "towline/watch.h"

@@ -26,6 +26,12 @@ bool is_host(const std::string& host) {
   return !numeric || ::inet_pton(AF_INET, host.c_str(), &parsed) == 1;
 }
 
+std::uint16_t port_of(std::string_view digits, std::string_view text) {
+  const auto port = to_integer(trim(digits));
+  if (!port || *port > 65535) reject(text, "the port must be a number up to 65535");
+  return static_cast<std::uint16_t>(*port);
+}
+
 Address split(std::string_view text, bool needs_port) {
   std::string rest = fold(text);
   if (rest.starts_with("tcp://")) rest.erase(0, 6);
@@ -35,9 +41,13 @@ Address split(std::string_view text, bool needs_port) {
   Address address{.host = rest};
   const auto colon = rest.rfind(':');
   if (colon != std::string::npos && !rest.ends_with(']') && (needs_port || !is_ipv6(rest))) {
-    const auto port = to_integer(trim(std::string_view(rest).substr(colon + 1)));
-    if (!port || *port > 65535) reject(text, "the port must be a number up to 65535");
-    address = {std::string(trim(std::string_view(rest).substr(0, colon))), static_cast<std::uint16_t>(*port)};
+    const std::string_view ports = std::string_view(rest).substr(colon + 1);
+    const auto dash = needs_port ? std::string_view::npos : ports.find('-');
+    const std::uint16_t first = port_of(ports.substr(0, dash), text);
+    const std::uint16_t last = dash == std::string_view::npos ? first : port_of(ports.substr(dash + 1), text);
+    if (last < first || (first == 0 && last != 0)) reject(text, "a range of ports must rise, from 1 or more");
+    address = {std::string(trim(std::string_view(rest).substr(0, colon))), first,
+               static_cast<std::uint16_t>(last - first)};
   }
   if (address.host.starts_with('[') && address.host.ends_with(']')) {
     address.host = address.host.substr(1, address.host.size() - 2);
@@ -63,7 +73,8 @@ Address Address::of_self(std::string_view text) {
 }
 
 std::string Address::text() const {
-  return (host.find(':') == std::string::npos ? host : '[' + host + ']') + ':' + std::to_string(port);
+  return (host.find(':') == std::string::npos ? host : '[' + host + ']') + ':' + std::to_string(port) +
+         (more_ports == 0 ? "" : cat('-', port + more_ports));
 }
 
 }  // namespace towline

@@ -70,9 +70,24 @@ Endpoint Endpoint::near_end(int socket) {
   return endpoint;
 }
 
+Endpoint Endpoint::far_end(int socket) {
+  Endpoint endpoint;
+  ::getpeername(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
+  return endpoint;
+}
+
 bool Endpoint::is_loopback() const {
   const std::string host = address().host;
   return host.starts_with("127.") || host.starts_with("::ffff:127.") || host == "::1";
+}
+
+Endpoint Endpoint::with_port(std::uint16_t port) const {
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  Endpoint moved = *this;
+  const std::uint16_t in_network_order = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&moved.storage) + offsetof(sockaddr_in, sin_port), &in_network_order,
+              sizeof in_network_order);
+  return moved;
 }
 
 Address Endpoint::address() const {

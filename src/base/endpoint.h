@@ -19,10 +19,12 @@ struct Endpoint {
   /// The Unix socket `name` in `folder`, or in the abstract namespace if `folder` is empty.
   static Endpoint local(const std::string& folder, const std::string& name);
   static Endpoint near_end(int socket);
+  static Endpoint far_end(int socket);
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   bool is_local() const { return storage.ss_family == AF_UNIX; }
   bool is_loopback() const;
+  Endpoint with_port(std::uint16_t port) const;
   /// The numeric form. Empty for a Unix socket.
   Address address() const;
 };

@@ -24,6 +24,8 @@ std::string cat(const Parts&... parts) {
 std::string printable(std::string_view text, std::size_t limit = 500);
 /// `printable`, shorter and in quotes.
 std::string quote(std::string_view text);
+/// An address, such as "0x7f10".
+inline std::string hex(std::uint64_t number) { return cat("0x", std::hex, number); }
 
 std::string_view trim(std::string_view text);
 /// Trimmed and in lower case.

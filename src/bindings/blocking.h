@@ -6,6 +6,7 @@
 #include <exception>
 #include <optional>
 
+#include "towline/op.h"
 #include "towline/options.h"
 
 namespace towline::bindings {
@@ -42,6 +43,15 @@ auto without_gil(const Work& work) {
   if (PyErr_Occurred() != nullptr) throw nanobind::python_error();
   if (!result) std::rethrow_exception(thrown);
   return std::move(*result);
+}
+
+/// An interrupt that also cancels `op`, so that its buffers are free when KeyboardInterrupt is raised.
+inline Interrupt cancelling(const Op& op, const Interrupt& interrupt) {
+  return [&op, &interrupt] {
+    const bool interrupted = interrupt();
+    if (interrupted) op.cancel();
+    return interrupted;
+  };
 }
 
 }  // namespace towline::bindings

@@ -9,6 +9,7 @@
 #include "bindings/blocking.h"
 #include "bindings/courier.h"
 #include "bindings/node.h"
+#include "bindings/raw.h"
 #include "bindings/results.h"
 #include "bindings/tensors.h"
 
@@ -34,11 +35,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 nb::tuple result_of(const Op& op, std::optional<double> timeout, bool with_tensors) {
   Item item = without_gil([&](const Interrupt& interrupt) {
-    return op.result(timeout ? std::optional(Seconds(*timeout)) : std::nullopt, [&] {
-      const bool interrupted = interrupt();
-      if (interrupted) op.cancel();
-      return interrupted;
-    });
+    return op.result(timeout ? std::optional(Seconds(*timeout)) : std::nullopt, cancelling(op, interrupt));
   });
   courier::drain();
   return to_python(std::move(item), with_tensors);
@@ -86,6 +83,7 @@ void define_module(nb::module_& module) {
       .def("poll", poll)
       .def("fileno", &Watch::fileno)
       .def("close", &Watch::close);
+  define_raw(module);
   define_node(module);
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);

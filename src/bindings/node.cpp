@@ -52,12 +52,24 @@ nb::tuple received(Options options, const Receive& receive) {
   return to_python(std::move(item), !options.out);
 }
 
+void log_to_python(LogLevel level, Text message) {
+  courier::defer([level, message] {
+    try {
+      nb::module_::import_("logging").attr("getLogger")("towline").attr("log")(
+          10 * (static_cast<int>(level) + 1), "%s", lenient_text(message));
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable("logging for Towline");
+    }
+  });
+}
+
 void construct(Node* self, const std::map<std::string, std::string>& settings) {
   std::vector<std::string> given;
   given.reserve(settings.size());
   for (const auto& [name, value] : settings) given.push_back(name);
   Options options = Options::from_environment(given);
   for (const auto& [name, value] : settings) options.set(name, value);
+  options.log = log_to_python;
   without_gil([&](const Interrupt& /*unused*/) { return new (self) Node(options); });
 }
 
@@ -148,6 +160,7 @@ void define_node(nb::module_& module) {
            [](Node& node, const nb::list& leaves) { node.register_memory(import_tensors(leaves, false)); })
       .def("unregister",
            [](Node& node, const nb::list& leaves) { node.unregister_memory(import_tensors(leaves, false)); })
+      .def("raw", &Node::raw)
       .def("stats", [](const Node& node) { return to_python(node.stats()); })
       .def("close", close);
 }

@@ -90,6 +90,12 @@ void gather(const Layout& source, Range range, char* buffer) {
   }
 }
 
+std::string packed(const Layout& source) {
+  std::string payload(source.size(), '\0');
+  gather(source, {0, source.size()}, payload.data());
+  return payload;
+}
+
 void scatter(const char* buffer, const Layout& destination, Range range) {
   for (Cursor cursor(destination, range); cursor.left() > 0;) {
     const Row row = cursor.next_row();

@@ -7,6 +7,8 @@ namespace towline {
 
 /// Packs `range` of the payload into `buffer`.
 void gather(const Layout& source, Range range, char* buffer);
+/// The whole payload.
+std::string packed(const Layout& source);
 
 /// Unpacks `buffer` into `range` of the payload.
 void scatter(const char* buffer, const Layout& destination, Range range);

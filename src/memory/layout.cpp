@@ -45,6 +45,30 @@ bool widen(const Axis& axis, std::uint64_t& low, std::uint64_t& high) {
 
 }  // namespace
 
+std::string describe(Range addresses) {
+  return cat("the ", addresses.length, " bytes at ", hex(addresses.offset));
+}
+
+std::vector<Range> merged(const std::vector<Range>& pieces) {
+  std::vector<Range> joined;
+  joined.reserve(pieces.size());
+  for (const Range piece : pieces) {
+    if (piece.end() < piece.offset || piece.length > kMaxBytes) {
+      fail(Code::kInvalidArgument, describe(piece), " reach outside any memory");
+    }
+    if (!joined.empty() && joined.back().end() == piece.offset) {
+      joined.back().length += piece.length;
+    } else if (piece.length > 0) {
+      joined.push_back(piece);
+    }
+  }
+  if (joined.size() > kMaxPieces) {
+    fail(Code::kInvalidArgument, "a batch has ", joined.size(), " separate pieces; the limit is ",
+         kMaxPieces);
+  }
+  return joined;
+}
+
 std::uint64_t Segment::first() const {
   std::uint64_t address = base;
   for (const Axis& axis : axes) address += axis.offset(0);
@@ -52,6 +76,8 @@ std::uint64_t Segment::first() const {
 }
 
 Layout::Layout(std::vector<Segment> segments) : segments_(std::move(segments)) {
+  extents_.reserve(segments_.size());
+  starts_.reserve(segments_.size());
   for (const Segment& segment : segments_) {
     std::uint64_t bytes = segment.run;
     std::uint64_t low = segment.base;
@@ -75,6 +101,13 @@ Layout Layout::of_views(const std::vector<View>& views) {
   for (const View& view : views) {
     if (dense_bytes(view.dtype, view.shape()) > 0) segments.push_back(segment_of(view));
   }
+  return Layout(std::move(segments));
+}
+
+Layout Layout::of_pieces(const std::vector<Range>& pieces) {
+  std::vector<Segment> segments;
+  segments.reserve(pieces.size());
+  for (const Range piece : merged(pieces)) segments.push_back({piece.offset, piece.length, {}});
   return Layout(std::move(segments));
 }
 

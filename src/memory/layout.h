@@ -3,6 +3,7 @@
 #include <sys/uio.h>
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "memory/view.h"
@@ -19,6 +20,16 @@ struct Range {
     return inner.offset >= offset && inner.length <= length && inner.offset - offset <= length - inner.length;
   }
 };
+
+/// Caps the pieces of one read or write by address, so that its request and its grant fit in frames.
+constexpr std::size_t kMaxPieces = std::size_t{1} << 21U;
+
+/// Such as "the 4096 bytes at 0x7f10".
+std::string describe(Range addresses);
+
+/// Drops the empty pieces, and joins those that continue each other.
+/// Throws kInvalidArgument if one wraps around the address space, or there are too many.
+std::vector<Range> merged(const std::vector<Range>& pieces);
 
 /// Runs of `run` contiguous bytes, repeated from `base` along `axes`, of which the last varies fastest.
 struct Segment {
@@ -38,6 +49,7 @@ class Layout {
   explicit Layout(std::vector<Segment> segments);
   static Layout of(const std::vector<Tensor>& tensors) { return of_views(views_of(tensors)); }
   static Layout of_views(const std::vector<View>& views);
+  static Layout of_pieces(const std::vector<Range>& pieces);
 
   const std::vector<Segment>& segments() const { return segments_; }
   /// For each segment, the addresses from its lowest byte to its highest.

@@ -8,6 +8,16 @@ std::int64_t Registry::users_before(Steps::iterator step) {
   return step == users_from_.begin() ? 0 : std::prev(step)->second;
 }
 
+bool Registry::covers(Range range) const {
+  auto step = users_from_.upper_bound(range.offset);
+  if (step == users_from_.begin() || range.end() < range.offset) return false;
+  // The last step has no users, so the walk stops there.
+  for (--step; step->second > 0;) {
+    if ((++step)->first >= range.end()) return true;
+  }
+  return false;
+}
+
 void Registry::change(Range region, std::int64_t by) {
   if (region.length == 0) return;
   const auto split = [this](std::uint64_t address) {

@@ -13,6 +13,8 @@ class Registry {
   void add(Range region) { change(region, 1); }
   /// Undoes one `add` of the same region.
   void remove(Range region) { change(region, -1); }
+  /// True if each of its bytes has a user.
+  bool covers(Range range) const;
   /// The bytes that have a user.
   std::uint64_t bytes() const { return bytes_; }
 

@@ -80,8 +80,25 @@ void Runtime::perform(protocol::Hand& action) {
   });
 }
 
+void Runtime::perform(protocol::Open& action) {
+  entries_.emplace(action.op, raw_entry("open", "", std::move(action.layout))).first->second.needs_permit =
+      action.is_write;
+}
+
+void Runtime::perform(protocol::Extend& action) {
+  network_->link(action.session).permit()->extend(action.until);
+}
+
+void Runtime::perform(protocol::SendWrite& action) {
+  const Layout& source = *entries_.at(action.write.request).memory.layout;
+  if (source.size() <= wire::kMaxInlineBytes && network_->has_room(action.session)) {
+    action.write.payload = packed(source);
+  }
+  network_->send(action.session, std::move(action.write));
+}
+
 void Runtime::perform(protocol::Results& action) {
-  entries_.at(action.op).result = {{}, std::move(action.ranks), action.cancelled};
+  entries_.at(action.op).result = {{}, std::move(action.ranks), action.number};
 }
 
 void Runtime::perform(protocol::Notify& action) {
@@ -104,7 +121,7 @@ void Runtime::perform(protocol::Finish& action) {
 
 void Runtime::perform(protocol::Forget& action) {
   Entry entry = std::move(entries_.extract(action.op).mapped());
-  if (entry.memory.layout) registrations_.release(*entry.memory.layout);
+  if (entry.memory.layout && !entry.is_raw) registrations_.release(*entry.memory.layout);
   if (entry.events) entry.events->end();
   aftermath_.forgotten.push_back(std::move(entry));
 }
@@ -113,7 +130,7 @@ void Runtime::perform(protocol::Forget& action) {
 Error Runtime::blame(const Entry& entry, const Error& error) {
   ++counters_.errors[std::string(name(error.code()))];
   return make_error(error.code(), entry.verb, entry.key.empty() ? "" : ' ' + quote(entry.key),
-                    entry.address.empty() ? "" : " from " + entry.address, ": ", error.what());
+                    entry.address.empty() ? "" : ' ' + entry.address, ": ", error.what());
 }
 
 std::shared_ptr<void> Runtime::own(Range slot, std::function<void(protocol::Engine&)> give_back) {
@@ -135,6 +152,7 @@ void Runtime::report_start(protocol::OpId op, const std::function<bool()>& start
 }
 
 Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
+  if (entry.is_raw) return *entry.memory.layout;
   if (entry.into_pool) {
     entry.tensors = manifest.place(entry.slot ? static_cast<char*>(entry.slot.get()) : nowhere(), entry.slot);
     return Layout::of(entry.tensors);
@@ -159,6 +177,7 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
       fail(Code::kRefused, "the peer sent a payload of the wrong size");
     }
     entry.route = link.route_name(wire::Route::kInline);
+    if (entry.needs_permit && !link.permit()->holds()) throw Permit::lapsed();
     scatter(grant.payload.data(), destination, {0, entry.bytes});
     return false;
   }
@@ -173,9 +192,11 @@ void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& gra
   Link& link = network_->link(session);
   entry.route = link.route_name(grant.route);
   entry.transfer = std::make_shared<Transfer>(
-      std::move(destination), [weak = weak_from_this(), session, op](const Outcome& outcome) {
+      std::move(destination),
+      [weak = weak_from_this(), session, op](const Outcome& outcome) {
         enter(weak, [&](Runtime& self) { self.on_transfer_ended(session, op, outcome); });
-      });
+      },
+      entry.needs_permit ? link.permit() : nullptr);
   if (const auto job = link.start(grant, entry.transfer)) {
     copiers_->submit(job, entry.operation && entry.operation->lend_waiter(job));
   }

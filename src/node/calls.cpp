@@ -31,7 +31,7 @@ Op Runtime::push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::R
 
 Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out) {
   Entry entry = entry_of("get", request.tag.key, out);
-  entry.address = request.address;
+  entry.address = "from " + request.address;
   request.into_pool = entry.into_pool;
   return begin(std::move(entry), [&](protocol::OpId op) { engine_.get(op, std::move(request)); }).op;
 }
@@ -133,7 +133,7 @@ Stats Runtime::stats() {
   Stats stats = counters_;
   engine_.report(stats);
   if (network_) network_->report(stats);
-  stats.registered_bytes = registrations_.bytes();
+  stats.registered_bytes += registrations_.bytes();
   return stats;
 }
 
@@ -173,7 +173,7 @@ Runtime::Started Runtime::begin(Entry entry, const std::function<void(protocol::
 }
 
 Op Runtime::add(protocol::OpId op, Entry entry) {
-  if (entry.memory.layout) registrations_.acquire(*entry.memory.layout);
+  if (entry.memory.layout && !entry.is_raw) registrations_.acquire(*entry.memory.layout);
   entry.operation = std::make_shared<Operation>(weak_from_this(), op);
   return Operation::handle(entries_.emplace(op, std::move(entry)).first->second.operation);
 }

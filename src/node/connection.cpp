@@ -27,7 +27,7 @@ bool Connection::receive() {
 
 std::optional<std::string_view> Connection::next_frame() {
   compact(inbox_, parsed_);
-  const std::string_view rest = std::string_view(inbox_).substr(parsed_);
+  const std::string_view rest = unread();
   const auto size = wire::frame_size(rest, frame_limit_);
   if (!size || *size > rest.size()) return std::nullopt;
   parsed_ += *size;

@@ -22,6 +22,7 @@ class Connection {
   bool receive();
   /// The next whole frame, valid until the next call. Throws kRefused if it is past the limit.
   std::optional<std::string_view> next_frame();
+  std::string_view unread() const { return std::string_view(inbox_).substr(parsed_); }
 
   void queue(wire::Message message) { wire::encode(std::move(message), outbox_); }
   /// Sends `files`, which must stay open, no later than the next message that is queued.

@@ -5,6 +5,13 @@
 #include "transport/frame_io.h"
 
 namespace towline {
+namespace {
+
+constexpr const char* kForeignPeer =
+    ", before any answer to Towline's handshake; if the peer runs Mooncake or MemFabric, both ends must "
+    "switch to Towline";
+
+}  // namespace
 
 Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop) const {
   Greeted remote = greet_any(Endpoint::resolve(Address::of_peer(address)), stop);
@@ -40,7 +47,11 @@ Dialer::Greeted Dialer::greet(const Endpoint& endpoint, Purpose purpose, const S
                                               .address = own_address_,
                                               .serves = purpose.serves});
   socket.send_all(transcript.hello, patience);
-  transcript.challenge = receive_frame(socket, patience);
+  if (const Outcome problem = attempt([&] { transcript.challenge = receive_frame(socket, patience); })) {
+    const bool is_foreign = problem->code() == Code::kPeerLost || problem->code() == Code::kRefused;
+    fail(problem->code(), problem->what(),
+         is_foreign && !endpoint.is_local() && purpose.ticket == 0 ? kForeignPeer : "");
+  }
   const auto challenge = expect<wire::Challenge>(transcript.challenge);
   protocol::check(challenge);
 

@@ -9,14 +9,16 @@ namespace {
 // Past this the oldest gives way, so silent connections cannot keep a real peer out.
 constexpr std::size_t kMaxStrangers = 256;
 constexpr Duration kAcceptPause = std::chrono::milliseconds(100);
+constexpr Duration kWarningPause = std::chrono::minutes(1);
 
 }  // namespace
 
-Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller)
+Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, Warn warn)
     : token_(options.token),
       patience_(to_duration(options.peer_timeout, "peer_timeout")),
       incarnation_(incarnation),
       poller_(poller),
+      warn_(std::move(warn)),
       listeners_(options, incarnation) {
   for (const Socket& socket : listeners_.sockets()) poller_.watch(socket.fd(), next_id_++);
 }
@@ -30,6 +32,7 @@ std::optional<Doorman::Guest> Doorman::on_ready(std::uint64_t id, Time now) {
   if (found == strangers_.end()) return std::nullopt;
   bool proved = false;
   if (const Outcome problem = attempt([&] { proved = advance(found->second); })) {
+    warn_of(found->second, now);
     found->second.connection.queue(wire::Goodbye{problem->code(), problem->what()});
     found->second.connection.flush();
     reject(id);
@@ -72,6 +75,11 @@ void Doorman::accept(std::uint64_t id, const Socket& listener, Time now) {
 bool Doorman::advance(Stranger& stranger) const {
   Connection& connection = stranger.connection;
   connection.receive();
+  // Mooncake's messages start with a length of 64 bits, whose upper half lies where a frame has its type.
+  if (stranger.transcript.hello.empty() && connection.unread().size() >= 8) {
+    stranger.is_mooncake = connection.unread().substr(4, 4).find_first_not_of('\0') == std::string_view::npos;
+    if (stranger.is_mooncake) fail(Code::kRefused, "this is no Towline handshake");
+  }
   while (const auto frame = connection.next_frame()) {
     if (!stranger.transcript.hello.empty()) {
       protocol::check(expect<wire::Proof>(*frame), stranger.transcript, token_);
@@ -86,6 +94,15 @@ bool Doorman::advance(Stranger& stranger) const {
     connection.flush();
   }
   return false;
+}
+
+// Other strangers are only counted, or every port scan would fill the log.
+void Doorman::warn_of(const Stranger& stranger, Time now) {
+  if (!stranger.is_mooncake || now < next_warning_) return;
+  next_warning_ = now + kWarningPause;
+  warn_(cat("what looks like a Mooncake engine at ",
+            Endpoint::far_end(stranger.connection.socket().fd()).address().host, " called ",
+            listeners_.address(), ", which runs Towline; both ends must switch to Towline"));
 }
 
 Doorman::Stranger Doorman::remove(std::uint64_t id) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -24,7 +25,9 @@ class Doorman {
     std::string mac;
   };
 
-  Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller);
+  using Warn = std::function<void(std::string)>;
+
+  Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, Warn warn);
 
   /// Whether a poller id is one of the doorman's.
   static bool owns(std::uint64_t id) { return id >= kFirstId; }
@@ -41,11 +44,13 @@ class Doorman {
     Connection connection;
     wire::Hello hello{};
     protocol::Transcript transcript{};
+    bool is_mooncake = false;
   };
 
   const Socket* listener(std::uint64_t id) const;
   void accept(std::uint64_t id, const Socket& listener, Time now);
   bool advance(Stranger& stranger) const;
+  void warn_of(const Stranger& stranger, Time now);
   Stranger remove(std::uint64_t id);
   void reject(std::uint64_t id);
 
@@ -53,6 +58,8 @@ class Doorman {
   Duration patience_;
   std::uint64_t incarnation_;
   const Poller& poller_;
+  Warn warn_;
+  Time next_warning_{};
   Listeners listeners_;
   std::map<std::uint64_t, Stranger> strangers_;
   Timers<std::uint64_t> timers_;

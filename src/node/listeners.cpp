@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/crypto.h"
 #include "wire/messages.h"
 
 namespace towline {
@@ -16,11 +17,26 @@ Address setting(std::string_view name, const std::string& text) {
   return address;
 }
 
+// Starts at random, so that a restarted process seldom gets the port that its peers remember.
+Socket listen_in_range(const Endpoint& endpoint, const Address& range) {
+  const std::uint64_t count = range.more_ports + 1U;
+  const std::uint64_t start = random_id() % count;
+  for (std::uint64_t tried = 1;; ++tried) {
+    try {
+      return Socket::listen(
+          endpoint.with_port(static_cast<std::uint16_t>(range.port + (start + tried) % count)));
+    } catch (const Error&) {
+      if (tried == count) throw;
+    }
+  }
+}
+
 // `bound` is numeric. A name given to `listen` is kept, as it may be how peers know the host.
 std::string advertised(const Options& options, const Address& listen, const Address& bound) {
   Address address{listen.host, bound.port};
   if (!options.advertise.empty()) {
     const Address given = setting("advertise", options.advertise);
+    if (given.more_ports != 0) fail(Code::kInvalidArgument, "advertise takes one port, not a range");
     if (!given.is_wildcard() && !to_integer(options.advertise)) address.host = given.host;
     if (given.port != 0) address.port = given.port;
   }
@@ -50,7 +66,7 @@ void Listeners::listen_on_port(const Options& options) {
            " lets other hosts read this node; set token (TOWLINE_TOKEN), or allow_anonymous on a trusted "
            "network");
     }
-    problem = attempt([&] { sockets_.push_back(Socket::listen(endpoint)); });
+    problem = attempt([&] { sockets_.push_back(listen_in_range(endpoint, listen)); });
     if (!problem) break;
   }
   if (problem) fail(Code::kUnavailable, "cannot listen on ", listen.text(), ": ", problem->what());

@@ -13,7 +13,7 @@ constexpr std::size_t kMaxBacklog = 256 * kMiB;
 }  // namespace
 
 Network::Network(const Options& options, std::shared_ptr<SharedMemory> pool, protocol::Engine& engine,
-                 const Poller& poller, Threads& threads, Enter enter)
+                 const Poller& poller, Threads& threads, Enter enter, Doorman::Warn warn)
     : options_(options),
       incarnation_(random_id()),
       engine_(engine),
@@ -22,7 +22,7 @@ Network::Network(const Options& options, std::shared_ptr<SharedMemory> pool, pro
       enter_(std::move(enter)),
       ranks_(options.ranks),
       ranks_later_(options.ranks_later),
-      doorman_(options, incarnation_, poller),
+      doorman_(options, incarnation_, poller, std::move(warn)),
       lender_(std::move(pool), incarnation_, options.isolate),
       dialer_(std::make_shared<Dialer>(options, address())) {}
 
@@ -58,7 +58,9 @@ void Network::send(protocol::SessionId session, wire::Message message) {
   const auto found = sessions_.find(session);
   if (found == sessions_.end()) return;
   Connection& connection = found->second.connection;
-  if (std::holds_alternative<wire::Announce>(message)) introduce(found->second);
+  if (std::holds_alternative<wire::Announce>(message) || std::holds_alternative<wire::Write>(message)) {
+    introduce(found->second);
+  }
   connection.queue(std::move(message));
   unflushed_.insert(session);
   if (connection.backlog() > kMaxBacklog && Clock::now() - connection.moved_at() > options_.peer_timeout) {

@@ -24,7 +24,7 @@ class Network {
   using Enter = std::function<void(const std::function<void()>&)>;
 
   Network(const Options& options, std::shared_ptr<SharedMemory> pool, protocol::Engine& engine,
-          const Poller& poller, Threads& threads, Enter enter);
+          const Poller& poller, Threads& threads, Enter enter, Doorman::Warn warn);
   ~Network() { stop_dialing_->raise(); }
 
   const std::string& address() const { return doorman_.listeners().address(); }

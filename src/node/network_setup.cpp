@@ -47,10 +47,10 @@ void Network::on_dialed(Dialer::Path& path) {
   };
   session.link = std::make_unique<Link>(path.peer, std::move(path.neighbour),
                                         std::make_shared<LaneReader>(threads_, want, on_broken(id)));
-  engine_.opened(
-      path.peer.address,
-      {id, session.link->abilities(), path.peer.incarnation, std::move(welcome.ranks), welcome.ranks_later},
-      std::chrono::milliseconds(welcome.peer_timeout_ms));
+  engine_.opened(path.peer.address,
+                 {id, session.link->abilities(), path.peer.incarnation, std::move(welcome.ranks),
+                  welcome.ranks_later, welcome.clock},
+                 std::chrono::milliseconds(welcome.peer_timeout_ms));
 }
 
 protocol::SessionId Network::add_session(Socket socket, std::uint64_t ticket, std::string address) {
@@ -103,7 +103,8 @@ void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,
                                  .has_socket = doorman_.listeners().has_unix_socket(),
                                  .board_address = guest.socket.is_local() ? lender_.board_address() : 0,
                                  .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
-                                 .ranks_later = ranks_later_});
+                                 .ranks_later = ranks_later_,
+                                 .clock = protocol::to_wire(Clock::now())});
   iovec piece = to_iovec(frame);
   if (guest.socket.send_some({&piece, 1}, 0, files) != frame.size()) {
     fail(Code::kPeerLost, "the welcome was not sent");

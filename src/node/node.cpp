@@ -123,17 +123,13 @@ Op Node::cancel_at(const std::vector<std::string>& addresses, const std::optiona
 
 void Node::register_memory(const std::vector<Tensor>& tensors) { usable().register_memory(tensors); }
 void Node::unregister_memory(const std::vector<Tensor>& tensors) { usable().unregister_memory(tensors); }
+Raw Node::raw() const { return Raw(runtime_); }
 Stats Node::stats() const { return usable().stats(); }
 
 void Node::close(Seconds timeout) {
   if (!runtime_->is_inherited()) runtime_->close(to_duration(timeout, "timeout"));
 }
 
-Runtime& Node::usable() const {
-  if (runtime_->is_inherited()) {
-    fail(Code::kUnavailable, "the node belongs to the parent of this forked process; make a new Node here");
-  }
-  return *runtime_;
-}
+Runtime& Node::usable() const { return runtime_->usable(); }
 
 }  // namespace towline

@@ -18,7 +18,7 @@ Item Op::result(std::optional<Seconds> timeout, const Interrupt& interrupt) cons
 }
 
 std::vector<RankResult> Op::ranks() const { return operation_->details().ranks; }
-std::size_t Op::cancelled_count() const { return operation_->details().cancelled; }
+std::size_t Op::cancelled_count() const { return operation_->details().number; }
 
 bool Op::cancel() const {
   operation_->check_process();

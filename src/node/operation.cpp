@@ -98,7 +98,7 @@ Result Operation::details() {
   check_process();
   const std::lock_guard lock(mutex_);
   if (!done_) fail(Code::kPending, "the operation has not ended");
-  return {{}, result_.ranks, result_.cancelled};
+  return {{}, result_.ranks, result_.number};
 }
 
 bool Operation::cancel() {

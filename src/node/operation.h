@@ -23,7 +23,8 @@ constexpr Duration kInterruptPeriod = std::chrono::milliseconds(50);
 struct Result {
   Item item{};
   std::vector<RankResult> ranks{};
-  std::size_t cancelled = 0;
+  /// As in `protocol::Results`.
+  std::uint64_t number = 0;
 };
 
 /// Where the runtime leaves an operation's final status for those who wait.
@@ -33,6 +34,7 @@ class Operation {
 
   /// The caller's handle. The result goes with its last copy, even if the runtime still holds the operation.
   static Op handle(const std::shared_ptr<Operation>& operation);
+  static Operation& of(const Op& op) { return *op.operation_; }
 
   /// Hands `job` to a thread that waits for this operation. False if there is none.
   bool lend_waiter(std::shared_ptr<const CopyJob> job);

@@ -36,6 +36,9 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
         enter(weak, [&](Runtime& self) {
           if (self.network_) event();
         });
+      },
+      [&warnings = runtime->aftermath_.warnings](std::string warning) {
+        warnings.push_back(std::move(warning));
       });
   runtime->address_ = runtime->network_->address();
   if (options.prefault) runtime->pool_->prefault();
@@ -56,6 +59,13 @@ Runtime::Runtime(const Options& options)
 // Entries that outlast `close` are unfenced: a thread may yet touch their memory, so it is never released.
 Runtime::~Runtime() {
   if (!entries_.empty()) std::ignore = std::make_unique<decltype(entries_)>(std::move(entries_)).release();
+}
+
+Runtime& Runtime::usable() {
+  if (is_inherited()) {
+    fail(Code::kUnavailable, "the node belongs to the parent of this forked process; make a new Node here");
+  }
+  return *this;
 }
 
 void Runtime::close(Duration timeout) {

@@ -32,6 +32,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   const std::string& address() const { return address_; }
   bool is_inherited() const { return generation_ != fork_generation(); }
+  /// Throws kUnavailable in a forked child.
+  Runtime& usable();
   Copiers& copiers() { return *copiers_; }
 
   struct Started {
@@ -69,6 +71,15 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Stats stats();
   void check_open();
 
+  // In raw_calls.cpp.
+  void expose(const std::vector<Region>& regions);
+  Op withdraw(std::uint64_t address);
+  Op read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request);
+  Op write(std::string_view verb, const std::shared_ptr<const Layout>& source,
+           protocol::Writes::Request request);
+  std::vector<Note> take_notes();
+  bool is_connected(const std::string& address);
+
   void close(Duration timeout);
 
   /// Handles the sockets that are ready now, for a caller that would otherwise sleep. False if none was.
@@ -81,7 +92,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::string_view verb;
     std::string key{};
     std::string address{};
-    /// Null for a fill, which no caller waits for.
+    /// Null if no caller waits for it.
     std::shared_ptr<Operation> operation{};
     /// The source or the destination.
     std::vector<Tensor> tensors{};
@@ -89,6 +100,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     Source memory{};
     bool receives = false;
     bool into_pool = false;
+    /// Its memory is exposed, and has a layout but no tensors. A peer's write to it needs a permit.
+    bool is_raw = false;
+    bool needs_permit = false;
     /// The pool memory that was reserved for it, or that it copies from.
     std::shared_ptr<void> slot{};
     std::shared_ptr<Transfer> transfer{};
@@ -109,6 +123,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::vector<Entry> forgotten;
     Registrations::Owners released;
     std::vector<Completion> completions;
+    std::vector<std::string> warnings;
   };
   class Turn;
 
@@ -127,6 +142,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Started begin(Entry entry, const std::function<void(protocol::OpId)>& announce);
   Op add(protocol::OpId op, Entry entry);
 
+  // In raw_calls.cpp.
+  static Entry raw_entry(std::string_view verb, const std::string& address,
+                         std::shared_ptr<const Layout> layout);
+
   // In actions.cpp.
   void perform(protocol::Dial& action);
   void perform(protocol::Send& action);
@@ -138,6 +157,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::StopPull& action);
   void perform(protocol::Fill& action);
   void perform(protocol::Hand& action);
+  void perform(protocol::Open& action);
+  void perform(protocol::Extend& action);
+  void perform(protocol::SendWrite& action);
   void perform(protocol::Results& action);
   void perform(protocol::Notify& action);
   void perform(protocol::Finish& action);

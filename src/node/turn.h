@@ -21,6 +21,9 @@ class Runtime::Turn {
     lock_.unlock();
     aftermath.forgotten.clear();
     aftermath.released.clear();
+    for (const std::string& warning : aftermath.warnings) {
+      if (runtime_.options_.log) runtime_.options_.log(LogLevel::kWarning, warning);
+    }
     for (Completion& done : aftermath.completions) {
       done.operation->finish(std::move(done.outcome), std::move(done.result));
     }

@@ -104,11 +104,32 @@ struct Hand {
   bool is_shared;
 };
 
-/// What a push or a cancel at other nodes has to report with its `Finish`.
+/// Makes `op` an operation of the node's own on exposed memory. A `Lend` follows, or for a peer's write a
+/// `StartPull`, which must land no byte outside the session's permit.
+struct Open {
+  OpId op;
+  std::shared_ptr<const Layout> layout;
+  bool is_write;
+};
+
+/// The session's permit now ends at `until`, unless it already ends later.
+struct Extend {
+  SessionId session;
+  Time until;
+};
+
+/// Send the write, with its payload inside if that is small.
+struct SendWrite {
+  SessionId session;
+  wire::Write write;
+};
+
+/// What an operation has to report with its `Finish`.
 struct Results {
   OpId op;
-  std::vector<RankResult> ranks;
-  std::size_t cancelled = 0;
+  std::vector<RankResult> ranks{};
+  /// The number that were cancelled at other nodes, or the address that a probe has found.
+  std::uint64_t number = 0;
 };
 
 /// An event for a watch. An empty address means this node.
@@ -128,8 +149,8 @@ struct Forget {
   OpId op;
 };
 
-using Action = std::variant<Dial, Send, HangUp, Reserved, Lend, Recall, StartPull, StopPull, Fill, Hand,
-                            Results, Notify, Finish, Forget>;
+using Action = std::variant<Dial, Send, HangUp, Reserved, Lend, Recall, StartPull, StopPull, Fill, Hand, Open,
+                            Extend, SendWrite, Results, Notify, Finish, Forget>;
 
 /// What the parts of the engine share.
 struct Context {

@@ -18,21 +18,28 @@ Engine::Engine(const Options& options)
       remote_cancels_(peers_, context_),
       watches_(peer_timeout_, peers_, context_),
       shelf_(admission_, watches_, context_),
-      deliveries_(to_duration(options.delivery_ttl, "delivery_ttl"), shelf_, pulls_, watches_, context_) {}
+      deliveries_(to_duration(options.delivery_ttl, "delivery_ttl"), shelf_, pulls_, watches_, context_),
+      regions_(context_),
+      writes_(offers_, peers_, context_),
+      raw_requests_(to_duration(options.max_lease, "max_lease"), regions_, offers_, pulls_, context_) {}
 
 std::optional<Action> Engine::next_action() {
   if (context_.actions.empty()) settle();
   if (context_.actions.empty()) return std::nullopt;
   Action action = std::move(context_.actions.front());
   context_.actions.pop_front();
-  if (const auto* forget = std::get_if<Forget>(&action)) tags_.remove(forget->op);
+  if (const auto* forget = std::get_if<Forget>(&action)) {
+    tags_.remove(forget->op);
+    regions_.release(forget->op);
+  }
   return action;
 }
 
 Time Engine::next_deadline() const {
   return std::min({sessions_.next_deadline(), peers_.next_deadline(), admission_.next_deadline(),
                    offers_.next_deadline(), pulls_.next_deadline(), pushes_.next_deadline(),
-                   remote_cancels_.next_deadline(), watches_.next_deadline(), deliveries_.next_deadline()});
+                   remote_cancels_.next_deadline(), watches_.next_deadline(), deliveries_.next_deadline(),
+                   regions_.next_deadline(), writes_.next_deadline()});
 }
 
 void Engine::tick() {
@@ -42,6 +49,8 @@ void Engine::tick() {
   settle_admission();
   pulls_.tick();
   pushes_.tick();
+  writes_.tick();
+  regions_.tick();
   remote_cancels_.tick();
   watches_.tick();
   peers_.tick();
@@ -112,6 +121,7 @@ void Engine::watch(OpId op, const std::vector<std::string>& addresses) {
 
 bool Engine::cancel(OpId op, const Error& why) {
   if (pulls_.contains(op)) return pulls_.fail(op, why);
+  if (writes_.contains(op)) return writes_.fail(op, why);
   if (pushes_.contains(op)) {
     pushes_.fail(op, why);
   } else if (deliveries_.takes().contains(op)) {
@@ -140,6 +150,7 @@ void Engine::drain() {
   offers_.retire_all(node_closed());
   pulls_.fail_waiting(node_closed());
   deliveries_.drain(node_closed());
+  raw_requests_.drain();
 }
 
 void Engine::abort() {
@@ -165,8 +176,9 @@ void Engine::report(Stats& stats) const {
   stats.cache_items = shelf_.cached_items();
   stats.cache_bytes = admission_.allocator().used() - stats.pool_bytes_used;
   stats.evictions = shelf_.evictions();
-  stats.offers = offers_.size() - pushes_.size();
-  stats.pushes = pushes_.size();
+  stats.offers = offers_.size() - pushes_.size() - writes_.size();
+  stats.pushes = pushes_.size() + writes_.size();
+  stats.registered_bytes = regions_.bytes();
   stats.leases = offers_.leases();
   stats.waiting_readers = offers_.waiting_readers();
   stats.gets = pulls_.size();
@@ -189,7 +201,9 @@ bool Engine::drop_draft(OpId draft) {
 
 void Engine::settle() {
   do {
-    for (const Pulls::Ended& ended : pulls_.take_ended()) deliveries_.on_pull_ended(ended.op, ended.outcome);
+    for (const auto& [op, outcome] : pulls_.take_ended()) {
+      if (!raw_requests_.on_pull_ended(op, outcome)) deliveries_.on_pull_ended(op, outcome);
+    }
     settle_admission();
   } while (deliveries_.step([this](OpId parcel) {
     return admission_.shortage(parcel, offers_.lent_bytes());

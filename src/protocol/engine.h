@@ -13,11 +13,14 @@
 #include "protocol/peers.h"
 #include "protocol/pulls.h"
 #include "protocol/pushes.h"
+#include "protocol/raw_requests.h"
+#include "protocol/regions.h"
 #include "protocol/remote_cancels.h"
 #include "protocol/sessions.h"
 #include "protocol/shelf.h"
 #include "protocol/tag_index.h"
 #include "protocol/watches.h"
+#include "protocol/writes.h"
 #include "towline/options.h"
 #include "towline/stats.h"
 
@@ -58,6 +61,13 @@ class Engine {
   /// No addresses means this node.
   void watch(OpId op, const std::vector<std::string>& addresses);
 
+  // The same by address, in engine_raw.cpp. Memory that is not exposed throws kInvalidArgument.
+  void expose(const std::vector<Region>& regions);
+  void withdraw(OpId op, std::uint64_t address);
+  void read(OpId op, std::shared_ptr<const Layout> destination, Pulls::Request request);
+  void write(OpId op, std::shared_ptr<const Layout> source, Writes::Request request);
+  std::vector<Note> take_notes() { return raw_requests_.take_notes(); }
+
   // What else callers ask for.
   bool cancel(OpId op, const Error& why);
   /// The filter must name a key or a group.
@@ -91,7 +101,10 @@ class Engine {
   /// Whether a get has started to copy, and has not been told to stop.
   bool is_copying(OpId op) const { return pulls_.is_copying(op); }
   bool is_open(SessionId session) const { return sessions_.contains(session); }
-  bool is_idle() const { return offers_.size() == 0 && pulls_.size() == 0 && remote_cancels_.empty(); }
+  bool is_connected(const std::string& address) const { return peers_.is_connected(address); }
+  bool is_idle() const {
+    return offers_.size() == 0 && pulls_.size() == 0 && remote_cancels_.empty() && regions_.is_idle();
+  }
   void check_open() const;
   void report(Stats& stats) const;
 
@@ -102,6 +115,7 @@ class Engine {
   };
 
   void route(SessionId session, wire::Message& message);
+  const Pusher& pusher(SessionId session) const;
   void end_session(SessionId session, const Error& here, const Error& there);
   void publish(OpId op, const Tag& tag, OpId draft);
   bool drop_draft(OpId draft);
@@ -122,6 +136,9 @@ class Engine {
   Watches watches_;
   Shelf shelf_;
   Deliveries deliveries_;
+  Regions regions_;
+  Writes writes_;
+  RawRequests raw_requests_;
   /// Puts and pushes that have their slot and are copying into it.
   std::set<OpId> drafts_;
   TagIndex tags_;

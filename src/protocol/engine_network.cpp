@@ -17,6 +17,7 @@ void Engine::introduced(SessionId session, std::string address, wire::Abilities 
 
 void Engine::opened(const std::string& address, Peers::Contact contact, Duration their_timeout) {
   sessions_.open(contact.session, their_timeout);
+  writes_.on_opened(contact.session, contact.clock);
   on_contact(peers_.connected(address, std::move(contact)));
 }
 
@@ -24,6 +25,7 @@ void Engine::on_contact(const std::set<OpId>& users) {
   for (const OpId op : users) {
     if (pulls_.contains(op)) pulls_.on_connected(op);
     if (pushes_.contains(op)) pushes_.on_connected(op);
+    if (writes_.contains(op)) writes_.on_connected(op);
     if (remote_cancels_.contains(op)) remote_cancels_.on_connected(op);
     if (watches_.contains(op)) watches_.on_connected(op);
   }
@@ -33,6 +35,7 @@ void Engine::dial_failed(const std::string& address, const Error& why, bool last
   for (const OpId op : peers_.dial_failed(address, why)) {
     if (pulls_.contains(op)) pulls_.on_unreachable(op, why, lasting);
     if (pushes_.contains(op)) pushes_.on_unreachable(op, address, why, lasting);
+    if (writes_.contains(op)) writes_.fail(op, why);
     if (remote_cancels_.contains(op) && lasting) remote_cancels_.on_lost(op, address, why);
     if (watches_.contains(op)) watches_.on_lost(op, address, why, lasting);
   }
@@ -46,11 +49,14 @@ void Engine::closed(SessionId session, const Error& why) {
   for (const OpId op : peers_.disconnected(session)) {
     if (pulls_.contains(op)) pulls_.fail(op, why);
     if (pushes_.contains(op)) pushes_.on_lost(op, address, why);
+    if (writes_.contains(op)) writes_.fail(op, why);
     if (remote_cancels_.contains(op)) remote_cancels_.on_lost(op, address, why);
     if (watches_.contains(op)) watches_.on_lost(op, address, why, false);
   }
-  if (const auto pusher = pushers_.extract(session)) {
-    address = pusher.mapped().address;
+  writes_.on_session_closed(session);
+  if (const auto gone = pushers_.extract(session)) {
+    address = gone.mapped().address;
+    raw_requests_.on_session_closed(session, why);
     deliveries_.on_session_closed(session, make_error(why.code(), "from ", address, ": ", why.what()));
   }
   if (!address.empty()) watches_.publish({.kind = Event::Kind::kPeerLost, .address = address, .error = why});
@@ -66,7 +72,7 @@ void Engine::received(SessionId session, wire::Message message) {
 
 void Engine::route(SessionId session, wire::Message& message) {
   const Overloaded handlers{
-      [](wire::Heartbeat&) {},
+      [&](wire::Heartbeat& beat) { writes_.on_heartbeat(session, beat.clock); },
       [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
       [&](wire::Roster& roster) { on_contact(peers_.set_ranks(session, std::move(roster.ranks))); },
       [&](wire::Get& get) { offers_.on_get(session, std::move(get)); },
@@ -74,8 +80,7 @@ void Engine::route(SessionId session, wire::Message& message) {
       [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant)); },
       [&](wire::Deny& deny) { pulls_.on_deny(session, deny); },
       [&](wire::Announce& announce) {
-        if (!pushers_.contains(session)) fail(Code::kRefused, "a push came before its sender's introduction");
-        deliveries_.on_announce(session, pushers_.at(session).abilities, std::move(announce));
+        deliveries_.on_announce(session, pusher(session).abilities, std::move(announce));
       },
       [&](wire::Commit& commit) { deliveries_.on_commit({session, commit.request}); },
       [&](wire::Settle& settle) {
@@ -97,9 +102,25 @@ void Engine::route(SessionId session, wire::Message& message) {
         watches_.on_ack(session, ack);
       },
       [&](wire::Notice& notice) { watches_.on_notice(session, notice); },
+      [&](wire::Read& read) { raw_requests_.on_read(session, read); },
+      [&](wire::Write& write) {
+        raw_requests_.on_write(session, pusher(session).abilities, std::move(write));
+      },
+      [&](wire::Permit& permit) {
+        pusher(session);
+        context_.emit(Extend{session, from_wire(permit.until)});
+      },
+      [&](wire::Revoke& revoke) { raw_requests_.on_revoke({session, revoke.request}); },
+      [&](wire::Written& written) { writes_.on_written(session, written); },
       [](auto&) { fail(Code::kRefused, "a message came out of turn"); },
   };
   std::visit(handlers, message);
+}
+
+const Engine::Pusher& Engine::pusher(SessionId session) const {
+  const auto found = pushers_.find(session);
+  if (found == pushers_.end()) fail(Code::kRefused, "a push came before its sender's introduction");
+  return found->second;
 }
 
 void Engine::end_session(SessionId session, const Error& here, const Error& there) {

@@ -20,6 +20,13 @@ void Offers::put(OpId op, Offer offer) {
   serve(name);
 }
 
+void Offers::lend_once(OpId op, Claim claim, wire::Abilities abilities) {
+  put(op, {.tag = {}, .is_push = true});
+  items_.at(op).is_lent_once = true;
+  on_get(claim.session, {.request = claim.request, .wait = false, .abilities = abilities, .push = op});
+  if (!readers_.contains(claim)) withdraw(op, std::nullopt);
+}
+
 bool Offers::withdraw(OpId op, const Outcome& why) {
   const auto found = items_.find(op);
   if (found == items_.end() || found->second.phase >= Phase::kEnding) return false;
@@ -50,11 +57,14 @@ void Offers::retire_all(const Error& why) {
   }
 }
 
+void Offers::check_unused(Claim claim) const {
+  if (readers_.contains(claim)) fail(Code::kRefused, "a request is malformed");
+}
+
 void Offers::on_get(SessionId session, wire::Get get) {
   const Claim claim{session, get.request};
-  if (readers_.contains(claim) || get.key.size() > wire::kMaxKeyBytes) {
-    fail(Code::kRefused, "a request is malformed");
-  }
+  check_unused(claim);
+  if (get.key.size() > wire::kMaxKeyBytes) fail(Code::kRefused, "a request is malformed");
   if (claims_of_[session] >= kMaxRequestsPerSession) {
     return deny(claim, Code::kRefused,
                 cat("the peer takes at most ", kMaxRequestsPerSession, " reads at once from one node"));
@@ -168,7 +178,7 @@ void Offers::end_claim(Claim claim, bool consumed) {
   const OpId op = found->second.item;
   Item& item = items_.at(op);
   recall(claim);
-  if (consumed && --item.offer.readers == 0) {
+  if (item.is_lent_once || (consumed && --item.offer.readers == 0)) {
     end(op, std::nullopt);
   } else if (item.phase == Phase::kOpen) {
     serve(item.name);

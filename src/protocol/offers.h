@@ -25,13 +25,15 @@ class Offers {
     /// The pool memory that it lends without having copied into it, and that which it copied into.
     std::vector<Range> lent{};
     std::uint64_t copied_bytes = 0;
-    /// The item of a push is read by its id, not its key, and ends only with the push.
+    /// The item of a push or a write is read by its id, not its key, and has no ttl.
     bool is_push = false;
   };
 
   Offers(Duration max_lease, Context& context) : max_lease_(max_lease), context_(context) {}
 
   void put(OpId op, Offer offer);
+  /// Makes an item for one reader, and lends it. It ends with that lease.
+  void lend_once(OpId op, Claim claim, wire::Abilities abilities);
   /// Ends the item with `why`, and revokes its leases. False if there is none, or it is already ending.
   bool withdraw(OpId op, const Outcome& why);
   /// Withdraws the open offer of `key`, if there is one, for a later put.
@@ -39,7 +41,8 @@ class Offers {
   /// Starts no further reads of puts. Each ends with `why` unless the reads under way use up its readers.
   void retire_all(const Error& why);
 
-  /// Throws kRefused if the request's id is in use.
+  /// These two throw kRefused if the request's id is in use.
+  void check_unused(Claim claim) const;
   void on_get(SessionId session, wire::Get get);
   void on_release(SessionId session, const wire::Release& release);
   void on_session_closed(SessionId session);
@@ -73,6 +76,7 @@ class Offers {
     Outcome outcome{};
     std::set<Claim> leases{};
     std::size_t recalls = 0;
+    bool is_lent_once = false;
   };
   enum class Stage : std::uint8_t { kWaiting, kLeased, kRecalled };
   struct Reader {

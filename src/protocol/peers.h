@@ -22,6 +22,8 @@ class Peers {
     std::uint64_t incarnation = 0;
     std::vector<std::string> ranks{};
     bool ranks_later = false;
+    /// A recent reading of its clock.
+    std::uint64_t clock = 0;
 
     bool has_named_its_ranks() const { return session != 0 && !ranks_later; }
   };
@@ -39,6 +41,9 @@ class Peers {
   const Peer& use(const std::string& address, OpId op);
   void stop_using(const std::string& address, OpId op);
   const Peer& at(const std::string& address) const { return peers_.at(address); }
+  bool is_connected(const std::string& address) const {
+    return peers_.contains(address) && at(address).contact.session != 0;
+  }
 
   /// These four return the operations that use the address.
   std::set<OpId> connected(const std::string& address, Contact contact);

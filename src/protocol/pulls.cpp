@@ -12,7 +12,9 @@ void Pulls::fetch(OpId op, Request request, SessionId session, wire::Abilities a
   ask(op, session, abilities);
 }
 
-void Pulls::adopt(OpId op) { add(op, {"", {}, max_lease_}).stage = Stage::kCopying; }
+void Pulls::adopt(OpId op, OpId push) {
+  add(op, {.timeout = max_lease_, .push = push}).stage = Stage::kCopying;
+}
 
 Pulls::Pull& Pulls::add(OpId op, Request request) {
   const Time deadline = context_.now + request.timeout;
@@ -50,7 +52,11 @@ void Pulls::on_connected(OpId op) {
 
 void Pulls::on_unreachable(OpId op, const Error& why, bool lasting) {
   const Pull& pull = pulls_.at(op);
-  if (lasting || !pull.waits()) fail(op, lasting ? why : timeout_of(pull));
+  if (lasting || !pull.request.pieces.empty()) {
+    fail(op, why);
+  } else if (!pull.waits()) {
+    fail(op, timeout_of(pull));
+  }
 }
 
 // A grant or a denial for a get that is gone has crossed that get's release.
@@ -109,6 +115,8 @@ void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
   Request& request = pull.request;
   pull.stage = Stage::kAsking;
   pull.session = session;
+  if (!request.pieces.empty())
+    return context_.send(session, wire::Read{op, abilities, std::move(request.pieces)});
   context_.send(session, wire::Get{op, request.tag.key, pull.waits() && request.push == 0, abilities,
                                    std::move(request.select), request.push});
 }
@@ -139,7 +147,10 @@ void Pulls::finish(OpId op, const Outcome& outcome) {
 Error Pulls::timeout_of(const Pull& pull) const {
   std::string why = "the copy did not finish";
   if (pull.stage == Stage::kConnecting) why = peers_.at(pull.request.address).problem;
-  if (pull.stage == Stage::kAsking) why = "the peer was reached, but did not offer the key";
+  if (pull.stage == Stage::kAsking) {
+    why = pull.request.tag.key.empty() ? "the peer does not answer"
+                                       : "the peer was reached, but did not offer the key";
+  }
   return make_error(Code::kTimeout, "timed out after ", format_duration(pull.request.timeout), ": ", why);
 }
 

@@ -16,8 +16,8 @@ namespace towline::protocol {
 class Pulls {
  public:
   struct Request {
-    std::string address;
-    Tag tag;
+    std::string address{};
+    Tag tag{};
     /// Zero waits neither for the peer to start, nor for the key, nor for room.
     Duration timeout{};
     /// False if the caller has given a destination.
@@ -25,6 +25,9 @@ class Pulls {
     Selection select{};
     /// If not zero, the sender's id of the push to read.
     OpId push = 0;
+    /// If not empty, the addresses to read in the place of a key. Such a read does not wait for its peer to
+    /// start.
+    std::vector<Range> pieces{};
   };
   struct Ended {
     OpId op;
@@ -42,8 +45,9 @@ class Pulls {
   void get(OpId op, Request request);
   /// Reads a push from the session that announced it. Its end is also reported by `take_ended`.
   void fetch(OpId op, Request request, SessionId session, wire::Abilities abilities);
-  /// Gives a copy within this node, which the caller starts, the fence of any other.
-  void adopt(OpId op);
+  /// Gives a copy within this node, which the caller starts, the fence of any other. With a `push`, its end
+  /// is reported as that of a `fetch` is.
+  void adopt(OpId op, OpId push = 0);
   bool has_ended() const { return !ended_.empty(); }
   std::vector<Ended> take_ended() { return std::exchange(ended_, {}); }
   /// Ends the get with `why`, once its copy has stopped. False if there is none, or it is already ending.

@@ -1,5 +1,7 @@
 #include "protocol/sessions.h"
 
+#include "protocol/peer_clock.h"
+
 namespace towline::protocol {
 namespace {
 
@@ -36,7 +38,7 @@ std::optional<SessionId> Sessions::tick() {
       session.excused = true;
     }
     if (context_.now - session.heard >= timeout_) return id;
-    context_.send(*id, wire::Heartbeat{});
+    context_.send(*id, wire::Heartbeat{to_wire(context_.now)});
     session.next_beat = std::min(context_.now + session.interval, session.heard + timeout_);
     beats_.set(*id, session.next_beat);
   }

@@ -3,7 +3,10 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <utility>
+
+#include "transport/permit.h"
 
 namespace towline {
 
@@ -27,11 +30,14 @@ class Gate {
   };
 
   /// `on_empty` runs on the last thread to leave, if the gate was closed while it was inside.
-  explicit Gate(std::function<void()> on_empty) : on_empty_(std::move(on_empty)) {}
+  /// With a `permit`, the first thread that comes too late for it closes the gate.
+  explicit Gate(std::function<void()> on_empty, std::shared_ptr<const Permit> permit = nullptr)
+      : on_empty_(std::move(on_empty)), permit_(std::move(permit)) {}
 
   /// True if nobody is inside. May be repeated.
   bool close() { return (state_.fetch_or(kClosed) & ~kClosed) == 0; }
   bool is_closed() const { return (state_.load() & kClosed) != 0; }
+  bool has_lapsed() const { return lapsed_; }
 
  private:
   static constexpr std::uint32_t kClosed = 1U << 31U;
@@ -39,8 +45,16 @@ class Gate {
   bool enter() {
     std::uint32_t state = state_.load();
     while ((state & kClosed) == 0) {
-      if (state_.compare_exchange_weak(state, state + 1)) return true;
+      if (state_.compare_exchange_weak(state, state + 1)) return is_permitted();
     }
+    return false;
+  }
+
+  bool is_permitted() {
+    if (!permit_ || permit_->holds()) return true;
+    lapsed_ = true;
+    close();
+    leave();
     return false;
   }
 
@@ -50,6 +64,8 @@ class Gate {
 
   std::atomic<std::uint32_t> state_ = 0;
   std::function<void()> on_empty_;
+  std::shared_ptr<const Permit> permit_;
+  std::atomic<bool> lapsed_ = false;
 };
 
 }  // namespace towline

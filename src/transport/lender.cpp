@@ -38,8 +38,7 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool 
   wire::Grant grant{.request = lend.claim.request, .manifest = *source.manifest};
   if (layout.size() <= (may_inline ? wire::kMaxInlineBytes : 0)) {
     grant.route = wire::Route::kInline;
-    grant.payload.resize(layout.size());
-    gather(layout, {0, layout.size()}, grant.payload.data());
+    grant.payload = packed(layout);
     return grant;
   }
 

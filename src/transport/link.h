@@ -27,6 +27,8 @@ class Link {
   PeerStats stats() const;
   wire::Abilities abilities() const { return neighbour_ ? neighbour_->abilities() : wire::Abilities{}; }
   LaneReader& lanes() { return *lanes_; }
+  /// For the peer's writes by address.
+  const std::shared_ptr<Permit>& permit() const { return permit_; }
   /// The route that a grant of `route` will take, by its name in the statistics.
   std::string_view route_name(wire::Route route) const;
   /// After a copy on the route of that name has failed: true if lanes now take that route's place.
@@ -42,6 +44,7 @@ class Link {
   PeerStats peer_;
   std::optional<Neighbour> neighbour_;
   std::shared_ptr<LaneReader> lanes_;
+  std::shared_ptr<Permit> permit_ = std::make_shared<Permit>();
 };
 
 }  // namespace towline

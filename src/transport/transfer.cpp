@@ -4,8 +4,10 @@
 
 namespace towline {
 
-Transfer::Transfer(Layout destination, OnEnd on_end)
-    : destination_(std::move(destination)), on_end_(std::move(on_end)), gate_([this] { report(); }) {}
+Transfer::Transfer(Layout destination, OnEnd on_end, std::shared_ptr<const Permit> permit)
+    : destination_(std::move(destination)),
+      on_end_(std::move(on_end)),
+      gate_([this] { report(); }, std::move(permit)) {}
 
 std::optional<Range> Transfer::claim(std::uint64_t most) {
   if (unclaimed() == 0) return std::nullopt;
@@ -29,7 +31,9 @@ void Transfer::end(Outcome outcome) {
 
 void Transfer::report() {
   std::unique_lock lock(mutex_);
-  const Outcome outcome = ended_ ? outcome_ : Error(Code::kCancelled, "the copy was stopped");
+  Outcome outcome = outcome_;
+  if (!ended_)
+    outcome = gate_.has_lapsed() ? Permit::lapsed() : Error(Code::kCancelled, "the copy was stopped");
   lock.unlock();
   on_end_(outcome);
 }

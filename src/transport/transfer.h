@@ -19,7 +19,7 @@ class Transfer {
   using OnEnd = std::function<void(const Outcome&)>;
 
   /// The destination must not be empty.
-  Transfer(Layout destination, OnEnd on_end);
+  Transfer(Layout destination, OnEnd on_end, std::shared_ptr<const Permit> permit = nullptr);
 
   const Layout& destination() const { return destination_; }
   Gate& gate() { return gate_; }

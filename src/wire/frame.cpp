@@ -23,6 +23,13 @@ auto fields(Manifest& value) { return std::tie(value.tensors, value.metadata); }
 auto fields(Axis& value) { return std::tie(value.count, value.stride, value.list); }
 auto fields(Index& value) { return std::tie(value.kind, value.start, value.stop, value.step, value.list); }
 auto fields(Segment& value) { return std::tie(value.base, value.run, value.axes); }
+auto fields(Range& value) { return std::tie(value.offset, value.length); }
+auto fields(Note& value) { return std::tie(value.name, value.text); }
+
+template <class T>
+constexpr std::size_t kMostElements = std::is_arithmetic_v<T>                                  ? kMaxPositions
+                                      : std::is_same_v<T, Range> || std::is_same_v<T, Segment> ? kMaxPieces
+                                                                                               : kMaxTensors;
 
 [[noreturn]] void malformed(std::string_view why) { fail(Code::kRefused, "a frame is malformed: ", why); }
 
@@ -105,7 +112,7 @@ class Reader {
   template <class T>
   void read(std::vector<T>& list) {
     const auto count = read<std::uint32_t>();
-    if (count > (std::is_arithmetic_v<T> ? kMaxPositions : kMaxTensors)) malformed("a list is too long");
+    if (count > kMostElements<T>) malformed("a list is too long");
     while (list.size() < count) list.push_back(read<T>());
   }
 

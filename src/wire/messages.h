@@ -11,6 +11,7 @@
 #include "memory/layout.h"
 #include "memory/manifest.h"
 #include "towline/error.h"
+#include "towline/raw.h"
 #include "towline/watch.h"
 
 namespace towline::wire {
@@ -73,8 +74,10 @@ struct Welcome {
   std::vector<std::string> ranks{};
   /// A Roster will name them.
   bool ranks_later = false;
+  /// As in a Heartbeat.
+  std::uint64_t clock = 0;
   auto fields() {
-    return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later);
+    return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later, clock);
   }
 };
 
@@ -86,7 +89,9 @@ struct Goodbye {
 };
 
 struct Heartbeat {
-  static auto fields() { return std::tie(); }
+  /// Nanoseconds on the sender's monotonic clock.
+  std::uint64_t clock = 0;
+  auto fields() { return std::tie(clock); }
 };
 
 /// What a reader can do beyond reading a lane.
@@ -253,9 +258,53 @@ struct Notice {
   auto fields() { return std::tie(request, kind, key, group, content, code, reason); }
 };
 
+/// A Get of the acceptor's exposed memory, by address.
+struct Read {
+  RequestId request = 0;
+  Abilities abilities{};
+  std::vector<Range> pieces{};
+  auto fields() { return std::tie(request, abilities, pieces); }
+};
+
+/// Asks the acceptor to fill pieces of its exposed memory: from `payload`, or by reading the push `request`.
+struct Write {
+  RequestId request = 0;
+  /// As in a Permit.
+  std::uint64_t permit = 0;
+  std::vector<Range> pieces{};
+  /// Only without pieces.
+  std::vector<Note> notes{};
+  std::string payload{};
+  auto fields() { return std::tie(request, permit, pieces, notes, payload); }
+};
+
+/// The session's writes may land until the acceptor's clock shows this.
+struct Permit {
+  std::uint64_t until = 0;
+  auto fields() { return std::tie(until); }
+};
+
+/// The writer has given up.
+struct Revoke {
+  RequestId request = 0;
+  auto fields() { return std::tie(request); }
+};
+
+/// No further byte of the write will land. If not all have `landed`, kTimeout invites the writer to repeat
+/// it.
+struct Written {
+  RequestId request = 0;
+  bool landed = false;
+  Code code = Code::kCancelled;
+  std::string reason{};
+  /// For a write without pieces: the start of the acceptor's oldest region, or zero.
+  std::uint64_t oldest_region = 0;
+  auto fields() { return std::tie(request, landed, code, reason, oldest_region); }
+};
+
 /// A message's type number is its position here, from 1.
 using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
                              Fetch, Roster, Introduce, WantLanes, Announce, Commit, Progress, Settle, Cancel,
-                             Subscribe, Ack, Notice>;
+                             Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written>;
 
 }  // namespace towline::wire

@@ -30,6 +30,26 @@ struct Destination {
   bool has_ended() const { return outcome.wait_for(Seconds(0)) == std::future_status::ready; }
 };
 
+TEST(Fence, APermitIsCheckedBeforeEachChunk) {
+  std::vector<char> bytes(kBytes);
+  const auto permit = std::make_shared<Permit>();
+  permit->extend(Clock::now() + std::chrono::milliseconds(20));
+  Outcome outcome;
+  int chunks = 0;
+  const CopyJob job{std::make_shared<Transfer>(
+                        Layout::of({view_of(bytes)}), [&](const Outcome& how) { outcome = how; }, permit),
+                    [&](const Layout&, Range) {
+                      ++chunks;
+                      while (permit->holds()) std::this_thread::yield();
+                    }};
+  job.step();
+  job.step();
+  permit->extend(kNever);
+  EXPECT_FALSE(job.step());
+  EXPECT_LE(chunks, 1);
+  EXPECT_TRUE(is_error(outcome, Code::kTimeout, "permit"));
+}
+
 TEST(Fence, WaitsForTheChunkUnderWayAndAdmitsNoOther) {
   Destination destination;
   std::latch inside(1);

@@ -1,5 +1,6 @@
 // Whole nodes in one process, with many threads, so that the sanitizers see every path.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <future>
 #include <thread>
@@ -145,6 +146,31 @@ TEST_P(Nodes, ClosingUnderLoadEndsEveryCall) {
   });
   source.close();
   EXPECT_EQ(reader.stats().pool_bytes_used, 0U);
+}
+
+TEST_P(Nodes, RawTransfersStopWhenTheirRegionIsWithdrawn) {
+  const std::vector<char> sent = pattern(3 * kMiB);
+  const std::array<std::uint64_t, 1> length{sent.size()};
+  const std::array here{reinterpret_cast<std::uint64_t>(sent.data())};
+  source.raw().expose(here, length);
+  in_parallel(3, [&](int thread) {
+    Dice dice(static_cast<std::uint64_t>(thread));
+    for (int round = 0; round < 10; ++round) {
+      std::vector<char> region(sent.size());
+      const std::array there{reinterpret_cast<std::uint64_t>(region.data())};
+      reader.raw().expose(there, length);
+      const Op write = source.raw().write(reader.address(), {here, there, length});
+      attempt([&] { write.result(Seconds(round == 0 ? 60 : static_cast<double>(dice.below(2000)) * 1e-6)); });
+      reader.raw().withdraw(there[0]);
+      const bool exact = region == sent;
+      std::ranges::fill(region, 0);
+      const Outcome outcome = attempt([&] { write.result(); });
+      EXPECT_TRUE(outcome ? round > 0 : exact);
+      EXPECT_EQ(std::ranges::count(region, 0), std::ssize(sent));
+    }
+  });
+  source.raw().withdraw(here[0]);
+  EXPECT_EQ(source.stats().registered_bytes + reader.stats().registered_bytes, 0U);
 }
 
 TEST_P(Nodes, ATensorOutlivesItsNode) {

@@ -37,7 +37,12 @@ std::vector<wire::Message> samples() {
           wire::Cancel{1, "key", "group"},
           wire::Subscribe{1},
           wire::Ack{1, 2},
-          wire::Notice{1, Event::Kind::kEvicted, "key", "group", "content"}};
+          wire::Notice{1, Event::Kind::kEvicted, "key", "group", "content"},
+          wire::Read{1, {true, true}, {{8, 2}, {4, 1}}},
+          wire::Write{1, 2, {{8, 2}}, {{"name", "text"}}, "ab"},
+          wire::Permit{1},
+          wire::Revoke{1},
+          wire::Written{1, false, Code::kTimeout, "why", 8}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {

@@ -105,7 +105,7 @@ class Wire:
         mac = hmac.digest(
             token, b"towline acceptor" + frame(HELLO, hello) + frame(CHALLENGE, challenge), "sha256"
         )
-        self.send(WELCOME, text(mac) + struct.pack("<QI?QI?", 1, 60_000, False, 0, 0, False))
+        self.send(WELCOME, text(mac) + struct.pack("<QI?QI?Q", 1, 60_000, False, 0, 0, False, 0))
         return hello + proof
 
     def get(self, request, key):

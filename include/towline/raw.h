@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "towline/op.h"
+#include "towline/options.h"
+
+namespace towline {
+
+/// Piece `i` has `lengths[i]` bytes, at `here[i]` in this process and at `there[i]` in the peer's.
+struct Pieces {
+  std::span<const std::uint64_t> here{};
+  std::span<const std::uint64_t> there{};
+  std::span<const std::uint64_t> lengths{};
+};
+
+/// A short message beside the transfers.
+struct Note {
+  std::string name{};
+  std::string text{};
+};
+
+struct RawOptions {
+  /// The deadline is `timeout`, and `per_gigabyte` more for each 10^9 bytes.
+  Seconds timeout{30};
+  Seconds per_gigabyte{1};
+};
+
+class Runtime;
+
+/// Reads and writes by address, for programs written against an engine that works so. The target of a write
+/// has no operation to end, so this promises less than the rest of a node: docs/guarantees.md says what.
+///
+/// Both sides of each piece must lie in exposed memory. A call to an address where nobody listens fails at
+/// once. Copies of this handle share one node, and any thread may use them.
+class Raw {
+ public:
+  explicit Raw(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+
+  /// Opens regions of host memory to all peers. They may repeat and overlap. Throws kInvalidArgument, and
+  /// opens none, if one is empty or is not memory that this process can read.
+  void expose(std::span<const std::uint64_t> addresses, std::span<const std::uint64_t> lengths) const;
+  /// Undoes one `expose` of the longest region that starts at `address`, or throws kNotFound. Transfers that
+  /// need memory which is no longer exposed fail, and have stopped when it returns.
+  void withdraw(std::uint64_t address) const;
+
+  Op read(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
+  /// Succeeds when the last byte is in the peer's memory. Fails only once the peer has confirmed that it has
+  /// stopped, or its permit to write has lapsed, which takes about a second.
+  Op write(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
+
+  /// True if a call to the peer would need no new connection.
+  bool is_connected(const std::string& peer) const;
+  /// Waits for the peer to answer. Returns the start of its oldest region, or zero.
+  std::uint64_t probe(const std::string& peer, Seconds timeout = Seconds{30},
+                      const Interrupt& interrupt = {}) const;
+  /// Ends when the peer has queued the note.
+  Op send_note(const std::string& peer, Note note, Seconds timeout = Seconds{30}) const;
+  std::vector<Note> take_notes() const;
+
+ private:
+  std::shared_ptr<Runtime> runtime_;
+};
+
+}  // namespace towline

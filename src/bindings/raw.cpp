@@ -1,0 +1,107 @@
+#include "bindings/raw.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <cstring>
+
+#include "bindings/blocking.h"
+#include "bindings/results.h"
+#include "memory/host_memory.h"
+
+namespace nb = nanobind;
+
+namespace towline::bindings {
+namespace {
+
+using Numbers = std::vector<std::uint64_t>;
+using Text = const std::string&;
+
+// An array of uint64 is copied whole. Anything else is read as a sequence of integers.
+Numbers numbers_of(nb::handle given) {
+  Numbers numbers;
+  Py_buffer view;
+  if (PyObject_CheckBuffer(given.ptr()) != 0 &&
+      PyObject_GetBuffer(given.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) == 0) {
+    const std::string_view format = view.format;
+    const bool fits = view.ndim == 1 && view.itemsize == 8 && (format == "L" || format == "Q");
+    if (fits && view.len > 0) {
+      numbers.resize(static_cast<std::size_t>(view.shape[0]));
+      std::memcpy(numbers.data(), view.buf, static_cast<std::size_t>(view.len));
+    }
+    PyBuffer_Release(&view);
+    if (fits) return numbers;
+  }
+  PyErr_Clear();
+  if (!nb::try_cast(given, numbers))
+    throw nb::type_error("addresses and lengths are integers from 0 to 2**64 - 1");
+  return numbers;
+}
+
+// With `waits`, the operation has succeeded when it is returned.
+Op transfer(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle there, nb::handle lengths,
+            double timeout, bool waits) {
+  const std::array<Numbers, 3> lists{numbers_of(here), numbers_of(there), numbers_of(lengths)};
+  return without_gil([&](const Interrupt& interrupt) {
+    const Pieces pieces{lists[0], lists[1], lists[2]};
+    const RawOptions options{.timeout = Seconds(timeout)};
+    Op op = writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
+    if (waits) op.result(std::nullopt, cancelling(op, interrupt));
+    return op;
+  });
+}
+
+void expose(const Raw& raw, nb::handle addresses, nb::handle lengths) {
+  const std::array<Numbers, 2> lists{numbers_of(addresses), numbers_of(lengths)};
+  without_gil([&](const Interrupt& /*unused*/) {
+    raw.expose(lists[0], lists[1]);
+    return true;
+  });
+}
+
+void withdraw(const Raw& raw, std::uint64_t address) {
+  without_gil([&](const Interrupt& /*unused*/) {
+    raw.withdraw(address);
+    return true;
+  });
+}
+
+std::uint64_t probe(const Raw& raw, Text peer, double timeout) {
+  return without_gil(
+      [&](const Interrupt& interrupt) { return raw.probe(peer, Seconds(timeout), interrupt); });
+}
+
+Op send_note(const Raw& raw, Text peer, Text name, Text text, double timeout) {
+  return raw.send_note(peer, {name, text}, Seconds(timeout));
+}
+
+nb::list take_notes(const Raw& raw) {
+  nb::list notes;
+  for (const Note& note : raw.take_notes())
+    notes.append(nb::make_tuple(lenient_text(note.name), lenient_text(note.text)));
+  return notes;
+}
+
+// Read-only if the memory is.
+nb::object view_memory(std::uint64_t address, std::uint64_t length) {
+  const Region region = inspect({{address, length}}).front();
+  return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(address), static_cast<Py_ssize_t>(length),
+                                           region.writable ? PyBUF_WRITE : PyBUF_READ));
+}
+
+}  // namespace
+
+void define_raw(nb::module_& module) {
+  nb::class_<Raw>(module, "Raw")
+      .def("transfer", transfer)
+      .def("expose", expose)
+      .def("withdraw", withdraw)
+      .def("is_connected", &Raw::is_connected)
+      .def("probe", probe)
+      .def("send_note", send_note)
+      .def("take_notes", take_notes);
+  module.def("view_memory", view_memory);
+}
+
+}  // namespace towline::bindings

@@ -1,0 +1,45 @@
+// The turns that callers take when they work by address.
+#include "node/runtime.h"
+#include "node/turn.h"
+
+namespace towline {
+
+void Runtime::expose(const std::vector<Region>& regions) {
+  const Turn turn(*this);
+  engine_.expose(regions);
+}
+
+Op Runtime::withdraw(std::uint64_t address) {
+  return begin({"unregister"}, [&](protocol::OpId op) { engine_.withdraw(op, address); }).op;
+}
+
+Op Runtime::read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request) {
+  return begin(raw_entry("read from", request.address, destination),
+               [&](protocol::OpId op) { engine_.read(op, destination, std::move(request)); })
+      .op;
+}
+
+Op Runtime::write(std::string_view verb, const std::shared_ptr<const Layout>& source,
+                  protocol::Writes::Request request) {
+  return begin(raw_entry(verb, request.address, source),
+               [&](protocol::OpId op) { engine_.write(op, source, std::move(request)); })
+      .op;
+}
+
+std::vector<Note> Runtime::take_notes() {
+  const Turn turn(*this);
+  return engine_.take_notes();
+}
+
+bool Runtime::is_connected(const std::string& address) {
+  const Turn turn(*this);
+  return engine_.is_connected(address);
+}
+
+Runtime::Entry Runtime::raw_entry(std::string_view verb, const std::string& address,
+                                  std::shared_ptr<const Layout> layout) {
+  static const auto kNoTensors = std::make_shared<const Manifest>();
+  return {.verb = verb, .address = address, .memory = {kNoTensors, std::move(layout)}, .is_raw = true};
+}
+
+}  // namespace towline

@@ -1,0 +1,31 @@
+// What callers ask of the engine when they work by address.
+#include "protocol/engine.h"
+
+namespace towline::protocol {
+
+void Engine::expose(const std::vector<Region>& regions) {
+  check_open();
+  regions_.expose(regions);
+}
+
+void Engine::withdraw(OpId op, std::uint64_t address) {
+  check_open();
+  const Error why =
+      make_error(Code::kExpired, "the region at ", hex(address), " was unregistered in mid-transfer");
+  for (const OpId user : regions_.withdraw(op, address)) cancel(user, why);
+}
+
+void Engine::read(OpId op, std::shared_ptr<const Layout> destination, Pulls::Request request) {
+  check_open();
+  regions_.use(op, std::move(destination), Regions::Access::kWrite, "this process");
+  get(op, std::move(request));
+}
+
+void Engine::write(OpId op, std::shared_ptr<const Layout> source, Writes::Request request) {
+  check_open();
+  regions_.use(op, std::move(source), Regions::Access::kRead, "this process");
+  tags_.add(op, {});
+  writes_.write(op, std::move(request));
+}
+
+}  // namespace towline::protocol

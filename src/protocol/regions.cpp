@@ -1,0 +1,78 @@
+#include "protocol/regions.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace towline::protocol {
+
+void Regions::expose(const std::vector<Region>& regions) {
+  for (const auto& [range, writable] : regions) {
+    exposed_.emplace(std::pair(range.offset, range.length), Exposed{writable, next_turn_++});
+    readable_.add(range);
+    if (writable) writable_.add(range);
+  }
+}
+
+// Of several regions at one address the longest goes, as its owner may be about to free it.
+std::vector<OpId> Regions::withdraw(OpId op, std::uint64_t address) {
+  auto found = exposed_.upper_bound({address, std::numeric_limits<std::uint64_t>::max()});
+  if (found == exposed_.begin() || (--found)->first.first != address) {
+    fail(Code::kNotFound, "no registered region starts at ", hex(address));
+  }
+  const Range range{address, found->first.second};
+  readable_.remove(range);
+  if (found->second.writable) writable_.remove(range);
+  exposed_.erase(found);
+
+  std::vector<OpId> stranded;
+  for (const auto& [id, user] : users_) {
+    if (gap(user) != nullptr) stranded.push_back(id);
+  }
+  fences_.emplace(op, std::set(stranded.begin(), stranded.end()));
+  timers_.set(op, context_.now + kFenceTimeout);
+  if (stranded.empty()) end_fence(op, std::nullopt);
+  return stranded;
+}
+
+void Regions::use(OpId op, std::shared_ptr<const Layout> layout, Access access, std::string_view whose) {
+  User user{std::move(layout), access};
+  if (const Range* outside = gap(user)) {
+    fail(Code::kInvalidArgument, describe(*outside), " of ", whose,
+         readable_.covers(*outside) ? " are read-only" : " are not all in registered memory");
+  }
+  users_.emplace(op, std::move(user));
+}
+
+void Regions::release(OpId op) {
+  if (users_.erase(op) == 0) return;
+  for (const OpId fence : keys_of(fences_)) {
+    std::set<OpId>& awaited = fences_.at(fence);
+    if (awaited.erase(op) > 0 && awaited.empty()) end_fence(fence, std::nullopt);
+  }
+}
+
+void Regions::tick() {
+  while (const auto op = timers_.pop(context_.now)) {
+    end_fence(*op, Error(Code::kUnfenced, "a thread is stuck in the region; do not free or reuse it"));
+  }
+}
+
+std::uint64_t Regions::oldest() const {
+  const auto found = std::ranges::min_element(exposed_, {}, [](const auto& one) { return one.second.turn; });
+  return found == exposed_.end() ? 0 : found->first.first;
+}
+
+const Range* Regions::gap(const User& user) const {
+  const Registry& open = user.access == Access::kWrite ? writable_ : readable_;
+  const std::vector<Range>& extents = user.layout->extents();
+  const auto found = std::ranges::find_if_not(extents, [&](Range extent) { return open.covers(extent); });
+  return found == extents.end() ? nullptr : &*found;
+}
+
+void Regions::end_fence(OpId op, Outcome outcome) {
+  fences_.erase(op);
+  timers_.clear(op);
+  context_.finish(op, std::move(outcome));
+}
+
+}  // namespace towline::protocol

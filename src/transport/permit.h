@@ -1,0 +1,25 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/clock.h"
+#include "base/error.h"
+
+namespace towline {
+
+/// Until when a peer's writes may land. The peer waits for that time to pass before it reports a failure that
+/// this node has not confirmed. One thread at a time extends it, and any may check it.
+class Permit {
+ public:
+  void extend(Time until) { until_ = std::max(until_.load(), until); }
+  /// Reads the clock itself: a time that was read earlier may lie before a stall.
+  bool holds() const { return Clock::now() < until_.load(); }
+
+  static Error lapsed() { return {Code::kTimeout, "the writer's permit has lapsed"}; }
+
+ private:
+  std::atomic<Time> until_ = Time::min();
+};
+
+}  // namespace towline

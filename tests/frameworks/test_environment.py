@@ -14,6 +14,7 @@ def test_mooncake_is_not_installed():
 
 def test_the_engine_is_towlines():
     from mooncake.engine import TransferEngine
+
     from towline.compat import mooncake
 
     assert TransferEngine is mooncake.TransferEngine

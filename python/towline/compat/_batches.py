@@ -1,0 +1,79 @@
+"""Asynchronous batches, by the ids that Mooncake's callers hold."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+import towline
+from towline import _core
+from towline.compat._station import Station
+
+DONE, RUNNING, FAILED, TIMED_OUT = 1, 0, -1, -2
+
+
+class Batches:
+    def __init__(self, station: Station) -> None:
+        self._station = station
+        self._ids = itertools.count(1)
+        self._open: dict[int, _core.Op] = {}
+
+    def submit(
+        self,
+        writes: bool,
+        peer: str,
+        here: Sequence[int],
+        there: Sequence[int],
+        lengths: Sequence[int],
+        timeout: float,
+    ) -> int:
+        """The batch's id, or 0. As with Mooncake, a batch to a new peer waits for it to answer."""
+        try:
+            if not self._station.raw.is_connected(peer):
+                self._station.raw.probe(peer, timeout)
+            op = self._station.raw.transfer(writes, peer, here, there, lengths, timeout, False)
+        except towline.Error as error:
+            self._station.complain(error)
+            return 0
+        batch_id = next(self._ids)
+        self._open[batch_id] = op
+        return batch_id
+
+    def status(self, batch_id: int) -> int:
+        op = self._find(batch_id)
+        if op is None:
+            return FAILED
+        error = self._failure(op, patience=0)
+        if isinstance(error, towline.Pending):
+            return RUNNING
+        if isinstance(error, towline.Timeout):
+            return TIMED_OUT  # Mooncake keeps such an id, too.
+        self._open.pop(batch_id, None)
+        return FAILED if error else DONE
+
+    def wait(self, batch_ids: Sequence[int]) -> bool:
+        """Whatever the result, all the batches have stopped and their ids are spent."""
+        found = {batch_id: self._find(batch_id) for batch_id in batch_ids}
+        ops = [op for op in found.values() if op]
+        try:
+            return len(ops) == len(found) and not any(map(self._failure, ops))
+        finally:
+            for op in ops:
+                with contextlib.suppress(towline.Unavailable):  # In a forked child.
+                    op.cancel()
+            for batch_id in found:
+                self._open.pop(batch_id, None)
+
+    def _failure(self, op: _core.Op, patience: float | None = None) -> towline.Error | None:
+        try:
+            op.result(patience, False)
+        except towline.Error as error:
+            if not isinstance(error, towline.Pending):
+                self._station.complain(error)
+            return error
+        return None
+
+    def _find(self, batch_id: int) -> _core.Op | None:
+        op = self._open.get(batch_id)
+        if op is None:
+            self._station.complain(f"the batch id {batch_id!r} is spent, or was never given out")
+        return op

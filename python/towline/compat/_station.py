@@ -1,0 +1,143 @@
+"""A node as the engines' callers see it: exposed memory, and failures that are logged instead of raised."""
+
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import towline
+from towline import _core
+
+log = logging.getLogger("towline.compat")
+
+
+def split_host(name: str) -> tuple[str, int]:
+    """Reads "host", "host:port" or "host:port:npu_0", where the host may be IPv6. No port gives 0."""
+    name = name.strip().removeprefix("tcp://")
+    if name.startswith("["):
+        host, _, rest = name[1:].partition("]")
+        rest = rest.removeprefix(":")
+    elif _ip(name):
+        host, rest = name, ""
+    elif _ip(name.rpartition(":")[0]):
+        host, _, rest = name.rpartition(":")
+    else:
+        host, _, rest = name.partition(":")
+    port = rest.partition(":")[0].strip() or "0"
+    if not port.isdecimal() or int(port) > 65535:
+        raise towline.InvalidArgument(f"the port in {name!r} is not a number up to 65535")
+    return host.strip(), int(port)
+
+
+class Station:
+    """The methods that return a bool log the cause of each False."""
+
+    def __init__(self) -> None:
+        self.port = 0
+        self.last_error = ""
+        self._node: towline.Node | None = None
+        self._raw: _core.Raw | None = None
+
+    @property
+    def raw(self) -> _core.Raw:
+        if self._raw is None:
+            raise towline.Unavailable("the engine is not initialised")
+        return self._raw
+
+    def start(self, name: str, spare_ports: str, *, force_tcp: bool = False) -> None:
+        """Listens on the port in `name`; or if it has none or that is taken, on one of `spare_ports`."""
+        host, port = split_host(name)
+        self.close()
+        transport = "tcp" if force_tcp and not _is_set("TRANSPORT") else None
+
+        def listen(ports: object) -> towline.Node:
+            where = None if _is_set("LISTEN") else f"{_interface(host)}:{ports}"
+            anonymous = None if _is_set("ALLOW_ANONYMOUS") else True
+            return towline.Node(listen=where, pool=0, transport=transport, allow_anonymous=anonymous)
+
+        try:
+            node = listen(port or spare_ports)
+        except towline.Unavailable as error:
+            if not port:
+                raise
+            node = listen(spare_ports)
+            log.warning("%s; listening on %s instead, which get_rpc_port() reports", error, node.address)
+        self._node, self._raw = node, node._core.raw()
+        own_host, self.port = split_host(node.address)
+        exposed = not _is_loopback(own_host if _is_set("LISTEN") else host)
+        if exposed and not _is_set("TOKEN") and not _is_set("ALLOW_ANONYMOUS"):
+            log.warning(
+                "any host that reaches port %d can read and write this engine's registered memory; set the "
+                "same TOWLINE_TOKEN on all peers, or TOWLINE_ALLOW_ANONYMOUS=1 on a trusted network",
+                self.port,
+            )
+
+    def close(self) -> None:
+        node, self._node, self._raw, self.port = self._node, None, None, 0
+        if node is not None:
+            node.close(timeout=0)
+
+    def stats(self) -> dict[str, Any]:
+        return self._node.stats() if self._node else {}
+
+    def complain(self, cause: object) -> None:
+        self.last_error = f"{type(cause).__name__}: {cause}" if isinstance(cause, Exception) else str(cause)
+        log.error("%s", self.last_error)
+
+    def register(self, addresses: Sequence[int], lengths: Sequence[int]) -> bool:
+        try:
+            self.raw.expose(addresses, lengths)
+        except towline.Error as error:
+            self.complain(type(error)(f"register: {error}"))
+            return False
+        return True
+
+    def unregister(self, address: int) -> towline.Error | None:
+        try:
+            self.raw.withdraw(address)
+        except towline.Error as error:
+            self.complain(error)
+            return error
+        return None
+
+    def transfer(
+        self,
+        writes: bool,
+        peer: str,
+        here: Sequence[int],
+        there: Sequence[int],
+        lengths: Sequence[int],
+        timeout: float,
+    ) -> bool:
+        try:
+            self.raw.transfer(writes, peer, here, there, lengths, timeout, True)
+        except towline.Error as error:
+            self.complain(error)
+            return False
+        return True
+
+
+def _is_set(setting: str) -> bool:
+    return bool(os.environ.get(f"TOWLINE_{setting}", "").strip())
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _is_loopback(host: str) -> bool:
+    address = _ip(host)
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def _interface(host: str) -> str:
+    """All interfaces, as with the engines, since the name may be that of a NAT or a service."""
+    if _is_loopback(host):
+        return f"[{host}]" if ":" in host else host
+    is_ipv4 = isinstance(_ip(host), ipaddress.IPv4Address)
+    return "[::]" if not is_ipv4 and socket.has_dualstack_ipv6() else "0.0.0.0"

@@ -1,0 +1,303 @@
+"""The names of `mooncake.engine`. Failures are result codes, and each logs its cause to "towline.compat"."""
+
+import enum
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import towline
+from towline.compat import _mooncake_settings as settings
+from towline.compat import _vendors
+from towline.compat._batches import Batches
+from towline.compat._buffers import Buffers
+from towline.compat._station import Station, log
+
+SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
+
+_FAILED = -1
+_NOT_REGISTERED = -3
+
+
+class TransferOpcode(enum.IntEnum):
+    Read = 0
+    Write = 1
+
+
+Read, Write = TransferOpcode
+_Opcode = TransferOpcode
+
+
+@dataclass
+class TransferNotify:
+    name: str = ""
+    msg: str = ""
+
+
+class TransferEngine:
+    """Mooncake's engine for host memory. The local addresses come first, for reads too."""
+
+    TransferOpcode = _Opcode
+
+    def __init__(self) -> None:
+        self._timeout = settings.timeout()
+        self._station = Station()
+        self._batches = Batches(self._station)
+        self._buffers = Buffers(self._station)
+
+    def initialize(self, local_hostname: str, metadata_server: str, protocol: str, device_name: str) -> int:
+        return self._initialize("initialize", local_hostname, metadata_server, protocol, device_name)
+
+    def initialize_ext(
+        self, local_hostname: str, metadata_server: str, protocol: str, device_name: str, metadata_type: str
+    ) -> int:
+        return self._initialize(
+            "initialize_ext", local_hostname, metadata_server, protocol, device_name, metadata_type
+        )
+
+    def _initialize(self, method: str, name: str, metadata_server: str, protocol: str, *rest: str) -> int:
+        wanted = protocol.strip().lower()
+        try:
+            if wanted in settings.FOREIGN_HARDWARE:
+                _vendors.hand_over(self, "mooncake.engine", *settings.FOREIGN_HARDWARE[wanted])
+                self._station.close()
+                return int(getattr(self, method)(name, metadata_server, wanted, *rest))
+            settings.check_metadata_server(metadata_server)
+            self._station.start(name, settings.ports(), force_tcp=settings.forces_tcp())
+        except towline.Error as error:
+            self._station.complain(error)
+            return _FAILED
+        if wanted == "rdma" and not settings.forces_tcp():
+            settings.warn_of_rdma()
+        return 0
+
+    def get_rpc_port(self) -> int:
+        return self._station.port
+
+    def stats(self) -> dict[str, Any]:
+        """Towline's addition: the node's statistics, with the path to each peer."""
+        return self._station.stats()
+
+    # Memory.
+
+    def register_memory(self, buffer_addr: int, capacity: int, location: str = "*") -> int:
+        return self.batch_register_memory([buffer_addr], [capacity], location)
+
+    def batch_register_memory(
+        self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
+    ) -> int:
+        if location.strip().lower().partition(":")[0] not in ("", "*", "cpu"):
+            self._station.complain(
+                f"register: the location is {location!r}, and Towline moves only host memory"
+            )
+            return _FAILED
+        return _code(self._station.register(buffer_addresses, capacities))
+
+    def unregister_memory(self, buffer_addr: int) -> int:
+        """Transfers that use the region fail, and have stopped when this returns."""
+        error = self._station.unregister(buffer_addr)
+        return _NOT_REGISTERED if isinstance(error, towline.NotFound) else _code(error is None)
+
+    def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
+        codes = [self.unregister_memory(address) for address in buffer_addresses]
+        return next(filter(None, codes), 0)
+
+    def allocate_managed_buffer(self, length: int) -> int:
+        return self._buffers.allocate(length)
+
+    def free_managed_buffer(self, buffer_addr: int, length: int) -> int:
+        return _code(self._buffers.free(buffer_addr))
+
+    def write_bytes_to_buffer(self, buffer_addr: int, data: bytes | bytearray | str, length: int) -> int:
+        return _code(self._buffers.write(buffer_addr, data, length))
+
+    def read_bytes_from_buffer(self, buffer_addr: int, length: int) -> bytes:
+        return self._buffers.read(buffer_addr, length)
+
+    # Transfers that wait.
+
+    def transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+
+    def transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, [buffer], [peer_buffer_address], [length], Read)
+
+    def transfer_sync(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(
+            target_hostname, [buffer], [peer_buffer_address], [length], opcode, notify
+        )
+
+    def batch_transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
+
+    def batch_transfer_sync_write_arrays(
+        self,
+        target_hostname: str,
+        buffers: Any,
+        peer_buffer_addresses: Any,
+        lengths: Any,
+        transport_hint: str = "",
+    ) -> int:
+        """Every batch call takes uint64 arrays, and without converting their elements."""
+        return self.batch_transfer_sync_write(target_hostname, buffers, peer_buffer_addresses, lengths)
+
+    def batch_transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
+
+    def batch_transfer_sync(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int:
+        moved = self._station.transfer(
+            _writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths, self._timeout
+        )
+        if moved and notify is not None:
+            self._notify(target_hostname, notify)
+        return _code(moved)
+
+    # Transfers that return a batch id, or 0.
+
+    def transfer_submit_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+
+    def batch_transfer_async_write(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
+
+    def batch_transfer_async_read(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
+
+    def batch_transfer_async(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        transport_hint: str = "",
+    ) -> int:
+        return self._batches.submit(
+            _writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths, self._timeout
+        )
+
+    def transfer_check_status(self, batch_id: int) -> int:
+        """For the whole batch: 1 done, 0 running, -1 failed, -2 timed out. 1 and -1 spend the id."""
+        return self._batches.status(batch_id)
+
+    def get_batch_transfer_status(self, batch_ids: Sequence[int]) -> int:
+        """Waits for all the batches. If one fails, the others are cancelled."""
+        return _code(self._batches.wait(batch_ids))
+
+    # Peers.
+
+    def send_probe(self, peer_server_name: str) -> int:
+        return _code(self._probe(peer_server_name) is not None)
+
+    def get_first_buffer_address(self, segment_name: str) -> int:
+        return self._probe(segment_name) or 0
+
+    def get_notifies(self) -> list[TransferNotify]:
+        return (
+            [TransferNotify(*note) for note in self._station.raw.take_notes()] if self._station.port else []
+        )
+
+    def get_local_topology(self, device_name: str | None = None) -> str:
+        """The preferred and the other NICs of the host's memory, which are none."""
+        return json.dumps({"cpu:0": [[], []]})
+
+    def warmup_efa_segment(self, segment_name: str) -> int:
+        return 0
+
+    def get_engine(self) -> NoReturn:
+        raise towline.Unavailable(
+            "Towline has no Mooncake C++ engine to share. Let mooncake.store or mooncake.pg make its own by "
+            "leaving out its engine argument, or run this process without towline run and TOWLINE_REPLACE"
+        )
+
+    get_engine_ptr = get_engine
+
+    def _probe(self, peer: str) -> int | None:
+        try:
+            return self._station.raw.probe(peer, self._timeout)
+        except towline.Error as error:
+            self._station.complain(error)
+            return None
+
+    def _notify(self, peer: str, notify: TransferNotify) -> None:
+        try:
+            self._station.raw.send_note(peer, notify.name, notify.msg, self._timeout).result(None, False)
+        except towline.Error as error:
+            log.warning("the transfer has succeeded, but its notification has failed: %s", error)
+
+
+def _code(succeeded: bool) -> int:
+    return 0 if succeeded else _FAILED
+
+
+def _writes(opcode: TransferOpcode) -> bool:
+    if opcode not in (Read, Write):
+        raise TypeError(f"the opcode must be TransferOpcode.Read or TransferOpcode.Write, not {opcode!r}")
+    return opcode == Write

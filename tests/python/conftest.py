@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 import towline
+from engines import Engine
 from processes import Remote
 
 
@@ -36,7 +37,7 @@ DEFAULTS = {"pool": "32MiB", "prefault": False, "peer_timeout": 60}
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
     for name in set(os.environ) - {"TOWLINE_BUILD_DIR"}:
-        if name.startswith("TOWLINE_"):
+        if name.startswith(("TOWLINE_", "MC_")):
             monkeypatch.delenv(name)
 
 
@@ -66,6 +67,17 @@ def make_node(request):
 def spawn(request):
     """The same, each in a process of its own."""
     return _factory(request, Remote, Remote.kill)
+
+
+@pytest.fixture
+def make_engine(request):
+    """The same two for drop-in engines."""
+    return _factory(request, lambda **options: Engine(options), Engine.close)
+
+
+@pytest.fixture
+def spawn_engine(request):
+    return _factory(request, lambda **options: Remote(Engine, **options), Remote.kill)
 
 
 @pytest.fixture

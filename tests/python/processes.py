@@ -28,8 +28,11 @@ class Buffer:
         self._file.truncate(size)
         self.array = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
 
+    def fileno(self):
+        return self._file.fileno()
+
     def __reduce__(self):
-        return Buffer, (self.array.size, f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+        return Buffer, (self.array.size, f"/proc/{os.getpid()}/fd/{self.fileno()}")
 
 
 class Agent:
@@ -37,6 +40,7 @@ class Agent:
 
     def __init__(self, options):
         self.node = towline.Node(**options)
+        self.address = self.node.address
         self.ops = {}
         self.sources = {}
 
@@ -109,9 +113,9 @@ class Agent:
         )
 
 
-def _serve(pipe, options):
-    agent = Agent(options)
-    pipe.send(agent.node.address)
+def _serve(pipe, kind, options):
+    agent = kind(options)
+    pipe.send(agent.address)
     while True:
         name, arguments, keywords = pipe.recv()
         try:
@@ -123,9 +127,9 @@ def _serve(pipe, options):
 class Remote:
     """An `Agent` in another process. Its methods are called as if it were here."""
 
-    def __init__(self, **options):
+    def __init__(self, kind=Agent, **options):
         self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs, options), daemon=True)
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, kind, options), daemon=True)
         self._process.start()
         theirs.close()
         self.pid = self._process.pid
@@ -159,6 +163,9 @@ class Remote:
     def kill(self):
         self._process.kill()
         self._process.join()
+
+    def is_asleep(self):
+        return set(self._thread_states()) == {"S"}
 
     def pools_mapped(self):
         return pathlib.Path(f"/proc/{self.pid}/maps").read_text().count("memfd:towline-pool")

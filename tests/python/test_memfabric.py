@@ -1,0 +1,195 @@
+"""The drop-in for MemFabric, and the handing over of hardware that Towline does not drive."""
+
+import concurrent.futures
+import socket
+import types
+
+import numpy as np
+import pytest
+
+from support import MIB, in_namespace, pattern, run_script, same
+from towline.compat import _vendors, memfabric, mooncake
+from towline.compat.memfabric import GlobalMemfabricTE, TransDataOpType, TransferEngine
+
+HOST = "127.0.0.1"
+
+
+@pytest.fixture(autouse=True)
+def devices(monkeypatch, tmp_path):
+    """Stands for /dev, as no Ascend device is here."""
+    monkeypatch.setattr(_vendors, "DEVICES", tmp_path)
+    _vendors.warn_once.cache_clear()
+    return tmp_path
+
+
+def port_first():
+    """As SGLang starts it."""
+    engine = TransferEngine()
+    session = f"{HOST}:{engine.get_rpc_port()}"
+    assert memfabric.create_config_store(f"tcp://{HOST}:1") == 0
+    assert (
+        engine.initialize(f"tcp://{HOST}:1", session, "Prefill", 0, engine.TransDataOpType.DEVICE_RDMA) == 0
+    )
+    assert session == f"{HOST}:{engine.get_rpc_port()}"
+    return engine, session
+
+
+def port_afterwards():
+    """As vllm-ascend does."""
+    assert memfabric.set_log_level(2) == memfabric.set_conf_store_tls(False, "") == 0
+    engine = TransferEngine()
+    assert engine.initialize(f"tcp://{HOST}", HOST, "Decode", 0, store_server_role="Prefill") == 0
+    return engine, f"{HOST}:{engine.get_rpc_port()}"
+
+
+@pytest.mark.parametrize("start", [port_first, port_afterwards])
+@pytest.mark.parametrize("way", ["read", "write"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "transfer_sync_{}",
+        "batch_transfer_sync_{}",
+        "transfer_async_{}_submit",
+        "batch_transfer_async_{}_submit",
+    ],
+)
+def test_host_memory_moves_in_both_call_orders(start, way, call):
+    (engine, _), (peer, session) = start(), start()
+    source, destination = pattern(MIB), np.zeros(MIB, np.uint8)
+    here, there = (source, destination) if way == "write" else (destination, source)
+    assert engine.register_memory(here.ctypes.data, MIB) == 0
+    assert peer.batch_register_memory([there.ctypes.data], [MIB]) == 0
+    piece = [[value] if "batch" in call else value for value in (here.ctypes.data, there.ctypes.data, MIB)]
+    stream = [0] if "submit" in call else []
+    assert getattr(engine, call.format(way))(session, *piece, *stream) == 0
+    assert same(destination, pattern(MIB))
+    assert peer.unregister_memory(there.ctypes.data) == 0
+    assert getattr(engine, call.format(way))(session, *piece, *stream) == -2000
+
+
+def test_bad_input_is_logged(caplog):
+    assert TransferEngine().initialize("", HOST, "Encoder", 0) == -1
+    assert TransferEngine().initialize("", HOST, "Decode", -1) == -1
+    assert TransferEngine().initialize("", f"{HOST}:port", "Decode", 0) == -1
+    assert memfabric.set_conf_store_tls(True, "") == -1
+    for message, cause in zip(caplog.messages, ["role", "device id", "port", "no TLS"], strict=True):
+        assert cause in message
+
+
+class TestTheProcessWideEngine:
+    @pytest.fixture
+    def bound(self):
+        engine = GlobalMemfabricTE()
+        engine.configure(role="Decode", device_id=0)
+        yield engine
+        engine.close()
+
+    def test_its_role_may_be_repeated_but_not_changed(self, bound):
+        bound.configure("Decode", 0, " SDMA ")
+        with pytest.raises(
+            RuntimeError, match=r"role=Decode.*sdma, not role=Prefill, device_id=1.*device_urma"
+        ):
+            bound.configure("Prefill", 1, "Device_URMA")
+
+    @pytest.mark.parametrize("bad", [("Both", 0), ("Decode", -1), ("Decode", 0, "tcp")])
+    def test_bad_settings_bind_nothing(self, bad):
+        engine = GlobalMemfabricTE()
+        with pytest.raises(ValueError, match="not"):
+            engine.configure(*bad)
+        with pytest.raises(RuntimeError, match="configure"):
+            engine.get_transfer_engine(HOST)
+
+    def test_all_threads_get_one_engine_for_one_host(self, bound):
+        with pytest.raises(RuntimeError, match="not been initialized"):
+            _ = bound.unique_id
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            (engine,) = set(threads.map(bound.get_transfer_engine, [HOST] * 8))
+        assert bound.unique_id == f"{HOST}:{engine.get_rpc_port()}"
+        with pytest.raises(RuntimeError, match=r"127\.0\.0\.1.*localhost"):
+            bound.get_transfer_engine("localhost")
+
+    @pytest.mark.parametrize(("host", "written"), [("localhost", "localhost"), ("::1", "[::1]")])
+    def test_it_reads_by_name_and_over_ipv6(self, host, written):
+        code = """
+            import sys, numpy
+            from towline.compat.memfabric import GlobalMemfabricTE, global_memfabric_te as decode
+            prefill, source, copy = GlobalMemfabricTE(), numpy.arange(9), numpy.zeros(9, int)
+            for side, role, array in ((prefill, "Prefill", source), (decode, "Decode", copy)):
+                side.configure(role=role, device_id=0)
+                engine = side.get_transfer_engine(sys.argv[1])
+                side.register_buffer([array.ctypes.data], [72])
+            assert engine.batch_transfer_sync_read(prefill.unique_id, [copy.ctypes.data], [source.ctypes.data], [72]) == 0
+            print(prefill.unique_id.rpartition(":")[0], copy.sum())
+        """
+        assert run_script(code, host, prefix=in_namespace()) == f"{written} 36"
+
+    def test_registration_is_whole_and_takes_later_buffers(self, bound):
+        engine, array = bound.get_transfer_engine(HOST).engine, pattern(100)
+        start = array.ctypes.data
+        with pytest.raises(ValueError, match="2 pointers and 1 sizes"):
+            bound.register_buffer([start, start], [1])
+        with pytest.raises(RuntimeError, match="host memory"):
+            bound.register_buffer([start, 8], [10, 10])
+        assert engine.stats()["registered_bytes"] == 0
+        bound.register_buffer([start], [10])
+        bound.register_buffer([start, start + 10], [10, 20])
+        assert engine.stats()["registered_bytes"] == 30
+        assert engine.unregister_memory(start) == 0
+        assert engine.stats()["registered_bytes"] == 20
+
+    def test_a_failed_read_logs_its_cause(self, bound, caplog):
+        assert bound.get_transfer_engine(HOST).batch_transfer_sync_read(f"{HOST}:1", [], [], []) == -1
+        assert ["nobody listens" in message for message in caplog.messages] == [True]
+
+    def test_closing_frees_the_port_and_the_role(self, bound):
+        port = bound.get_transfer_engine(HOST).get_rpc_port()
+        bound.close()
+        socket.create_server((HOST, port)).close()
+        bound.configure("Prefill", 1)
+        assert bound.get_transfer_engine("localhost").get_rpc_port() > 0
+
+
+class TestForeignHardware:
+    """With a double for the vendor's package. test_vendors.py hands over to the real ones."""
+
+    @pytest.fixture
+    def calls(self, monkeypatch):
+        calls = []
+
+        class Theirs:
+            class TransDataOpType:
+                SDMA = "their SDMA"
+
+            def initialize(self, *arguments):
+                calls.append(arguments)
+                return 0
+
+            def register_memory(self, *arguments):
+                calls.append(arguments)
+                return 0
+
+        monkeypatch.setattr(_vendors, "original", lambda name: types.SimpleNamespace(TransferEngine=Theirs))
+        return calls
+
+    @pytest.mark.parametrize("protocol", ["ascend", "ascend_direct", "efa"])
+    def test_mooncake_is_handed_over_and_says_so_once(self, calls, caplog, protocol):
+        for engine in (mooncake.TransferEngine(), mooncake.TransferEngine()):
+            assert engine.initialize("host:1:npu_0", "etcd://host", protocol, "") == 0
+            assert engine.register_memory(8, 8) == 0
+        assert calls == [("host:1:npu_0", "etcd://host", protocol, ""), (8, 8)] * 2
+        assert ["takes over" in message for message in caplog.messages] == [True]
+
+    def test_memfabric_is_handed_over_where_there_is_a_device(self, calls, devices, caplog):
+        (devices / "davinci0").touch()
+        assert TransferEngine().initialize("url", HOST, "Decode", 0, TransDataOpType.SDMA) == 0
+        assert calls == [("url", HOST, "Decode", 0, "their SDMA")]
+        assert "takes over" in caplog.text
+
+    def test_without_the_vendor_it_says_what_is_missing(self, monkeypatch, devices, caplog):
+        monkeypatch.setattr(_vendors, "original", lambda name: None)
+        (devices / "davinci0").touch()
+        assert mooncake.TransferEngine().initialize(HOST, "P2PHANDSHAKE", "ascend", "") == -1
+        assert TransferEngine().initialize("", HOST, "Decode", 0) == -1
+        assert "install mooncake-transfer-engine-npu" in caplog.messages[0]
+        assert "install memfabric-hybrid" in caplog.messages[1]
+        assert TransferEngine().initialize("", HOST, "Decode", 0, TransDataOpType.HOST_RDMA) == 0

@@ -1,0 +1,142 @@
+"""The drop-ins beside the packages that they stand for."""
+
+import inspect
+import json
+import pathlib
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from support import PATIENCE, in_namespace
+from towline.compat import memfabric, mooncake
+
+pytestmark = pytest.mark.slow
+
+HERE = pathlib.Path(__file__).parent
+
+# Mooncake's result and Towline's. docs/drop-in.md gives the reasons.
+DELIBERATE = {
+    "probe of nobody": (-102, -1),
+    "register overlapping": (-7, 0),
+    "register unmapped": (0, -1),
+    "unregistered here": (0, -1),
+    "across adjacent regions": (-1, 0),
+    "port in the name": (False, True),
+}
+
+
+def run(*arguments):
+    """The last line that Python prints, as JSON, and all of its log."""
+    done = subprocess.run(
+        [*in_namespace(), sys.executable, *arguments], capture_output=True, text=True, timeout=4 * PATIENCE
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def test_the_same_calls_give_the_same_results_and_bytes():
+    theirs, ours = (run(HERE / "same_calls.py", name)[0] for name in ("mooncake.engine", mooncake.__name__))
+    # Whether Mooncake moves the good piece of a failed batch depends on its timing.
+    assert theirs.pop("one bad piece")["result"] == -1
+    assert ours.pop("one bad piece") == {"result": -1, "bytes": ours["probe"]["bytes"]}
+    assert ours["write"]["bytes"] != ours["probe"]["bytes"]
+    differing = [label for label in theirs if theirs[label] != ours[label]]
+    assert {label: (theirs[label]["result"], ours[label]["result"]) for label in differing} == DELIBERATE
+
+
+@pytest.mark.parametrize(
+    ("original", "replacement", "enums"),
+    [
+        ("mooncake.engine", mooncake, ["TransferOpcode"]),
+        ("memfabric_hybrid", memfabric, ["TransferOpcode", "TransDataOpType"]),
+    ],
+)
+def test_names_and_signatures_are_the_originals(original, replacement, enums):
+    """For MemFabric this is all that can be compared, as it does not start without an Ascend driver."""
+    code = f"""
+        import json, {original} as module
+        engine = module.TransferEngine
+        docs = {{name: getattr(engine, name).__doc__ for name in dir(engine) if name[0].islower()}}
+        values = {{enum: {{name: int(value) for name, value in getattr(module, enum).__members__.items()}} for enum in {enums}}}
+        print(json.dumps([docs, values]))
+    """
+    (docs, values), _ = run("-c", textwrap.dedent(code))
+    assert len(docs) > 10
+    for name, doc in docs.items():
+        declared = doc.splitlines()[0].partition(") ->")[0]
+        theirs = re.findall(r"(\w+): [^,=]+(= [^,]+)?", declared)
+        ours = inspect.signature(getattr(replacement.TransferEngine, name)).parameters.values()
+        for (wanted, default), parameter in zip(theirs, ours, strict=True):
+            assert parameter.name == wanted or re.fullmatch(r"arg\d", wanted), name
+            assert default == ("" if parameter.default is parameter.empty else f"= {parameter.default!r}"), (
+                name
+            )
+    for enum in enums:
+        assert getattr(replacement, enum).__members__ == values[enum]
+        assert getattr(replacement.TransferEngine, enum) is getattr(replacement, enum)
+
+
+def test_a_real_mooncake_at_the_other_end_is_named_in_the_log():
+    code = """
+        import json, logging, os, time
+        os.environ["MC_TRANSFER_TIMEOUT"] = os.environ["TOWLINE_PEER_TIMEOUT"] = "3600"
+        import mooncake.engine, towline.compat.mooncake
+        lines = []
+        logging.getLogger("towline").addHandler(handler := logging.Handler())
+        handler.emit = lambda record: lines.append(record.getMessage())
+        ours, theirs = (module.TransferEngine() for module in (towline.compat.mooncake, mooncake.engine))
+        for engine in (ours, theirs):
+            engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        a, b = ours.allocate_managed_buffer(8), theirs.allocate_managed_buffer(8)
+        codes = [
+            ours.transfer_sync_write(f"127.0.0.1:{theirs.get_rpc_port()}", a, b, 8),
+            ours.transfer_sync_read(f"127.0.0.1:{theirs.get_rpc_port()}", a, b, 8),
+            theirs.transfer_sync_write(f"127.0.0.1:{ours.get_rpc_port()}", b, a, 8),
+        ]
+        while len(lines) < 3:
+            time.sleep(0.01)
+        print(json.dumps([codes, lines]))
+    """
+    (codes, lines), _ = run("-c", textwrap.dedent(code))
+    assert codes == [-1] * 3
+    assert ["both ends must switch" in line for line in lines] == [True] * 3
+
+
+def test_an_engine_that_is_handed_over_is_the_real_mooncake():
+    """This build of it has no EFA, and so uses TCP."""
+    code = """
+        import json, numpy
+        from mooncake.engine import TransferEngine, TransferNotify, TransferOpcode
+        engine, peer, array = TransferEngine(), TransferEngine(), numpy.arange(2)
+        for one in (engine, peer):
+            assert one.initialize("127.0.0.1", "P2PHANDSHAKE", "efa", "") == 0
+            assert one.register_memory(array.ctypes.data, 16) == 0
+        piece = f"127.0.0.1:{peer.get_rpc_port()}", array.ctypes.data + 8, array.ctypes.data, 8
+        assert engine.transfer_sync(*piece, TransferOpcode.Write, notify=TransferNotify("a", "b")) == 0
+        assert engine.batch_transfer_sync_write_arrays(piece[0], *(numpy.uint64([one]) for one in piece[1:])) == 0
+        print(json.dumps([array.tolist(), engine.register_memory(array.ctypes.data, 16), type(engine).__module__]))
+    """
+    result, log = run("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code))
+    assert result == [[1, 1], -7, mooncake.__name__]
+    assert log.count("takes over") == 1
+
+
+def test_an_engine_that_is_handed_over_is_the_real_memfabric(tmp_path):
+    """A file stands for the device, so the real package gets as far as its check of the driver."""
+    (tmp_path / "davinci0").touch()
+    code = """
+        import json, pathlib, sys
+        from towline.compat import _vendors
+        _vendors.DEVICES = pathlib.Path(sys.argv[1])
+        from memfabric_hybrid import TransDataOpType, TransferEngine, set_conf_store_tls, set_log_level
+        engine = TransferEngine()
+        codes = [set_log_level(3), set_conf_store_tls(False, ""), engine.get_rpc_port()]
+        codes.append(engine.initialize("tcp://127.0.0.1", "127.0.0.1", "Decode", 0, data_op_type=TransDataOpType.SDMA))
+        print(json.dumps(codes), flush=True)
+    """
+    result, log = run("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code), tmp_path)
+    assert result == [0, 0, 0, -1]
+    assert log.count("takes over") == 1

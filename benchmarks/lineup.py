@@ -21,11 +21,12 @@ class Setup:
 
 @dataclass(frozen=True)
 class Contender:
-    """A row of the results. For each workload, it is judged by the best of its setups."""
+    """A row of the results. For each workload, it is judged by the best of its setups, or the slowest."""
 
     key: str
     label: str
     setups: tuple[Setup, ...]
+    by_slowest: bool = False
 
 
 class Comparison(NamedTuple):
@@ -40,9 +41,11 @@ def _towline(route: str, adapter: str = "Towline", **options: object) -> tuple[S
     return (Setup("get", f"benchmarks.engines.towline:{adapter}", options=options, route=route),)
 
 
-def _both_ways(adapter: str, variables: Mapping[str, str], **options: str) -> tuple[Setup, ...]:
+def _both_ways(
+    adapter: str, variables: Mapping[str, str], route: str = "", **options: str
+) -> tuple[Setup, ...]:
     return tuple(
-        Setup(name, f"benchmarks.engines.{adapter}", name == "write", variables, options)
+        Setup(name, f"benchmarks.engines.{adapter}", name == "write", variables, options, route)
         for name in ("read", "write")
     )
 
@@ -69,6 +72,15 @@ CONTENDERS = (
     ),
     Contender("towline-pool", "Towline, pool to pool", _towline("mapped", "TowlineInPool")),
     Contender("towline-ring", "Towline, shared ring", _towline("ring", isolate=True)),
+    Contender(
+        "drop-in-tcp",
+        "Drop-in, TCP",
+        _both_ways("mooncake:DropIn", {"MC_FORCE_TCP": "1"}, "stream"),
+        by_slowest=True,
+    ),
+    Contender(
+        "drop-in-host", "Drop-in, one host", _both_ways("mooncake:DropIn", {}, "attach"), by_slowest=True
+    ),
 )
 
 COMPARISONS = (
@@ -78,4 +90,6 @@ COMPARISONS = (
     Comparison("towline-host", "nixl-tuned", is_target=True),
     Comparison("towline-pool", "nixl-tuned", is_target=False),
     Comparison("towline-ring", "nixl-tuned", is_target=False),
+    Comparison("drop-in-tcp", "mooncake", is_target=True),
+    Comparison("drop-in-host", "nixl-tuned", is_target=True),
 )

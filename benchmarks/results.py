@@ -26,10 +26,10 @@ def speed_records(contenders: Sequence[Contender], outcomes: Mapping[str, speed.
 
 def _figure_record(figure: speed.Figure) -> Record:
     return {
-        "setup": figure.best_setup,
-        "gb_per_second": figure.best.gb_per_second,
-        "microseconds_per_call": figure.best.microseconds_per_call,
-        "cpu_seconds_per_gb": figure.best.cpu_seconds_per_gb,
+        "setup": figure.counted_setup,
+        "gb_per_second": figure.counted.gb_per_second,
+        "microseconds_per_call": figure.counted.microseconds_per_call,
+        "cpu_seconds_per_gb": figure.counted.cpu_seconds_per_gb,
         "spread": figure.spread,
         "rounds": {setup: [asdict(sample) for sample in samples] for setup, samples in figure.rounds.items()},
     }
@@ -44,7 +44,9 @@ def comparison_records(outcomes: Mapping[str, speed.Outcome], plan: speed.Plan) 
             continue
         ratios = {}
         if isinstance(ours, dict) and isinstance(theirs, dict):
-            ratios = {key: ours[key].best.gb_per_second / theirs[key].best.gb_per_second for key in ours}
+            ratios = {
+                key: ours[key].counted.gb_per_second / theirs[key].counted.gb_per_second for key in ours
+            }
         judged = [ratios[each.key] for each in plan.workloads if each.key in ratios and not each.is_small]
         met = min(judged) >= 1 if comparison.is_target and judged else None
         records.append({**comparison._asdict(), "ratios": ratios, "met": met})

@@ -45,6 +45,7 @@ class Figure:
     """One workload of one contender: the rounds of each setup, by its name."""
 
     rounds: dict[str, list[Sample]]
+    by_slowest: bool = False
 
     def median(self, setup: str) -> Sample:
         """The middle round by speed. Of an even number, the faster of the middle two."""
@@ -52,18 +53,20 @@ class Figure:
         return samples[len(samples) // 2]
 
     @property
-    def best_setup(self) -> str:
-        return max(self.rounds, key=lambda setup: self.median(setup).gb_per_second)
+    def counted_setup(self) -> str:
+        return (min if self.by_slowest else max)(
+            self.rounds, key=lambda setup: self.median(setup).gb_per_second
+        )
 
     @property
-    def best(self) -> Sample:
-        return self.median(self.best_setup)
+    def counted(self) -> Sample:
+        return self.median(self.counted_setup)
 
     @property
     def spread(self) -> float:
-        """The gap between the best setup's fastest and slowest rounds, as a share of its median."""
-        rates = [sample.gb_per_second for sample in self.rounds[self.best_setup]]
-        return (max(rates) - min(rates)) / self.best.gb_per_second
+        """The gap between that setup's fastest and slowest rounds, as a share of its median."""
+        rates = [sample.gb_per_second for sample in self.rounds[self.counted_setup]]
+        return (max(rates) - min(rates)) / self.counted.gb_per_second
 
 
 # A contender's figures by workload, or why it has none.
@@ -74,7 +77,9 @@ def measure(
     contenders: Sequence[Contender], plan: Plan, announce: Callable[[str], None]
 ) -> dict[str, Outcome]:
     outcomes: dict[str, Outcome] = {
-        contender.key: {workload.key: Figure(defaultdict(list)) for workload in plan.workloads}
+        contender.key: {
+            workload.key: Figure(defaultdict(list), contender.by_slowest) for workload in plan.workloads
+        }
         for contender in contenders
     }
     turns = [(contender, setup) for contender in contenders for setup in contender.setups]

@@ -34,7 +34,7 @@ def _tables(results: Record, workloads: Sequence[Workload]) -> Iterator[Table]:
     labels = [workload.label for workload in workloads]
     engines = results["speed"]
     yield Table(
-        "Time for a call, or GB/s (CPU seconds per GB); the setup that won; the spread of its rounds:",
+        "Time for a call, or GB/s (CPU seconds per GB); the setup that counts; the spread of its rounds:",
         ["Engine", *labels],
         [[record["label"], *(_speed(record, each) for each in workloads)] for record in engines.values()],
     )

@@ -1,20 +1,21 @@
-"""Mooncake's transfer engine, over TCP."""
+"""Mooncake's transfer engine, and Towline's drop-in for it."""
 
+import importlib
 from collections.abc import Sequence
 
-from mooncake.engine import TransferEngine
-
-from benchmarks import memory, namespace
+from benchmarks import memory, namespace, routes
 from benchmarks.engines.base import Call, Engine
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import Move
 
 
 class Mooncake(Engine):
+    module = "mooncake.engine"
+
     def open(self, size: int) -> None:
         namespace.require_loopback_only()
         self.memory = memory.ordinary(size)
-        self._engine = TransferEngine()
+        self._engine = importlib.import_module(self.module).TransferEngine()
         if status := self._engine.initialize(namespace.HOST, "P2PHANDSHAKE", "tcp", ""):
             raise BenchmarkError(f"initialize returned {status}")
         if status := self._engine.register_memory(self.memory.ctypes.data, size):
@@ -39,3 +40,10 @@ class Mooncake(Engine):
                 raise BenchmarkError(f"a transfer returned {status}")
 
         return call
+
+
+class DropIn(Mooncake):
+    module = "towline.compat.mooncake"
+
+    def settle(self) -> None:
+        routes.confirm_route(self._engine.stats(), self.setup.route)

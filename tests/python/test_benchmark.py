@@ -17,7 +17,7 @@ TINY = ["--memory", "40", "--workloads", "4KiB", "18.4MiB", "--rounds", "1", "--
 TINY_SCALE = ["--deliveries", "500", "--pages", "1024"]
 SIZES = {"4KiB": 4096, "18.4MiB": 19_289_088}
 PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
-OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring"}
+OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring", "drop-in-tcp", "drop-in-host"}
 
 FAULTY_ENGINES = """
 import os

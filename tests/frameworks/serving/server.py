@@ -9,6 +9,7 @@ import subprocess
 import sys
 import urllib.request
 
+import psutil
 from benchmarks.namespace import require_loopback_only
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -54,12 +55,12 @@ class Server:
         """Kills the server and its workers without warning."""
         if self._process:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                _kill_group(self._process.pid)
             self._process.wait()
             self._process = None
 
     def stop(self):
-        """Lets the server remove its sockets and shared memory first."""
+        """Asks the server to end before it kills what is left."""
         if self._process:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -114,3 +115,13 @@ class Fleet(contextlib.ExitStack):
         self.callback(server.stop)
         server.start()
         return server
+
+
+def _kill_group(group):
+    """Spares Python's resource tracker, which then empties /dev/shm of the others' files, and ends."""
+    os.killpg(group, signal.SIGSTOP)
+    for process in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getpgid(process.pid) == group and "resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+    os.killpg(group, signal.SIGCONT)

@@ -57,6 +57,10 @@ class Node {
   Item take(const std::string& key, const TakeOptions& options = {});
   /// The resident item, which is not evicted while its tensors live. They must not be changed.
   std::optional<Item> lookup(const std::string& content);
+  /// Copies `item` into the cache, unless the content is resident, and returns it as `lookup` would.
+  /// Waits for room, and throws kPoolFull at the deadline.
+  Item keep(const std::string& content, Item item, Seconds timeout = Seconds{30},
+            const Interrupt& interrupt = {});
   DeliveryState status(const std::string& key) const;
   /// Forgets all content, and returns the number of items. Deliveries and tensors that use it stay valid.
   std::size_t clear_cache();

@@ -31,6 +31,7 @@ struct Options {
   Seconds peer_timeout{5};
   std::vector<std::string> ranks{};
   bool ranks_later = false;
+  bool store = false;
   Seconds max_lease{600};
   Seconds delivery_ttl{300};
   double receive_share = 0.125;
@@ -77,6 +78,8 @@ struct GetOptions {
   Selection select{};
   std::string group{};
   Interrupt interrupt{};
+  /// If not empty, the item becomes resident under this id, as pushed content does. It cannot go with `out`.
+  std::string content{};
 };
 
 struct PushOptions {

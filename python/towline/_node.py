@@ -34,6 +34,7 @@ class Node:
         peer_timeout: float | None = None,
         ranks: Addresses | None = None,
         ranks_later: bool | None = None,
+        store: bool | None = None,
         max_lease: float | None = None,
         delivery_ttl: float | None = None,
         receive_share: float | None = None,
@@ -104,15 +105,17 @@ class Node:
         out: object = None,
         select: object = None,
         group: str | None = None,
+        content: str | None = None,
     ) -> Any:
         """Reads `key` from the node at `address`, waiting for that node and for the key until `timeout`.
 
         Returns a `Tensor` in the pool, or the sender's nesting of them; or `out`, filled. `select` is a
         NumPy-style index for each tensor. With `timeout=0`, a key that is not there raises `NotFound`.
+        With `content`, the item becomes resident under that id, as pushed content does.
         """
         flat = _destination(out)
         return _nesting.join(
-            *self._core.get(*_get_arguments(address, key, timeout, flat, select, group)), flat
+            *self._core.get(*_get_arguments(address, key, timeout, flat, select, group, content)), flat
         )
 
     def get_async(
@@ -124,10 +127,11 @@ class Node:
         out: object = None,
         select: object = None,
         group: str | None = None,
+        content: str | None = None,
     ) -> Op:
         """Starts a `get` and returns at once."""
         flat = _destination(out)
-        core = self._core.get_async(*_get_arguments(address, key, timeout, flat, select, group))
+        core = self._core.get_async(*_get_arguments(address, key, timeout, flat, select, group, content))
         return Op(self, core, receives=True, out=flat)
 
     def push(
@@ -183,6 +187,17 @@ class Node:
         """The resident item, or None. It is not evicted while its tensors live; do not change them."""
         item = self._core.lookup(_arguments.text(content, "content"))
         return None if item is None else _nesting.join(*item, None)
+
+    def keep(self, content: str, data: object, *, timeout: float = 30) -> Any:
+        """Copies `data` into the cache, unless the content is resident, and returns it as `lookup` would."""
+        flat = _nesting.Flat(data, borrowed=False)
+        item = self._core.keep(
+            _arguments.text(content, "content"),
+            flat.metadata(),
+            flat.leaves,
+            _arguments.seconds(timeout, "timeout"),
+        )
+        return _nesting.join(*item, None)
 
     def status(self, key: str) -> str:
         """Where the delivery of `key` stands here, such as "unknown", "filling", "ready" or "cancelled"."""
@@ -256,11 +271,21 @@ def _destination(out: object) -> _nesting.Flat | None:
 
 
 def _get_arguments(
-    address: Address, key: str, timeout: float, out: _nesting.Flat | None, select: object, group: str | None
+    address: Address,
+    key: str,
+    timeout: float,
+    out: _nesting.Flat | None,
+    select: object,
+    group: str | None,
+    content: str | None,
 ) -> tuple[str, str, tuple[object, ...]]:
     seconds = _arguments.seconds(timeout, "timeout")
     call = seconds, out and out.leaves, _arguments.optional(group, "group"), _pages.selection(select)
-    return _arguments.address(address), _arguments.text(key, "key"), call
+    return (
+        _arguments.address(address),
+        _arguments.text(key, "key"),
+        (*call, _arguments.optional(content, "content")),
+    )
 
 
 def _take_arguments(

@@ -32,6 +32,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"peer_timeout", &Options::peer_timeout},
     {"ranks", &Options::ranks},
     {"ranks_later", &Options::ranks_later},
+    {"store", &Options::store},
     {"max_lease", &Options::max_lease},
     {"delivery_ttl", &Options::delivery_ttl},
     {"receive_share", &Options::receive_share},

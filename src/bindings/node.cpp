@@ -30,12 +30,13 @@ std::optional<std::vector<Tensor>> out_of(nb::handle leaves) {
   return leaves.is_none() ? std::nullopt : std::optional(import_tensors(nb::borrow<nb::list>(leaves), true));
 }
 
-// `call` is (timeout, out, group, select).
+// `call` is (timeout, out, group, select, content).
 GetOptions get_options(const nb::tuple& call) {
   return {.timeout = Seconds(nb::cast<double>(call[0])),
           .out = out_of(call[1]),
           .select = import_selection(nb::borrow<nb::list>(call[3])),
-          .group = nb::cast<std::string>(call[2])};
+          .group = nb::cast<std::string>(call[2]),
+          .content = nb::cast<std::string>(call[4])};
 }
 
 // `call` is (timeout, out, content).
@@ -109,6 +110,14 @@ nb::object lookup(Node& node, Text content) {
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
 }
 
+nb::tuple keep(Node& node, Text content, const nb::bytes& metadata, const nb::list& leaves, double timeout) {
+  const Item item = item_of(metadata, leaves);
+  return to_python(without_gil([&](const Interrupt& interrupt) {
+                     return node.keep(content, item, Seconds(timeout), interrupt);
+                   }),
+                   true);
+}
+
 Watch watch(Node& node, const std::optional<std::vector<std::string>>& addresses) {
   return without_gil([&](const Interrupt& interrupt) {
     return addresses ? node.watch(*addresses, interrupt) : node.watch();
@@ -151,6 +160,7 @@ void define_node(nb::module_& module) {
       .def("take_async", [](Node& node, Text key,
                             const nb::tuple& call) { return node.take_async(key, take_options(call)); })
       .def("lookup", lookup)
+      .def("keep", keep)
       .def("status", [](const Node& node, Text key) { return name(node.status(key)); })
       .def("clear_cache", &Node::clear_cache)
       .def("watch", watch, maybe)

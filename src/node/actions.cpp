@@ -53,10 +53,10 @@ void Runtime::perform(protocol::StopPull& action) {
 }
 
 void Runtime::perform(protocol::Fill& action) {
+  std::vector<Tensor> tensors = action.manifest->place(pool_->data() + action.slot.offset, pool_);
+  Source memory{action.manifest, std::make_shared<Layout>(Layout::of(tensors))};
   entries_.emplace(action.op,
-                   Entry{.verb = "fill",
-                         .tensors = action.manifest->place(pool_->data() + action.slot.offset, pool_),
-                         .memory = {action.manifest, nullptr}});
+                   Entry{.verb = "parcel", .tensors = std::move(tensors), .memory = std::move(memory)});
 }
 
 void Runtime::perform(protocol::Hand& action) {
@@ -114,6 +114,7 @@ void Runtime::perform(protocol::Finish& action) {
   }
   if (!entry.operation) return;
   if (!action.outcome && entry.receives) entry.result.item.tensors = std::move(entry.tensors);
+  if (!action.outcome && !entry.content.empty()) shelve(entry.content, entry.result.item);
   aftermath_.completions.push_back({entry.operation,
                                     action.outcome ? Outcome(blame(entry, *action.outcome)) : std::nullopt,
                                     std::move(entry.result)});
@@ -124,6 +125,16 @@ void Runtime::perform(protocol::Forget& action) {
   if (entry.memory.layout && !entry.is_raw) registrations_.release(*entry.memory.layout);
   if (entry.events) entry.events->end();
   aftermath_.forgotten.push_back(std::move(entry));
+}
+
+// An item of no bytes has no slot, and is not worth one.
+void Runtime::shelve(const std::string& content, Item& item) {
+  for (Tensor& tensor : item.tensors) tensor.read_only = true;
+  const auto manifest = std::make_shared<Manifest>(Manifest::of(item.tensors, item.metadata));
+  if (manifest->placed_bytes() == 0) return;
+  const auto offset =
+      static_cast<std::uint64_t>(static_cast<char*>(item.tensors.front().owner.get()) - pool_->data());
+  engine_.shelve(content, manifest, {offset, Allocator::rounded(manifest->placed_bytes())});
 }
 
 // Counts the error, and says which call it ends.

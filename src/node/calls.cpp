@@ -29,9 +29,11 @@ Op Runtime::push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::R
       .op;
 }
 
-Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out) {
+Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out,
+                std::string content) {
   Entry entry = entry_of("get", request.tag.key, out);
   entry.address = "from " + request.address;
+  entry.content = std::move(content);
   request.into_pool = entry.into_pool;
   return begin(std::move(entry), [&](protocol::OpId op) { engine_.get(op, std::move(request)); }).op;
 }
@@ -56,6 +58,12 @@ std::optional<Item> Runtime::lookup(const std::string& content) {
     if (engine_.lookup(op, content)) found = add(op, entry_of("lookup", content, std::nullopt));
   }
   return found ? std::optional(found->result()) : std::nullopt;
+}
+
+void Runtime::keep(const std::string& content, Item& item) {
+  const Turn turn(*this);
+  engine_.check_open();
+  shelve(content, item);
 }
 
 Op Runtime::cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Duration timeout) {

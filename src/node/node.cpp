@@ -64,11 +64,13 @@ Op Node::put(const std::string& key, Item item, const PutOptions& options) {
 
 Op Node::get_async(const std::string& address, const std::string& key, const GetOptions& options) {
   check_selection(options.select);
+  if (options.out && !options.content.empty())
+    fail(Code::kInvalidArgument, "content is cached in the pool, so it cannot go with out");
   return usable().get({.address = Address::of_peer(address).text(),
                        .tag = tag_of(key, options.group),
                        .timeout = to_duration(options.timeout, "timeout"),
                        .select = options.select},
-                      options.out);
+                      options.out, checked("content", options.content, true));
 }
 
 Item Node::get(const std::string& address, const std::string& key, const GetOptions& options) {
@@ -101,6 +103,15 @@ Item Node::take(const std::string& key, const TakeOptions& options) {
 std::optional<Item> Node::lookup(const std::string& content) {
   return usable().lookup(checked("content", content));
 }
+
+Item Node::keep(const std::string& content, Item item, Seconds timeout, const Interrupt& interrupt) {
+  if (auto resident = lookup(content)) return std::move(*resident);
+  Item copy = duplicate(usable(), std::move(item),
+                        {"keep", {content}, true, to_duration(timeout, "timeout"), interrupt});
+  usable().keep(content, copy);
+  return copy;
+}
+
 DeliveryState Node::status(const std::string& key) const { return usable().status(checked("key", key)); }
 std::size_t Node::clear_cache() { return usable().clear_cache(); }
 

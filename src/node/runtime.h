@@ -53,9 +53,12 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Started reserve(protocol::Admission::Request request, std::string_view verb);
   Op put(protocol::Offers::Offer offer, Staged item);
   Op push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::Request request);
-  Op get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out);
+  Op get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out,
+         std::string content);
   Op take(protocol::Takes::Take take, Duration timeout, const std::optional<std::vector<Tensor>>& out);
   std::optional<Item> lookup(const std::string& content);
+  /// `item` must be all that its slot holds.
+  void keep(const std::string& content, Item& item);
   Op cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Duration timeout);
   /// The operation ends when the watch has started.
   std::pair<Watch, Op> watch(const std::vector<std::string>& addresses);
@@ -96,6 +99,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::shared_ptr<Operation> operation{};
     /// The source or the destination.
     std::vector<Tensor> tensors{};
+    /// For a get: the id under which its item is to become resident.
+    std::string content{};
     /// The manifest of a source or of an `out`, and the layout that is registered for it.
     Source memory{};
     bool receives = false;
@@ -165,6 +170,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::Finish& action);
   void perform(protocol::Forget& action);
   Error blame(const Entry& entry, const Error& error);
+  void shelve(const std::string& content, Item& item);
   std::shared_ptr<void> own(Range slot, std::function<void(protocol::Engine&)> give_back);
   void report_start(protocol::OpId op, const std::function<bool()>& start);
   Layout destination_of(Entry& entry, const Manifest& manifest);

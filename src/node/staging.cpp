@@ -61,6 +61,14 @@ Tensor allocate(Runtime& runtime, const Shape& shape, DType dtype, Duration time
       .tensors.front();
 }
 
+Item duplicate(Runtime& runtime, Item item, const Staging& how) {
+  const Manifest manifest = Manifest::of(item.tensors, item.metadata);
+  const Layout original = Layout::of(item.tensors);
+  Room room = make_room(runtime, manifest, protocol::Use::kTensor, how);
+  copy_together(runtime.copiers(), original, Layout::of(room.tensors), how.interrupt);
+  return {std::move(room.tensors), std::move(item.metadata)};
+}
+
 Op stage(Runtime& runtime, Item item, const Staging& how, const std::function<Op(Runtime::Staged)>& offer) {
   const auto manifest = std::make_shared<Manifest>(Manifest::of(item.tensors, std::move(item.metadata)));
   const auto original = std::make_shared<Layout>(Layout::of(item.tensors));

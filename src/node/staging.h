@@ -15,13 +15,16 @@ Tensor allocate(Runtime& runtime, const Shape& shape, DType dtype, Duration time
                 const Interrupt& interrupt);
 
 struct Staging {
-  /// "put" or "push".
+  /// "put", "push" or "keep".
   std::string_view verb;
   protocol::Tag tag;
   bool copy;
   Duration timeout;
   const Interrupt& interrupt;
 };
+
+/// A copy of `item` in one slot of the pool.
+Item duplicate(Runtime& runtime, Item item, const Staging& how);
 
 /// Checks `item`, copies it into the pool if asked to, and passes it to `offer`.
 Op stage(Runtime& runtime, Item item, const Staging& how, const std::function<Op(Runtime::Staged)>& offer);

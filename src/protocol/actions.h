@@ -84,8 +84,8 @@ struct StopPull {
   OpId op;
 };
 
-/// Makes `op` an operation of the node's own, whose destination is the parcel in `slot`. A `StartPull`
-/// follows.
+/// Makes `op` an operation of the node's own, whose memory is the parcel in `slot`. A `StartPull` or a
+/// `Lend` follows.
 struct Fill {
   OpId op;
   Range slot;

@@ -109,9 +109,12 @@ std::string Admission::holders() const {
   std::size_t named = 0;
   for (auto largest = largest_first_.begin(); largest != largest_first_.end() && named < kNamed; ++largest) {
     const Holder& holder = holders_.at(largest->second);
-    const std::string what = holder.use == Use::kTensor
+    const std::string what = holder.use == Use::kTensor && holder.key.empty()
                                  ? "a tensor from empty()"
-                                 : (holder.use == Use::kOffer ? "offer " : "received ") + quote(holder.key);
+                                 : (holder.use == Use::kOffer    ? "offer "
+                                    : holder.use == Use::kTensor ? "kept "
+                                                                 : "received ") +
+                                       quote(holder.key);
     text += cat(named++ == 0 ? "" : ", ", what, " (", format_size(holder.slot.length), ")");
   }
   if (holders_.size() > named) text += cat(" and ", holders_.size() - named, " more");

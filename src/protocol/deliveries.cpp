@@ -234,7 +234,9 @@ void Deliveries::drop(Claim claim, Trigger trigger, const Outcome& why) {
   Delivery& delivery = deliveries_.at(key);
   detach(claim, why.value_or(Error(Code::kCancelled, "the sender withdrew")));
   delivery.senders.erase(claim);
-  if (delivery.senders.empty() && !delivery.confirmed) end(key, trigger, why);
+  if (!delivery.senders.empty()) return;
+  if (!delivery.confirmed) return end(key, trigger, why);
+  if (is_store_ && !delivery.content.empty()) end(key, Trigger::kTake, std::nullopt);
 }
 
 void Deliveries::detach(Claim claim, const Error& why) {

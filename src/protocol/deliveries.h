@@ -25,8 +25,15 @@ namespace towline::protocol {
 /// fails. An event only marks the deliveries that it concerns; `step` then moves each as far as it can go.
 class Deliveries {
  public:
-  Deliveries(Duration ttl, Shelf& shelf, Pulls& pulls, Watches& watches, Context& context)
-      : ttl_(ttl), shelf_(shelf), pulls_(pulls), watches_(watches), context_(context), takes_(context) {}
+  /// A store takes each delivery of content itself, which leaves that in the cache.
+  Deliveries(Duration ttl, bool is_store, Shelf& shelf, Pulls& pulls, Watches& watches, Context& context)
+      : ttl_(ttl),
+        is_store_(is_store),
+        shelf_(shelf),
+        pulls_(pulls),
+        watches_(watches),
+        context_(context),
+        takes_(context) {}
 
   // From senders. Those for an announcement that has ended change nothing.
   /// Throws kRefused if the request's id is in use.
@@ -115,6 +122,7 @@ class Deliveries {
   void mark(const Filling& filling);
 
   Duration ttl_;
+  bool is_store_;
   Shelf& shelf_;
   Pulls& pulls_;
   Watches& watches_;

@@ -9,6 +9,7 @@ Error node_closed() { return {Code::kCancelled, "the node was closed"}; }
 
 Engine::Engine(const Options& options)
     : peer_timeout_(to_duration(options.peer_timeout, "peer_timeout")),
+      is_store_(options.store),
       sessions_(peer_timeout_, context_),
       peers_(context_),
       admission_(options.pool, options.receive_share),
@@ -18,7 +19,8 @@ Engine::Engine(const Options& options)
       remote_cancels_(peers_, context_),
       watches_(peer_timeout_, peers_, context_),
       shelf_(admission_, watches_, context_),
-      deliveries_(to_duration(options.delivery_ttl, "delivery_ttl"), shelf_, pulls_, watches_, context_),
+      deliveries_(to_duration(options.delivery_ttl, "delivery_ttl"), options.store, shelf_, pulls_, watches_,
+                  context_),
       regions_(context_),
       writes_(offers_, peers_, context_),
       raw_requests_(to_duration(options.max_lease, "max_lease"), regions_, offers_, pulls_, context_) {}
@@ -31,6 +33,7 @@ std::optional<Action> Engine::next_action() {
   if (const auto* forget = std::get_if<Forget>(&action)) {
     tags_.remove(forget->op);
     regions_.release(forget->op);
+    shelf_.release(forget->op);
   }
   return action;
 }

@@ -73,7 +73,11 @@ class Engine {
   /// The filter must name a key or a group.
   Cancelled cancel(const Filter& filter, const Error& why);
   std::vector<OpId> find(const Filter& filter) const { return tags_.find(filter); }
-  void free_slot(Range slot) { admission_.free(slot.offset); }
+  void free_slot(Range slot) { shelf_.free(slot); }
+  /// Makes what a reserved slot holds resident.
+  void shelve(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
+    shelf_.adopt(content, std::move(manifest), slot);
+  }
   void let_go(OpId parcel) { shelf_.let_go(parcel); }
   std::size_t clear_cache() { return shelf_.clear(); }
   DeliveryState state(const std::string& key) const { return deliveries_.state(key); }
@@ -115,6 +119,7 @@ class Engine {
   };
 
   void route(SessionId session, wire::Message& message);
+  void on_get(SessionId session, wire::Get get);
   const Pusher& pusher(SessionId session) const;
   void end_session(SessionId session, const Error& here, const Error& there);
   void publish(OpId op, const Tag& tag, OpId draft);
@@ -125,6 +130,7 @@ class Engine {
 
   Context context_;
   Duration peer_timeout_;
+  bool is_store_;
   bool closing_ = false;
   Sessions sessions_;
   Peers peers_;

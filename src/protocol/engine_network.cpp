@@ -75,7 +75,7 @@ void Engine::route(SessionId session, wire::Message& message) {
       [&](wire::Heartbeat& beat) { writes_.on_heartbeat(session, beat.clock); },
       [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
       [&](wire::Roster& roster) { on_contact(peers_.set_ranks(session, std::move(roster.ranks))); },
-      [&](wire::Get& get) { offers_.on_get(session, std::move(get)); },
+      [&](wire::Get& get) { on_get(session, std::move(get)); },
       [&](wire::Release& release) { offers_.on_release(session, release); },
       [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant)); },
       [&](wire::Deny& deny) { pulls_.on_deny(session, deny); },
@@ -115,6 +115,16 @@ void Engine::route(SessionId session, wire::Message& message) {
       [](auto&) { fail(Code::kRefused, "a message came out of turn"); },
   };
   std::visit(handlers, message);
+}
+
+void Engine::on_get(SessionId session, wire::Get get) {
+  const auto parcel = is_store_ && !closing_ && get.push == 0 ? shelf_.find_full(get.key) : std::nullopt;
+  if (!parcel) return offers_.on_get(session, std::move(get));
+  offers_.check_unused({session, get.request});
+  const OpId op = new_id();
+  shelf_.hold_for(op, *parcel);
+  context_.emit(Fill{op, shelf_.at(*parcel).slot, shelf_.at(*parcel).manifest});
+  offers_.lend_once(op, {session, get.request}, get.abilities, std::move(get.select));
 }
 
 const Engine::Pusher& Engine::pusher(SessionId session) const {

@@ -20,10 +20,10 @@ void Offers::put(OpId op, Offer offer) {
   serve(name);
 }
 
-void Offers::lend_once(OpId op, Claim claim, wire::Abilities abilities) {
+void Offers::lend_once(OpId op, Claim claim, wire::Abilities abilities, Selection select) {
   put(op, {.tag = {}, .is_push = true});
   items_.at(op).is_lent_once = true;
-  on_get(claim.session, {.request = claim.request, .wait = false, .abilities = abilities, .push = op});
+  on_get(claim.session, {claim.request, "", false, abilities, std::move(select), op});
   if (!readers_.contains(claim)) withdraw(op, std::nullopt);
 }
 

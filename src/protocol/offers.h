@@ -33,7 +33,7 @@ class Offers {
 
   void put(OpId op, Offer offer);
   /// Makes an item for one reader, and lends it. It ends with that lease.
-  void lend_once(OpId op, Claim claim, wire::Abilities abilities);
+  void lend_once(OpId op, Claim claim, wire::Abilities abilities, Selection select = {});
   /// Ends the item with `why`, and revokes its leases. False if there is none, or it is already ending.
   bool withdraw(OpId op, const Outcome& why);
   /// Withdraws the open offer of `key`, if there is one, for a later put.

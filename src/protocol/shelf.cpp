@@ -24,6 +24,27 @@ OpId Shelf::acquire(const std::string& content, std::shared_ptr<const Manifest> 
   return id;
 }
 
+void Shelf::adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
+  const OpId id = context_.new_id();
+  if (!by_content_.emplace(content, id).second) return;
+  parcels_.emplace(id, Parcel{content, std::move(manifest), slot, true, 1});
+  adopted_.emplace(slot.offset, id);
+}
+
+void Shelf::free(Range slot) {
+  const auto parcel = adopted_.extract(slot.offset);
+  parcel ? let_go(parcel.mapped()) : admission_.free(slot.offset);
+}
+
+void Shelf::hold_for(OpId op, OpId parcel) {
+  hold(parcel);
+  held_for_.emplace(op, parcel);
+}
+
+void Shelf::release(OpId op) {
+  if (const auto parcel = held_for_.extract(op)) let_go(parcel.mapped());
+}
+
 void Shelf::hold(OpId parcel) {
   Parcel& held = parcels_.at(parcel);
   if (held.holders++ > 0) return;

@@ -11,7 +11,7 @@
 
 namespace towline::protocol {
 
-/// The pool memory of pushed items, one parcel for each content, and the resident cache.
+/// The pool memory of pushed and kept items, one parcel for each content, and the resident cache.
 ///
 /// A parcel is held by its deliveries, by the copy that fills it, and by the tensors that were taken from it.
 /// A full parcel with a content id and no holder is cached until its room is needed; any other is freed.
@@ -34,8 +34,15 @@ class Shelf {
   /// Holds the parcel of `content`, or a new one that asks for room. Throws kPoolFull if it could never fit,
   /// and kInvalidArgument if the content is known with other tensors.
   OpId acquire(const std::string& content, std::shared_ptr<const Manifest> manifest, const std::string& key);
+  /// Makes a slot that is full into a parcel, which the slot's owner holds, unless the content is known.
+  void adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot);
+  /// For the owner of a slot, adopted or not.
+  void free(Range slot);
   void hold(OpId parcel);
   void let_go(OpId parcel);
+  /// Holds the parcel until `release` is called for `op`, as it is for every operation.
+  void hold_for(OpId op, OpId parcel);
+  void release(OpId op);
 
   void on_room(OpId parcel, Range slot) { parcels_.at(parcel).slot = slot; }
   void on_full(OpId parcel) { parcels_.at(parcel).is_full = true; }
@@ -61,6 +68,9 @@ class Shelf {
   std::unordered_map<OpId, Parcel> parcels_;
   std::map<std::string, OpId> by_content_;
   std::map<std::uint64_t, OpId> cached_;
+  /// By the offset of the slot, and by the operation.
+  std::unordered_map<std::uint64_t, OpId> adopted_;
+  std::unordered_map<OpId, OpId> held_for_;
   std::uint64_t clock_ = 0;
 
   std::uint64_t evictions_ = 0;

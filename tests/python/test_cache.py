@@ -153,3 +153,53 @@ def test_a_watch_says_why_it_cannot_follow(reader, make_node):
     (lost,) = make_node().watch(reader.address).poll()
     assert lost.kind == "peer-lost"
     assert "nobody listens" in str(lost.error)
+
+
+class TestAStore:
+    def test_it_serves_what_was_pushed_until_that_is_evicted(self, path, make_node, source, reader):
+        store = make_node(store=True, pool=3 * MIB)
+
+        def publish(number):
+            source.push(store.address, f"c{number}", pattern(MIB, number), content=f"c{number}").result()
+            wait_for_stats(store, deliveries=0, offers=0, pool_bytes_used=0)
+
+        for number in range(3):
+            publish(number)
+        assert same(reader.get(store.address, "c0", timeout=0), pattern(MIB, 0))
+        publish(3)
+        with pytest.raises(towline.NotFound):
+            reader.get(store.address, "c1", timeout=0)
+        assert same(reader.get(store.address, "c0", select=slice(5, 9)), pattern(MIB, 0)[5:9])
+
+    def test_a_read_holds_its_item_against_eviction(self, path, make_node):
+        store, reader = make_node(store=True, pool=MIB), make_node(pool=MIB)
+        store.keep("old", {"x": pattern(MIB), "plain": 1})
+        blocker = reader.empty(MIB, "uint8")
+        read = reader.get_async(store.address, "old")
+        wait_for_stats(store, leases=1)
+        with pytest.raises(towline.PoolFull, match='kept "old"'):
+            store.keep("new", pattern(MIB, 1), timeout=0)
+        del blocker
+        assert same(read.result()["x"], pattern(MIB))
+        assert read.result()["plain"] == 1
+        assert same(store.keep("new", pattern(MIB, 1)), pattern(MIB, 1))
+        assert store.lookup("old") is None
+
+    def test_another_node_keeps_its_cache_to_itself(self, source, reader):
+        source.keep("private", b"bytes")
+        with pytest.raises(towline.NotFound):
+            reader.get(source.address, "private", timeout=0)
+
+
+def test_a_get_can_make_its_item_resident(path, source, reader):
+    source.put("key", pattern(MIB), readers=2)
+    first, second = (reader.get(source.address, "key", content="id") for _ in range(2))
+    assert not first.numpy().flags.writeable
+    del first, second
+    wait_for_stats(reader, pool_bytes_used=0, cache_bytes=MIB)
+    assert source.push(reader.address, "later", pattern(MIB), content="id").result() == {
+        reader.address: "shared"
+    }
+    assert same(reader.take("later"), pattern(MIB))
+    with pytest.raises(towline.InvalidArgument, match="cannot go with out"):
+        reader.get(source.address, "key", content="id", out=bytearray(MIB))

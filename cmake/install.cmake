@@ -12,5 +12,6 @@ install(FILES cmake/towline-config.cmake ${PROJECT_BINARY_DIR}/towline-config-ve
 
 # Python reads a .pth file only at the top of site-packages, also in an editable install.
 if(TOWLINE_PYTHON)
-  install(FILES python/towline_replace.pth python/_towline_replace.py DESTINATION . COMPONENT python)
+  install(FILES python/towline_replace.pth python/_towline_replace.py python/_towline_omni.py
+          DESTINATION . COMPONENT python)
 endif()

@@ -1,0 +1,113 @@
+"""The connector's settings: those of vllm-omni's Mooncake connector, and Towline's own."""
+
+import fnmatch
+import functools
+import logging
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_omni.distributed.omni_connectors.utils.env import expand_env_value
+
+from towline import InvalidArgument
+from towline.integrations._settings import check_names
+
+_log = logging.getLogger("towline.omni")
+
+# `stage_id`, `to_stage` and `rank_mapping` are set or read by vllm-omni itself.
+_NAMES = """host zmq_port protocol device_name memory_pool_size memory_pool_device buffer_ttl_seconds
+    sender_host sender_zmq_port role stage_id from_stage to_stage rank_mapping readers put_timeout
+    model_settings"""
+_NODE_OPTIONS = """token allow_anonymous advertise transport isolate socket_dir peer_timeout max_lease
+    receive_share prefault threads streams"""
+# The models of vllm-omni 0.30 keep settings of their own among the connector's.
+_MODEL_PATTERNS = """audio8_* audiocodec_* cfm_* code2wav_* code_predictor_* codec_* connector_get_*
+    crossfade_sec decode_* decoder_* enable_*_graph fish_speech_* hift_* initial_* latent_* native_talker
+    prompt_cache_id prompt_wav ref_audio_* ref_code_* token2wav_*"""
+
+
+class Config:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self._check_names()
+        self.role = self._choice("role", "sender", "sender|receiver")
+        self.host = self._host("host") or "auto"
+        self.base_port = self._port("zmq_port", 50051)
+        self.stage_id = self._integer("stage_id", 0)
+        self.from_stage = self._integer("from_stage", 0)
+        self.sender_host = self._host("sender_host")
+        self.sender_port = self._port("sender_zmq_port", 0)
+        self.readers = self._integer("readers", 1) or 1
+        self.ttl = self._seconds("buffer_ttl_seconds", 300)
+        self.put_timeout = self._seconds("put_timeout", 2)
+        self.node_options = {name: given[name] for name in _NODE_OPTIONS.split() if name in self._given}
+        self.node_options["pool"] = self._text("memory_pool_size", "") or None
+        self._warn_of_fallbacks()
+
+    def _check_names(self) -> None:
+        declared = self._given.get("model_settings", [])
+        if not isinstance(declared, list | tuple):
+            raise self._invalid("model_settings", "a list of names")
+        patterns = [*_MODEL_PATTERNS.split(), *map(str, declared)]
+        ours = [name for name in self._given if not any(fnmatch.fnmatch(str(name), p) for p in patterns)]
+        check_names(ours, _NAMES.split() + _NODE_OPTIONS.split(), "TowlineConnector")
+
+    def _warn_of_fallbacks(self) -> None:
+        nics = self._text("device_name", "") or os.environ.get("RDMA_DEVICE_NAME")
+        if self._choice("protocol", "tcp", "rdma|tcp") == "rdma" or nics:
+            _warn_once(
+                "Towline has no RDMA path: it uses shared memory on one host and TCP between hosts. "
+                "`host` chooses the network; device_name and RDMA_DEVICE_NAME have no effect"
+            )
+        device = self._choice("memory_pool_device", "cpu", r"(cpu|cuda|npu|xpu|musa)(:\d+)?")
+        if not device.startswith("cpu"):
+            _warn_once(
+                f"Towline has no pool on {device}: tensors are staged through host memory, and arrive there"
+            )
+
+    def _text(self, name: str, default: object) -> str:
+        return str(expand_env_value(self._given.get(name, default), strict=True, field_name=name)).strip()
+
+    def _host(self, name: str) -> str | None:
+        host = self._text(name, "")
+        return None if host.lower() in ("", "auto", "*", "0.0.0.0") else host
+
+    def _choice(self, name: str, default: str, pattern: str) -> str:
+        value = self._text(name, default).lower()
+        if not re.fullmatch(pattern, value):
+            raise self._invalid(name, " or ".join(re.findall(r"[a-z]{2,}", pattern)))
+        return value
+
+    def _integer(self, name: str, least: int) -> int | None:
+        if name not in self._given:
+            return None
+        text = self._text(name, "")
+        if not text.isdecimal() or int(text) < least:
+            raise self._invalid(name, f"a whole number from {least}")
+        return int(text)
+
+    def _port(self, name: str, default: int) -> int:
+        port = self._integer(name, 0)
+        if port is not None and port > 65535:
+            raise self._invalid(name, "a port, up to 65535")
+        return default if port is None else port
+
+    def _seconds(self, name: str, default: float) -> float:
+        text = self._text(name, default)
+        try:
+            seconds = float(text)
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            raise self._invalid(name, "a positive number of seconds")
+        return seconds
+
+    def _invalid(self, name: str, expected: str) -> InvalidArgument:
+        return InvalidArgument(f"{name} must be {expected}, not {self._given[name]!r}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning(message)

@@ -1,0 +1,65 @@
+"""Keeps apart what `get` and `put` must report alike, for the log and for `health()`."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+import towline
+
+_log = logging.getLogger("towline.omni")
+
+_COUNTERS = """puts gets bytes_put bytes_got not_ready withdrawn timeouts unreachable peer_lost refused
+    pool_full errors expired_unread"""
+_CAUSES: dict[type[BaseException], str] = {
+    towline.NotFound: "not_ready",
+    towline.Expired: "withdrawn",
+    towline.Cancelled: "withdrawn",
+    towline.PeerLost: "peer_lost",
+    towline.Refused: "refused",
+    towline.PoolFull: "pool_full",
+}
+# Callers poll every millisecond, so a problem that lasts is logged only this often. One that has not recurred
+# for this long is forgotten, as nobody may call that sender again.
+_PROBLEM_SECONDS = 60
+
+
+def cause_of(error: Exception) -> str:
+    if not isinstance(error, towline.Timeout):
+        return _CAUSES.get(type(error), "errors")
+    return "timeouts" if "the copy did not finish" in str(error) else "unreachable"
+
+
+class Health:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counters = dict.fromkeys(_COUNTERS.split(), 0)
+        # By what fails: its cause, the error's text, and when it was last logged and last seen.
+        self._problems: dict[str, tuple[str, str, float, float]] = {}
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._counters[name] += amount
+
+    def works(self, subject: str) -> None:
+        with self._lock:
+            problem = self._problems.pop(subject, None)
+        if problem:
+            _log.info("%s works again", subject)
+
+    def fails(self, subject: str, cause: str, error: object) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self._counters[cause] += 1
+            earlier, _, logged, _ = self._problems.get(subject, ("", "", 0, 0))
+            is_news = cause != earlier or now - logged > _PROBLEM_SECONDS
+            self._problems[subject] = cause, str(error), now if is_news else logged, now
+        if is_news:
+            _log.warning("%s failed (%s): %s", subject, cause, error)
+
+    def report(self) -> dict[str, Any]:
+        with self._lock:
+            oldest = time.monotonic() - _PROBLEM_SECONDS
+            self._problems = {subject: each for subject, each in self._problems.items() if each[3] > oldest}
+            problems = {subject: f"{cause}: {text}" for subject, (cause, text, *_) in self._problems.items()}
+            return {"status": "degraded" if problems else "healthy", "problems": problems, **self._counters}

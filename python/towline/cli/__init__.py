@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 
 import towline
-from towline.cli import demo, run
+from towline.cli import demo, run, store
 from towline.cli.text import printable
 
 # Each has `add_parser(subparsers)`, which sets `run` to a function from the arguments to the exit status.
-_SUBCOMMANDS = (demo, run)
+_SUBCOMMANDS = (demo, run, store)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,48 @@
+"""`towline store`: a node that keeps what is pushed to it, for encoders to share."""
+
+import argparse
+import logging
+import os
+import signal
+from typing import Any
+
+import towline
+
+_LISTEN = "127.0.0.1:7100"
+_ENDINGS = {signal.SIGINT, signal.SIGTERM}
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "store",
+        help="keep encoder outputs in memory, for encoders to share",
+        description="Keeps encoder outputs in memory until SIGTERM or Ctrl-C, and evicts the least recently "
+        "used. Once it is ready it prints its URL, which clients take. To listen beyond loopback, give it "
+        "and its clients the same secret in TOWLINE_TOKEN. The other TOWLINE_ variables apply too.",
+        epilog="Exit status: 0 after SIGTERM or Ctrl-C, 1 if the port or the memory cannot be had, "
+        "2 for a wrong option.",
+    )
+    parser.add_argument(
+        "--listen",
+        metavar="ADDRESS",
+        help=f"host:port, or :port for every interface (default: TOWLINE_LISTEN, or else {_LISTEN})",
+    )
+    parser.add_argument(
+        "--pool",
+        metavar="SIZE",
+        help="the memory for entries, such as 16GiB (default: TOWLINE_POOL, or else 1GiB)",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    logging.basicConfig(format="%(asctime)s towline: %(message)s")
+    listen = arguments.listen or os.environ.get("TOWLINE_LISTEN", "").strip() or _LISTEN
+    # Before any thread starts, so that a signal during the start waits for `sigwait`.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
+    with towline.Node(listen=listen, pool=arguments.pool, store=True) as node:
+        if not node.stats()["pool_bytes"]:
+            raise towline.InvalidArgument("a store needs a pool above 0, such as --pool 16GiB")
+        print(f"towline://{node.address}", flush=True)
+        signal.sigwait(_ENDINGS)
+    return 0

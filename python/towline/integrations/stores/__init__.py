@@ -1,0 +1,6 @@
+"""A store of encoder outputs that processes share, chosen by one URL. docs/store.md explains it."""
+
+from towline.integrations.stores._namespace import Namespace
+from towline.integrations.stores._store import SharedStore
+
+__all__ = ["Namespace", "SharedStore"]

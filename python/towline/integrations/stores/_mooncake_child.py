@@ -1,0 +1,86 @@
+"""The program that holds one Mooncake client. It runs by its path, so that it imports no torch.
+
+Each line on its socket is a call in JSON, and gets one line back. Values pass through a shared buffer.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+_UNMOUNT_SECONDS = 0.5
+
+
+class _Client:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._buffer: mmap.mmap | None = None
+        self._address = 0
+        self.store: Any = None
+
+    def setup(self, arguments: dict[str, object]) -> Any:
+        import mooncake.store  # noqa: PLC0415 - so that the parent hears why it does not load.
+
+        self._replication = mooncake.store.ReplicateConfig()
+        self._replication.data_type = mooncake.store.ObjectDataType.TENSOR
+        store = mooncake.store.MooncakeDistributedStore()
+        code = store.setup(**arguments)
+        self.store = store
+        return code
+
+    def exist(self, keys: list[str]) -> Any:
+        return self.store.batch_is_exist(keys)
+
+    def get(self, key: str, size: int) -> Any:
+        return self.store.batch_get_into([key], [self._map(size)], [size])[0]
+
+    def put(self, key: str, size: int) -> Any:
+        return self.store.batch_put_from_multi_buffers(
+            [key], [[self._map(size)]], [[size]], self._replication
+        )[0]
+
+    def _map(self, size: int) -> int:
+        if self._buffer is None or len(self._buffer) < size:
+            if self._buffer is not None and (code := self.store.unregister_buffer(self._address)):
+                raise RuntimeError(f"unregister_buffer gave {code}")
+            self._buffer = mmap.mmap(self._descriptor, 0)
+            self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
+            if code := self.store.register_buffer(self._address, len(self._buffer)):
+                raise RuntimeError(f"register_buffer gave {code}")
+        return self._address
+
+
+def _end_with_parent(channel: socket.socket, client: _Client, parent: int) -> None:
+    """Also while a call is stuck. A fork of the parent would keep the socket open, so that is not enough."""
+    hangup = select.poll()
+    hangup.register(channel, select.POLLRDHUP)
+    while os.getppid() == parent and not hangup.poll(1000):
+        pass
+    if client.store is not None:
+        # It withdraws the segment at once, and then sleeps for seconds.
+        threading.Thread(target=client.store.close, daemon=True).start()
+        time.sleep(_UNMOUNT_SECONDS)
+    os._exit(0)
+
+
+def main(channel_descriptor: int, buffer_descriptor: int, parent: int) -> None:
+    channel = socket.socket(fileno=channel_descriptor)
+    client = _Client(buffer_descriptor)
+    threading.Thread(target=_end_with_parent, args=(channel, client, parent)).start()
+    for line in channel.makefile("rb"):
+        name, *arguments = json.loads(line)
+        try:
+            answer = {"result": getattr(client, name)(*arguments)}
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        channel.sendall(json.dumps(answer).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

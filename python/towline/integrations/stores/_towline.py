@@ -1,0 +1,68 @@
+"""The client of `towline store`."""
+
+import contextlib
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import towline
+from towline.integrations.stores._backend import Found, Rejected, Shape, empty
+from towline.integrations.stores._url import Url
+
+
+class TowlineBackend:
+    def __init__(self, url: Url, dtype: torch.dtype, patience: float, token: str | None) -> None:
+        url.allow_only_an_address()
+        url.allow_only(())
+        if not (url.parts.hostname and url.parts.port):
+            raise towline.InvalidArgument(
+                "the store's URL needs a host and a port, as in towline://host:7100"
+            )
+        self._address = url.address
+        self._dtype = dtype
+        self._patience = patience
+        # Nobody dials this node, and TOWLINE_LISTEN is meant for the process's other one.
+        self._node = towline.Node(listen="127.0.0.1:0", pool=0, token=token)
+
+    def connect(self) -> None:
+        with contextlib.suppress(towline.NotFound):
+            self._finish(self._node.get_async(self._address, f"probe/{uuid.uuid4()}", timeout=0))
+
+    def read(self, wanted: Mapping[str, Shape]) -> Found:
+        ops: dict[str, towline.Op] = {}
+        try:
+            for key, shape in wanted.items():
+                try:
+                    out = empty(shape, self._dtype)
+                    ops[key] = self._node.get_async(self._address, key, out=out, timeout=0)
+                except (Rejected, towline.InvalidArgument) as error:
+                    yield key, Rejected(error)
+            for key, op in ops.items():
+                try:
+                    yield key, self._finish(op)
+                except towline.NotFound:
+                    pass
+                except (towline.InvalidArgument, towline.Expired) as error:
+                    yield key, Rejected(error)
+        finally:
+            for op in ops.values():
+                op.cancel()
+
+    def write(self, key: str, tensor: torch.Tensor) -> None:
+        try:
+            delivery = str(uuid.uuid4())
+            self._finish(self._node.push(self._address, delivery, tensor, content=key, copy=False, timeout=0))
+        except (towline.PoolFull, towline.InvalidArgument) as error:
+            raise Rejected(error) from error
+
+    def close(self, timeout: float) -> None:
+        self._node.close(timeout=0)
+
+    def _finish(self, op: towline.Op) -> Any:
+        try:
+            return op.result(self._patience)
+        except towline.Pending:
+            op.cancel()
+            raise towline.Timeout(f"no answer within {self._patience:g} s") from None

@@ -1,0 +1,109 @@
+"""TowlineConnector beside senders that are absent, frozen, stalled or dead."""
+
+import contextlib
+import os
+import pathlib
+import signal
+
+from harness import HOST, wait_for
+from omni.relay import Relay
+
+EMBEDDING = (2691, 3584)
+
+
+@contextlib.contextmanager
+def frozen(link):
+    pid = link.pid()
+    os.kill(pid, signal.SIGSTOP)
+    threads = list(pathlib.Path(f"/proc/{pid}/task").glob("*/stat"))
+    wait_for(lambda: all(") T " in thread.read_text() for thread in threads), "the stop")
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_get_that_timed_out_does_not_land_in_the_next_ones_slot(stage, edge, routed):
+    slow, healthy, receiver = stage(0), stage(0, zmq_port=edge["zmq_port"] + 50), stage(1, peer_timeout=1)
+    _, at_slow = slow.put("warm", EMBEDDING)
+    slot = receiver.hold("warm", at_slow)
+    receiver.drop("warm")
+    first, at_slow = slow.put("first", EMBEDDING)
+    second, at_healthy = healthy.put("second", EMBEDDING)
+
+    with frozen(slow):
+        assert receiver.get("first", at_slow) is None
+        assert receiver.hold("second", at_healthy) == slot
+    wait_for(lambda: receiver.get("first", at_slow) == first, "the retry")
+
+    assert receiver.held("second").sha256 == second.sha256
+
+
+def test_nor_does_one_that_timed_out_in_mid_copy(stage, edge):
+    edge["transport"] = "tcp"  # On one host, a copy does not depend on the sender.
+    slow, healthy, receiver = stage(0), stage(0, zmq_port=0), stage(1)
+    slow.put("warm", EMBEDDING)
+    slot = receiver.hold("warm")
+    receiver.drop("warm")
+    first, _ = slow.put("first", EMBEDDING)
+    second, at_healthy = healthy.put("second", EMBEDDING)
+
+    with Relay(edge["zmq_port"], stall_after=1 << 20) as relay:
+        relayed = {"source_host": HOST, "source_port": relay.port}
+        while not (relay.has_stalled and receiver.health()["timeouts"]):
+            assert receiver.get_within("first", 0.5, relayed) is None
+        assert receiver.hold("second", at_healthy) == slot
+        relay.resume()
+        assert wait_for(lambda: receiver.get("first", relayed), "the retry") == first
+
+    assert receiver.held("second") == second
+
+
+def test_a_frozen_sender_holds_up_only_one_poll(stage, routed):
+    sender, receiver = stage(0), stage(1, peer_timeout=1)
+    sent, _ = sender.put("key", (4, 4))
+
+    with frozen(sender):
+        assert receiver.get("key") is None
+        assert receiver.get("key") is None
+        (problem,) = receiver.health()["problems"].values()
+        assert problem.endswith("is still silent"), "the second poll did not wait for a timeout of its own"
+    assert wait_for(lambda: receiver.get("key"), "the payload") == sent
+    assert receiver.health()["status"] == "healthy"
+
+
+def test_the_reasons_for_none_are_told_apart(stage, routed):
+    sender, receiver = stage(0), stage(1, memory_pool_size="24MiB")
+
+    def poll(key):
+        assert [receiver.get(key) for _ in range(3)] == [None] * 3
+        health = receiver.health()
+        return health["status"], [text.partition(":")[0] for text in health["problems"].values()]
+
+    assert poll("absent") == ("healthy", [])
+    assert (receiver.health()["not_ready"], receiver.warnings()) == (3, [])
+
+    sender.put("kept", (2048, 2048))
+    receiver.hold("kept")
+    large, _ = sender.put("large", EMBEDDING)
+    assert poll("large") == ("degraded", ["pool_full"])
+    assert ["(pool_full)" in line for line in receiver.warnings()] == [True]
+    receiver.drop("kept")
+    assert wait_for(lambda: receiver.get("large"), "the payload that had no room") == large
+
+    sender.kill()
+    assert poll("absent") == ("degraded", ["unreachable"])
+    assert "(unreachable)" in receiver.warnings()[-1]
+
+    again, _ = stage(0).put("again", (4, 4))
+    assert wait_for(lambda: receiver.get("again"), "the restarted sender") == again
+    assert poll("absent") == ("healthy", [])
+
+
+def test_only_holders_of_the_token_are_served(stage):
+    sender, stranger = stage(0, token="secret"), stage(1)
+    sent, _ = sender.put("key", (4, 4))
+
+    assert stranger.get("key") is None
+    assert stranger.health()["refused"] == 1
+    assert stage(1, environment={"TOWLINE_TOKEN": "secret"}).get("key") == sent

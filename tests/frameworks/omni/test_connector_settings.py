@@ -1,0 +1,117 @@
+"""What TowlineConnector accepts and refuses at the start."""
+
+import importlib.metadata
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+from harness import HOST
+from omni import TOWLINE, WORKSHOP
+
+
+@pytest.fixture
+def workshop(start):
+    return start(WORKSHOP)
+
+
+@pytest.fixture
+def sender(edge):
+    return {**edge, "role": "sender", "stage_id": 0}
+
+
+def test_bad_settings_fail_with_their_cause(workshop, edge):
+    cases = [
+        ({"memory_pool_sise": 1}, "the nearest is 'memory_pool_size'"),
+        ({"Host": HOST}, "the nearest is 'host'"),
+        ({"role": "auto"}, "role must be sender or receiver, not 'auto'"),
+        ({"protocol": "udp"}, "protocol must be rdma or tcp"),
+        ({"memory_pool_device": "gpu"}, "memory_pool_device must be cpu or cuda"),
+        ({"memory_pool_size": "lots"}, "lots"),
+        ({"zmq_port": 70000}, "zmq_port must be a port"),
+        ({"zmq_port": "$UNSET_PORT"}, "UNSET_PORT"),
+        ({"readers": 0}, "readers must be a whole number from 1"),
+        ({"buffer_ttl_seconds": "nan"}, "buffer_ttl_seconds must be a positive number"),
+        ({"model_settings": "speed"}, "model_settings must be a list"),
+        ({"transport": "pigeon"}, "pigeon"),
+        ({"host": "127.0.0.1/8"}, "127.0.0.1/8"),
+    ]
+    errors = [(workshop.build({**edge, **settings}), expected) for settings, expected in cases]
+    assert [(error, expected) for error, expected in errors if expected not in (error or "")] == []
+
+
+def test_another_version_is_named(workshop):
+    assert "supports vllm-omni 0.30, not 0.31.2" in workshop.build_on("0.31.2")
+
+
+def test_the_shipped_mooncake_settings_work_under_the_new_name(workshop, sender):
+    shipped = workshop.shipped_settings("MooncakeTransferEngineConnector")
+    assert {(each["host"], each["protocol"]) for each in shipped} == {("auto", "rdma")}
+    for index, settings in enumerate(shipped):
+        small = {"memory_pool_size": 1 << 20, "zmq_port": sender["zmq_port"] + index, "stage_id": 0}
+        assert workshop.build({**settings, **small}) is None
+        assert workshop.call(index, "put", "0", "1", "key", "value")[2]["source_host"] == HOST
+
+    warnings = workshop.warnings()
+    assert sum("no RDMA path" in line for line in warnings) == 1
+    assert sum("TOWLINE_TOKEN" in line for line in warnings) == len(shipped) == len(warnings) - 1
+
+
+def test_the_models_own_settings_pass(workshop):
+    shipped = workshop.shipped_settings("SharedMemoryConnector")
+    names = {name: value for settings in shipped for name, value in settings.items()}
+    small = {"role": "receiver", "memory_pool_size": 1 << 20}
+
+    assert len(names) > 30
+    assert workshop.build({**names, **small}) is None
+    assert "no setting 'speed'" in workshop.build({"speed": 2, **small})
+    assert workshop.build({"speed": 2, "model_settings": ["speed"], **small}) is None
+
+
+def test_a_device_pool_is_staged_through_the_host(workshop, sender):
+    for device in "cpu", "cpu:0", "cuda:1", "cuda:1":
+        assert workshop.build({**sender, "memory_pool_device": device, "host": "auto", "token": "t"}) is None
+    assert ["no pool on cuda:1" in line for line in workshop.warnings()] == [True]
+
+
+def test_ipv6_and_variables(start, sender):
+    workshop = start(WORKSHOP, environment={"STAGE_HOST": "::1", "STAGE_PORT": str(sender["zmq_port"])})
+    settings = {**sender, "host": "$STAGE_HOST", "zmq_port": "${STAGE_PORT}"}
+    assert workshop.build(settings) is None
+    assert workshop.build({**settings, "role": "receiver", "stage_id": 1}) is None
+
+    _, size, record = workshop.call(0, "put", "0", "1", "key", "value")
+    assert record == {"source_host": "::1", "source_port": sender["zmq_port"], "data_size": size}
+    assert workshop.call(1, "get", "0", "1", "key") == ("value", size)
+
+
+def test_a_taken_port_fails_at_the_start(start, workshop, sender):
+    assert workshop.build(sender) is None
+    assert str(sender["zmq_port"]) in start(WORKSHOP).build(sender)
+
+
+def test_a_worker_process_leaves_the_port_to_its_scheduler(start, workshop, sender):
+    assert start(WORKSHOP, "VllmWorker-0").build(sender) is None
+    assert workshop.build(sender) is None
+
+
+def test_a_shared_port_outlives_the_first_connector_to_close(workshop, sender):
+    assert [workshop.build(sender), workshop.build(sender)] == [None, None]
+    workshop.call(0, "close")
+    assert workshop.call(1, "put", "0", "1", "key", "value")[0]
+
+
+def test_registering_twice_is_harmless(workshop):
+    assert TOWLINE in workshop.register_again()
+
+
+def test_without_vllm_omni_the_entry_point_imports_nothing():
+    entry = importlib.metadata.entry_points(group="vllm.general_plugins")["towline_omni"]
+    source = pathlib.Path(sys.modules[entry.load().__module__].__file__)
+    script = f"import runpy, sys; runpy.run_path({str(source)!r})[{entry.attr!r}](); print(*sys.modules)"
+
+    # Without site-packages.
+    modules = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True).split()
+
+    assert [name for name in modules if name.startswith(("towline", "vllm", "torch"))] == []

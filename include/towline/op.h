@@ -63,6 +63,8 @@ class Op {
 
   /// Ends the operation, and returns once it has ended. False if it ended in another way.
   bool cancel() const;
+  /// Starts that and returns at once, so that several can end together. The buffers are not yet free.
+  void cancel_async() const;
 
   /// Calls `callback` once the operation has ended: here if it has, else on the thread that ends it.
   /// The callback must neither block nor throw.

@@ -47,7 +47,9 @@ class Raw {
   void expose(std::span<const std::uint64_t> addresses, std::span<const std::uint64_t> lengths) const;
   /// Undoes one `expose` of the longest region that starts at `address`, or throws kNotFound. Transfers that
   /// need memory which is no longer exposed fail, and have stopped when it returns.
-  void withdraw(std::uint64_t address) const;
+  void withdraw(std::uint64_t address) const { withdraw_async(address).result(); }
+  /// The same, for several at once. They have stopped when the operation has succeeded.
+  [[nodiscard]] Op withdraw_async(std::uint64_t address) const;
 
   Op read(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
   /// Succeeds when the last byte is in the peer's memory. Fails only once the peer has confirmed that it has

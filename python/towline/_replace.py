@@ -52,7 +52,7 @@ def forward(module: ModuleType, replacement_name: str) -> None:
     # Putting the replacement itself in sys.modules would hand an empty module to a thread that waits for
     # this import.
     vars(module).update(
-        __all__=getattr(replacement, "__all__", [name for name in dir(replacement) if name[0] != "_"]),
+        __all__=replacement.__all__,
         __doc__=replacement.__doc__,
         __file__=replacement.__file__,
         __getattr__=look_up,

@@ -78,6 +78,7 @@ void define_module(nb::module_& module) {
       .def("cancelled_count", &Op::cancelled_count)
       .def("cancel",
            [](const Op& op) { return without_gil([&](const Interrupt& /*unused*/) { return op.cancel(); }); })
+      .def("cancel_async", &Op::cancel_async)
       .def("on_done", call_when_done);
   nb::class_<Watch>(module, "Watch")
       .def("poll", poll)

@@ -60,13 +60,6 @@ void expose(const Raw& raw, nb::handle addresses, nb::handle lengths) {
   });
 }
 
-void withdraw(const Raw& raw, std::uint64_t address) {
-  without_gil([&](const Interrupt& /*unused*/) {
-    raw.withdraw(address);
-    return true;
-  });
-}
-
 std::uint64_t probe(const Raw& raw, Text peer, double timeout) {
   return without_gil(
       [&](const Interrupt& interrupt) { return raw.probe(peer, Seconds(timeout), interrupt); });
@@ -96,7 +89,7 @@ void define_raw(nb::module_& module) {
   nb::class_<Raw>(module, "Raw")
       .def("transfer", transfer)
       .def("expose", expose)
-      .def("withdraw", withdraw)
+      .def("withdraw", &Raw::withdraw_async)
       .def("is_connected", &Raw::is_connected)
       .def("probe", probe)
       .def("send_note", send_note)

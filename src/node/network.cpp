@@ -124,7 +124,10 @@ bool Network::receive(protocol::SessionId session) {
   bool heard = false;
   const Outcome problem = attempt([&] {
     heard = connection.receive();
-    if (heard) engine_.heard(session);
+    if (!heard) return;
+    // The turn may have stalled since it began, and a peer's clock must not be dated before it was read.
+    engine_.set_time(Clock::now());
+    engine_.heard(session);
     while (const auto frame = connection.next_frame()) dispatch(session, wire::decode(*frame));
   });
   if (problem) engine_.closed(session, *problem);

@@ -25,6 +25,11 @@ bool Op::cancel() const {
   return operation_->cancel();
 }
 
+void Op::cancel_async() const {
+  operation_->check_process();
+  operation_->start_cancel();
+}
+
 void Op::on_done(std::function<void()> callback) const {
   operation_->check_process();
   operation_->on_done(std::move(callback));

@@ -101,9 +101,13 @@ Result Operation::details() {
   return {{}, result_.ranks, result_.number};
 }
 
-bool Operation::cancel() {
+void Operation::start_cancel() {
   const auto runtime = runtime_.lock();
   if (runtime && !done_) runtime->cancel(id_);
+}
+
+bool Operation::cancel() {
+  start_cancel();
   wait(kNever, {});
   const std::lock_guard lock(mutex_);
   return outcome_ && outcome_->code() == Code::kCancelled;

@@ -47,6 +47,7 @@ class Operation {
   Item result();
   /// All but the item, whether or not the operation succeeded. Throws kPending before its end.
   Result details();
+  void start_cancel();
   bool cancel();
   void on_done(std::function<void()> callback);
   /// Throws kUnavailable in a forked child, where no thread would ever end the operation.

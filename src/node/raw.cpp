@@ -50,7 +50,7 @@ void Raw::expose(Numbers addresses, Numbers lengths) const {
   runtime_->usable().expose(inspect(ranges_of(addresses, lengths)));
 }
 
-void Raw::withdraw(std::uint64_t address) const { runtime_->usable().withdraw(address).result(); }
+Op Raw::withdraw_async(std::uint64_t address) const { return runtime_->usable().withdraw(address); }
 
 Op Raw::read(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   Batch batch(peer, pieces, options);

@@ -10,7 +10,14 @@ void Runtime::expose(const std::vector<Region>& regions) {
 }
 
 Op Runtime::withdraw(std::uint64_t address) {
-  return begin({"unregister"}, [&](protocol::OpId op) { engine_.withdraw(op, address); }).op;
+  return begin({"unregister"},
+               [&](protocol::OpId op) {
+                 // A closed node has stopped everything, unless it was left with a stuck thread that no timer
+                 // would report.
+                 if (!network_ && !entries_.empty()) engine_.check_open();
+                 engine_.withdraw(op, address);
+               })
+      .op;
 }
 
 Op Runtime::read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request) {

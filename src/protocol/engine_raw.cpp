@@ -9,7 +9,6 @@ void Engine::expose(const std::vector<Region>& regions) {
 }
 
 void Engine::withdraw(OpId op, std::uint64_t address) {
-  check_open();
   const Error why =
       make_error(Code::kExpired, "the region at ", hex(address), " was unregistered in mid-transfer");
   for (const OpId user : regions_.withdraw(op, address)) cancel(user, why);

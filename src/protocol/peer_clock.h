@@ -24,7 +24,7 @@ class PeerClock {
 
   PeerClock(std::uint64_t reading, Time now) : reading_(reading), read_at_(now) {}
 
-  /// Keeps whichever reading was delayed least.
+  /// Keeps whichever reading was delayed least. `now` must not lie before the reading arrived.
   void learn(std::uint64_t reading, Time now) {
     if (reading > at_least(now)) *this = {reading, now};
   }

@@ -26,7 +26,7 @@ std::vector<OpId> Regions::withdraw(OpId op, std::uint64_t address) {
 
   std::vector<OpId> stranded;
   for (const auto& [id, user] : users_) {
-    if (gap(user) != nullptr) stranded.push_back(id);
+    if (gap(user, range) != nullptr) stranded.push_back(id);
   }
   fences_.emplace(op, std::set(stranded.begin(), stranded.end()));
   timers_.set(op, context_.now + kFenceTimeout);
@@ -36,7 +36,7 @@ std::vector<OpId> Regions::withdraw(OpId op, std::uint64_t address) {
 
 void Regions::use(OpId op, std::shared_ptr<const Layout> layout, Access access, std::string_view whose) {
   User user{std::move(layout), access};
-  if (const Range* outside = gap(user)) {
+  if (const Range* outside = gap(user, {0, std::numeric_limits<std::uint64_t>::max()})) {
     fail(Code::kInvalidArgument, describe(*outside), " of ", whose,
          readable_.covers(*outside) ? " are read-only" : " are not all in registered memory");
   }
@@ -62,10 +62,12 @@ std::uint64_t Regions::oldest() const {
   return found == exposed_.end() ? 0 : found->first.first;
 }
 
-const Range* Regions::gap(const User& user) const {
+const Range* Regions::gap(const User& user, Range within) const {
   const Registry& open = user.access == Access::kWrite ? writable_ : readable_;
   const std::vector<Range>& extents = user.layout->extents();
-  const auto found = std::ranges::find_if_not(extents, [&](Range extent) { return open.covers(extent); });
+  const auto found = std::ranges::find_if(extents, [&](Range extent) {
+    return extent.offset < within.end() && within.offset < extent.end() && !open.covers(extent);
+  });
   return found == extents.end() ? nullptr : &*found;
 }
 

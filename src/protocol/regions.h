@@ -47,8 +47,8 @@ class Regions {
     Access access;
   };
 
-  /// The first extent that is not exposed for the access, or null.
-  const Range* gap(const User& user) const;
+  /// The first extent that meets `within` and is not exposed for the access, or null.
+  const Range* gap(const User& user, Range within) const;
   void end_fence(OpId op, Outcome outcome);
 
   Context& context_;

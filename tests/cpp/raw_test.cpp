@@ -138,6 +138,15 @@ TEST_F(RawTest, AWithdrawalThatCannotFenceSaysSo) {
   EXPECT_TRUE(is_error(ends(withdrawal), Code::kUnfenced));
 }
 
+TEST_F(RawTest, AWithdrawalWaitsForNoCopyElsewhere) {
+  engine.expose({{{kRegion.end(), 8}, true}});
+  landing(kRegion);
+  engine.withdraw(engine.new_id(), kRegion.offset);
+  const OpId elsewhere = engine.new_id();
+  engine.withdraw(elsewhere, kRegion.end());
+  EXPECT_FALSE(finished(elsewhere));
+}
+
 TEST_F(RawTest, AWithdrawalSparesWhatAnotherRegionStillCovers) {
   engine.expose({{{kRegion.offset, 0x100}, true}});
   landing({kRegion.offset, 0x100});

@@ -55,7 +55,7 @@ class Engine(TransferEngine):
         return at
 
     def unregister_once_begun(self, address):
-        """Then reuses the region as its owner would, from the end. Returns whether the copy was unfinished."""
+        """Then reuses the region, as its owner would. Returns whether the copy was unfinished."""
         (array,) = (array for array in self.kept if array.ctypes.data == address)
         wait_until(lambda: array[0], pause=0)
         assert self.unregister_memory(address) == 0

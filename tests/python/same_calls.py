@@ -1,4 +1,4 @@
-"""Makes one series of calls on the engine in the module that is named, and prints each result and its effect."""
+"""Makes one series of calls on the engine of the named module, and prints each result and its effect."""
 
 import importlib
 import json

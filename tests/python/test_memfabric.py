@@ -118,7 +118,8 @@ class TestTheProcessWideEngine:
                 side.configure(role=role, device_id=0)
                 engine = side.get_transfer_engine(sys.argv[1])
                 side.register_buffer([array.ctypes.data], [72])
-            assert engine.batch_transfer_sync_read(prefill.unique_id, [copy.ctypes.data], [source.ctypes.data], [72]) == 0
+            lists = [copy.ctypes.data], [source.ctypes.data], [72]
+            assert engine.batch_transfer_sync_read(prefill.unique_id, *lists) == 0
             print(prefill.unique_id.rpartition(":")[0], copy.sum())
         """
         assert run_script(code, host, prefix=in_namespace()) == f"{written} 36"

@@ -254,6 +254,17 @@ class TestBadInput:
             with pytest.raises(towline.Unavailable, match="make its own"):
                 method()
 
+    def test_unregistering_as_python_exits_is_no_error(self):
+        code = """
+            import atexit
+            atexit.register(lambda: print(engine.unregister_memory(address)))
+            from towline.compat.mooncake import TransferEngine
+            engine = TransferEngine()
+            engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+            address = engine.allocate_managed_buffer(8)
+        """
+        assert run_script(code) == "0"
+
     def test_a_forked_child_fails_and_leaves_the_parent_alone(self, pair):
         if (child := os.fork()) == 0:
             os._exit(pair.engine.transfer_sync_write(pair.name, pair.a, pair.b, 8) & 0xFF)
@@ -280,14 +291,17 @@ class TestSettings:
             logging.disable()
             def start():
                 engine = TransferEngine()
-                return engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), engine.get_rpc_port(), engine
+                code = engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+                return code, engine.get_rpc_port(), engine
             assert 15000 <= start()[1] <= 17000
-            os.environ["MC_MIN_RPC_PORT"] = " 20000"
+            os.environ.update(MC_MIN_RPC_PORT=" 20000", MC_MAX_RPC_PORT="", TOWLINE_LISTEN="127.0.0.1")
             assert 20000 <= start()[1] <= 22000
             os.environ["MC_MAX_RPC_PORT"] = "20002"
             print(sorted(started[:2] for started in [start() for _ in range(4)]))
             os.environ["MC_MAX_RPC_PORT"] = "9"
-            assert start()[0] == -1
+            assert 15000 <= start()[1] <= 17000
+            os.environ["TOWLINE_LISTEN"] = "[::1]:7000"
+            assert start()[1] == 7000
         """
         assert run_script(code, prefix=in_namespace()) == "[(-1, 0), (0, 20000), (0, 20001), (0, 20002)]"
 

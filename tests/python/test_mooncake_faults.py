@@ -31,6 +31,11 @@ def catch(process, buffer):
         raise Missed
 
 
+def give_up(engine, batch_id):
+    """Fails the batch at once, while its session lasts, as a deadline would later."""
+    assert engine.get_batch_transfer_status([batch_id, 0]) == -1
+
+
 class TestNothingLandsAfterAFailure:
     @pytest.mark.parametrize("size", [4 * KIB, 32 * MIB])
     @pytest.mark.parametrize("call", ["transfer_sync_write", "transfer_sync_read"])
@@ -48,6 +53,16 @@ class TestNothingLandsAfterAFailure:
         settle(engine, peer)
         assert set(np.unique(destination.array)) == {CANARY}
 
+    def test_on_one_that_resumes_the_moment_that_the_call_returns(self, path, make_engine, spawn_engine):
+        engine, peer, destination = make_engine(), spawn_engine(), Buffer(KIB)
+        ends = engine.hold_pattern(KIB), peer.hold_buffer(destination)
+        assert engine.send_probe(peer.address) == 0
+        peer.freeze()
+        give_up(engine, engine.transfer_submit_write(peer.address, *ends, KIB))
+        peer.thaw()
+        settle(engine, peer)
+        assert not destination.array.any()
+
     def test_at_the_deadline_while_the_session_lasts(self, make_engine, spawn_engine, caplog):
         engine, peer, destination = make_engine(MC_TRANSFER_TIMEOUT=1), spawn_engine(), Buffer(KIB)
         ends = engine.hold_pattern(KIB), peer.hold_buffer(destination)
@@ -63,11 +78,11 @@ class TestNothingLandsAfterAFailure:
 
     @until_caught
     def test_a_target_frozen_in_mid_write_lands_at_most_its_one_chunk(self, path, make_engine, spawn_engine):
-        engine, peer, destination = make_engine(**BRISK), spawn_engine(threads=1, streams=1), Buffer(SIZE)
+        engine, peer, destination = make_engine(), spawn_engine(threads=1, streams=1), Buffer(SIZE)
         ends = engine.hold_pattern(SIZE), peer.hold_buffer(destination)
         batch_id = engine.transfer_submit_write(peer.address, *ends, SIZE)
         catch(peer, destination)
-        assert engine.get_batch_transfer_status([batch_id]) == -1
+        give_up(engine, batch_id)
         destination.array[:] = CANARY
         peer.thaw()
         settle(engine, peer)
@@ -204,6 +219,10 @@ def test_exit_with_a_daemon_thread_in_a_blocking_call(path, spawn_engine, call):
         here = engine.allocate_managed_buffer(1 << 20)
         assert engine.send_probe(peer) == 0
         os.kill(int(pid), signal.SIGSTOP)
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+        sys.modules["slow_exit"] = SlowExit()
         def loop():
             while True:
                 getattr(engine, call)(peer, here, int(there), 1 << 20)

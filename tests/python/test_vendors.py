@@ -60,8 +60,8 @@ def test_names_and_signatures_are_the_originals(original, replacement, enums):
         import json, {original} as module
         engine = module.TransferEngine
         docs = {{name: getattr(engine, name).__doc__ for name in dir(engine) if name[0].islower()}}
-        values = {{enum: {{name: int(value) for name, value in getattr(module, enum).__members__.items()}} for enum in {enums}}}
-        print(json.dumps([docs, values]))
+        values = {{enum: dict(getattr(module, enum).__members__) for enum in {enums}}}
+        print(json.dumps([docs, values], default=int))
     """
     (docs, values), _ = run("-c", textwrap.dedent(code))
     assert len(docs) > 10
@@ -116,8 +116,10 @@ def test_an_engine_that_is_handed_over_is_the_real_mooncake():
             assert one.register_memory(array.ctypes.data, 16) == 0
         piece = f"127.0.0.1:{peer.get_rpc_port()}", array.ctypes.data + 8, array.ctypes.data, 8
         assert engine.transfer_sync(*piece, TransferOpcode.Write, notify=TransferNotify("a", "b")) == 0
-        assert engine.batch_transfer_sync_write_arrays(piece[0], *(numpy.uint64([one]) for one in piece[1:])) == 0
-        print(json.dumps([array.tolist(), engine.register_memory(array.ctypes.data, 16), type(engine).__module__]))
+        arrays = (numpy.uint64([one]) for one in piece[1:])
+        assert engine.batch_transfer_sync_write_arrays(piece[0], *arrays) == 0
+        overlapping = engine.register_memory(array.ctypes.data, 16)
+        print(json.dumps([array.tolist(), overlapping, type(engine).__module__]))
     """
     result, log = run("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code))
     assert result == [[1, 1], -7, mooncake.__name__]
@@ -134,7 +136,8 @@ def test_an_engine_that_is_handed_over_is_the_real_memfabric(tmp_path):
         from memfabric_hybrid import TransDataOpType, TransferEngine, set_conf_store_tls, set_log_level
         engine = TransferEngine()
         codes = [set_log_level(3), set_conf_store_tls(False, ""), engine.get_rpc_port()]
-        codes.append(engine.initialize("tcp://127.0.0.1", "127.0.0.1", "Decode", 0, data_op_type=TransDataOpType.SDMA))
+        arguments = "tcp://127.0.0.1", "127.0.0.1", "Decode", 0
+        codes.append(engine.initialize(*arguments, data_op_type=TransDataOpType.SDMA))
         print(json.dumps(codes), flush=True)
     """
     result, log = run("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code), tmp_path)

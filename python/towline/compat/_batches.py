@@ -1,5 +1,6 @@
 """Asynchronous batches, by the ids that Mooncake's callers hold."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ class Batches:
         self._station = station
         self._ids = itertools.count(1)
         self._open: dict[int, _core.Op] = {}
+        # With Mooncake a timeout does not spend the id.
+        self._timed_out: collections.deque[int] = collections.deque(maxlen=65536)
 
     def submit(
         self,
@@ -39,15 +42,18 @@ class Batches:
         return batch_id
 
     def status(self, batch_id: int) -> int:
+        if batch_id not in self._open and batch_id in self._timed_out:
+            return TIMED_OUT
         op = self._find(batch_id)
         if op is None:
             return FAILED
         error = self._failure(op, patience=0)
         if isinstance(error, towline.Pending):
             return RUNNING
-        if isinstance(error, towline.Timeout):
-            return TIMED_OUT  # Mooncake keeps such an id, too.
         self._open.pop(batch_id, None)
+        if isinstance(error, towline.Timeout):
+            self._timed_out.append(batch_id)
+            return TIMED_OUT
         return FAILED if error else DONE
 
     def wait(self, batch_ids: Sequence[int]) -> bool:
@@ -57,8 +63,11 @@ class Batches:
         try:
             return len(ops) == len(found) and not any(map(self._failure, ops))
         finally:
-            for op in ops:
-                with contextlib.suppress(towline.Unavailable):  # In a forked child.
+            # All at once, as a write that goes on would renew the permit that the others wait out.
+            with contextlib.suppress(towline.Unavailable):  # In a forked child.
+                for op in ops:
+                    op.cancel_async()
+                for op in ops:
                     op.cancel()
             for batch_id in found:
                 self._open.pop(batch_id, None)

@@ -36,7 +36,7 @@ class Buffers:
         # The caller may have registered the buffer again, or unregistered it.
         try:
             while True:
-                self._station.raw.withdraw(address)
+                self._station.raw.withdraw(address).result(None, False)
         except towline.Unfenced as error:
             self._station.complain(error)
             self._mappings[address] = mapping

@@ -91,7 +91,8 @@ class TransferEngine:
 
     def unregister_memory(self, buffer_addr: int) -> int:
         """Transfers that use the region fail, and have stopped when this returns."""
-        return _FAILED if self._station.unregister(buffer_addr) else 0
+        errors = self._station.unregister([buffer_addr])
+        return _FAILED if errors else 0
 
     def transfer_sync_write(
         self, dest_session: str, buffer: int, peer_buffer: int, length: int, flags: int = 0

@@ -42,7 +42,7 @@ class MemfabricBackend:
         length_list: Sequence[int],
     ) -> int:
         code = self.engine.batch_transfer_sync_read(session_id, local_buffers, peer_buffers, length_list)
-        if code and not self.engine.stats():  # Towline's own engine has logged the cause.
+        if code and _vendors.memfabric():  # Towline's own engine has logged the cause.
             log.error("MemFabric's read from %r has failed with the code %d", session_id, code)
         return -1 if code else 0
 

@@ -8,7 +8,7 @@ import towline
 from towline.compat._vendors import warn_once
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
-_DEFAULT_PORTS = {"MC_MIN_RPC_PORT": 15000, "MC_MAX_RPC_PORT": 17000}
+_DEFAULT_PORTS = 15000, 17000
 
 # By protocol: the hardware, and the build of Mooncake that drives it.
 _ASCEND = "Ascend devices", "mooncake-transfer-engine-npu"
@@ -36,15 +36,15 @@ def forces_tcp() -> bool:
 
 def ports() -> str:
     """A bound that is left out gives way to the other."""
-    low, high = (int(_number(name, default)) for name, default in _DEFAULT_PORTS.items())
-    if "MC_MAX_RPC_PORT" not in os.environ:
-        high = high if high >= low else min(low + 2000, 65535)
-    elif "MC_MIN_RPC_PORT" not in os.environ:
-        low = low if high >= low else max(high - 2000, 1)
+    lowest, highest = _DEFAULT_PORTS
+    low, high = int(_number("MC_MIN_RPC_PORT", 0)), int(_number("MC_MAX_RPC_PORT", 0))
+    high = high or (highest if low <= highest else min(low + highest - lowest, 65535))
+    low = low or (lowest if lowest <= high else max(high - highest + lowest, 1))
     if not 1 <= low <= high <= 65535:
-        raise towline.InvalidArgument(
-            f"MC_MIN_RPC_PORT={low} and MC_MAX_RPC_PORT={high} are no range within 1 to 65535"
+        warn_once(
+            f"MC_MIN_RPC_PORT={low} and MC_MAX_RPC_PORT={high} are no range; using {lowest} to {highest}"
         )
+        low, high = _DEFAULT_PORTS
     return f"{low}-{high}"
 
 
@@ -71,5 +71,5 @@ def _number(name: str, default: float) -> float:
         number = math.nan
     if math.isfinite(number):
         return number
-    warn_once(f"{name}={text!r} is not a number; using {default:g}")
+    warn_once(f"{name}={text!r} is not a number, and is ignored")
     return default

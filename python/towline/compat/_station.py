@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import re
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -53,9 +54,10 @@ class Station:
         transport = "tcp" if force_tcp and not _is_set("TRANSPORT") else None
 
         def listen(ports: object) -> towline.Node:
-            where = None if _is_set("LISTEN") else f"{_interface(host)}:{ports}"
             anonymous = None if _is_set("ALLOW_ANONYMOUS") else True
-            return towline.Node(listen=where, pool=0, transport=transport, allow_anonymous=anonymous)
+            return towline.Node(
+                listen=_listen(host, ports), pool=0, transport=transport, allow_anonymous=anonymous
+            )
 
         try:
             node = listen(port or spare_ports)
@@ -94,13 +96,22 @@ class Station:
             return False
         return True
 
-    def unregister(self, address: int) -> towline.Error | None:
-        try:
-            self.raw.withdraw(address)
-        except towline.Error as error:
-            self.complain(error)
-            return error
-        return None
+    def unregister(self, addresses: Sequence[int]) -> list[towline.Error]:
+        """Closes all the regions before it waits for any. Returns the errors, which it has logged."""
+        fences, errors = [], []
+        for address in addresses:
+            try:
+                fences.append(self.raw.withdraw(address))
+            except towline.Error as error:
+                errors.append(error)
+        for fence in fences:
+            try:
+                fence.result(None, False)
+            except towline.Error as error:
+                errors.append(error)
+        for failure in errors:
+            self.complain(failure)
+        return errors
 
     def transfer(
         self,
@@ -133,6 +144,16 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 def _is_loopback(host: str) -> bool:
     address = _ip(host)
     return address.is_loopback if address else host.lower() == "localhost"
+
+
+def _listen(host: str, ports: object) -> str:
+    """TOWLINE_LISTEN has the last word, and on the port too if it names one."""
+    given = os.environ.get("TOWLINE_LISTEN", "").strip()
+    if not given:
+        return f"{_interface(host)}:{ports}"
+    if _ip(given):
+        return f"[{given}]:{ports}"
+    return given if re.search(r"(^|:)[\d\s-]+$", given) else f"{given}:{ports}"
 
 
 def _interface(host: str) -> str:

@@ -13,6 +13,20 @@ from towline.compat._batches import Batches
 from towline.compat._buffers import Buffers
 from towline.compat._station import Station, log
 
+__all__ = [
+    "SUPPORT_CUDA",
+    "SUPPORT_EFA",
+    "SUPPORT_HIP",
+    "SUPPORT_INTRA_NVLINK",
+    "SUPPORT_MNNVL",
+    "SUPPORT_MUSA",
+    "Read",
+    "TransferEngine",
+    "TransferNotify",
+    "TransferOpcode",
+    "Write",
+]
+
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
 
 _FAILED = -1
@@ -95,12 +109,11 @@ class TransferEngine:
 
     def unregister_memory(self, buffer_addr: int) -> int:
         """Transfers that use the region fail, and have stopped when this returns."""
-        error = self._station.unregister(buffer_addr)
-        return _NOT_REGISTERED if isinstance(error, towline.NotFound) else _code(error is None)
+        return self.batch_unregister_memory([buffer_addr])
 
     def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
-        codes = [self.unregister_memory(address) for address in buffer_addresses]
-        return next(filter(None, codes), 0)
+        errors = self._station.unregister(buffer_addresses)
+        return _NOT_REGISTERED if errors and isinstance(errors[0], towline.NotFound) else _code(not errors)
 
     def allocate_managed_buffer(self, length: int) -> int:
         return self._buffers.allocate(length)

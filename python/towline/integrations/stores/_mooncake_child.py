@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import select
+import signal
 import socket
 import sys
 import threading
@@ -15,6 +16,7 @@ import time
 from typing import Any
 
 _UNMOUNT_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
 
 
 class _Client:
@@ -57,7 +59,7 @@ class _Client:
 
 
 def _end_with_parent(channel: socket.socket, client: _Client, parent: int) -> None:
-    """Also while a call is stuck. A fork of the parent would keep the socket open, so that is not enough."""
+    """A fork of the parent would keep the socket open, so watching that is not enough."""
     hangup = select.poll()
     hangup.register(channel, select.POLLRDHUP)
     while os.getppid() == parent and not hangup.poll(1000):
@@ -73,12 +75,18 @@ def main(channel_descriptor: int, buffer_descriptor: int, parent: int) -> None:
     channel = socket.socket(fileno=channel_descriptor)
     client = _Client(buffer_descriptor)
     threading.Thread(target=_end_with_parent, args=(channel, client, parent)).start()
+    prctl = ctypes.CDLL(None).prctl
     for line in channel.makefile("rb"):
         name, *arguments = json.loads(line)
+        # A call that holds the GIL stops the thread above, so meanwhile the kernel stands in for it.
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            break
         try:
             answer = {"result": getattr(client, name)(*arguments)}
         except Exception as error:
             answer = {"error": f"{type(error).__name__}: {error}"}
+        prctl(_PR_SET_PDEATHSIG, 0)
         channel.sendall(json.dumps(answer).encode() + b"\n")
 
 

@@ -1,0 +1,158 @@
+"""The three real servers, on loopback, and a link that can be made slow."""
+
+import contextlib
+import os
+import pathlib
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import towline
+from support import MIB, PATIENCE, wait_until
+
+HOST = "127.0.0.1"
+CAPACITY = 32 * MIB
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def freeze(pid):
+    def is_stopped(thread):
+        with contextlib.suppress(OSError):
+            return (thread / "stat").read_text().rpartition(") ")[2][0] == "T"
+        return True
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: all(map(is_stopped, pathlib.Path(f"/proc/{pid}/task").iterdir())))
+
+
+class Server:
+    query = ""
+
+    def __init__(self):
+        self.port = free_port()
+        self.process = None
+
+    def url(self, port=None):
+        return f"{self.scheme}://{HOST}:{port or self.port}{self.query}"
+
+    def start(self, *options):
+        self.process = subprocess.Popen([*self.command(), *map(str, options)], stdout=subprocess.DEVNULL)
+        wait_until(self._listens)
+        return self
+
+    def freeze(self):
+        freeze(self.process.pid)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def _listens(self):
+        assert self.process.poll() is None, "the server has ended"
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, self.port)) == 0
+
+
+class Towline(Server):
+    scheme = "towline"
+
+    def command(self):
+        return [
+            sys.executable,
+            "-m",
+            "towline",
+            "store",
+            f"--listen={HOST}:{self.port}",
+            f"--pool={CAPACITY}",
+        ]
+
+    def plant(self, key, value):
+        with towline.Node(pool=0) as node:
+            node.push((HOST, self.port), key, value, content=key, copy=False).result(PATIENCE)
+
+
+class Redis(Server):
+    scheme = "redis"
+
+    def command(self):
+        program = os.environ.get("REDIS_SERVER", "redis-server")
+        return [program, "--bind", HOST, "--port", str(self.port), "--save", "", "--maxmemory", str(CAPACITY)]
+
+    def client(self):
+        import redis
+
+        return redis.Redis(HOST, self.port)
+
+    def plant(self, key, value):
+        self.client().set(key, value)
+
+
+class Mooncake(Server):
+    scheme = "mooncake"
+    query = f"?global_segment_size={CAPACITY}"
+
+    def command(self):
+        program = pathlib.Path(sys.executable).with_name("mooncake_master")
+        ports = f"--rpc_port={self.port}", f"--metrics_port={free_port()}"
+        patience = "--client_ttl=3600", "--default_kv_lease_ttl=3600000"
+        return [program, f"--rpc_address={HOST}", *ports, *patience]
+
+    def plant(self, key, value):
+        """Into the segment of a store that is up."""
+        code = f"""if True:
+            import os, sys, mooncake.store
+            store = mooncake.store.MooncakeDistributedStore()
+            store.setup("{HOST}", "P2PHANDSHAKE", 0, 16 << 20, "tcp", "", "{HOST}:{self.port}")
+            os._exit(store.put(sys.argv[1], sys.stdin.buffer.read()))
+        """
+        subprocess.run([sys.executable, "-c", code, key], input=value, check=True, timeout=PATIENCE)
+
+
+class Link:
+    """Forwards to a port. While `is_slow`, answers come a byte at a time, so no socket's timeout runs out."""
+
+    def __init__(self, target):
+        self.is_slow = False
+        self._silent = set()
+        self._sockets = [socket.create_server((HOST, 0))]
+        self.port = self._sockets[0].getsockname()[1]
+        threading.Thread(target=self._accept, args=(target,), daemon=True).start()
+
+    def silence(self):
+        """Loses all on the connections that exist, as when a host has vanished."""
+        self._silent = set(self._sockets)
+
+    def close(self):
+        for one in self._sockets:
+            with contextlib.suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+            one.close()
+
+    def _accept(self, target):
+        with contextlib.suppress(OSError):
+            while True:
+                client, server = self._sockets[0].accept()[0], socket.create_connection((HOST, target))
+                self._sockets += client, server
+                for way in ((client, server, False), (server, client, True)):
+                    threading.Thread(target=self._forward, args=way, daemon=True).start()
+
+    def _forward(self, source, sink, answers):
+        with contextlib.suppress(OSError):
+            while data := source.recv(MIB):
+                while data and answers and self.is_slow:
+                    data = data[sink.send(data[:1]) :]
+                    time.sleep(0.2)
+                if sink not in self._silent:
+                    sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)

@@ -1,0 +1,168 @@
+"""What a client checks and does by itself, whatever the store."""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import traceback
+import types
+
+import pytest
+import torch
+
+import towline
+from store.entries import NAMESPACE, SHAPE, embedding, holds, log, put, settle
+from store.servers import HOST
+from support import run_script, wait_until
+from towline.integrations.stores import Namespace, _mooncake_settings, _reader, _report, _url
+
+NOBODY = f"{HOST}:1"
+
+
+@pytest.fixture
+def kind():
+    return "towline"
+
+
+def test_the_package_and_the_command_need_no_torch():
+    assert run_script("import sys, towline.cli; print('torch' in sys.modules)") == "False"
+
+
+def test_keys_are_vllms():
+    assert NAMESPACE.key("a") == (
+        "embedding@model:model@revision:main@encoder:encoder:default@dtype:torch.bfloat16@protocol:v3@id:a"
+    )
+    assert Namespace("m", "", torch.float16, "e", "p").key("a") == (
+        "p@embedding@model:m@revision:default@encoder:e@dtype:torch.float16@protocol:v3@id:a"
+    )
+
+
+def test_an_address_may_be_written_in_the_usual_ways(server, store, open_store):
+    assert put(store, "a", embedding())
+    for form in ("127.0.0.1:{}", " Towline://localhost:{}/\n", "tcp://127.0.0.1:{}"):
+        assert holds(open_store(form.format(server.port)), "a", embedding())
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("", {}, "a host and a port"),
+        (HOST, {}, "a host and a port"),
+        (None, {}, "must be a str"),
+        (f"{HOST}:99999", {}, "port from 1"),
+        ("::1:7100", {}, "brackets"),
+        (f"reddis://:s3cret@{NOBODY}", {}, "did you mean 'redis"),
+        (f"redis://:s3cret/x@{NOBODY}", {}, "percent-escape"),
+        (f"redis://:12/s3cret@{NOBODY}", {}, "percent-escape"),
+        (f"redis://:12#s3cret@{NOBODY}", {}, "percent-escape"),
+        (f"towline://:s3cret@{NOBODY}", {}, "no user, password"),
+        (f"towline://{NOBODY}?token=s3cret", {}, "does not take 'token'"),
+        ("mooncake://", {}, "master's host"),
+        (f"mooncake://{NOBODY}?protocl=tcp", {}, "did you mean 'protocol'"),
+        (f"mooncake://{NOBODY}?global_segment_size=much", {}, "not a size"),
+        (f"mooncake://{NOBODY}", {"namespace": dataclasses.replace(NAMESPACE, dtype=torch.int8)}, "float32"),
+        (NOBODY, {"namespace": dataclasses.replace(NAMESPACE, dtype="bfloat16")}, "dtype"),
+        (NOBODY, {"timeout": 0}, "timeout"),
+        (NOBODY, {"timeout": float("nan")}, "timeout"),
+        (NOBODY, {"max_pending_items": -1}, "max_pending_items"),
+        (NOBODY, {"max_pending_bytes": -1}, "max_pending_bytes"),
+    ],
+)
+def test_a_wrong_setting_fails_at_start_and_shows_no_password(open_store, url, options, message):
+    with pytest.raises(towline.InvalidArgument, match=message) as caught:
+        open_store(url, wait=False, **options)
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("scheme", ["redis", "valkey", "mooncake"])
+def test_a_missing_client_is_named(open_store, monkeypatch, scheme):
+    for name in ("redis", "valkey", "mooncake"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(towline.Unavailable, match=f"pip install {scheme}"):
+        open_store(f"{scheme}://{NOBODY}", wait=False)
+
+
+def test_mooncakes_settings_come_from_the_url_and_then_from_vllms_file(tmp_path, monkeypatch):
+    def arguments(url):
+        settings = _mooncake_settings.Settings(_url.parse(url))
+        return list(settings.setup_arguments(settings.segment_bytes).values())
+
+    assert arguments(f"mooncake://{HOST}") == [HOST, "P2PHANDSHAKE", 4 << 30, 0, "tcp", "", f"{HOST}:50051"]
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(tmp_path / "file"))
+    with pytest.raises(towline.InvalidArgument, match="cannot read MOONCAKE_CONFIG_PATH"):
+        arguments(f"mooncake://{HOST}")
+    (tmp_path / "file").write_text(
+        '{"metadata_server": "m", "global_segment_size": "1GB", "device_name": "d", "tenant_id": "t"}'
+    )
+    url = f"mooncake://{NOBODY}?device_name=mlx5_0&local_hostname=me"
+    assert arguments(url) == ["me", "m", 1 << 30, 0, "rdma", "mlx5_0", NOBODY, "t"]
+
+
+def test_wrong_entries_are_dropped_or_missed_and_spoil_no_other(store):
+    wrong = [None, embedding()[0], embedding()[:0], embedding().float(), embedding().to("meta")]
+    assert not any(store.publish("a", one) for one in [*wrong, embedding().to_sparse()])
+    assert not any(put(store, identifier, embedding()) for identifier in (7, "\ud800", "long" * 2000))
+    assert put(store, "a", embedding())
+    shapes = {"b": (0, 1), "c": (1,), "d": None, "e": (1.5, 2), "f": (2**40, 2**40), "g": (2**24, 2**23)}
+    assert list(store.load(shapes | dict.fromkeys((7, "\ud800", "long" * 2000, "a"), SHAPE))) == ["a"]
+    assert store.stats().items() >= {"errors": 18, "dropped": 9, "misses": 9, "available": 1}.items()
+
+
+def test_a_wrong_token_is_logged(idle_server, open_store, monkeypatch, caplog):
+    monkeypatch.setenv("TOWLINE_TOKEN", "right")
+    idle_server.start()
+    assert put(open_store(idle_server.url()), "a", embedding())
+    assert not holds(open_store(idle_server.url(), token="wrong", wait=False), "a", embedding())
+    assert "token" in log(caplog)[0]
+
+
+def test_a_device_tensor_is_copied_in_the_background_after_its_event(store, monkeypatch):
+    """A stand-in for a GPU, whose kernel fills the tensor only after `publish` has returned."""
+    filled, streams = threading.Event(), []
+
+    class OnDevice(torch.Tensor):
+        device = torch.device("cuda:1")
+
+        def cpu(self):
+            assert streams == ["a side stream of cuda:1"]
+            return self.as_subclass(torch.Tensor).clone()
+
+    waiting = threading.Event()
+    event = types.SimpleNamespace(synchronize=lambda: waiting.set() or filled.wait())
+    module = types.SimpleNamespace(
+        current_stream=lambda device: types.SimpleNamespace(record_event=lambda: event),
+        Stream=lambda device: f"a side stream of {device}",
+        stream=lambda stream: contextlib.nullcontext(streams.append(stream)),
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    memory = torch.zeros(SHAPE, dtype=torch.bfloat16)
+    assert store.publish("a", memory.as_subclass(OnDevice))
+    wait_until(lambda: waiting.is_set() or not store.stats()["pending"])
+    memory.copy_(embedding())
+    filled.set()
+    assert settle(store)["published"] == 1
+    assert holds(store, "a", embedding())
+
+
+def test_a_store_that_keeps_relapsing_rests_longer_each_time(monkeypatch):
+    rests = []
+    monkeypatch.setattr(_reader, "_RELAPSE_SECONDS", 3600)
+    monkeypatch.setattr(_reader.Reader, "_sleep", lambda _, seconds: rests.append(seconds))
+    answers_but_fails = types.SimpleNamespace(connect=lambda: None, read=lambda wanted: 1 / 0)
+    reader = _reader.Reader(answers_but_fails, _report.Report("", []))
+    wait_until(lambda: reader.read({"a": SHAPE}, 3600) or len(rests) >= 9)
+    reader.close()
+    reader.thread.join()
+    assert rests[:9] == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30]
+
+
+def test_a_process_exits_cleanly_while_it_publishes_to_a_frozen_store(server):
+    code = """
+        import os, signal, sys, torch
+        from towline.integrations.stores import Namespace, SharedStore
+        store = SharedStore(sys.argv[1], Namespace("model", "", torch.float32), timeout=3600)
+        store.load({"a": (1, 1)})
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        print(store.publish("a", torch.ones(1024, 1024)))
+    """
+    assert run_script(code, server.url(), str(server.process.pid)) == "True"

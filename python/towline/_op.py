@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
 from towline import _arguments, _core, _nesting
@@ -60,6 +60,14 @@ class Op(Coroutine[Any, Any, Any]):
         core = self._core
         return core is not None and core.cancel()
 
+    def on_done(self, callback: Callable[[], object]) -> None:
+        """Calls `callback` once the operation has ended, on another thread or this one. It must not block."""
+        core = self._core
+        if core is None:
+            callback()
+        else:
+            core.on_done(callback)
+
     # An Op is a coroutine, not just awaitable, because asyncio wraps a mere awaitable in a coroutine of its
     # own, and a task that is cancelled before its first step would then never reach the operation.
     # It keeps no state between steps, so any number of tasks may wait for it.
@@ -96,9 +104,5 @@ class Op(Coroutine[Any, Any, Any]):
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(lambda: None if ended.done() else ended.set_result(None))
 
-        core = self._core
-        if core is None:
-            wake()
-        else:
-            core.on_done(wake)
+        self.on_done(wake)
         return next(ended.__await__())

@@ -16,11 +16,13 @@ class Remote:
     Between calls, the driver's `work` is repeated for as long as it returns true.
     """
 
+    context = _CONTEXT
+
     def __init__(self, driver, *arguments, environment=(), **keywords):
         # All processes are forked from one, so that the framework is imported only once.
         _CONTEXT.set_forkserver_preload([driver.partition(":")[0]])
         self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(
+        self._process = self.context.Process(
             target=_serve, args=(theirs, driver, environment, arguments, keywords)
         )
         self._process.start()
@@ -46,6 +48,9 @@ class Remote:
         self.close()
         self._process.join(PATIENCE)
         return self._process.exitcode
+
+    def signal(self, number):
+        os.kill(self._process.pid, number)
 
     def kill(self):
         self._process.kill()

@@ -1,0 +1,95 @@
+"""The connector's settings, from vLLM's configuration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config.utils import hash_config
+
+import towline
+from towline import _core
+from towline.integrations._settings import check_names
+from towline.integrations.stores import Namespace, SharedStore
+
+# The last four are named as for vLLM's own store, whose entries they then find.
+_DEFAULTS: dict[str, Any] = {
+    "timeout": 60,
+    "store": None,
+    "store_max_pending_items": 32,
+    "store_max_pending_bytes": "2GiB",
+    "embedding_model_identity": None,
+    "embedding_cache_prefix": "",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    vllm: Any
+    produces: bool
+    consumes: bool
+    pool: int
+    timeout: float
+    extra: dict[str, Any]
+
+    @classmethod
+    def of(cls, vllm_config: Any) -> "Config":
+        transfer = vllm_config.ec_transfer_config
+        check_names(transfer.ec_connector_extra_config, _DEFAULTS, "TowlineECConnector")
+        extra = _DEFAULTS | transfer.ec_connector_extra_config
+        if extra["store"] and not transfer.is_ec_producer:
+            raise towline.InvalidArgument("store is for encoders; remove it from this ec_consumer")
+        if vllm_config.model_config.is_encoder_decoder:
+            raise towline.InvalidArgument(
+                "vLLM uses no encoder-cache connector with an encoder-decoder model"
+            )
+        pool = _core.parse_size(f"{transfer.ec_buffer_size:.0f}")
+        return cls(
+            vllm_config,
+            transfer.is_ec_producer,
+            transfer.is_ec_consumer,
+            pool,
+            _seconds(extra["timeout"]),
+            extra,
+        )
+
+    @property
+    def ranks(self) -> int:
+        """The workers that run the encoder or read its outputs: those of the first pipeline stage."""
+        parallel = self.vllm.parallel_config
+        return int(parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)
+
+    @property
+    def has_store(self) -> bool:
+        return bool(self.extra["store"])
+
+    def listen(self, rank: int) -> tuple[str, int]:
+        transfer = self.vllm.ec_transfer_config
+        offset = self.vllm.parallel_config.data_parallel_index * self.ranks + rank
+        return transfer.ec_ip, transfer.ec_port and transfer.ec_port + offset
+
+    def open_store(self) -> SharedStore | None:
+        if not self.has_store:
+            return None
+        model = self.vllm.model_config
+        namespace = Namespace(
+            model=str(self.extra["embedding_model_identity"] or model.model),
+            revision=model.revision or "default",
+            dtype=model.dtype,
+            encoder=hash_config(model.multimodal_config) if model.multimodal_config else "encoder:default",
+            prefix=str(self.extra["embedding_cache_prefix"]),
+        )
+        return SharedStore(
+            self.extra["store"],
+            namespace,
+            max_pending_items=self.extra["store_max_pending_items"],
+            max_pending_bytes=self.extra["store_max_pending_bytes"],
+        )
+
+
+def _seconds(value: object) -> float:
+    try:
+        seconds = float(str(value).strip().lower().removesuffix("s"))
+    except ValueError:
+        seconds = 0
+    if not seconds > 0:
+        raise towline.InvalidArgument(f"timeout must be a number of seconds above 0, not {value!r}")
+    return seconds

@@ -1,0 +1,141 @@
+"""A rank that gets hold of encoder outputs, and gives them to the model when the scheduler says so."""
+
+import contextlib
+from collections.abc import MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+import towline
+from towline.integrations.stores import SharedStore
+from towline.integrations.vllm._config import Config
+from towline.integrations.vllm._fetching import Fetching
+from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report
+from towline.integrations.vllm._stats import Tally
+
+
+_STORE_COUNTS = ("hits", "misses", "errors", "published", "dropped")
+
+
+class Receiver:
+    def __init__(self, node: towline.Node, rank: int, config: Config, tally: Tally) -> None:
+        self.store: SharedStore | None = config.open_store()
+        self._node = node
+        self._rank = rank
+        self._config = config
+        self._tally = tally
+        self._events = node.watch()
+        self._lookups = ThreadPoolExecutor(1, "towline-lookup")
+        self._held: dict[str, torch.Tensor] = {}
+        self._asked: list[Fetch] = []
+        self._fetching: dict[str, Fetching] = {}
+        self._looking: dict[str, Future[dict[str, torch.Tensor]]] = {}
+        self._lent_to_model: dict[str, int] = {}
+
+    def carry_out(self, plan: Plan, cache: MutableMapping[str, torch.Tensor]) -> None:
+        for identifier in plan.loads:
+            if identifier in self._held:  # Only a reset can have dropped it.
+                cache[identifier] = self._for_model(identifier, cache)
+        for identifier in plan.releases:
+            self._held.pop(identifier, None)
+            self._stop(identifier)
+        for key in plan.cancelled_keys:
+            with contextlib.suppress(towline.InvalidArgument):  # It came from a client.
+                self._node.cancel(key)
+        self._asked = plan.fetches
+
+    def poll(self, report: Report) -> None:
+        """Never waits."""
+        self._take_pushes(report)
+        self._start(report)
+        for identifier, fetching in list(self._fetching.items()):
+            try:
+                if (item := fetching.poll()) is not None:
+                    self._hold(identifier, item, report, "pulled")
+            except towline.Error as error:
+                self._fail(identifier, f"{type(error).__name__}: {error}", report)
+        for identifier, lookup in list(self._looking.items()):
+            if lookup.done() and identifier in lookup.result():
+                self._hold(identifier, lookup.result()[identifier], report, None)
+            elif lookup.done():
+                self._fail(identifier, None, report)
+        if self.store:
+            totals = self.store.stats()
+            self._tally.follow({f"store_{name}": totals[name] for name in _STORE_COUNTS})
+
+    def reset(self) -> None:
+        self._held.clear()
+        for identifier in [*self._fetching, *self._looking]:
+            self._stop(identifier)
+
+    def close(self) -> None:
+        self.reset()
+        self._lookups.shutdown(wait=False, cancel_futures=True)
+        if self.store:
+            self.store.close()
+
+    def _take_pushes(self, report: Report) -> None:
+        for event in self._events.poll():
+            if event.kind == "evicted":
+                self._tally.add(evictions=1)
+            if event.kind != "ready":
+                continue
+            # By its content, which a reset has made unknown if the push is from before that.
+            item = self._node.lookup(event.content) if event.content else None
+            if item is not None:
+                self._hold(event.content, item, report, "received")
+            with contextlib.suppress(towline.Error):
+                self._node.take(event.key, timeout=0)
+
+    def _start(self, report: Report) -> None:
+        shapes = {}
+        for fetch in self._asked:
+            identifier = fetch.identifier
+            try:
+                item = self._held[identifier] if identifier in self._held else self._node.lookup(identifier)
+            except towline.InvalidArgument as error:
+                self._fail(identifier, str(error), report)
+                continue
+            if item is not None:
+                self._hold(identifier, item, report, None if identifier in self._held else "resident_hits")
+            elif fetch.encoder is not None:
+                self._fetching[identifier] = Fetching(self._node, fetch, self._config.timeout)
+            elif fetch.stored_shape and self.store:
+                shapes[identifier] = fetch.stored_shape
+            else:
+                self._fail(identifier, None, report)
+        self._asked = []
+        if shapes and self.store:
+            self._looking.update(dict.fromkeys(shapes, self._lookups.submit(self.store.load, shapes)))
+
+    def _hold(self, identifier: str, item: object, report: Report, counter: str | None) -> None:
+        tensor = item.torch() if isinstance(item, towline.Tensor) else item
+        if not isinstance(tensor, torch.Tensor):
+            return self._fail(identifier, "what came is not one tensor", report)
+        self._stop(identifier)
+        self._held[identifier] = tensor
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        report.arrivals.append(Arrival(self._rank, identifier, tuple(tensor.shape), dtype))
+        if counter:
+            self._tally.add(**{counter: 1})
+
+    def _fail(self, identifier: str, cause: str | None, report: Report) -> None:
+        self._stop(identifier)
+        report.failures.append(Failure(identifier, cause))
+
+    def _stop(self, identifier: str) -> None:
+        self._looking.pop(identifier, None)
+        if fetching := self._fetching.pop(identifier, None):
+            fetching.cancel()
+
+    def _for_model(self, identifier: str, cache: MutableMapping[str, torch.Tensor]) -> torch.Tensor:
+        """A view of the pool, up to half of that: vLLM frees its cache only when it needs room in it."""
+        tensor, device = self._held[identifier], self._config.vllm.device_config.device
+        self._lent_to_model = {name: size for name, size in self._lent_to_model.items() if name in cache}
+        if device.type != "cpu":
+            return tensor.to(device)
+        if sum(self._lent_to_model.values()) + tensor.nbytes > self._config.pool // 2:
+            self._tally.add(copies=1)
+            return tensor.clone()
+        self._lent_to_model[identifier] = tensor.nbytes
+        return tensor

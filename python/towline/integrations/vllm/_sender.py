@@ -1,0 +1,97 @@
+"""An encoder's first rank: it keeps each output for consumers to pull, and pushes it if one is named."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterable, Mapping
+
+import torch
+
+import towline
+from towline.integrations.vllm._messages import Send, log
+from towline.integrations.vllm._stats import Tally
+
+
+class Sender:
+    def __init__(self, node: towline.Node, timeout: float, tally: Tally) -> None:
+        self._node = node
+        self._timeout = timeout
+        self._tally = tally
+        self._pending: list[Send] = []
+        self._lent: dict[str, towline.Op] = {}
+
+    def add(self, sends: Iterable[Send]) -> None:
+        self._pending.extend(sends)
+
+    def flush(self, outputs: Mapping[str, torch.Tensor]) -> None:
+        """Sends those that exist by now."""
+        pending, self._pending = self._pending, []
+        for send in pending:
+            if send.identifier not in outputs:
+                self._pending.append(send)
+                continue
+            try:
+                self._send(send, outputs[send.identifier])
+            except towline.Error as error:
+                self._failed(send, error)
+
+    def forget(self, requests: Iterable[str]) -> None:
+        ended = set(requests)
+        self._pending = [send for send in self._pending if send.request not in ended]
+
+    def abort(self, requests: Iterable[str]) -> None:
+        self.forget(requests)
+        for request in requests:
+            with contextlib.suppress(towline.InvalidArgument):  # A client may choose its id.
+                self._node.cancel(group=request)
+
+    def reset(self) -> None:
+        for offer in self._lent.values():
+            offer.cancel()
+        self._lent.clear()
+
+    def _send(self, send: Send, output: torch.Tensor) -> None:
+        source = self._node.lookup(send.identifier)
+        if source is None:
+            # From a GPU, the copy follows the encoder's kernels on their stream.
+            source = self._make_readable(send.identifier, output.cpu())
+        if send.consumer:
+            push = self._node.push(
+                send.consumer,
+                send.key,
+                source,
+                content=send.identifier,
+                copy=False,
+                timeout=self._timeout,
+                group=send.request,
+            )
+            push.on_done(functools.partial(self._pushed, send, push, output.nbytes))
+
+    def _make_readable(self, identifier: str, output: torch.Tensor) -> object:
+        try:
+            return self._node.keep(identifier, output, timeout=0)
+        except towline.PoolFull:
+            self._tally.add(pool_overflows=1)
+        # Slow consumers hold the whole pool. The engine cannot wait for them, so it lends its own tensor.
+        self._lent = {name: offer for name, offer in self._lent.items() if not offer.done()}
+        if identifier not in self._lent:
+            self._lent[identifier] = self._node.put(
+                identifier, output, readers=sys.maxsize, ttl=self._timeout, copy=False
+            )
+        return output
+
+    def _pushed(self, send: Send, push: towline.Op, size: int) -> None:
+        try:
+            copies = list(push.result().values()).count("copied")
+        except towline.Cancelled:
+            self._tally.add(pushes_cancelled=1)
+        except towline.Error as error:
+            self._failed(send, error)
+        else:
+            self._tally.add(pushes=1, bytes_pushed=copies * size)
+
+    def _failed(self, send: Send, error: towline.Error) -> None:
+        self._tally.add(pushes_failed=1)
+        log.warning(
+            "Request %r could not send %r: %s: %s", send.request, send.identifier, type(error).__name__, error
+        )

@@ -1,0 +1,107 @@
+"""The connector's half in a worker of the first pipeline stage."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from vllm.distributed import parallel_state
+
+from towline.integrations._settings import open_node
+from towline.integrations.vllm._config import Config
+from towline.integrations.vllm._messages import Plan, Report, log
+from towline.integrations.vllm._receiver import Receiver
+from towline.integrations.vllm._sender import Sender
+from towline.integrations.vllm._stats import Tally
+
+
+def is_first_stage(config: Config) -> bool:
+    return (
+        config.vllm.parallel_config.pipeline_parallel_size == 1 or parallel_state.get_pp_group().is_first_rank
+    )
+
+
+class Worker:
+    def __init__(self, config: Config, tally: Tally) -> None:
+        groups = _groups(config)
+        rank = 0
+        for group in reversed(groups):
+            rank = rank * group.world_size + group.rank_in_group
+        sends = config.produces and rank == 0
+        leads = config.consumes and rank == 0 and config.ranks > 1
+        self._node = open_node(
+            listen=config.listen(rank),
+            pool=config.pool if sends or config.consumes else 0,
+            store=sends,
+            ranks_later=leads,
+            receive_share=None if config.consumes else 0,
+        )
+        if config.consumes:
+            addresses = _gathered(self._node.address, groups)
+            if leads:
+                self._node.ranks = addresses
+        self._receiver = Receiver(self._node, rank, config, tally)
+        self._sender = Sender(self._node, config.timeout, tally) if sends else None
+        self._untold_address = self._node.address if sends else None
+        self._plan = Plan()
+        log.info("TowlineECConnector's rank %d listens on %s", rank, self._node.address)
+
+    def begin_step(self, plan: Plan, cache: MutableMapping[str, torch.Tensor]) -> None:
+        if plan is self._plan:
+            return  # An instance with both roles is told twice.
+        self._plan = plan
+        self._receiver.carry_out(plan, cache)
+        if self._sender:
+            self._sender.add(plan.sends)
+            self._sender.abort(plan.aborted_requests)
+            self._sender.flush(cache)
+
+    def on_encoded(self, identifier: str, cache: MutableMapping[str, torch.Tensor]) -> None:
+        if self._sender:
+            self._sender.flush(cache)
+            if self._receiver.store:
+                self._receiver.store.publish(identifier, cache[identifier])
+
+    def on_finished(self, requests: set[str]) -> None:
+        if self._sender and requests:
+            self._sender.forget(requests)
+
+    def end_step(self) -> Report | None:
+        report = Report(self._plan.step, self._untold_address)
+        self._untold_address = None
+        self._receiver.poll(report)
+        return None if report == Report(report.step) else report
+
+    def reset(self) -> None:
+        """The weights have changed, and so no earlier output may be used."""
+        self._receiver.reset()
+        if self._sender:
+            self._sender.reset()
+        self._node.clear_cache()
+        store, self._receiver.store = self._receiver.store, None
+        if store:
+            log.warning("The store is off until a restart, as it cannot tell the new weights from the old")
+            store.close(timeout=0)
+
+    def close(self) -> None:
+        self._receiver.close()
+        self._node.close()
+
+
+def _groups(config: Config) -> list[Any]:
+    """Those of vLLM's process groups that span the first stage, from the innermost."""
+    parallel = config.vllm.parallel_config
+    groups = [
+        (parallel.tensor_parallel_size, parallel_state.get_tp_group),
+        (parallel.prefill_context_parallel_size, parallel_state.get_pcp_group),
+    ]
+    return [group() for size, group in groups if size > 1]
+
+
+def _gathered(address: str, groups: list[Any]) -> list[str]:
+    """The addresses of all ranks, which may be on several hosts."""
+    addresses = [address]
+    for group in groups:
+        lists: list[Any] = [None] * group.world_size
+        torch.distributed.all_gather_object(lists, addresses, group=group.cpu_group)
+        addresses = [one for known in lists for one in known]
+    return addresses

@@ -1,0 +1,264 @@
+"""TowlineECConnector under vLLM's scheduler."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import towline
+from ec import INSTANCE
+from ec.proxy import ask, await_outcome, encode, relay, submit
+from harness import HOST, fresh_port, wait_for
+
+MIB = 1 << 20
+TOKEN_BYTES = 3584 * 2
+TWO_RANKS = {"tensor_parallel_size": 2}
+
+
+@pytest.fixture
+def instance(start, request):
+    """Starts an instance in the background. It has the `address` that the proxy would be given."""
+    route = request.getfixturevalue("route").name if "route" in request.fixturenames else "auto"
+
+    def make(role, pool=64 * MIB, port=None, extra=(), peer_timeout=120, **options):
+        port = port or fresh_port()
+        transfer = {
+            "ec_connector": "TowlineECConnector",
+            "ec_role": f"ec_{role}",
+            "ec_port": port,
+            "ec_buffer_size": pool,
+            "ec_connector_extra_config": dict(extra),
+        }
+        environment = {"TOWLINE_TRANSPORT": route, "TOWLINE_PEER_TIMEOUT": str(peer_timeout)}
+        made = start(INSTANCE, transfer, port=port + 100, environment=environment, **options)
+        made.port, made.address = port, f"tcp://{HOST}:{port}"
+        return made
+
+    return make
+
+
+@pytest.fixture
+def pair(instance):
+    return started(instance("producer"), instance("consumer"))
+
+
+def started(*instances):
+    for one in instances:
+        one.ready()
+    return instances
+
+
+def assert_delivered(sent, received, ranks=1):
+    assert (received.finish, received.encoded) == ("length", [])
+    assert sent.seen
+    assert received.by_rank[:ranks] == [sent.seen] * ranks
+
+
+def bytes_received(consumer):
+    return [stats and sum(stats["bytes_received"].values()) for stats in consumer.node_stats()]
+
+
+def wait_for_node(instance, **expected):
+    wait_for(lambda: all(expected.items() <= stats.items() for stats in instance.node_stats()), expected)
+
+
+def test_pushes_and_pulls_reach_two_tensor_ranks(instance, route):
+    encoder, consumer = started(instance("producer"), instance("consumer", parallel=TWO_RANKS))
+    for push_to, images in [(consumer.address, {"cat": 256, "dot": 1}), (None, {"dog": 1024, "speck": 1})]:
+        assert_delivered(*relay(encoder, consumer, images, push_to), ranks=2)
+
+    size = 1282 * TOKEN_BYTES
+    assert bytes_received(consumer) == [size, size]
+    assert route.carried(2 * size)
+    # The model's tensors are the pool's.
+    assert all(stats["pool_bytes_used"] >= size for stats in consumer.node_stats())
+    assert consumer.counts() == {"received": 4, "pulled": 4}
+    assert encoder.counts() == {"pushes": 2, "bytes_pushed": 2 * 257 * TOKEN_BYTES}
+    assert (encoder.finish(), consumer.finish()) == (0, 0)
+
+
+def test_later_pipeline_stages_hold_nothing_and_replicas_have_their_own_ports(instance):
+    port = fresh_port()
+    stages = {**TWO_RANKS, "pipeline_parallel_size": 2}
+    encoder, first, second = started(
+        instance("producer", parallel=TWO_RANKS),
+        instance("consumer", port=port, parallel=stages),
+        instance("consumer", port=port + 1, parallel={"data_parallel_index": 1}),
+    )
+    assert_delivered(*relay(encoder, first, {"cat": 64}, first.address), ranks=2)
+    assert bytes_received(first) == [64 * TOKEN_BYTES, 64 * TOKEN_BYTES, None, None]
+    assert_delivered(*relay(encoder, second, {"cat": 64}, f"{HOST}:{port + 2}"))
+    assert second.counts() == {"received": 1}
+    assert [stats["pool_bytes"] for stats in encoder.node_stats()] == [64 * MIB, 0]
+
+
+def test_resident_outputs_are_reused_until_they_are_evicted_or_reset(instance):
+    # vLLM's own cache has room for one of these, and the pool for three.
+    tokens, size = 3000, 3000 * TOKEN_BYTES
+    encoder, consumer = started(instance("producer", pool=256 * MIB), instance("consumer"))
+    first = {}
+    for name in ("a", "b", "a", "b"):
+        sent, received = relay(encoder, consumer, {name: tokens}, consumer.address)
+        assert (received.encoded, received.seen) == ([], first.setdefault(name, sent.seen))
+    assert bytes_received(consumer) == [2 * size]
+
+    for name in ("c", "d", "e"):
+        assert_delivered(*relay(encoder, consumer, {name: tokens}, consumer.address))
+    assert consumer.counts()["evictions"] >= 2
+
+    encoder.reset()
+    consumer.reset()
+    assert_delivered(*relay(encoder, consumer, {"e": tokens}, consumer.address))
+    assert bytes_received(consumer) == [6 * size]
+
+
+@pytest.mark.parametrize("pushes", [True, False])
+def test_full_pools_make_requests_wait_and_lose_none(instance, pushes):
+    encoder, consumer = started(instance("producer", pool=4 * MIB), instance("consumer", pool=4 * MIB))
+    requests = [{f"image-{number}": 250} for number in range(8 if pushes else 2)]
+    requests += [{f"more-{number}": 250} for number in range(4)]
+    encoded, names = [], []
+    for images in requests:
+        encoded.append(encode(encoder, images, consumer.address if pushes else None))
+        if not pushes:
+            names.append(submit(consumer, images, encoded[-1][1]))
+            wait_for(
+                lambda: consumer.outcome(names[-1]) or consumer.node_stats()[0]["pool_waiters"], "the pull"
+            )
+    if pushes:
+        assert encoder.counts()["pool_overflows"] > 0
+        names = [
+            submit(consumer, images, params) for images, (_, params) in zip(requests, encoded, strict=True)
+        ]
+    for name, (sent, _) in zip(names, encoded, strict=True):
+        assert_delivered(sent, await_outcome(consumer, name))
+
+
+def test_a_wrong_address_is_logged_and_the_output_is_pulled(pair):
+    encoder, consumer = pair
+    assert_delivered(*relay(encoder, consumer, {"cat": 64}, f"tcp://{HOST}:1"))
+    assert "check the proxy's --ec-consumer-zmq-addrs" in consumer.log()
+    assert_delivered(*relay(encoder, consumer, {"dog": 64}, "no address"))
+    assert "is not an address" in encoder.log()
+
+
+def test_a_dead_encoder_means_local_encoding_or_a_failed_request(instance):
+    encoder, consumer = started(instance("producer"), instance("consumer", enable_mm_embeds=True))
+    params = {name: encode(encoder, {name: 64})[1] for name in ("cat", "dog")}
+    encoder.kill()
+    assert ask(consumer, {"cat": 64}, params["cat"]).encoded == ["cat"]
+    assert ask(consumer, {"dog": 64}, params["dog"], with_media=False).finish == "error"
+    assert consumer.log().count("nobody listens there") == consumer.counts()["fallbacks"] == 2
+
+    (restarted,) = started(instance("producer", port=encoder.port))
+    assert_delivered(*relay(restarted, consumer, {"bird": 64}))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_producer_lost_after_it_reserved_gives_the_pool_back(instance, route, fault):
+    tokens = 1000
+    patience = 120 if fault == signal.SIGKILL else 3
+    lost, healthy, consumer = started(
+        instance("producer", extra={"timeout": 3600}),
+        instance("producer"),
+        instance("consumer", pool=8 * MIB, peer_timeout=patience),
+    )
+    # A second rank that says nothing keeps the push at its reservation, with the whole pool.
+    with towline.Node(pool=8 * MIB) as leader:
+        (silent,) = started(instance("consumer"))
+        leader.ranks = [consumer.address, silent.address]
+        assert_delivered(*relay(lost, silent, {"hello": 1}, silent.address))
+        silent.signal(signal.SIGSTOP)
+        encode(lost, {"cat": tokens}, leader.address)
+        wait_for_node(consumer, pool_bytes_used=tokens * TOKEN_BYTES, deliveries=1)
+        lost.signal(fault)
+        wait_for_node(consumer, pool_bytes_used=0, deliveries=0)
+    assert_delivered(*relay(healthy, consumer, {"dog": tokens}, consumer.address))
+
+
+def test_an_abort_cancels_the_push_and_frees_both_pools(instance):
+    encoder, consumer = started(instance("producer"), instance("consumer", pool=8 * MIB))
+    with towline.Node(pool=0) as other:
+        # What fills the pool stays there, as its sender never confirms and the consumer takes no step.
+        other.push(consumer.address, "filler", bytes(7 * MIB), copy=False).result()
+        _, params = encode(encoder, {"cat": 1000}, consumer.address)
+        wait_for_node(consumer, pool_waiters=1)
+        consumer.submit_and_abort("request", {"cat": 1000}, params)
+    wait_for_node(encoder, pushes=0, pool_bytes_used=0)
+    wait_for_node(consumer, deliveries=0, pool_bytes_used=0)
+    wait_for(lambda: encoder.counts()["pushes_cancelled"] + encoder.counts()["pushes"] == 1, "the count")
+    assert encoder.counts()["pushes_cancelled"] == 1
+
+
+def test_an_output_that_does_not_fit_the_request_is_not_used(pair):
+    encoder, consumer = pair
+    _, params = encode(encoder, {"cat": 64}, consumer.address)
+    assert ask(consumer, {"cat": 65}, params).encoded == ["cat"]
+    assert "it is bfloat16[64, 3584], and the model needs bfloat16[65, 3584]" in consumer.log()
+    assert ask(consumer, {"named-otherwise": 64}, params).encoded == ["named-otherwise"]
+    assert "--no-rewrite" in consumer.log()
+
+
+def test_params_from_a_client_cannot_fail_the_engine(pair):
+    encoder, consumer = pair
+    handles = [
+        5,
+        {"address": 5},
+        {"address": "?"},
+        {"address": f"{HOST}:1", "key": ""},
+        {"address": "", "key": "k" * 9999},
+    ]
+    for number, handle in enumerate(handles):
+        name = f"image-{number}"
+        assert ask(consumer, {name: 8}, {name: {"towline": handle}, "other": None}).encoded == [name]
+        consumer.submit_and_abort(name, {name: 8}, {name: {"towline": handle}})
+    encoder.submit_and_abort("r" * 9999, {"cat": 8}, {"consumer_zmq": ["?"]})
+    assert relay(encoder, consumer, {"i" * 9999: 8}, consumer.address)[1].finish == "length"
+    assert_delivered(*relay(encoder, consumer, {"dog": 8}, consumer.address))
+
+
+def test_shutdown_flushes_a_push_that_still_waits(instance):
+    port = fresh_port()
+    (encoder,) = started(instance("producer"))
+    sent, params = encode(encoder, {"cat": 64}, f"{HOST}:{port}")
+    with towline.Node(listen=port) as late:
+        assert encoder.finish() == 0
+        assert late.take(params["cat"]["towline"]["key"], timeout=0).shape == sent.seen["cat"].shape
+
+
+def test_a_second_encoder_takes_a_repeated_image_from_the_store(instance):
+    address = f"{HOST}:{fresh_port()}"
+    store = subprocess.Popen(
+        [sys.executable, "-m", "towline", "store", "--listen", address, "--pool", "32MiB"]
+    )
+    try:
+        extra = {"store": f"towline://{address}"}
+        first, second, consumer = started(
+            instance("producer", extra=extra),
+            instance("producer", extra=extra, parallel=TWO_RANKS),
+            instance("consumer"),
+        )
+        sent, _ = encode(first, {"cat": 256})
+        wait_for(lambda: first.counts()["store_published"], "the publication")
+        found, received = relay(second, consumer, {"cat": 256}, consumer.address)
+        assert (found.encoded, found.by_rank) == ([], [sent.seen] * 2)
+        assert_delivered(sent, received)
+    finally:
+        store.kill()
+        store.wait()
+    assert_delivered(*relay(second, consumer, {"dog": 256}, consumer.address))
+
+
+@pytest.mark.parametrize(
+    ("role", "extra", "message"),
+    [
+        ("producer", {"Stroe": "x"}, "no setting 'Stroe'; the nearest is 'store'"),
+        ("producer", {"store": "ftp://host"}, "InvalidArgument: .*URL"),
+        ("consumer", {"store": "host:1"}, "store is for encoders"),
+        ("consumer", {"timeout": "soon"}, "timeout must be"),
+    ],
+)
+def test_a_bad_setting_fails_at_start(instance, role, extra, message):
+    with pytest.raises(RuntimeError, match=message):
+        instance(role, extra=extra).ready()

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import HOST, PATIENCE, fresh_port, wait_for
+from harness import HOST, PATIENCE, wait_for
 
 EMBEDDING = (2691, 3584)
 SMALL = (256, 512)
@@ -115,7 +115,7 @@ def test_cleanup_drops_a_key_for_one_edge_or_all(stage):
 
 
 def test_puts_that_fail_say_why(stage):
-    sender, receiver = stage(0, memory_pool_size="1MiB"), stage(1, zmq_port=fresh_port())
+    sender, receiver = stage(0, memory_pool_size="1MiB"), stage(1)
 
     assert sender.call("put", "0", "1", "large", bytes(2 << 20)) == (False, 0, None)
     assert sender.health()["problems"]["put"].startswith("pool_full")

@@ -24,7 +24,7 @@ def frozen(link):
 
 
 def test_a_get_that_timed_out_does_not_land_in_the_next_ones_slot(stage, edge, routed):
-    slow, healthy, receiver = stage(0), stage(0, zmq_port=edge["zmq_port"] + 50), stage(1, peer_timeout=1)
+    slow, healthy, receiver = stage(0), stage(0, zmq_port=edge["zmq_port"] + 50), stage(1, peer_timeout=2)
     _, at_slow = slow.put("warm", EMBEDDING)
     slot = receiver.hold("warm", at_slow)
     receiver.drop("warm")
@@ -34,9 +34,11 @@ def test_a_get_that_timed_out_does_not_land_in_the_next_ones_slot(stage, edge, r
     with frozen(slow):
         assert receiver.get("first", at_slow) is None
         assert receiver.hold("second", at_healthy) == slot
-    wait_for(lambda: receiver.get("first", at_slow) == first, "the retry")
+    _, after_thaw = slow.put("third", EMBEDDING)
+    wait_for(lambda: receiver.get("third", after_thaw), "the sender to catch up")
 
     assert receiver.held("second").sha256 == second.sha256
+    assert wait_for(lambda: receiver.get("first", at_slow), "the retry") == first
 
 
 def test_nor_does_one_that_timed_out_in_mid_copy(stage, edge):
@@ -60,14 +62,14 @@ def test_nor_does_one_that_timed_out_in_mid_copy(stage, edge):
 
 
 def test_a_frozen_sender_holds_up_only_one_poll(stage, routed):
-    sender, receiver = stage(0), stage(1, peer_timeout=1)
+    sender, receiver = stage(0), stage(1, peer_timeout=2)
     sent, _ = sender.put("key", (4, 4))
 
     with frozen(sender):
         assert receiver.get("key") is None
         assert receiver.get("key") is None
         (problem,) = receiver.health()["problems"].values()
-        assert problem.endswith("is still silent"), "the second poll did not wait for a timeout of its own"
+        assert problem.endswith("since it fell silent"), "the second poll waited for a timeout of its own"
     assert wait_for(lambda: receiver.get("key"), "the payload") == sent
     assert receiver.health()["status"] == "healthy"
 

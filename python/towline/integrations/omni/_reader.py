@@ -25,7 +25,7 @@ class Reader:
         started = time.monotonic()
         try:
             if sender in self._probes and not self._answers(node, sender):
-                raise towline.Timeout(f"{sender} is still silent")
+                raise towline.Timeout(f"{sender} has not answered since it fell silent")
             return self._accept(node, sender, node.get(sender, key, timeout=0))
         except towline.Error as error:
             is_down = self._record(sender, cause_of(error), error) in ("unreachable", "peer_lost")
@@ -42,13 +42,14 @@ class Reader:
             return None
 
     def _answers(self, node: towline.Node, sender: str) -> bool:
-        """Whether the sender, or its host, has broken its silence."""
+        """Whether the sender has broken its silence."""
         probe = self._probes.get(sender)
         if probe is None or _has_failed(probe):
             probe = self._probes[sender] = node.get_async(sender, _PROBE_KEY, timeout=0)
             with contextlib.suppress(towline.Error):
                 probe.result(_PROBE_SECONDS)
-        if not probe.done():
+        # A quick failure proves nothing, as the probe may have joined a dial that was about to time out.
+        if not probe.done() or _has_failed(probe):
             return False
         self._probes.pop(sender, None)
         return True
@@ -79,5 +80,5 @@ def _has_failed(probe: towline.Op) -> bool:
     try:
         probe.result(0)
     except towline.Error as error:
-        return not isinstance(error, towline.NotFound | towline.Pending)
+        return isinstance(error, towline.Timeout | towline.PeerLost)
     return False

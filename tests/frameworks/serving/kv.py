@@ -1,14 +1,10 @@
 """Prefill and decode through vLLM's unchanged MooncakeConnector, against a single instance."""
 
-import argparse
-import http.client
-import pathlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import fresh_port
 from serving.commands import stock_proxy, vllm_serve
-from serving.server import Fleet
+from serving.verdict import judge
 
 PROXY = "mooncake_connector/mooncake_connector_proxy.py"
 LOG = " ".join(f"Barge {number} carries {number * 37 % 101} sacks of grain." for number in range(1, 41))
@@ -76,22 +72,5 @@ def compare(single, decode, proxy, model):
     return passed and moved == asked
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("source", type=pathlib.Path, help="vLLM's unpacked source distribution")
-    parser.add_argument("logs", type=pathlib.Path)
-    arguments = parser.parse_args()
-
-    print(f"Starting three instances of {arguments.model}, which log to {arguments.logs}...", flush=True)
-    try:
-        with Fleet(arguments.logs) as fleet:
-            passed = compare(*launch(fleet, arguments.model, arguments.source), arguments.model)
-    except (OSError, http.client.HTTPException) as error:
-        sys.exit(f"FAIL: {error}")
-    print("PASS" if passed else "FAIL")
-    sys.exit(not passed)
-
-
 if __name__ == "__main__":
-    main()
+    judge(lambda fleet, model, source: compare(*launch(fleet, model, source), model), __doc__)

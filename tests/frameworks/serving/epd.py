@@ -1,0 +1,123 @@
+"""Encoder, decoder and proxy on TowlineECConnector, against a single instance."""
+
+import base64
+import io
+import subprocess
+
+from PIL import Image, ImageDraw
+
+import towline
+from harness import HOST, fresh_port, wait_for
+from serving.commands import stock_proxy, vllm_serve
+from serving.verdict import judge
+
+PROXY = "disaggregated_encoder/disagg_epd_proxy.py"
+VISION = {"limit_mm_per_prompt": {"image": 2}, "mm_processor_kwargs": {"do_image_splitting": False}}
+PICTURES = {
+    "red disc": ("red", "ellipse"),
+    "blue square": ("blue", "rectangle"),
+    "green disc": ("green", "ellipse"),
+    "black square": ("black", "rectangle"),
+}
+
+
+def ask(server, model, picture):
+    colour, shape = PICTURES[picture]
+    image, png = Image.new("RGB", (128, 128), "white"), io.BytesIO()
+    getattr(ImageDraw.Draw(image), shape)((24, 24, 104, 104), fill=colour)
+    image.save(png, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    content = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What is in the picture?"},
+    ]
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": 16,
+        "temperature": 0,
+        "return_token_ids": True,
+    }
+    answer = server.post("/v1/chat/completions", body)["choices"][0]
+    return answer.get("token_ids"), answer["message"]["content"]
+
+
+def encodings(server):
+    """The CPU plug-in logs each run of the encoder."""
+    return server.log.read_text().count("ENCODED")
+
+
+def check(fleet, model, source):
+    store_address, decoder_port = f"{HOST}:{fresh_port()}", fresh_port()
+
+    def side(name, role, port, **extra):
+        transfer = {
+            "ec_connector": "TowlineECConnector",
+            "ec_role": role,
+            "ec_port": port,
+            "ec_connector_extra_config": extra,
+        }
+        return fleet.start(name, vllm_serve(model, **VISION, ec_transfer_config=transfer))
+
+    def proxy(name, encoder, *pushing):
+        routes = ["--encode-servers-urls", encoder.url, "--decode-servers-urls", decoder.url, *pushing]
+        return fleet.start(
+            name, stock_proxy(source, PROXY, *routes, "--prefill-servers-urls", "disable", "--no-rewrite")
+        )
+
+    def step(what, server, picture, encoder, runs):
+        before = encodings(encoder)
+        server.wait()
+        tokens, text = ask(server, model, picture)
+        same, ran = bool(tokens) and tokens == expected[picture][0], encodings(encoder) - before
+        print(
+            f"{what}: {text!r}, {'as' if same else 'NOT as'} the single instance. "
+            f"The encoder ran {ran} time(s), and the decoder {encodings(decoder)}",
+            flush=True,
+        )
+        return same and ran == runs and encodings(decoder) == 0
+
+    store = fleet.enter_context(
+        subprocess.Popen(["towline", "store", "--listen", store_address, "--pool", "256MiB"])
+    )
+    fleet.callback(store.terminate)
+    single = fleet.start("single", vllm_serve(model, **VISION))
+    first = side("encoder", "ec_producer", fresh_port(), store=store_address)
+    decoder = side("decoder", "ec_consumer", decoder_port)
+    for server in (single, first, decoder):
+        server.wait()
+    expected = {picture: ask(single, model, picture) for picture in PICTURES}
+    single.stop()
+    push = ["--ec-consumer-zmq-addrs", f"tcp://{HOST}:{decoder_port}"]
+    pushing, pulling = proxy("proxy", first, *push), proxy("pulling-proxy", first)
+
+    results = [
+        step("Pushed", pushing, "red disc", first, 1),
+        step("Pulled", pulling, "blue square", first, 1),
+    ]
+    # The decoder does not see this one yet, so it can later have it only by way of the store.
+    with towline.Node(pool=0) as node:
+        publications = node.watch(store_address)
+        ask(first, model, "black square")
+        wait_for(publications.poll, "the publication")
+    first.kill()
+    first.start()
+    second = side("second-encoder", "ec_producer", fresh_port(), store=store_address)
+    for server in (first, second):
+        server.wait()
+    results.append(step("After the encoder was killed and restarted", pushing, "green disc", first, 1))
+    results.append(
+        step(
+            "From the store, by a second encoder",
+            proxy("second-proxy", second, *push),
+            "black square",
+            second,
+            0,
+        )
+    )
+    # The answers would be as good with any encoding, if they did not depend on the picture.
+    return all(results) and len({text for _, text in expected.values()}) == len(PICTURES)
+
+
+if __name__ == "__main__":
+    judge(check, __doc__)

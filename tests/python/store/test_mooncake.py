@@ -53,7 +53,7 @@ def test_clients_that_crash_are_replaced_and_none_outlives_the_store(store):
         child(store, role).kill()
     wait_until_it_works(store, "b")
     children = [child(store, role) for role in ("reader", "writer", "keeper")]
-    store.close()
+    store.close(timeout=0)
     assert not any(pathlib.Path(f"/proc/{one.pid}").exists() for one in children)
 
 
@@ -69,15 +69,16 @@ def test_vllms_file_names_the_master_and_the_value_is_vllms(server, open_store, 
 
 
 def test_no_client_outlives_a_process_that_is_killed(server):
-    """One waits in `setup`, where Mooncake holds the GIL, and the others are idle."""
+    """One waits in `setup`, where Mooncake holds the GIL, and the others cannot reach their master."""
     code = """
-        import os, socket, sys, torch
+        import os, signal, socket, sys, torch
         from towline.integrations.stores import Namespace, SharedStore
         silent = socket.create_server(("127.0.0.1", 0))
         urls = sys.argv[1], "mooncake://%s:%d" % silent.getsockname()
         idle, stuck = (SharedStore(url, Namespace("", "", torch.half), timeout=3600) for url in urls)
         idle.load({"a": (1, 1)})
         connection = silent.accept()
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
         print(*(one._child.pid for store in (idle, stuck) for one in store._backend._processes.values()))
         sys.stdout.flush()
         os._exit("mooncake" in sys.modules)
@@ -88,6 +89,6 @@ def test_no_client_outlives_a_process_that_is_killed(server):
             return pathlib.Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
         return True
 
-    children = run_script(code, server.url()).split()
+    children = run_script(code, server.url(), str(server.process.pid)).split()
     assert len(children) == 3
     wait_until(lambda: all(map(has_ended, children)))

@@ -26,7 +26,7 @@ _UNREADABLE = {-600: "it is too large", -702: "it has no valid replica", -707: "
 _UNWRITABLE = {-200: "no segment has room for it", -1700: "the tenant's quota is used up"}
 
 _SETUP_SECONDS = 120  # Registering a segment for RDMA is slow.
-_UNMOUNT_SECONDS = 1
+_UNMOUNT_SECONDS = 3
 
 
 class MooncakeBackend:

@@ -12,10 +12,9 @@ import signal
 import socket
 import sys
 import threading
-import time
 from typing import Any
 
-_UNMOUNT_SECONDS = 0.5
+_UNMOUNT_SECONDS = 3
 _PR_SET_PDEATHSIG = 1
 
 
@@ -65,13 +64,15 @@ def _end_with_parent(channel: socket.socket, client: _Client, parent: int) -> No
     while os.getppid() == parent and not hangup.poll(1000):
         pass
     if client.store is not None:
-        # It withdraws the segment at once, and then sleeps for seconds.
-        threading.Thread(target=client.store.close, daemon=True).start()
-        time.sleep(_UNMOUNT_SECONDS)
+        # It withdraws the segment within 2 s, but holds the GIL for as long as the master is silent.
+        signal.setitimer(signal.ITIMER_REAL, _UNMOUNT_SECONDS)
+        client.store.close()
     os._exit(0)
 
 
 def main(channel_descriptor: int, buffer_descriptor: int, parent: int) -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     channel = socket.socket(fileno=channel_descriptor)
     client = _Client(buffer_descriptor)
     threading.Thread(target=_end_with_parent, args=(channel, client, parent)).start()

@@ -38,7 +38,7 @@ def check_version(distribution: str, supported: str) -> None:
 
 
 def open_node(**options: Any) -> towline.Node:
-    """Like the connectors that these replace, it listens beyond loopback without a token. It warns of that."""
+    """Like the connectors that these replace, it listens beyond loopback without a token, and warns."""
     try:
         return towline.Node(**options)
     except towline.InvalidArgument as error:

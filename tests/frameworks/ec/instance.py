@@ -6,7 +6,6 @@ import multiprocessing
 from types import SimpleNamespace
 
 import torch
-from vllm import SamplingParams
 from vllm.distributed.ec_transfer.ec_connector.utils import ECOutputAggregator
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -18,6 +17,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from ec.rank import BLOCK_SIZE, BLOCKS, Rank, configure
 from remote import Remote
+from vllm import SamplingParams
 
 
 class _Forked(Remote):

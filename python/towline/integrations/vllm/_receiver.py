@@ -13,7 +13,6 @@ from towline.integrations.vllm._fetching import Fetching
 from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report
 from towline.integrations.vllm._stats import Tally
 
-
 _STORE_COUNTS = ("hits", "misses", "errors", "published", "dropped")
 
 
@@ -78,11 +77,10 @@ class Receiver:
         for event in self._events.poll():
             if event.kind == "evicted":
                 self._tally.add(evictions=1)
-            if event.kind != "ready":
+            if event.kind != "ready" or event.key is None:
                 continue
             # By its content, which a reset has made unknown if the push is from before that.
-            item = self._node.lookup(event.content) if event.content else None
-            if item is not None:
+            if event.content and (item := self._node.lookup(event.content)) is not None:
                 self._hold(event.content, item, report, "received")
             with contextlib.suppress(towline.Error):
                 self._node.take(event.key, timeout=0)

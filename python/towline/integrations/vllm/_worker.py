@@ -15,9 +15,8 @@ from towline.integrations.vllm._stats import Tally
 
 
 def is_first_stage(config: Config) -> bool:
-    return (
-        config.vllm.parallel_config.pipeline_parallel_size == 1 or parallel_state.get_pp_group().is_first_rank
-    )
+    stages = config.vllm.parallel_config.pipeline_parallel_size
+    return bool(stages == 1 or parallel_state.get_pp_group().is_first_rank)
 
 
 class Worker:

@@ -15,10 +15,11 @@ void Regions::expose(const std::vector<Region>& regions) {
 
 // Of several regions at one address the longest goes, as its owner may be about to free it.
 std::vector<OpId> Regions::withdraw(OpId op, std::uint64_t address) {
-  auto found = exposed_.upper_bound({address, std::numeric_limits<std::uint64_t>::max()});
-  if (found == exposed_.begin() || (--found)->first.first != address) {
+  const auto after = exposed_.upper_bound({address, std::numeric_limits<std::uint64_t>::max()});
+  if (after == exposed_.begin() || std::prev(after)->first.first != address) {
     fail(Code::kNotFound, "no registered region starts at ", hex(address));
   }
+  const auto found = std::prev(after);
   const Range range{address, found->first.second};
   readable_.remove(range);
   if (found->second.writable) writable_.remove(range);

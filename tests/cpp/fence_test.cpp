@@ -33,14 +33,15 @@ struct Destination {
 TEST(Fence, APermitIsCheckedBeforeEachChunk) {
   std::vector<char> bytes(kBytes);
   const auto permit = std::make_shared<Permit>();
-  permit->extend(Clock::now() + std::chrono::milliseconds(20));
+  const Time lapses = Clock::now() + std::chrono::milliseconds(20);
+  permit->extend(lapses);
   Outcome outcome;
   int chunks = 0;
   const CopyJob job{std::make_shared<Transfer>(
                         Layout::of({view_of(bytes)}), [&](const Outcome& how) { outcome = how; }, permit),
                     [&](const Layout&, Range) {
                       ++chunks;
-                      while (permit->holds()) std::this_thread::yield();
+                      std::this_thread::sleep_until(lapses);
                     }};
   job.step();
   job.step();

@@ -3,6 +3,7 @@
 import difflib
 import importlib.metadata
 import logging
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -52,3 +53,13 @@ def open_node(**options: Any) -> towline.Node:
         node.address,
     )
     return node
+
+
+def seconds(value: object, name: str) -> float:
+    try:
+        number = float(str(value).strip().lower().removesuffix("s"))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise towline.InvalidArgument(f"{name} must be a positive number of seconds, not {value!r}")
+    return number

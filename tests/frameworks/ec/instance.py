@@ -27,10 +27,11 @@ class _Forked(Remote):
 class Instance:
     """`transfer` is what `--ec-transfer-config` takes, and `options` are further `EngineArgs`.
 
-    `parallel` has fields of vLLM's ParallelConfig. Several workers meet on `port`.
+    `parallel` has fields of vLLM's ParallelConfig. Several workers meet on `port`. With `lag`, each
+    step is planned before the result of the last is known, as with asynchronous scheduling.
     """
 
-    def __init__(self, transfer, *, parallel=(), port=None, **options):
+    def __init__(self, transfer, *, parallel=(), port=None, lag=False, **options):
         config = configure(transfer, parallel, options)  # This resets the handlers.
         self._log = []
         handler = logging.Handler(logging.WARNING)
@@ -45,6 +46,8 @@ class Instance:
         self._requests = {}
         self._outcomes = {}
         self._counts = collections.Counter()
+        self._lag = lag
+        self._under_way = collections.deque()
         self._scheduler = Scheduler(
             config,
             _kv_cache(config),
@@ -77,6 +80,17 @@ class Instance:
         self.submit(name, images, params)
         self._scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
 
+    def submit_together(self, requests):
+        for name, (images, params) in requests.items():
+            self.submit(name, images, params)
+
+    def step_and_abort(self, name, images, params):
+        """The workers carry out the request's step, and the abort comes before its result."""
+        self.submit(name, images, params)
+        plan = self._scheduler.schedule()
+        self._under_way.append((plan, self._execute(plan)))
+        self._scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
     def reset(self):
         self._scheduler.reset_encoder_cache()
         for rank in self._ranks:
@@ -95,7 +109,7 @@ class Instance:
 
     def work(self):
         """Like the engine, takes no step while idle."""
-        busy = self._scheduler.has_requests()
+        busy = self._scheduler.has_requests() or bool(self._under_way)
         if busy:
             self._step()
         return busy
@@ -107,7 +121,12 @@ class Instance:
 
     def _step(self):
         plan = self._scheduler.schedule()
-        for batch in self._scheduler.update_from_output(plan, self._execute(plan)).values():
+        self._under_way.append((plan, self._execute(plan)))
+        while len(self._under_way) > (self._lag and self._scheduler.has_requests()):
+            self._update(*self._under_way.popleft())
+
+    def _update(self, plan, output):
+        for batch in self._scheduler.update_from_output(plan, output).values():
             if batch.scheduler_stats and (data := batch.scheduler_stats.ec_connector_stats):
                 self._counts.update(self._scheduler.ec_connector.build_ec_connector_stats(data).reduce())
             for output in batch.outputs:

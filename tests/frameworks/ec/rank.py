@@ -36,6 +36,7 @@ class Rank:
         ec_transfer.ensure_ec_transfer_initialized(config)
         ec_transfer.get_ec_transfer().start_worker_services()
         self._worker = ActiveECConnector(config, self._cache)
+        self._worker.reset()  # As the engine does after it has warmed up.
 
     def execute(self, plan, to_encode, to_read):
         """The connector's output, and what the model finds for each identifier."""
@@ -81,7 +82,8 @@ def configure(transfer, parallel, options):
     with mock.patch("vllm.triton_utils.HAS_TRITON", True):
         config = arguments.create_engine_config()
     # The engine would measure these two.
-    config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
+    if config.ec_transfer_config.is_ec_producer:
+        config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
     config.cache_config.num_gpu_blocks = BLOCKS
     # Afterwards, as the model's heads cannot be split in two.
     sizes = config.parallel_config

@@ -3,7 +3,6 @@
 import fnmatch
 import functools
 import logging
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import Any
 from vllm_omni.distributed.omni_connectors.utils.env import expand_env_value
 
 from towline import InvalidArgument
-from towline.integrations._settings import check_names
+from towline.integrations._settings import check_names, seconds
 
 _log = logging.getLogger("towline.omni")
 
@@ -40,8 +39,8 @@ class Config:
         self.sender_host = self._host("sender_host")
         self.sender_port = self._port("sender_zmq_port", 0)
         self.readers = self._integer("readers", 1) or 1
-        self.ttl = self._seconds("buffer_ttl_seconds", 300)
-        self.put_timeout = self._seconds("put_timeout", 2)
+        self.ttl = seconds(self._text("buffer_ttl_seconds", 300), "buffer_ttl_seconds")
+        self.put_timeout = seconds(self._text("put_timeout", 2), "put_timeout")
         self.node_options = {name: given[name] for name in _NODE_OPTIONS.split() if name in self._given}
         self.node_options["pool"] = self._text("memory_pool_size", "") or None
         self._warn_of_fallbacks()
@@ -93,16 +92,6 @@ class Config:
         if port is not None and port > 65535:
             raise self._invalid(name, "a port, up to 65535")
         return default if port is None else port
-
-    def _seconds(self, name: str, default: float) -> float:
-        text = self._text(name, default)
-        try:
-            seconds = float(text)
-        except ValueError:
-            seconds = math.nan
-        if not 0 < seconds < math.inf:
-            raise self._invalid(name, "a positive number of seconds")
-        return seconds
 
     def _invalid(self, name: str, expected: str) -> InvalidArgument:
         return InvalidArgument(f"{name} must be {expected}, not {self._given[name]!r}")

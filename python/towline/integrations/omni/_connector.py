@@ -1,5 +1,6 @@
 """vllm-omni's connector contract, over one node."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -107,12 +108,12 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
 
     def cleanup(self, request_id: str, from_stage: str | None = None, to_stage: str | None = None) -> None:
         """Drops what was put under this key, for the given stages or else for all."""
-        if self._station.is_closed:
-            return
-        if from_stage is None or to_stage is None:
-            self._station.node.cancel(group=str(request_id))
-        else:
-            self._station.node.cancel(self._make_key(request_id, from_stage, to_stage))
+        # Nothing can have been put under a key that the node refuses.
+        with contextlib.suppress(towline.InvalidArgument, towline.Unavailable):
+            if from_stage is None or to_stage is None:
+                self._station.node.cancel(group=str(request_id))
+            else:
+                self._station.node.cancel(self._make_key(request_id, from_stage, to_stage))
 
     def reap_consumed(self) -> None:
         self._offers.reap()

@@ -7,7 +7,7 @@ from vllm.config.utils import hash_config
 
 import towline
 from towline import _core
-from towline.integrations._settings import check_names
+from towline.integrations._settings import check_names, seconds
 from towline.integrations.stores import Namespace, SharedStore
 
 # The last four are named as for vLLM's own store, whose entries they then find.
@@ -41,13 +41,18 @@ class Config:
             raise towline.InvalidArgument(
                 "vLLM uses no encoder-cache connector with an encoder-decoder model"
             )
+        parallel = vllm_config.parallel_config
+        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+            raise towline.InvalidArgument(
+                "with external_launcher no scheduler hears from all ranks; use mp or ray"
+            )
         pool = _core.parse_size(f"{transfer.ec_buffer_size:.0f}")
         return cls(
             vllm_config,
             transfer.is_ec_producer,
             transfer.is_ec_consumer,
             pool,
-            _seconds(extra["timeout"]),
+            seconds(extra["timeout"], "timeout"),
             extra,
         )
 
@@ -83,13 +88,3 @@ class Config:
             max_pending_items=self.extra["store_max_pending_items"],
             max_pending_bytes=self.extra["store_max_pending_bytes"],
         )
-
-
-def _seconds(value: object) -> float:
-    try:
-        seconds = float(str(value).strip().lower().removesuffix("s"))
-    except ValueError:
-        seconds = 0
-    if not seconds > 0:
-        raise towline.InvalidArgument(f"timeout must be a number of seconds above 0, not {value!r}")
-    return seconds

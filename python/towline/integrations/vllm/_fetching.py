@@ -33,7 +33,7 @@ class Fetching:
             if self._waits_for_room:
                 raise
         self._waits_for_room = True
-        self._pull = self._start_pull(timeout=self._timeout)
+        self._pull = self._start_pull(timeout=max(self._started + self._timeout - time.monotonic(), 0))
         return None
 
     def cancel(self) -> None:

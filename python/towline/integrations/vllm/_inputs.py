@@ -4,6 +4,7 @@ An item is scheduled as a load only when every rank has reported that it holds i
 it is told to let go. So a load cannot fail, whatever happens to the peer.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from towline.integrations.vllm._stats import Tally
 
 # A push usually overtakes its request. After this long, one that nobody has claimed goes to the cache.
 _UNCLAIMED_SECONDS = 2
+# Past their own deadline, the workers have this long to report on a fetch.
+_REPORT_SECONDS = 15
 
 
 @dataclass
@@ -24,6 +27,7 @@ class _Item:
     wanted_by: set[str] = field(default_factory=set)
     # The request from whose encoder it is being fetched.
     asked_for: str | None = None
+    deadline: float = math.inf
 
 
 class Inputs:
@@ -71,7 +75,8 @@ class Inputs:
             if fetch is None:
                 return True
             self._plan().fetches.append(fetch)
-            self._claim(name, identifier).asked_for = name
+            item = self._claim(name, identifier)
+            item.asked_for, item.deadline = name, time.monotonic() + self._config.timeout + _REPORT_SECONDS
         self._claim(name, identifier)
         return False
 
@@ -108,16 +113,27 @@ class Inputs:
             if item and item.asked_for and identifier not in self._released_at:
                 self._give_up(item.asked_for, identifier, cause)
 
-    def expire(self) -> None:
+    def complete_plan(self) -> None:
         now = time.monotonic()
         for identifier in [identifier for identifier, until in self._unclaimed.items() if until < now]:
             self._release(identifier)
+        coming = {
+            identifier: item for identifier, item in self._items.items() if not self.is_held(identifier)
+        }
+        for identifier, item in coming.items():
+            if item.asked_for and item.deadline < now:
+                self._give_up(item.asked_for, identifier, "not all ranks have reported on it")
+        waiting = set().union(*(item.wanted_by for item in coming.values()))
+        self._plan().is_stuck = bool(waiting) and all(
+            item.wanted_by <= waiting for item in self._items.values()
+        )
 
     def reset(self) -> None:
         """The workers have dropped all that they held. Requests that still wait will ask again."""
         self._items.clear()
         self._unclaimed.clear()
         self._plan().fetches.clear()
+        self._plan().drops_store = True
         self._reset_at = self._plan().step
 
     def _claim(self, name: str, identifier: str) -> _Item:
@@ -148,8 +164,10 @@ class Inputs:
         self._release(identifier)
 
     def _leave_to_vllm(self, name: str, identifier: str, cause: str | None) -> None:
-        self._given_up.setdefault(name, set()).add(identifier)
-        if cause:
+        given_up = self._given_up.setdefault(name, set())
+        is_news = identifier not in given_up
+        given_up.add(identifier)
+        if cause and is_news:
             self._tally.add(fallbacks=1)
             log.warning(
                 "Request %r cannot have the encoder's output for %r: %s. "
@@ -175,8 +193,14 @@ class Inputs:
     def _mismatch(self, request: Any, index: int) -> str | None:
         feature = request.mm_features[index]
         handle = handle_of(request, feature.identifier)
-        width = (handle and handle.width) or self._width(feature.modality)
-        dtype = str(self._config.vllm.model_config.dtype).removeprefix("torch.")
+        model = self._config.vllm.model_config
+        # A plain consumer does not know the width of its own encoder's outputs, which follows from this.
+        if handle and handle.hidden_size not in (None, model.get_hidden_size()):
+            return (
+                f"its model has a hidden size of {handle.hidden_size}, and this one {model.get_hidden_size()}"
+            )
+        width = self._width(feature.modality) or (handle and handle.width)
+        dtype = str(model.dtype).removeprefix("torch.")
         for arrival in self._items[feature.identifier].arrivals.values():
             shape = (request.get_num_encoder_embeds(index), *((width,) if width else arrival.shape[-1:]))
             if (arrival.dtype, arrival.shape) != (dtype, shape):

@@ -46,9 +46,13 @@ class Plan(ECConnectorMetadata):  # type: ignore[misc]
     """Workers carry these out in this order."""
 
     step: int = 0
+    # The weights have changed. A worker's own `reset` cannot tell, as vLLM also calls that while it warms up.
+    drops_store: bool = False
     loads: list[str] = field(default_factory=list)
     releases: list[str] = field(default_factory=list)
     cancelled_keys: list[str] = field(default_factory=list)
+    # No request has all that it needs, so waiting would free no room in the pool.
+    is_stuck: bool = False
     fetches: list[Fetch] = field(default_factory=list)
     sends: list[Send] = field(default_factory=list)
     aborted_requests: list[str] = field(default_factory=list)

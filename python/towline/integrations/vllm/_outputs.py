@@ -19,6 +19,7 @@ class Outputs:
         # The first worker's, once it has reported it.
         self.address: str | None = None
         self._widths = config.vllm.ec_transfer_config.mm_encoder_output_widths
+        self._hidden_size = config.vllm.model_config.get_hidden_size()
         self._plan = plan
         self._resolver = PlaceholderMetadataResolver(config.vllm.model_config)
         self._sends: dict[str, list[Send]] = {}
@@ -39,7 +40,10 @@ class Outputs:
         entries: dict[str, Any] = collect_ec_item_metadata(request.mm_features, self._resolver)
         for send in sends:
             entry = entries[send.identifier]
-            Handle(self.address, send.consumer and send.key, self._widths.get(entry["modality"])).add_to(
-                entry
-            )
+            Handle(
+                self.address,
+                send.consumer and send.key,
+                self._widths.get(entry["modality"]),
+                self._hidden_size,
+            ).add_to(entry)
         return entries

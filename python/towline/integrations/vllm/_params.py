@@ -13,6 +13,7 @@ class Handle(msgspec.Struct, omit_defaults=True):
     address: str
     key: str | None = None
     width: int | None = None
+    hidden_size: int | None = None
 
     def add_to(self, entry: dict[str, Any]) -> None:
         entry[_FIELD] = msgspec.to_builtins(self)

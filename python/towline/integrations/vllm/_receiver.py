@@ -1,6 +1,7 @@
 """A rank that gets hold of encoder outputs, and gives them to the model when the scheduler says so."""
 
 import contextlib
+import time
 from collections.abc import MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -10,9 +11,11 @@ import towline
 from towline.integrations.stores import SharedStore
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._fetching import Fetching
-from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report
+from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report, log
 from towline.integrations.vllm._stats import Tally
 
+# A lookup counts as a miss after this, however long it has queued behind others.
+_LOOKUP_SECONDS = 3
 _STORE_COUNTS = ("hits", "misses", "errors", "published", "dropped")
 
 
@@ -28,20 +31,36 @@ class Receiver:
         self._held: dict[str, torch.Tensor] = {}
         self._asked: list[Fetch] = []
         self._fetching: dict[str, Fetching] = {}
-        self._looking: dict[str, Future[dict[str, torch.Tensor]]] = {}
-        self._lent_to_model: dict[str, int] = {}
+        self._looking: dict[str, tuple[Future[dict[str, torch.Tensor]], float]] = {}
+        # Those that are views of the pool, among the held and in vLLM's cache.
+        self._held_views: set[str] = set()
+        self._model_views: set[str] = set()
 
     def carry_out(self, plan: Plan, cache: MutableMapping[str, torch.Tensor]) -> None:
+        if plan.drops_store and self.store:
+            log.warning("The store is off until a restart, as it cannot tell the new weights from the old")
+            self.store.close(timeout=0)
+            self.store = None
+        self._model_views &= cache.keys()
         for identifier in plan.loads:
             if identifier in self._held:  # Only a reset can have dropped it.
-                cache[identifier] = self._for_model(identifier, cache)
+                cache[identifier] = self._held[identifier].to(self._config.vllm.device_config.device)
+                if identifier in self._held_views and cache[identifier].is_cpu:
+                    self._model_views.add(identifier)
         for identifier in plan.releases:
             self._held.pop(identifier, None)
+            self._held_views.discard(identifier)
             self._stop(identifier)
         for key in plan.cancelled_keys:
             with contextlib.suppress(towline.InvalidArgument):  # It came from a client.
                 self._node.cancel(key)
         self._asked = plan.fetches
+        if (self._model_views or plan.is_stuck) and self._node.stats()["pool_waiters"]:
+            # vLLM frees its cache only to make room there. Held outputs stay if one is about to be used,
+            # which is what slows the encoders down.
+            self._copy_out(self._model_views, cache)
+            if plan.is_stuck:
+                self._copy_out(self._held_views, self._held)
 
     def poll(self, report: Report) -> None:
         """Never waits."""
@@ -53,10 +72,11 @@ class Receiver:
                     self._hold(identifier, item, report, "pulled")
             except towline.Error as error:
                 self._fail(identifier, f"{type(error).__name__}: {error}", report)
-        for identifier, lookup in list(self._looking.items()):
-            if lookup.done() and identifier in lookup.result():
+        for identifier, (lookup, deadline) in list(self._looking.items()):
+            if lookup.done() and not lookup.cancelled() and identifier in lookup.result():
                 self._hold(identifier, lookup.result()[identifier], report, None)
-            elif lookup.done():
+            elif lookup.done() or time.monotonic() > deadline:
+                lookup.cancel()
                 self._fail(identifier, None, report)
         if self.store:
             totals = self.store.stats()
@@ -64,6 +84,7 @@ class Receiver:
 
     def reset(self) -> None:
         self._held.clear()
+        self._held_views.clear()
         for identifier in [*self._fetching, *self._looking]:
             self._stop(identifier)
 
@@ -104,7 +125,8 @@ class Receiver:
                 self._fail(identifier, None, report)
         self._asked = []
         if shapes and self.store:
-            self._looking.update(dict.fromkeys(shapes, self._lookups.submit(self.store.load, shapes)))
+            lookup = self._lookups.submit(self.store.load, shapes)
+            self._looking.update(dict.fromkeys(shapes, (lookup, time.monotonic() + _LOOKUP_SECONDS)))
 
     def _hold(self, identifier: str, item: object, report: Report, counter: str | None) -> None:
         tensor = item.torch() if isinstance(item, towline.Tensor) else item
@@ -112,6 +134,8 @@ class Receiver:
             return self._fail(identifier, "what came is not one tensor", report)
         self._stop(identifier)
         self._held[identifier] = tensor
+        if isinstance(item, towline.Tensor):
+            self._held_views.add(identifier)
         dtype = str(tensor.dtype).removeprefix("torch.")
         report.arrivals.append(Arrival(self._rank, identifier, tuple(tensor.shape), dtype))
         if counter:
@@ -126,14 +150,8 @@ class Receiver:
         if fetching := self._fetching.pop(identifier, None):
             fetching.cancel()
 
-    def _for_model(self, identifier: str, cache: MutableMapping[str, torch.Tensor]) -> torch.Tensor:
-        """A view of the pool, up to half of that: vLLM frees its cache only when it needs room in it."""
-        tensor, device = self._held[identifier], self._config.vllm.device_config.device
-        self._lent_to_model = {name: size for name, size in self._lent_to_model.items() if name in cache}
-        if device.type != "cpu":
-            return tensor.to(device)
-        if sum(self._lent_to_model.values()) + tensor.nbytes > self._config.pool // 2:
-            self._tally.add(copies=1)
-            return tensor.clone()
-        self._lent_to_model[identifier] = tensor.nbytes
-        return tensor
+    def _copy_out(self, views: set[str], tensors: MutableMapping[str, torch.Tensor]) -> None:
+        for identifier in views:
+            tensors[identifier] = tensors[identifier].clone()
+        self._tally.add(copies=len(views))
+        views.clear()

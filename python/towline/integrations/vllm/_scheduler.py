@@ -30,7 +30,7 @@ class Scheduler:
         return self.inputs.is_ready(request, computed_tokens) and can_answer
 
     def take_plan(self) -> Plan:
-        self.inputs.expire()
+        self.inputs.complete_plan()
         plan, self.plan = self.plan, Plan(self.plan.step + 1)
         return plan
 

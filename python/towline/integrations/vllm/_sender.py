@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
@@ -35,12 +35,17 @@ class Sender:
             except towline.Error as error:
                 self._failed(send, error)
 
-    def forget(self, requests: Iterable[str]) -> None:
-        ended = set(requests)
-        self._pending = [send for send in self._pending if send.request not in ended]
+    def on_finished(self, requests: Collection[str]) -> None:
+        for send in self._drop(requests):
+            if send.consumer:
+                log.warning(
+                    "Request %r has ended with no output for %r; an encoder needs --no-enable-prefix-caching",
+                    send.request,
+                    send.identifier,
+                )
 
-    def abort(self, requests: Iterable[str]) -> None:
-        self.forget(requests)
+    def abort(self, requests: Collection[str]) -> None:
+        self._drop(requests)
         for request in requests:
             with contextlib.suppress(towline.InvalidArgument):  # A client may choose its id.
                 self._node.cancel(group=request)
@@ -49,6 +54,11 @@ class Sender:
         for offer in self._lent.values():
             offer.cancel()
         self._lent.clear()
+
+    def _drop(self, requests: Collection[str]) -> list[Send]:
+        dropped = [send for send in self._pending if send.request in requests]
+        self._pending = [send for send in self._pending if send.request not in requests]
+        return dropped
 
     def _send(self, send: Send, output: torch.Tensor) -> None:
         source = self._node.lookup(send.identifier)

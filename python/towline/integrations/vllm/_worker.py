@@ -62,7 +62,7 @@ class Worker:
 
     def on_finished(self, requests: set[str]) -> None:
         if self._sender and requests:
-            self._sender.forget(requests)
+            self._sender.on_finished(requests)
 
     def end_step(self) -> Report | None:
         report = Report(self._plan.step, self._untold_address)
@@ -71,15 +71,11 @@ class Worker:
         return None if report == Report(report.step) else report
 
     def reset(self) -> None:
-        """The weights have changed, and so no earlier output may be used."""
+        """No earlier output may be used."""
         self._receiver.reset()
         if self._sender:
             self._sender.reset()
         self._node.clear_cache()
-        store, self._receiver.store = self._receiver.store, None
-        if store:
-            log.warning("The store is off until a restart, as it cannot tell the new weights from the old")
-            store.close(timeout=0)
 
     def close(self) -> None:
         self._receiver.close()

@@ -17,7 +17,8 @@ TINY = ["--memory", "40", "--workloads", "4KiB", "18.4MiB", "--rounds", "1", "--
 TINY_SCALE = ["--deliveries", "500", "--pages", "1024"]
 SIZES = {"4KiB": 4096, "18.4MiB": 19_289_088}
 PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
-OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring", "drop-in-tcp", "drop-in-host"}
+DROP_INS = {"drop-in-tcp", "drop-in-host"}
+OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring", *DROP_INS}
 
 FAULTY_ENGINES = """
 import os
@@ -91,11 +92,12 @@ def test_every_engine_gives_checked_results():
     for engine, record in results["speed"].items():
         assert record["workloads"].keys() == SIZES.keys()
         for workload, figure in record["workloads"].items():
-            assert figure["rounds"].keys() == ({"read", "write"} if engine in PEERS else {"get"})
+            assert figure["rounds"].keys() == ({"read", "write"} if engine in PEERS | DROP_INS else {"get"})
             for (sample,) in figure["rounds"].values():
                 assert sample["checked_bytes"] == sample["calls"] * SIZES[workload] > 0
+            judge = min if engine in DROP_INS else max
             assert figure["gb_per_second"] == pytest.approx(
-                max(each["checked_bytes"] / 1e9 / each["seconds"] for (each,) in figure["rounds"].values())
+                judge(each["checked_bytes"] / 1e9 / each["seconds"] for (each,) in figure["rounds"].values())
             )
 
     assert {comparison["theirs"] for comparison in results["comparisons"]} == PEERS

@@ -1,3 +1,4 @@
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -18,17 +19,25 @@ class Path:
     caller_route: str
 
     @property
+    def unregistered_route(self):
+        """`caller_route` is for memory that is registered where that matters."""
+        return "rdma_staged" if self.transport == "rdma" else self.caller_route
+
+    @property
     def needs_the_source(self):
         """Whether a read stalls while its source is frozen."""
-        return self.caller_route in ("ring", "stream")
+        return self.caller_route in ("ring", "stream", "rdma_staged")
 
 
-# Every test that takes `path` runs on each of these.
 PATHS = {
     "shm": Path({"transport": "shm"}, "shm", "mapped", "attach"),
     "ring": Path({"transport": "shm", "isolate": True}, "shm", "ring", "ring"),
     "tcp": Path({"transport": "tcp"}, "tcp", "stream", "stream"),
+    "rdma": Path({"transport": "rdma"}, "rdma", "rdma", "rdma"),
+    "staged": Path({"transport": "rdma", "isolate": True}, "rdma", "rdma_staged", "rdma_staged"),
 }
+# Every test that takes `path` runs on each of these.
+CHOSEN = os.environ.get("TEST_PATHS", "shm,ring,tcp").split(",")
 
 # Tests of silence choose a short peer_timeout. The others must not notice a busy machine.
 DEFAULTS = {"pool": "32MiB", "prefault": False, "peer_timeout": 60}
@@ -41,7 +50,7 @@ def _no_settings_from_outside(monkeypatch):
             monkeypatch.delenv(name)
 
 
-@pytest.fixture(params=PATHS)
+@pytest.fixture(params=CHOSEN)
 def path(request):
     return PATHS[request.param]
 
@@ -78,6 +87,12 @@ def make_engine(request):
 @pytest.fixture
 def spawn_engine(request):
     return _factory(request, lambda **options: Remote(Engine, **options), Remote.kill)
+
+
+@pytest.fixture
+def torch():
+    """Only for the tests that need it: in the RDMA guest, the import takes half a minute."""
+    return importlib.import_module("torch")
 
 
 @pytest.fixture

@@ -7,9 +7,11 @@ import pytest
 
 import towline
 from processes import Buffer
-from support import MIB, pattern, same, wait_until
+from support import EMULATED, MIB, pattern, same, wait_until
 
-SIZE = 128 * MIB
+SIZE = (24 if EMULATED else 128) * MIB
+# Enough chunks to pass through every lane.
+SMALL = (8 if EMULATED else 16) * MIB
 CANARY = 0xEE
 
 
@@ -51,8 +53,8 @@ class Flight:
 
     def exchange(self):
         """A whole read between the same two nodes. It follows whatever is left in their connections."""
-        self.source.offer("small", 16 * MIB, seed=9, copy=False)
-        assert same(self.reader.read(self.source.address, "small"), pattern(16 * MIB, 9))
+        self.source.offer("small", SMALL, seed=9, copy=False)
+        assert same(self.reader.read(self.source.address, "small"), pattern(SMALL, 9))
         self.source.result("small")
 
     def ends_in(self, error, match=None):

@@ -39,24 +39,24 @@ class Agent:
     """What a remote process can be told to do. It remembers each key's latest operation."""
 
     def __init__(self, options):
+        # A NIC reaches only registered memory. The rest is copied, which would put its fence to no test.
+        self.registers = options.pop("registers", options.get("transport") == "rdma")
         self.node = towline.Node(**options)
         self.address = self.node.address
         self.ops = {}
         self.sources = {}
 
     def offer(self, key, size, seed=0, **options):
-        self.sources[key] = pattern(size, seed)
-        self.ops[key] = self.node.put(key, self.sources[key], **options)
+        self.ops[key] = self.node.put(key, self._source(key, size, seed, options), **options)
 
     def push(self, addresses, key, size, **options):
-        self.sources[key] = pattern(size)
-        self.ops[key] = self.node.push(addresses, key, self.sources[key], **options)
+        self.ops[key] = self.node.push(addresses, key, self._source(key, size, 0, options), **options)
 
     def ranks(self, key):
         return self.ops[key].result(PATIENCE)
 
     def start_take(self, key, buffer):
-        self.ops[key] = self.node.take_async(key, out=buffer.array)
+        self.ops[key] = self.node.take_async(key, out=self._lent(buffer.array))
 
     def has_content(self, content, size):
         return same(self.node.lookup(content), pattern(size))
@@ -65,7 +65,8 @@ class Agent:
         self.sources[key][:] = 0xAA
 
     def start(self, address, key, buffer=None, **options):
-        self.ops[key] = self.node.get_async(address, key, out=buffer and buffer.array, **options)
+        out = buffer and self._lent(buffer.array)
+        self.ops[key] = self.node.get_async(address, key, out=out, **options)
 
     def read(self, address, key, **options):
         return self.node.get(address, key, **options).numpy().copy()
@@ -112,9 +113,22 @@ class Agent:
             == 0
         )
 
+    def _source(self, key, size, seed, options):
+        self.sources[key] = pattern(size, seed)
+        return self.sources[key] if options.get("copy", True) else self._lent(self.sources[key])
+
+    def _lent(self, array):
+        if self.registers:
+            self.node.register(array)
+        return array
+
 
 def _serve(pipe, kind, options):
-    agent = kind(options)
+    try:
+        agent = kind(options)
+    except towline.Error as error:
+        pipe.send(error)
+        return
     pipe.send(agent.address)
     while True:
         name, arguments, keywords = pipe.recv()

@@ -10,6 +10,8 @@ KIB = 1 << 10
 MIB = 1 << 20
 # Bounds a wait that only a broken build exhausts.
 PATIENCE = 60
+# In scripts/rdma-guest, where all is tens of times slower.
+EMULATED = "RDMA_GUEST" in os.environ
 
 
 def pattern(size, seed=0):

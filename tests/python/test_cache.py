@@ -4,7 +4,6 @@ import select
 
 import numpy as np
 import pytest
-import torch
 
 import towline
 from support import MIB, PATIENCE, pattern, received, same, wait_for_stats
@@ -81,7 +80,7 @@ def test_nothing_is_evicted_for_a_request_that_no_gap_can_hold(reader, deliver):
     assert reader.stats()["cache_items"] == 2
 
 
-def test_resident_content_is_read_only(source, reader, deliver):
+def test_resident_content_is_read_only(source, reader, deliver, torch):
     for tensor in (deliver(0), reader.lookup("hash 0")):
         assert memoryview(tensor).readonly
         assert not np.from_dlpack(tensor).flags.writeable

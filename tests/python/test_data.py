@@ -8,7 +8,6 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,7 +52,7 @@ def test_bytes_take_the_promised_route(spawn, reader, path, size, copy):
     assert stats["bytes_received"][path.transport] == sum(stats["bytes_received"].values()) == 2 * size
 
 
-def test_torch_dtypes(move):
+def test_torch_dtypes(move, torch):
     bits = torch.from_numpy(pattern(96 * KIB)).reshape(6, -1)
     for name in TORCH_DTYPES.split():
         sent = (bits & 1 if name == "bool" else bits).view(getattr(torch, name))
@@ -76,7 +75,7 @@ def test_numpy_dtypes(move):
         assert same(move(sent, copy=False, out=np.zeros((6, 4), dtype)), sent)
 
 
-def test_numpy_and_torch_meet(move):
+def test_numpy_and_torch_meet(move, torch):
     sent = torch.linspace(-2, 2, 100, dtype=torch.bfloat16)
     assert np.array_equal(move(sent, out=np.zeros(100, ml_dtypes.bfloat16)).astype("f"), sent.float().numpy())
 
@@ -102,14 +101,14 @@ def test_any_dlpack_producer(move):
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1,) * 20])
-def test_shapes_with_few_elements(move, shape):
+def test_shapes_with_few_elements(move, shape, torch):
     sent = np.full(shape, 7, np.int32)
     assert same(move(sent), sent)
     assert same(move(sent, out=np.zeros(shape, np.int32)), sent)
     assert torch.equal(move(torch.from_numpy(sent)).torch(), torch.from_numpy(sent))
 
 
-def test_views_that_are_more_than_strides(move):
+def test_views_that_are_more_than_strides(move, torch):
     complex_values = torch.tensor([1 + 2j, 3 - 4j])
     for sent in (
         torch.ones(3, requires_grad=True) * 2,
@@ -162,7 +161,7 @@ def test_any_nesting(move, data):
     assert repr(move({"data": data})) == repr({"data": data})
 
 
-def test_a_kv_cache_travels_as_one_item(move, reader):
+def test_a_kv_cache_travels_as_one_item(move, reader, torch):
     layers = [(torch.randn(2, 64, 129).bfloat16(), torch.randn(2, 64, 129).bfloat16()) for _ in range(40)]
     received = move({"layers": layers, "length": 64, "empty": torch.zeros(0)}, copy=False)
     assert (received["length"], received["empty"].shape) == (64, (0,))
@@ -235,7 +234,7 @@ def test_an_item_over_4_gib(make_node, copy):
     assert all(np.array_equal(received[row], sent[row]) for row in range(rows))
 
 
-def test_tensors_are_views_for_every_consumer(reader):
+def test_tensors_are_views_for_every_consumer(reader, torch):
     tensor = reader.empty((2, 3), torch.float32)
     np.from_dlpack(tensor)[:] = 1
     torch.from_dlpack(tensor)[0] = 2

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from flight import CANARY, SIZE, Missed, until_caught
+from flight import CANARY, SIZE, SMALL, Missed, until_caught
 from processes import Buffer
 from support import KIB, MIB, pattern, run_script, same, wait_for_stats, wait_until
 
@@ -37,7 +37,7 @@ def give_up(engine, batch_id):
 
 
 class TestNothingLandsAfterAFailure:
-    @pytest.mark.parametrize("size", [4 * KIB, 32 * MIB])
+    @pytest.mark.parametrize("size", [4 * KIB, 2 * SMALL])
     @pytest.mark.parametrize("call", ["transfer_sync_write", "transfer_sync_read"])
     def test_on_a_frozen_peer_that_resumes(self, path, make_engine, spawn_engine, call, size):
         engine, peer, destination = make_engine(**BRISK), spawn_engine(), Buffer(size)
@@ -51,7 +51,7 @@ class TestNothingLandsAfterAFailure:
         destination.array[:] = CANARY
         peer.thaw()
         settle(engine, peer)
-        assert set(np.unique(destination.array)) == {CANARY}
+        assert destination.array.min() == destination.array.max() == CANARY
 
     def test_on_one_that_resumes_the_moment_that_the_call_returns(self, path, make_engine, spawn_engine):
         engine, peer, destination = make_engine(), spawn_engine(), Buffer(KIB)
@@ -124,7 +124,7 @@ class TestUnregisteringFencesTheRegion:
         if not peer.answer():
             raise Missed
         settle(engine, peer)
-        assert set(np.unique(destination.array)) == {CANARY}
+        assert destination.array.min() == destination.array.max() == CANARY
         assert status == -1
         assert "unregistered in mid-transfer" in caplog.text
 
@@ -137,7 +137,7 @@ class TestUnregisteringFencesTheRegion:
             raise Missed
         assert engine.get_batch_transfer_status([batch_id]) == -1
         settle(engine, peer)
-        assert set(np.unique(destination.array)) == {CANARY}
+        assert destination.array.min() == destination.array.max() == CANARY
 
     @until_caught
     def test_against_a_read_from_it(self, path, make_engine, spawn_engine):
@@ -151,7 +151,7 @@ class TestUnregisteringFencesTheRegion:
         assert reader.get_batch_transfer_status([batch_id]) == -1
 
 
-@pytest.mark.parametrize("size", [4 * KIB, 32 * MIB])
+@pytest.mark.parametrize("size", [4 * KIB, 2 * SMALL])
 def test_a_pending_write_never_reaches_a_restarted_peer(path, spawn_engine, size):
     writer, old, fresh = spawn_engine(), spawn_engine(), Buffer(size)
     ends = writer.hold_pattern(size), old.hold_buffer(Buffer(size), SAME_ADDRESS)

@@ -4,7 +4,6 @@ import concurrent.futures
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,7 +90,7 @@ def test_pages_go_into_pages_and_nowhere_else(source, reader, data, shape, way):
 
 
 @pytest.mark.parametrize(("senders", "readers"), [(4, 2), (2, 4)])
-def test_unequal_tensor_parallelism(make_node, path, senders, readers):
+def test_unequal_tensor_parallelism(make_node, path, senders, readers, torch):
     """Layers of [K and V, blocks, tokens, heads, width], with no pool at either end."""
     heads, blocks, places = 8, [11, 3, 30, 4, 5, 19], [0, 9, 2, 7, 1, 4]
     model = [torch.randn(2, 32, 16, heads, 128).bfloat16() for _ in range(4)]
@@ -124,12 +123,12 @@ def test_unequal_tensor_parallelism(make_node, path, senders, readers):
             op.result()
         for layer, got in zip(model, cache, strict=True):
             assert torch.equal(got[:, places], layer[:, blocks].narrow(3, rank * kept, kept))
-        assert node.stats()["bytes_by_route"].keys() == {path.caller_route}
+        assert node.stats()["bytes_by_route"].keys() == {path.unregistered_route}
     for op in puts:
         op.result()
 
 
-def test_overlapping_views_of_one_storage_go_at_once(source, reader):
+def test_overlapping_views_of_one_storage_go_at_once(source, reader, torch):
     storage = filled((2000, 1024))
     source.register(storage)
 

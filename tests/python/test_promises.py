@@ -5,7 +5,7 @@ import time
 import pytest
 
 import towline
-from flight import SIZE, Flight, Missed, until_caught
+from flight import SIZE, SMALL, Flight, Missed, until_caught
 from processes import Buffer
 from support import MIB, pattern, same, wait_for_stats, wait_until
 
@@ -86,8 +86,8 @@ class TestAFinalStatusFreesTheBuffer:
         reader.result("second")
 
         source.thaw()
-        source.offer("behind", 16 * MIB, copy=False)
-        reader.start(source.address, "behind", Buffer(16 * MIB))
+        source.offer("behind", SMALL, copy=False)
+        reader.start(source.address, "behind", Buffer(SMALL))
         reader.result("behind")
         assert reader.holds("second", SIZE, seed=2)
 
@@ -172,8 +172,8 @@ class TestEveryOperationHasADeadline:
         flight.source.freeze()
         flight.reader.thaw()
         healthy = spawn()
-        healthy.offer("key", 16 * MIB, copy=False)
-        assert same(flight.reader.read(healthy.address, "key"), pattern(16 * MIB))
+        healthy.offer("key", SMALL, copy=False)
+        assert same(flight.reader.read(healthy.address, "key"), pattern(SMALL))
         if path.needs_the_source:
             assert not flight.reader.done("big")
             flight.source.thaw()

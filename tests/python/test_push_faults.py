@@ -5,12 +5,11 @@ import time
 import pytest
 
 import towline
-from flight import CANARY, Missed, until_caught
+from flight import CANARY, SIZE, SMALL, Missed, until_caught
 from processes import Buffer
 from support import MIB, pattern, received, same, wait_for_stats, wait_until
 
 pytestmark = pytest.mark.usefixtures("path")
-SIZE = 64 * MIB
 
 
 def strand(sender, receiver, key, **options):
@@ -97,12 +96,12 @@ def test_a_sender_held_up_elsewhere_holds_up_no_follower(spawn, source, reader, 
 @pytest.mark.parametrize("fault", ["kill", "cancel"])
 @until_caught
 def test_no_byte_lands_after_a_take_has_ended(spawn, path, fault):
-    sender, receiver, buffer = spawn(), spawn(), Buffer(2 * SIZE)
+    sender, receiver, buffer = spawn(), spawn(), Buffer(SIZE)
     receiver.start_take("key", buffer)
-    sender.push(receiver.address, "key", 2 * SIZE, copy=False)
+    sender.push(receiver.address, "key", SIZE, copy=False)
     wait_until(lambda: buffer.array[0], pause=0)
     receiver.freeze()
-    if buffer.array[SIZE]:
+    if buffer.array[SIZE // 2]:
         raise Missed
     if fault == "kill":
         sender.kill()
@@ -122,7 +121,7 @@ def test_no_byte_lands_after_a_take_has_ended(spawn, path, fault):
 
     if fault == "cancel":
         sender.thaw()
-        sender.push(receiver.address, "behind", 16 * MIB, copy=False)
+        sender.push(receiver.address, "behind", SMALL, copy=False)
         sender.result("behind")
     wait_for_stats(receiver, gets=0)
     assert buffer.array.min() == buffer.array.max() == CANARY
@@ -130,8 +129,8 @@ def test_no_byte_lands_after_a_take_has_ended(spawn, path, fault):
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "cancel"])
 def test_a_push_that_breaks_in_mid_copy_is_exact_or_gone(spawn, fault):
-    sender, receiver = spawn(), spawn(pool=4 * SIZE, peer_timeout=1.5)
-    sender.push(receiver.address, "key", 4 * SIZE, copy=False, content="hash")
+    sender, receiver = spawn(), spawn(pool=2 * SIZE, peer_timeout=1.5)
+    sender.push(receiver.address, "key", 2 * SIZE, copy=False, content="hash")
     wait_until(lambda: sender.stats()["leases"] or sender.done("key"), pause=0)
     receiver.freeze()
     if fault == "cancel":
@@ -142,6 +141,6 @@ def test_a_push_that_breaks_in_mid_copy_is_exact_or_gone(spawn, fault):
     receiver.thaw()
     wait_for_stats(receiver, gets=0)
     if receiver.stats()["deliveries"] or receiver.stats()["cache_items"]:
-        assert receiver.has_content("hash", 4 * SIZE), "a reader on one host can finish by itself"
+        assert receiver.has_content("hash", 2 * SIZE), "a reader on one host can finish by itself"
     else:
         assert receiver.stats()["pool_bytes_used"] == 0

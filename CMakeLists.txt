@@ -3,6 +3,7 @@ project(towline VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Moves tensors between p
 
 option(TOWLINE_PYTHON "Build the Python extension" OFF)
 option(TOWLINE_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
+option(TOWLINE_REQUIRE_DEVICES "Fail, and not only warn, without the headers of libibverbs or CUDA" ${TOWLINE_TESTS})
 set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -28,15 +29,18 @@ set(TOWLINE_WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${TOWLINE_TESTS}>:-Werror>
   $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan -Wno-restrict -Wno-maybe-uninitialized -Wno-stringop-overread>)
 
 file(GLOB TOWLINE_SOURCES CONFIGURE_DEPENDS
-  src/base/*.cpp src/memory/*.cpp src/wire/*.cpp src/protocol/*.cpp src/transport/*.cpp src/node/*.cpp)
+  src/base/*.cpp src/memory/*.cpp src/wire/*.cpp src/protocol/*.cpp src/transport/*.cpp src/node/*.cpp
+  src/memory/cuda/*.cpp src/transport/rdma/*.cpp)
+include(cmake/devices.cmake)
 add_library(towline STATIC ${TOWLINE_SOURCES})
 add_library(towline::towline ALIAS towline)
 target_compile_features(towline PUBLIC cxx_std_20)
 target_compile_options(towline PRIVATE ${TOWLINE_WARNINGS})
 target_include_directories(towline
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
-  PRIVATE src)
-target_link_libraries(towline PRIVATE OpenSSL::Crypto Threads::Threads)
+  PRIVATE src ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(towline SYSTEM PRIVATE ${TOWLINE_DEVICE_INCLUDES})
+target_link_libraries(towline PRIVATE OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TOWLINE_PYTHON)
   add_subdirectory(src/bindings)

@@ -20,7 +20,7 @@ need_packages() {
 
 # Activates .venv, which has uv to install the rest.
 need_environment() {
-  need_packages g++ libssl-dev
+  need_packages g++ libssl-dev libibverbs-dev
   if ! python3 -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null; then
     need_packages python3 python3-dev python3-venv
   fi

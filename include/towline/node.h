@@ -77,8 +77,8 @@ class Node {
   Op cancel_at(const std::vector<std::string>& addresses, const std::optional<std::string>& key,
                const std::optional<std::string>& group = {}, Seconds timeout = Seconds{30});
 
-  /// Holds long-lived caller memory until it is unregistered as often, or the node closes. Optional: an
-  /// operation registers what it uses. Views may overlap.
+  /// Holds long-lived caller memory until it is unregistered as often, or the node closes. Optional, but
+  /// RDMA and CUDA IPC reach only the pool and such memory, and stage the rest. Views may overlap.
   void register_memory(const std::vector<Tensor>& tensors);
   void unregister_memory(const std::vector<Tensor>& tensors);
 

@@ -39,6 +39,10 @@ struct Options {
   std::string socket_dir{};
   unsigned threads = 0;
   unsigned streams = 0;
+  std::vector<std::string> device_name{};
+  std::optional<unsigned> gid_index{};
+  unsigned traffic_class = 0;
+  unsigned service_level = 0;
   /// Hears of trouble that no call reports. It runs on any thread, and must neither block nor throw.
   std::function<void(LogLevel, const std::string&)> log{};
 

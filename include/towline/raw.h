@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -29,6 +30,8 @@ struct RawOptions {
   /// The deadline is `timeout`, and `per_gigabyte` more for each 10^9 bytes.
   Seconds timeout{30};
   Seconds per_gigabyte{1};
+  /// The local memory is left alone until the work that is now queued on this stream has finished.
+  std::optional<Stream> after{};
 };
 
 class Runtime;
@@ -42,8 +45,8 @@ class Raw {
  public:
   explicit Raw(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 
-  /// Opens regions of host memory to all peers. They may repeat and overlap. Throws kInvalidArgument, and
-  /// opens none, if one is empty or is not memory that this process can read.
+  /// Opens regions of host or CUDA memory to all peers. They may repeat and overlap. Throws kInvalidArgument,
+  /// and opens none, if one is empty or is not memory that this process can read.
   void expose(std::span<const std::uint64_t> addresses, std::span<const std::uint64_t> lengths) const;
   /// Undoes one `expose` of the longest region that starts at `address`, or throws kNotFound. Transfers that
   /// need memory which is no longer exposed fail, and have stopped when it returns.

@@ -12,7 +12,7 @@ struct PeerStats {
   std::string address;
   /// Differs for each process that has listened at the address.
   std::uint64_t incarnation = 0;
-  /// "shm" or "tcp".
+  /// "shm", "tcp" or "rdma".
   std::string transport;
   /// What the probes found, and why no faster path is in use.
   std::string reason;
@@ -22,6 +22,9 @@ struct PeerStats {
 using Tally = std::map<std::string, std::uint64_t>;
 
 struct Stats {
+  /// "cpu", or such as "cuda:0".
+  std::string pool_device;
+  bool pool_pinned = false;
   std::uint64_t pool_bytes = 0;
   std::uint64_t pool_bytes_used = 0;
   std::uint64_t pool_largest_gap = 0;
@@ -49,8 +52,18 @@ struct Stats {
   std::uint64_t connections_rejected = 0;
   /// Payload of completed reads, by transport.
   Tally bytes_received;
-  /// The same bytes by how they moved: "inline", "mapped", "attach", "ring" or "stream".
+  /// The same bytes by how they moved: "inline", "mapped", "attach", "cuda_ipc", "ring", "stream", "rdma" or
+  /// "rdma_staged".
   Tally bytes_by_route;
+  /// All that this node has read over RDMA, by its own NIC.
+  Tally bytes_by_nic;
+  /// Chains of READs that were in flight when their transfer was stopped, and the queue pairs that were
+  /// destroyed because such chains did not finish in time.
+  std::uint64_t rdma_reads_abandoned = 0;
+  std::uint64_t rdma_pairs_fenced = 0;
+  /// Whether these can be used, or why not; and why memory has to be staged.
+  std::string rdma;
+  std::string cuda;
   /// Failed operations, by the name of their code.
   Tally errors;
   std::vector<PeerStats> peers;

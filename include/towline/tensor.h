@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,7 +26,24 @@ struct DType {
 
 using Shape = std::vector<std::int64_t>;
 
-/// A view of host memory. Copies share that memory.
+/// Where a CUDA ordinal is expected: no GPU.
+constexpr int kHost = -1;
+
+/// A CUDA stream.
+struct Stream {
+  /// The handles of the default streams. Zero is the first of them too.
+  static constexpr std::uintptr_t kLegacy = 1;
+  static constexpr std::uintptr_t kPerThread = 2;
+
+  /// A `cudaStream_t`.
+  std::uintptr_t handle = 0;
+  /// Whose default stream is meant. If it is left out, the calling thread's current GPU.
+  int device = kHost;
+
+  bool operator==(const Stream&) const = default;
+};
+
+/// A view of host or CUDA memory. Copies share that memory.
 struct Tensor {
   void* data = nullptr;
   DType dtype{};
@@ -43,11 +61,18 @@ struct Tensor {
   std::int64_t page_dim = 0;
   /// Set on resident content, which later deliveries share. Such a tensor is refused as a destination.
   bool read_only = false;
+  /// The CUDA ordinal of the GPU that has `data`, or `kHost`.
+  int device = kHost;
+  /// On a GPU: a call leaves the tensor alone until the work that is then queued on this stream has finished.
+  std::optional<std::uintptr_t> stream = 0;
 
   /// The shape that moves: `shape`, with the number of pages at `page_dim`.
   Shape paged_shape() const;
   /// The size of the elements that move. Throws kInvalidArgument if the shape is negative or overflows.
   std::uint64_t nbytes() const;
+  /// For a tensor in a pool: `user` has or will have work on it. Calls that are given the tensor wait for
+  /// that work, and so does the return of its slot. The stream must exist until then. Others ignore it.
+  void record_stream(Stream user) const;
 };
 
 /// One entry of a NumPy-style index.

@@ -7,6 +7,8 @@ from typing import Any
 from towline import _core
 from towline._errors import Error, InvalidArgument, Unavailable
 
+_DLPACK_CUDA = 2
+
 
 def is_numpy_scalar(value: object) -> bool:
     numpy = sys.modules.get("numpy")
@@ -25,13 +27,10 @@ def exporter(value: Any, *, borrowed: bool) -> tuple[object, str | None]:
                 raise InvalidArgument("a NumPy scalar is read-only; use an array of shape ()")
             return _from_numpy(numpy.asarray(value), borrowed)
         if torch is not None and isinstance(value, torch.Tensor):
-            return torch.to_dlpack(_plain_torch(value, borrowed)), None
+            return _from_torch(torch, _plain_torch(value, borrowed)), None
         if isinstance(value, _core.Tensor) or not hasattr(value, "__dlpack__"):
             return value, None
-        try:
-            return value.__dlpack__(max_version=(1, 1)), None
-        except TypeError:
-            return value.__dlpack__(), None
+        return _from_dlpack(value), None
     except Error:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -52,9 +51,26 @@ def _from_numpy(array: Any, borrowed: bool) -> tuple[object, str | None]:
     return array.view(f"u{_core.item_size(dtype.name)}"), dtype.name
 
 
+def _from_dlpack(value: Any) -> object:
+    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
+    order = {"stream": _core.spare_stream(index)} if kind == _DLPACK_CUDA else {}
+    try:
+        capsule = value.__dlpack__(max_version=(1, 1), **order)
+    except TypeError:
+        capsule = value.__dlpack__(**order)
+    return _core.OnStream(capsule, order["stream"]) if order else capsule
+
+
+def _from_torch(torch: Any, tensor: Any) -> object:
+    capsule = torch.to_dlpack(tensor)
+    if tensor.is_cpu:
+        return capsule
+    return _core.OnStream(capsule, torch.cuda.current_stream(tensor.device).cuda_stream)
+
+
 def _plain_torch(tensor: Any, borrowed: bool) -> Any:
-    if not tensor.is_cpu:
-        raise Unavailable(f"a tensor is on {tensor.device}, and Towline moves host memory only")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise Unavailable(f"a tensor is on {tensor.device}, and Towline moves host and CUDA memory only")
     # These views keep their sign in a flag, which DLPack drops.
     if tensor.is_conj() or tensor.is_neg():
         if borrowed:
@@ -71,6 +87,8 @@ def _module(name: str, purpose: str) -> Any:
 
 
 def to_numpy(tensor: _core.Tensor) -> Any:
+    if tensor.device != "cpu":
+        raise InvalidArgument(f"the tensor is on {tensor.device}; use torch(), DLPack or bytes()")
     array = _module("numpy", "Tensor.numpy()").asarray(tensor)
     if array.dtype.name == tensor.dtype:
         return array

@@ -26,7 +26,7 @@ class Node:
         listen: Address | int | None = None,
         advertise: Address | None = None,
         pool: int | str | None = None,
-        device: str | None = None,
+        device: object = None,
         transport: str | None = None,
         token: str | None = None,
         allow_anonymous: bool | None = None,
@@ -42,6 +42,10 @@ class Node:
         socket_dir: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         streams: int | None = None,
+        device_name: str | Iterable[str] | None = None,
+        gid_index: int | None = None,
+        traffic_class: int | None = None,
+        service_level: int | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self" and value is not None}
         self._core = _core.Node({name: _setting(name, value) for name, value in given.items()})
@@ -231,7 +235,10 @@ class Node:
         return core.cancelled_count()
 
     def register(self, tensors: object) -> None:
-        """Holds long-lived memory until it is unregistered as often. No operation needs this first."""
+        """Holds long-lived memory until it is unregistered as often.
+
+        No operation needs this first, but RDMA and CUDA IPC reach only the pool and such memory directly.
+        """
         self._core.register(_nesting.Flat(tensors, borrowed=True).leaves)
 
     def unregister(self, tensors: object) -> None:
@@ -261,6 +268,8 @@ def _setting(name: str, value: object) -> str:
         raise InvalidArgument(f"token must be a str, not {type(value).__name__}")
     if name == "ranks":
         return ",".join(_arguments.addresses(value))
+    if name == "device_name" and isinstance(value, Iterable) and not isinstance(value, str):
+        value = ",".join(_arguments.text(one, name) for one in value)
     if isinstance(value, tuple) and name in ("listen", "advertise"):
         return _arguments.address(value)
     return _arguments.text(str(value), name)

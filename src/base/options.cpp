@@ -16,7 +16,7 @@ struct Setting {
   std::string_view name;
   std::variant<std::string Options::*, std::uint64_t Options::*, unsigned Options::*, bool Options::*,
                double Options::*, Seconds Options::*, Transport Options::*,
-               std::vector<std::string> Options::*>
+               std::vector<std::string> Options::*, std::optional<unsigned> Options::*>
       member;
 };
 
@@ -40,6 +40,10 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"socket_dir", &Options::socket_dir},
     {"threads", &Options::threads},
     {"streams", &Options::streams},
+    {"device_name", &Options::device_name},
+    {"gid_index", &Options::gid_index},
+    {"traffic_class", &Options::traffic_class},
+    {"service_level", &Options::service_level},
 });
 
 [[noreturn]] void reject(std::string_view text, std::string_view expected) {
@@ -55,6 +59,11 @@ void parse(std::string_view text, unsigned& count) {
   const auto number = fold(text) == "auto" ? 0 : to_integer(trim(text));
   if (!number || *number > 65535) reject(text, "a count or \"auto\"");
   count = static_cast<unsigned>(*number);
+}
+
+void parse(std::string_view text, std::optional<unsigned>& index) {
+  index.reset();
+  if (fold(text) != "auto" && trim(text) != "-1") parse(text, index.emplace());
 }
 
 void parse(std::string_view text, bool& flag) {
@@ -106,6 +115,11 @@ void assign(Options& options, const Setting& setting, std::string_view text, std
   if (problem) fail(problem->code(), origin, ": ", problem->what());
 }
 
+std::string_view value_of(const std::string& variable) {
+  const char* value = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe): nothing here sets any.
+  return value == nullptr ? "" : trim(value);
+}
+
 void check_range(std::string_view name, double value, double least, double most) {
   if (!(value >= least && value <= most)) {
     fail(Code::kInvalidArgument, name, " must be from ", least, " to ", most, ", not ", value);
@@ -130,9 +144,9 @@ Options Options::from_environment(const std::vector<std::string>& except) {
     if (std::ranges::find(except, setting.name) != except.end()) continue;
     std::string variable = cat("towline_", setting.name);
     for (char& letter : variable) letter = std::toupper(letter, std::locale::classic());
-    const char* value =
-        std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe): nothing here sets any.
-    if (value != nullptr && !trim(value).empty()) assign(options, setting, value, variable);
+    if (setting.name == "device_name" && value_of(variable).empty()) variable = "RDMA_DEVICE_NAME";
+    if (const std::string_view value = value_of(variable); !value.empty())
+      assign(options, setting, value, variable);
   }
   return options;
 }
@@ -150,6 +164,19 @@ std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses
   return ranks;
 }
 
+std::optional<int> parse_device(std::string_view text) {
+  const std::string device = fold(text);
+  if (device == "cpu" || device == "cpu:0") return kHost;
+  if (device == "cuda") return std::nullopt;
+  const auto ordinal = device.starts_with("cuda:") ? to_integer(trim(device.substr(5))) : std::nullopt;
+  if (!ordinal || *ordinal > 65535) {
+    fail(Code::kInvalidArgument, "device: ", quote(text), R"( is not "cpu", "cuda" or such as "cuda:1")");
+  }
+  return static_cast<int>(*ordinal);
+}
+
+std::string name_of_device(int device) { return device == kHost ? "cpu" : cat("cuda:", device); }
+
 Options resolved(Options options) {
   if (const Outcome problem = attempt([&] { options.ranks = checked_ranks(options.ranks); })) {
     fail(problem->code(), "ranks: ", problem->what());
@@ -160,17 +187,10 @@ Options resolved(Options options) {
   check_range("receive_share", options.receive_share, 0, 1);
   check_range("threads", options.threads, 0, 256);
   check_range("streams", options.streams, 0, kMaxStreams);
-
-  const std::string device = fold(options.device);
-  if (device.starts_with("cuda")) {
-    fail(Code::kUnavailable, "device: Towline moves host memory only; use \"cpu\"");
-  }
-  if (device != "cpu" && device != "cpu:0") {
-    fail(Code::kInvalidArgument, "device: ", quote(options.device), " is not \"cpu\"");
-  }
-  if (options.transport == Transport::kRdma) {
-    fail(Code::kUnavailable, "transport: Towline has no rdma transport; use auto, shm or tcp");
-  }
+  check_range("gid_index", options.gid_index.value_or(0), 0, 255);
+  check_range("traffic_class", options.traffic_class, 0, 255);
+  check_range("service_level", options.service_level, 0, 15);
+  parse_device(options.device);
 
   // The caps keep a node from taking over a large server that it shares with the model.
   const unsigned cores = usable_cores();

@@ -15,4 +15,8 @@ std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses
 /// Checks every option, and replaces those left to the node (`threads`, `streams`) by its choice.
 Options resolved(Options options);
 
+/// A CUDA ordinal or `kHost`; nothing for "cuda", which means the GPU in use. Throws kInvalidArgument.
+std::optional<int> parse_device(std::string_view text);
+std::string name_of_device(int device);
+
 }  // namespace towline

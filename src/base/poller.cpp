@@ -1,5 +1,6 @@
 #include "base/poller.h"
 
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -21,6 +22,11 @@ void Signal::raise() const { ::eventfd_write(fd(), 1); }
 void Signal::clear() const {
   eventfd_t count = 0;
   ::eventfd_read(fd(), &count);
+}
+
+bool Signal::is_raised() const {
+  pollfd asked{fd(), POLLIN, 0};
+  return ::poll(&asked, 1, 0) > 0;
 }
 
 Poller::Poller() : epoll_(::epoll_create1(EPOLL_CLOEXEC)) {

@@ -14,6 +14,7 @@ class Signal {
   Signal();
   void raise() const;
   void clear() const;
+  bool is_raised() const;
   int fd() const { return fd_.get(); }
 
  private:

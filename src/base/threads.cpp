@@ -65,4 +65,8 @@ void Threads::reap() {
   });
 }
 
+void release_in_background(std::shared_ptr<const void> owner) {
+  attempt([&] { Threads().spawn("towline-release", [last = std::move(owner)] {}); });
+}
+
 }  // namespace towline

@@ -36,4 +36,7 @@ class Threads {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
+/// Lets go of `owner` on a thread of its own, for what is slow to release. Without a thread, does it here.
+void release_in_background(std::shared_ptr<const void> owner);
+
 }  // namespace towline

@@ -6,6 +6,7 @@
 namespace towline::bindings::dlpack {
 
 constexpr std::int32_t kCpu = 1;
+constexpr std::int32_t kCuda = 2;
 constexpr std::int32_t kCudaPinnedHost = 3;
 constexpr std::int32_t kRocmPinnedHost = 11;
 constexpr std::uint64_t kReadOnly = 1;

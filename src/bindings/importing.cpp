@@ -5,9 +5,11 @@
 #include <type_traits>
 
 #include "base/error.h"
+#include "bindings/blocking.h"
 #include "bindings/courier.h"
 #include "bindings/dlpack.h"
 #include "bindings/tensors.h"
+#include "memory/cuda/driver.h"
 
 namespace nb = nanobind;
 
@@ -17,6 +19,12 @@ namespace {
 struct PageList {
   std::shared_ptr<const std::vector<std::int64_t>> indices;
   std::int64_t dim;
+};
+
+// A DLPack capsule, and the stream on which its producer's work ends.
+struct OnStream {
+  nb::object capsule;
+  std::uintptr_t stream;
 };
 
 [[noreturn]] void read_only() { fail(Code::kInvalidArgument, "out is read-only"); }
@@ -64,10 +72,10 @@ Tensor from_capsule(nb::handle capsule, bool writable) {
     if (writable && (managed->flags & dlpack::kReadOnly) != 0) read_only();
   }
   const dlpack::View& view = managed->view;
-  if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCudaPinnedHost &&
-      view.device_type != dlpack::kRocmPinnedHost) {
+  if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kCuda &&
+      view.device_type != dlpack::kCudaPinnedHost && view.device_type != dlpack::kRocmPinnedHost) {
     fail(Code::kUnavailable, "a tensor is on DLPack device type ", view.device_type,
-         ", and Towline moves host memory only");
+         ", and Towline moves host and CUDA memory only");
   }
   if (view.lanes != (view.code == dlpack::kPackedFloat4 ? 2 : 1)) {
     fail(Code::kInvalidArgument, "a tensor has elements of ", view.lanes,
@@ -78,9 +86,12 @@ Tensor from_capsule(nb::handle capsule, bool writable) {
   Tensor tensor{.data = static_cast<char*>(view.data) + view.byte_offset,
                 .dtype = {view.code, static_cast<std::uint8_t>(view.bits * view.lanes)},
                 .shape = Shape(view.shape, view.shape + view.ndim),
-                .owner = std::shared_ptr<Managed>(managed, [](Managed* held) {
-                  if (held->deleter != nullptr) courier::run_with_gil([held] { held->deleter(held); });
-                })};
+                .owner = std::shared_ptr<Managed>(managed,
+                                                  [](Managed* held) {
+                                                    if (held->deleter != nullptr)
+                                                      courier::run_with_gil([held] { held->deleter(held); });
+                                                  }),
+                .device = view.device_type == dlpack::kCuda ? view.device_id : kHost};
   for (std::int32_t axis = 0; view.strides != nullptr && axis < view.ndim; ++axis) {
     tensor.strides.push_back(view.strides[axis] * static_cast<std::int64_t>(tensor.dtype.size()));
   }
@@ -89,6 +100,12 @@ Tensor from_capsule(nb::handle capsule, bool writable) {
 
 Tensor from_exporter(nb::handle exporter, bool writable) {
   if (nb::isinstance<Tensor>(exporter)) return nb::cast<const Tensor&>(exporter);
+  if (nb::isinstance<OnStream>(exporter)) {
+    const auto& given = nb::cast<const OnStream&>(exporter);
+    Tensor tensor = from_exporter(given.capsule, writable);
+    tensor.stream = given.stream;
+    return tensor;
+  }
   if (PyCapsule_IsValid(exporter.ptr(), dlpack::Versioned::kName) != 0) {
     return from_capsule<dlpack::Versioned>(exporter, writable);
   }
@@ -135,7 +152,11 @@ Selection import_selection(const nb::list& entries) {
   return selection;
 }
 
-void define_pages(nb::module_& module) {
+void define_imports(nb::module_& module) {
+  nb::class_<OnStream>(module, "OnStream").def(nb::init<nb::object, std::uintptr_t>());
+  module.def("spare_stream", [](int device) {
+    return without_gil([&](const Interrupt& /*unused*/) { return cuda::driver().spare_stream(device); });
+  });
   nb::class_<PageList>(module, "PageList")
       .def("__init__", [](PageList* self, std::vector<std::int64_t> indices, std::int64_t dim) {
         new (self) PageList{std::make_shared<std::vector<std::int64_t>>(std::move(indices)), dim};

@@ -70,7 +70,7 @@ void define_module(nb::module_& module) {
   error_classes();
   nb::register_exception_translator(translate);
   define_tensor(module);
-  define_pages(module);
+  define_imports(module);
   nb::class_<Op>(module, "Op")
       .def("done", &Op::done)
       .def("result", result_of, nb::arg().none(), nb::arg())

@@ -6,6 +6,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "bindings/blocking.h"
 #include "bindings/courier.h"
 #include "bindings/results.h"
@@ -51,6 +53,14 @@ nb::tuple received(Options options, const Receive& receive) {
     return receive(options);
   });
   return to_python(std::move(item), !options.out);
+}
+
+// Starting takes microseconds, unless it has to wait for CUDA.
+template <class Options, class Start>
+Op started(const Options& options, const Start& start) {
+  const auto is_on_host = [](const Tensor& tensor) { return tensor.device == kHost; };
+  if (!options.out || std::ranges::all_of(*options.out, is_on_host)) return start(options);
+  return without_gil([&](const Interrupt& /*unused*/) { return start(options); });
 }
 
 void log_to_python(LogLevel level, Text message) {
@@ -105,6 +115,26 @@ nb::tuple take(Node& node, Text key, const nb::tuple& call) {
   return received(take_options(call), [&](const TakeOptions& options) { return node.take(key, options); });
 }
 
+Op get_async(Node& node, Text address, Text key, const nb::tuple& call) {
+  return started(get_options(call),
+                 [&](const GetOptions& options) { return node.get_async(address, key, options); });
+}
+
+Op take_async(Node& node, Text key, const nb::tuple& call) {
+  return started(take_options(call),
+                 [&](const TakeOptions& options) { return node.take_async(key, options); });
+}
+
+template <void (Node::*kChange)(const std::vector<Tensor>&)>
+void change_registration(Node& node, const nb::list& leaves) {
+  const std::vector<Tensor> tensors = import_tensors(leaves, false);
+  without_gil([&](const Interrupt& /*unused*/) {
+    (node.*kChange)(tensors);
+    return true;
+  });
+  courier::drain();
+}
+
 nb::object lookup(Node& node, Text content) {
   std::optional<Item> item = node.lookup(content);
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
@@ -153,12 +183,10 @@ void define_node(nb::module_& module) {
       .def("empty", empty)
       .def("put", put)
       .def("get", get)
-      .def("get_async", [](Node& node, Text address, Text key,
-                           const nb::tuple& call) { return node.get_async(address, key, get_options(call)); })
+      .def("get_async", get_async)
       .def("push", push)
       .def("take", take)
-      .def("take_async", [](Node& node, Text key,
-                            const nb::tuple& call) { return node.take_async(key, take_options(call)); })
+      .def("take_async", take_async)
       .def("lookup", lookup)
       .def("keep", keep)
       .def("status", [](const Node& node, Text key) { return name(node.status(key)); })
@@ -166,10 +194,8 @@ void define_node(nb::module_& module) {
       .def("watch", watch, maybe)
       .def("cancel", cancel, maybe, maybe)
       .def("cancel_at", cancel_at, nb::arg(), maybe, maybe, nb::arg())
-      .def("register",
-           [](Node& node, const nb::list& leaves) { node.register_memory(import_tensors(leaves, false)); })
-      .def("unregister",
-           [](Node& node, const nb::list& leaves) { node.unregister_memory(import_tensors(leaves, false)); })
+      .def("register", change_registration<&Node::register_memory>)
+      .def("unregister", change_registration<&Node::unregister_memory>)
       .def("raw", &Node::raw)
       .def("stats", [](const Node& node) { return to_python(node.stats()); })
       .def("close", close);

@@ -1,14 +1,16 @@
 #include "bindings/raw.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
 #include <cstring>
 
+#include "base/error.h"
 #include "bindings/blocking.h"
 #include "bindings/results.h"
-#include "memory/host_memory.h"
+#include "memory/region.h"
 
 namespace nb = nanobind;
 
@@ -41,11 +43,12 @@ Numbers numbers_of(nb::handle given) {
 
 // With `waits`, the operation has succeeded when it is returned.
 Op transfer(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle there, nb::handle lengths,
-            double timeout, bool waits) {
+            double timeout, bool waits, std::optional<std::uintptr_t> stream) {
   const std::array<Numbers, 3> lists{numbers_of(here), numbers_of(there), numbers_of(lengths)};
   return without_gil([&](const Interrupt& interrupt) {
     const Pieces pieces{lists[0], lists[1], lists[2]};
-    const RawOptions options{.timeout = Seconds(timeout)};
+    const RawOptions options{.timeout = Seconds(timeout),
+                             .after = stream ? std::optional(Stream{*stream}) : std::nullopt};
     Op op = writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
     if (waits) op.result(std::nullopt, cancelling(op, interrupt));
     return op;
@@ -79,6 +82,7 @@ nb::list take_notes(const Raw& raw) {
 // Read-only if the memory is.
 nb::object view_memory(std::uint64_t address, std::uint64_t length) {
   const Region region = inspect({{address, length}}).front();
+  if (region.device != kHost) fail(Code::kInvalidArgument, describe(region.range), " are on a GPU");
   return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(address), static_cast<Py_ssize_t>(length),
                                            region.writable ? PyBUF_WRITE : PyBUF_READ));
 }
@@ -87,7 +91,8 @@ nb::object view_memory(std::uint64_t address, std::uint64_t length) {
 
 void define_raw(nb::module_& module) {
   nb::class_<Raw>(module, "Raw")
-      .def("transfer", transfer)
+      .def("transfer", transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("stream").none() = nb::none())
       .def("expose", expose)
       .def("withdraw", &Raw::withdraw_async)
       .def("is_connected", &Raw::is_connected)

@@ -56,11 +56,13 @@ nb::dict to_python(const Stats& stats) {
   for (const PeerStats& peer : stats.peers) {
     nb::dict entry;
     entry["transport"] = peer.transport;
-    entry["reason"] = peer.reason;
+    entry["reason"] = lenient_text(peer.reason);
     entry["incarnation"] = peer.incarnation;
     peers[lenient_text(peer.address)] = entry;
   }
   nb::dict all;
+  all["pool_device"] = stats.pool_device;
+  all["pool_pinned"] = stats.pool_pinned;
   all["pool_bytes"] = stats.pool_bytes;
   all["pool_bytes_used"] = stats.pool_bytes_used;
   all["pool_largest_gap"] = stats.pool_largest_gap;
@@ -80,6 +82,11 @@ nb::dict to_python(const Stats& stats) {
   all["connections_rejected"] = stats.connections_rejected;
   all["bytes_received"] = stats.bytes_received;
   all["bytes_by_route"] = stats.bytes_by_route;
+  all["bytes_by_nic"] = stats.bytes_by_nic;
+  all["rdma_reads_abandoned"] = stats.rdma_reads_abandoned;
+  all["rdma_pairs_fenced"] = stats.rdma_pairs_fenced;
+  all["rdma"] = lenient_text(stats.rdma);
+  all["cuda"] = lenient_text(stats.cuda);
   all["errors"] = stats.errors;
   all["peers"] = peers;
   return all;

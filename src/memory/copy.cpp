@@ -1,93 +1,88 @@
 #include "memory/copy.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "base/text.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "memory/cuda/device_copy.h"
+#include "memory/cuda/pinned.h"
+#include "memory/host_copy.h"
 
 namespace towline {
 namespace {
 
-// A payload below this is likely to be used while it is still in the cache.
-constexpr std::uint64_t kStreamFrom = 8 * kMiB;
+constexpr std::uint64_t kBounceBytes = 4 * kMiB;
 
-#ifdef __x86_64__
-constexpr std::size_t kLine = 64;
+Range addresses_of(const char* buffer, Range part) {
+  return {reinterpret_cast<std::uint64_t>(buffer), part.length};
+}
 
-__attribute__((target("avx2"))) void stream_lines(char* to, const char* from, std::size_t bytes) {
-  for (std::size_t at = 0; at < bytes; at += kLine) {
-    const auto* in = reinterpret_cast<const __m256i*>(from + at);
-    auto* out = reinterpret_cast<__m256i*>(to + at);
-    const __m256i low = _mm256_loadu_si256(in);
-    const __m256i high = _mm256_loadu_si256(in + 1);
-    _mm256_stream_si256(out, low);
-    _mm256_stream_si256(out + 1, high);
+// Calls `work(device, part)` for each part of `range` that lies in one kind of memory.
+template <class Work>
+void by_device(const Layout& layout, Range range, const Work& work) {
+  for (std::uint64_t at = range.offset; at < range.end();) {
+    const Layout::Stretch stretch = layout.stretch_at(at);
+    const Range part{at, std::min(stretch.end, range.end()) - at};
+    work(stretch.device, part);
+    at = part.end();
   }
 }
 
-void stream(char* to, const char* from, std::size_t bytes) {
-  const std::size_t head = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
-  const std::size_t body = __builtin_cpu_supports("avx2") ? (bytes - head) / kLine * kLine : 0;
-  std::memcpy(to, from, head);
-  if (body > 0) stream_lines(to + head, from + head, body);
-  std::memcpy(to + head + body, from + head + body, bytes - head - body);
-}
-
-// Streaming stores are not ordered with later ones, such as the store that reports them finished.
-void drain_streaming_stores() { _mm_sfence(); }
-#else
-void stream(char* to, const char* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
-void drain_streaming_stores() {}
-#endif
-
-// With a constant length, each memcpy becomes one load and one store.
-template <std::size_t kLength>
-void copy_runs_of(char* to, std::int64_t to_stride, const char* from, std::int64_t from_stride,
-                  const Row& row) {
-  const std::size_t length = kLength == 0 ? row.length : kLength;
-  const auto count = static_cast<std::int64_t>(row.count);
-  for (std::int64_t run = 0; run < count; ++run) {
-    std::memcpy(to + run * to_stride, from + run * from_stride, length);
+// Calls `work(buffer, part)` for each part of `range` that a pinned buffer holds.
+template <class Work>
+void bouncing(int device, Range range, const Work& work) {
+  const std::shared_ptr<char> buffer = cuda::borrow_pinned(device, kBounceBytes);
+  for (std::uint64_t at = range.offset; at < range.end(); at += kBounceBytes) {
+    work(buffer.get(), Range{at, std::min(kBounceBytes, range.end() - at)});
   }
 }
 
-void copy_runs(char* to, std::int64_t to_stride, const char* from, std::int64_t from_stride, const Row& row) {
-  switch (row.length) {
-    case 1:
-      return copy_runs_of<1>(to, to_stride, from, from_stride, row);
-    case 2:
-      return copy_runs_of<2>(to, to_stride, from, from_stride, row);
-    case 4:
-      return copy_runs_of<4>(to, to_stride, from, from_stride, row);
-    case 8:
-      return copy_runs_of<8>(to, to_stride, from, from_stride, row);
-    default:
-      return copy_runs_of<0>(to, to_stride, from, from_stride, row);
-  }
+void download(int device, const Layout& source, Range range, char* buffer) {
+  const auto direct = [&](const char* pinned, Range part) {
+    const Layout flat = Layout::of_pieces({addresses_of(pinned, part)});
+    cuda::copy(device, {source, part}, {flat, {0, part.length}});
+  };
+  if (cuda::is_pinned(addresses_of(buffer, range))) return direct(buffer, range);
+  bouncing(device, range, [&](char* pinned, Range part) {
+    direct(pinned, part);
+    std::memcpy(buffer + (part.offset - range.offset), pinned, part.length);
+  });
 }
 
-void copy_fine(const Layout& source, const Layout& destination, Range range) {
-  std::array<char, 16 * kKiB> buffer;
-  for (std::uint64_t at = range.offset; at < range.end(); at += buffer.size()) {
-    const Range part{at, std::min<std::uint64_t>(buffer.size(), range.end() - at)};
-    gather(source, part, buffer.data());
-    scatter(buffer.data(), destination, part);
+void upload(int device, const char* buffer, const Layout& destination, Range range) {
+  const auto direct = [&](const char* pinned, Range part) {
+    const Layout flat = Layout::of_pieces({addresses_of(pinned, part)});
+    cuda::copy(device, {flat, {0, part.length}}, {destination, part});
+  };
+  if (cuda::is_pinned(addresses_of(buffer, range))) return direct(buffer, range);
+  bouncing(device, range, [&](char* pinned, Range part) {
+    std::memcpy(pinned, buffer + (part.offset - range.offset), part.length);
+    direct(pinned, part);
+  });
+}
+
+void copy_part(const Layout& source, int from, const Layout& destination, int to, Range range) {
+  if (from == kHost && to == kHost) return host::copy(source, destination, range);
+  const int device = to != kHost ? to : from;
+  const auto is_in_reach = [device](const Layout& layout, int where) {
+    return where == device || (where == kHost && std::ranges::all_of(layout.extents(), cuda::is_pinned));
+  };
+  if (is_in_reach(source, from) && is_in_reach(destination, to)) {
+    return cuda::copy(device, {source, range}, {destination, range});
   }
+  bouncing(device, range, [&](char* pinned, Range part) {
+    gather(source, part, pinned);
+    scatter(pinned, destination, part);
+  });
 }
 
 }  // namespace
 
 void gather(const Layout& source, Range range, char* buffer) {
-  for (Cursor cursor(source, range); cursor.left() > 0;) {
-    const Row row = cursor.next_row();
-    copy_runs(buffer, static_cast<std::int64_t>(row.length), row.pointer(), row.stride, row);
-    buffer += row.count * row.length;
-  }
+  by_device(source, range, [&](int device, Range part) {
+    char* to = buffer + (part.offset - range.offset);
+    device == kHost ? host::gather(source, part, to) : download(device, source, part, to);
+  });
 }
 
 std::string packed(const Layout& source) {
@@ -97,31 +92,22 @@ std::string packed(const Layout& source) {
 }
 
 void scatter(const char* buffer, const Layout& destination, Range range) {
-  for (Cursor cursor(destination, range); cursor.left() > 0;) {
-    const Row row = cursor.next_row();
-    copy_runs(row.pointer(), row.stride, buffer, static_cast<std::int64_t>(row.length), row);
-    buffer += row.count * row.length;
-  }
+  by_device(destination, range, [&](int device, Range part) {
+    const char* from = buffer + (part.offset - range.offset);
+    device == kHost ? host::scatter(from, destination, part) : upload(device, from, destination, part);
+  });
 }
 
 void copy(const Layout& source, const Layout& destination, Range range) {
-  if (source.is_fine() || destination.is_fine()) return copy_fine(source, destination, range);
-  const bool streaming = destination.size() >= kStreamFrom;
-  Cursor reader(source, range);
-  Cursor writer(destination, range);
-  while (reader.left() > 0) {
-    const Row from = reader.peek();
-    const Row to = writer.peek();
-    const std::uint64_t bytes = std::min(from.length, to.length);
-    if (streaming) {
-      stream(to.pointer(), from.pointer(), bytes);
-    } else {
-      std::memcpy(to.pointer(), from.pointer(), bytes);
-    }
-    reader.skip(bytes);
-    writer.skip(bytes);
-  }
-  if (streaming) drain_streaming_stores();
+  by_device(source, range, [&](int from, Range outer) {
+    by_device(destination, outer,
+              [&](int to, Range part) { copy_part(source, from, destination, to, part); });
+  });
+}
+
+std::uint64_t chunk_for(int source_device, int destination_device) {
+  if (source_device == kHost && destination_device == kHost) return kMiB;
+  return source_device == destination_device ? 64 * kMiB : kBounceBytes;
 }
 
 }  // namespace towline

@@ -1,11 +1,12 @@
-// Copy kernels. All stores are visible to other threads once a call has returned.
+// Copies between layouts in host or GPU memory. All bytes have landed once a call has returned.
+// With a GPU a call waits for it, so its thread must hold no lock; and it may throw kUnavailable.
 #pragma once
 
 #include "memory/layout.h"
 
 namespace towline {
 
-/// Packs `range` of the payload into `buffer`.
+/// Packs `range` of the payload into `buffer`, which is host memory.
 void gather(const Layout& source, Range range, char* buffer);
 /// The whole payload.
 std::string packed(const Layout& source);
@@ -13,7 +14,11 @@ std::string packed(const Layout& source);
 /// Unpacks `buffer` into `range` of the payload.
 void scatter(const char* buffer, const Layout& destination, Range range);
 
-/// Copies `range` between two layouts of one payload. A payload too large for the cache goes around it.
+/// Copies `range` between two layouts of one payload.
 void copy(const Layout& source, const Layout& destination, Range range);
+
+/// How much to copy at a time: about 100 microseconds' worth. That is as long as a wake-up takes, and the
+/// longest that a cancel waits.
+std::uint64_t chunk_for(int source_device, int destination_device);
 
 }  // namespace towline

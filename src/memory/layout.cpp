@@ -14,7 +14,7 @@ constexpr std::uint64_t kFineRun = 512;
 
 // Drops axes of one element, and merges those that continue the run or the axis inside them.
 Segment segment_of(const View& view) {
-  Segment segment{view.base, view.dtype.size(), {}};
+  Segment segment{view.base, view.dtype.size(), {}, view.device};
   for (std::size_t index = view.axes.size(); index-- > 0;) {
     const Axis& axis = view.axes[index];
     Axis* inner = segment.axes.empty() ? nullptr : &segment.axes.back();
@@ -93,6 +93,12 @@ Layout::Layout(std::vector<Segment> segments) : segments_(std::move(segments)) {
     starts_.push_back(size_);
     size_ += bytes;
     runs_ += bytes / segment.run;
+    if (device_ == kHost) device_ = segment.device;
+  }
+  for (std::size_t index = 0; device_ != kHost && index < segments_.size(); ++index) {
+    const int device = segments_[index].device;
+    if (!stretches_.empty() && stretches_.back().device == device) stretches_.pop_back();
+    stretches_.push_back({device, index + 1 < starts_.size() ? starts_[index + 1] : size_});
   }
 }
 
@@ -109,6 +115,11 @@ Layout Layout::of_pieces(const std::vector<Range>& pieces) {
   segments.reserve(pieces.size());
   for (const Range piece : merged(pieces)) segments.push_back({piece.offset, piece.length, {}});
   return Layout(std::move(segments));
+}
+
+Layout::Stretch Layout::stretch_at(std::uint64_t offset) const {
+  return stretches_.empty() ? Stretch{kHost, size_}
+                            : *std::ranges::upper_bound(stretches_, offset, {}, &Stretch::end);
 }
 
 bool Layout::is_fine() const { return runs_ > 1 && size_ / runs_ < kFineRun; }
@@ -178,17 +189,25 @@ void Cursor::skip(std::uint64_t bytes) {
   if (into_run_ == layout_.segments_[segment_].run) pass_runs(1);
 }
 
-Row Cursor::next_row() {
+Row Cursor::peek_row() const {
   const Segment& segment = layout_.segments_[segment_];
   Row row = peek();
-  if (segment.axes.empty() || segment.axes.back().list || row.length < segment.run) {
-    skip(row.length);
-    return row;
-  }
+  if (segment.axes.empty() || segment.axes.back().list || row.length < segment.run) return row;
   row.count = std::min(segment.axes.back().count - index_.back(), left_ / segment.run);
   row.stride = segment.axes.back().stride;
-  left_ -= row.count * row.length;
-  pass_runs(row.count);
+  return row;
+}
+
+void Cursor::skip_row(std::uint64_t bytes) {
+  const std::uint64_t run = layout_.segments_[segment_].run;
+  if (bytes <= run) return skip(bytes);
+  left_ -= bytes;
+  pass_runs(bytes / run);
+}
+
+Row Cursor::next_row() {
+  const Row row = peek_row();
+  skip_row(row.count * row.length);
   return row;
 }
 

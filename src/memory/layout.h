@@ -36,6 +36,8 @@ struct Segment {
   std::uint64_t base = 0;
   std::uint64_t run = 0;
   std::vector<Axis> axes;
+  /// The GPU that has the memory. It does not travel.
+  int device = kHost;
 
   /// The address of the first run.
   std::uint64_t first() const;
@@ -44,6 +46,12 @@ struct Segment {
 /// Says at which address each byte of a payload lies. Its size grows with its lists, not with its runs.
 class Layout {
  public:
+  /// Segments in a row that lie in one kind of memory, up to `end` in the payload.
+  struct Stretch {
+    int device;
+    std::uint64_t end;
+  };
+
   Layout() = default;
   /// Throws kInvalidArgument if a segment is empty, or a size or an address overflows.
   explicit Layout(std::vector<Segment> segments);
@@ -55,8 +63,13 @@ class Layout {
   /// For each segment, the addresses from its lowest byte to its highest.
   const std::vector<Range>& extents() const { return extents_; }
   std::uint64_t size() const { return size_; }
+  /// The first GPU that has a part of it, or `kHost`.
+  int device() const { return device_; }
+  Stretch stretch_at(std::uint64_t offset) const;
   /// True if the runs are so short that packing them is cheaper than listing them for the kernel.
   bool is_fine() const;
+  /// True if system calls cannot or should not be given its addresses.
+  bool needs_packing() const { return device_ != kHost || is_fine(); }
   /// The length of its lists of positions, each counted once.
   std::size_t listed_positions() const;
   bool lies_within(Range addresses) const;
@@ -70,6 +83,8 @@ class Layout {
   std::vector<std::uint64_t> starts_;
   std::uint64_t size_ = 0;
   std::uint64_t runs_ = 0;
+  int device_ = kHost;
+  std::vector<Stretch> stretches_;  // Empty if all is host memory.
 };
 
 /// `count` runs of `length` bytes, `stride` apart.
@@ -93,7 +108,10 @@ class Cursor {
   Row peek() const;
   /// Passes at most `peek().length` bytes.
   void skip(std::uint64_t bytes);
-  /// Passes and returns as many runs as follow each other at one stride.
+  /// As many runs as follow each other at one stride.
+  Row peek_row() const;
+  /// Passes a part of that row's first run, or any number of its runs.
+  void skip_row(std::uint64_t bytes);
   Row next_row();
 
  private:

@@ -66,12 +66,17 @@ std::uint64_t Manifest::placed_bytes() const {
   return bytes;
 }
 
-std::vector<Tensor> Manifest::place(char* base, const std::shared_ptr<void>& owner) const {
+std::vector<Tensor> Manifest::place(char* base, int device, const std::shared_ptr<void>& owner) const {
   std::vector<Tensor> placed;
   placed.reserve(tensors.size());
   std::uint64_t offset = 0;
   for (const TensorSpec& spec : tensors) {
-    placed.push_back({base + offset, spec.dtype, spec.shape, {}, owner, spec.name});
+    placed.push_back({.data = base + offset,
+                      .dtype = spec.dtype,
+                      .shape = spec.shape,
+                      .owner = owner,
+                      .name = spec.name,
+                      .device = device});
     offset = aligned(offset + placed.back().nbytes());
   }
   return placed;

@@ -34,7 +34,7 @@ struct Manifest {
   /// The room that `place` needs: more than the payload, as each tensor is aligned.
   std::uint64_t placed_bytes() const;
   /// Dense tensors in the memory at `base`.
-  std::vector<Tensor> place(char* base, const std::shared_ptr<void>& owner) const;
+  std::vector<Tensor> place(char* base, int device, const std::shared_ptr<void>& owner) const;
 
   /// For each tensor, the index of its namesake in `out`. Throws kInvalidArgument unless the two agree in
   /// names, dtypes and shapes.

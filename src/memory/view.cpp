@@ -45,7 +45,7 @@ class Viewer {
     if (dense_bytes(tensor.dtype, tensor.shape) > 0 && tensor.data == nullptr) {
       fail(Code::kInvalidArgument, "a tensor that is not empty has no memory");
     }
-    View whole{reinterpret_cast<std::uint64_t>(tensor.data), tensor.dtype};
+    View whole{reinterpret_cast<std::uint64_t>(tensor.data), tensor.dtype, {}, tensor.device};
     const auto strides = strides_of(tensor);
     for (std::size_t axis = 0; axis < strides.size(); ++axis) {
       whole.axes.push_back({static_cast<std::uint64_t>(tensor.shape[axis]), strides[axis]});
@@ -104,7 +104,7 @@ class Viewer {
       fail(Code::kInvalidArgument, "select has ", named, " indices, but the tensor has ", whole.axes.size(),
            " dimensions");
     }
-    View part{whole.base, whole.dtype};
+    View part{whole.base, whole.dtype, {}, whole.device};
     auto axis = whole.axes.begin();
     std::ptrdiff_t list_at = 0;
     for (const Index& index : selection_) {

@@ -36,6 +36,7 @@ struct View {
   std::uint64_t base = 0;
   DType dtype{};
   std::vector<Axis> axes{};
+  int device = kHost;
 
   Shape shape() const;
 };

@@ -25,6 +25,7 @@ void Runtime::perform(protocol::Reserved& action) {
 
 void Runtime::perform(protocol::Lend& action) {
   const protocol::Claim claim = action.claim;
+  if (!engine_.is_lent(claim, action.item) || hold(entries_.at(action.item), action)) return;
   const auto on_recalled = [weak = weak_from_this(), claim] {
     enter(weak, [claim](Runtime& self) { self.engine_.recalled(claim); });
   };
@@ -42,6 +43,7 @@ void Runtime::perform(protocol::Recall& action) {
 }
 
 void Runtime::perform(protocol::StartPull& action) {
+  if (!engine_.is_copying(action.op) || hold(entries_.at(action.op), action)) return;
   report_start(action.op, [&] { return start_copy(action, entries_.at(action.op)); });
 }
 
@@ -53,7 +55,8 @@ void Runtime::perform(protocol::StopPull& action) {
 }
 
 void Runtime::perform(protocol::Fill& action) {
-  std::vector<Tensor> tensors = action.manifest->place(pool_->data() + action.slot.offset, pool_);
+  std::vector<Tensor> tensors =
+      action.manifest->place(pool_->data() + action.slot.offset, pool_device_, pool_);
   Source memory{action.manifest, std::make_shared<Layout>(Layout::of(tensors))};
   entries_.emplace(action.op,
                    Entry{.verb = "parcel", .tensors = std::move(tensors), .memory = std::move(memory)});
@@ -61,28 +64,27 @@ void Runtime::perform(protocol::Fill& action) {
 
 void Runtime::perform(protocol::Hand& action) {
   Entry& entry = entries_.at(action.op);
-  entry.slot =
-      own(action.slot, [parcel = action.parcel](protocol::Engine& engine) { engine.let_go(parcel); });
+  if (!entry.slot)
+    entry.slot =
+        own(action.slot, [parcel = action.parcel](protocol::Engine& engine) { engine.let_go(parcel); });
+  if (hold(entry, action)) return;
   entry.result.item.metadata = std::move(action.metadata);
   report_start(action.op, [&] {
     Layout destination = destination_of(entry, *action.manifest);
     for (Tensor& tensor : entry.tensors) tensor.read_only = entry.into_pool && action.is_shared;
     if (entry.into_pool || destination.size() == 0) return false;
-    entry.transfer = std::make_shared<Transfer>(
-        std::move(destination), [weak = weak_from_this(), op = action.op](const Outcome& outcome) {
-          enter(weak, [&](Runtime& self) { self.engine_.pull_ended(op, outcome); });
-        });
-    const Layout source = Layout::of(action.manifest->place(static_cast<char*>(entry.slot.get()), nullptr));
-    const auto job = std::make_shared<CopyJob>(
-        CopyJob{entry.transfer, [source](const Layout& to, Range chunk) { copy(source, to, chunk); }});
-    copiers_->submit(job, entry.operation->lend_waiter(job));
+    const Layout source =
+        Layout::of(action.manifest->place(static_cast<char*>(entry.slot.get()), pool_device_, nullptr));
+    copy_here(action.op, std::move(destination), nullptr,
+              {.copy = [source](const Layout& to, Range chunk) { copy(source, to, chunk); },
+               .source_device = pool_device_});
     return true;
   });
 }
 
 void Runtime::perform(protocol::Open& action) {
-  entries_.emplace(action.op, raw_entry("open", "", std::move(action.layout))).first->second.needs_permit =
-      action.is_write;
+  entries_.emplace(action.op, raw_entry("open", "", anchors_.located(std::move(action.layout))))
+      .first->second.needs_permit = action.is_write;
 }
 
 void Runtime::perform(protocol::Extend& action) {
@@ -90,8 +92,10 @@ void Runtime::perform(protocol::Extend& action) {
 }
 
 void Runtime::perform(protocol::SendWrite& action) {
-  const Layout& source = *entries_.at(action.write.request).memory.layout;
-  if (source.size() <= wire::kMaxInlineBytes && network_->has_room(action.session)) {
+  const Entry& entry = entries_.at(action.write.request);
+  const Layout& source = *entry.memory.layout;
+  if (source.size() <= wire::kMaxInlineBytes && source.device() == kHost && !entry.wait &&
+      network_->has_room(action.session)) {
     action.write.payload = packed(source);
   }
   network_->send(action.session, std::move(action.write));
@@ -108,10 +112,7 @@ void Runtime::perform(protocol::Notify& action) {
 
 void Runtime::perform(protocol::Finish& action) {
   Entry& entry = entries_.at(action.op);
-  if (!action.outcome && !entry.transport.empty()) {
-    counters_.bytes_received[entry.transport] += entry.bytes;
-    counters_.bytes_by_route[std::string(entry.route)] += entry.bytes;
-  }
+  if (!action.outcome && !entry.transport.empty()) count(entry);
   if (!entry.operation) return;
   if (!action.outcome && entry.receives) entry.result.item.tensors = std::move(entry.tensors);
   if (!action.outcome && !entry.content.empty()) shelve(entry.content, entry.result.item);
@@ -125,6 +126,15 @@ void Runtime::perform(protocol::Forget& action) {
   if (entry.memory.layout && !entry.is_raw) registrations_.release(*entry.memory.layout);
   if (entry.events) entry.events->end();
   aftermath_.forgotten.push_back(std::move(entry));
+}
+
+void Runtime::count(const Entry& entry) {
+  const char* rerouted = entry.transfer ? entry.transfer->rerouted() : nullptr;
+  const std::string route(rerouted != nullptr ? rerouted : entry.route);
+  counters_.bytes_received[route == "cuda_ipc" ? route
+                           : route == "stream" ? "tcp"
+                                               : entry.transport] += entry.bytes;
+  counters_.bytes_by_route[route] += entry.bytes;
 }
 
 // An item of no bytes has no slot, and is not worth one.
@@ -145,10 +155,10 @@ Error Runtime::blame(const Entry& entry, const Error& error) {
 }
 
 std::shared_ptr<void> Runtime::own(Range slot, std::function<void(protocol::Engine&)> give_back) {
-  return {pool_->data() + slot.offset,
-          [weak = weak_from_this(), pool = pool_, give_back = std::move(give_back)](void* /*data*/) {
-            enter(weak, [&](Runtime& self) { give_back(self.engine_); });
-          }};
+  return cuda::stream_aware_owner(pool_->data() + slot.offset,
+                                  [weak = weak_from_this(), pool = pool_, give_back = std::move(give_back)] {
+                                    enter(weak, [&](Runtime& self) { give_back(self.engine_); });
+                                  });
 }
 
 // `start` returns false if the payload is already in place. One that fails halfway may have left work behind,
@@ -162,10 +172,28 @@ void Runtime::report_start(protocol::OpId op, const std::function<bool()>& start
   }
 }
 
+// Runs a job whose source is in this process.
+void Runtime::copy_here(protocol::OpId op, Layout destination, std::shared_ptr<const Permit> permit,
+                        CopyJob job) {
+  Entry& entry = entries_.at(op);
+  job.transfer = entry.transfer = std::make_shared<Transfer>(
+      std::move(destination),
+      [weak = weak_from_this(), op](const Outcome& outcome) {
+        enter(weak, [&](Runtime& self) { self.engine_.pull_ended(op, outcome); });
+      },
+      std::move(permit));
+  submit(entry, std::make_shared<CopyJob>(std::move(job)));
+}
+
+void Runtime::submit(const Entry& entry, const std::shared_ptr<const CopyJob>& job) {
+  copiers_->submit(job, entry.operation && job->suits_a_caller() && entry.operation->lend_waiter(job));
+}
+
 Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
   if (entry.is_raw) return *entry.memory.layout;
   if (entry.into_pool) {
-    entry.tensors = manifest.place(entry.slot ? static_cast<char*>(entry.slot.get()) : nowhere(), entry.slot);
+    entry.tensors = manifest.place(entry.slot ? static_cast<char*>(entry.slot.get()) : nowhere(),
+                                   pool_device_, entry.slot);
     return Layout::of(entry.tensors);
   }
   std::vector<Tensor> ordered;
@@ -187,7 +215,15 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
     if (grant.payload.size() != entry.bytes || entry.bytes > wire::kMaxInlineBytes) {
       fail(Code::kRefused, "the peer sent a payload of the wrong size");
     }
-    entry.route = link.route_name(wire::Route::kInline);
+    entry.route = "inline";
+    if (destination.device() != kHost) {
+      const auto unpack = [payload = std::move(grant.payload)](const Layout& to, Range chunk) {
+        scatter(payload.data() + chunk.offset, to, chunk);
+      };
+      copy_here(action.op, std::move(destination), entry.needs_permit ? link.permit() : nullptr,
+                {.copy = unpack});
+      return true;
+    }
     if (entry.needs_permit && !link.permit()->holds()) throw Permit::lapsed();
     scatter(grant.payload.data(), destination, {0, entry.bytes});
     return false;
@@ -201,16 +237,16 @@ void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& gra
   const protocol::OpId op = grant.request;
   Entry& entry = entries_.at(op);
   Link& link = network_->link(session);
-  entry.route = link.route_name(grant.route);
+
   entry.transfer = std::make_shared<Transfer>(
       std::move(destination),
       [weak = weak_from_this(), session, op](const Outcome& outcome) {
         enter(weak, [&](Runtime& self) { self.on_transfer_ended(session, op, outcome); });
       },
       entry.needs_permit ? link.permit() : nullptr);
-  if (const auto job = link.start(grant, entry.transfer)) {
-    copiers_->submit(job, entry.operation && entry.operation->lend_waiter(job));
-  }
+  const Way way = link.start(grant, entry.transfer, anchors_, options_.isolate);
+  entry.route = way.route;
+  if (way.job) submit(entry, way.job);
 }
 
 void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, const Outcome& outcome) {

@@ -125,23 +125,16 @@ void Runtime::set_ranks(std::vector<std::string> ranks) {
   network_->set_ranks(std::move(ranks));
 }
 
-void Runtime::register_memory(const std::vector<Tensor>& tensors) {
-  const Turn turn(*this);
-  engine_.check_open();
-  registrations_.add(tensors);
-}
-
-void Runtime::unregister_memory(const std::vector<Tensor>& tensors) {
-  const Turn turn(*this);
-  if (network_) aftermath_.released = registrations_.remove(tensors);
-}
-
 Stats Runtime::stats() {
-  const Turn turn(*this);
-  Stats stats = counters_;
-  engine_.report(stats);
-  if (network_) network_->report(stats);
-  stats.registered_bytes += registrations_.bytes();
+  Stats stats;
+  {
+    const Turn turn(*this);
+    stats = counters_;
+    engine_.report(stats);
+    if (network_) network_->report(stats);
+    stats.registered_bytes += registrations_.bytes();
+  }
+  anchoring_->report(stats);
   return stats;
 }
 
@@ -159,7 +152,8 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer&
   return {.verb = verb,
           .key = offer.tag.key,
           .tensors = std::move(item.tensors),
-          .memory = std::move(item.source)};
+          .memory = std::move(item.source),
+          .backlog = std::move(item.backlog)};
 }
 
 Runtime::Entry Runtime::entry_of(std::string_view verb, const std::string& key,
@@ -170,6 +164,7 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, const std::string& key,
   entry.memory = {std::make_shared<Manifest>(Manifest::of(*out, {})),
                   std::make_shared<Layout>(Layout::of(*out))};
   check_destination(*out);
+  entry.backlog = backlog_of(*out);
   return entry;
 }
 
@@ -183,7 +178,10 @@ Runtime::Started Runtime::begin(Entry entry, const std::function<void(protocol::
 Op Runtime::add(protocol::OpId op, Entry entry) {
   if (entry.memory.layout && !entry.is_raw) registrations_.acquire(*entry.memory.layout);
   entry.operation = std::make_shared<Operation>(weak_from_this(), op);
-  return Operation::handle(entries_.emplace(op, std::move(entry)).first->second.operation);
+  if (entry.is_raw) entry.memory.layout = anchors_.located(entry.memory.layout);
+  Entry& added = entries_.emplace(op, std::move(entry)).first->second;
+  wait_for_backlog(op, added);
+  return Operation::handle(added.operation);
 }
 
 }  // namespace towline

@@ -2,10 +2,15 @@
 
 #include "base/crypto.h"
 #include "protocol/handshake.h"
+#include "protocol/peer_clock.h"
 #include "transport/frame_io.h"
+#include "transport/rdma/reader.h"
 
 namespace towline {
 namespace {
+
+// A READ that gets no answer fails after 2 to 4 s.
+constexpr Duration kProbeTimeout = std::chrono::seconds(8);
 
 constexpr const char* kForeignPeer =
     ", before any answer to Towline's handshake; if the peer runs Mooncake or MemFabric, both ends must "
@@ -30,6 +35,18 @@ Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop
   if (options_.transport == Transport::kShm || remote.welcome.ticket == 0) {
     throw NoPath(Code::kUnavailable, cat(remote.welcome.ticket == 0 ? "the peer" : "this node",
                                          " has transport=shm, but ", peer.reason));
+  }
+  try {
+    auto path = probe_rdma(remote, address, stop);
+    peer.transport = "rdma";
+    return {std::move(remote), std::nullopt, std::move(peer), std::move(path)};
+  } catch (const Error& error) {
+    if (error.code() != Code::kUnavailable) throw;
+    if (options_.transport == Transport::kRdma || remote.welcome.needs_rdma) {
+      throw NoPath(Code::kUnavailable, cat(remote.welcome.needs_rdma ? "the peer" : "this node",
+                                           " has transport=rdma, but ", error.what()));
+    }
+    if (options_.transport == Transport::kAuto) peer.reason += cat("; and ", error.what());
   }
   peer.transport = "tcp";
   return {std::move(remote), std::nullopt, std::move(peer)};
@@ -77,6 +94,8 @@ Dialer::Greeted Dialer::greet_any(const std::vector<Endpoint>& endpoints, const 
 Dialer::Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop) const {
   const std::string name = wire::socket_name(remote.incarnation);
   if (options_.transport == Transport::kTcp) fail(Code::kUnavailable, "this node has transport=tcp");
+  if (options_.transport == Transport::kRdma) fail(Code::kUnavailable, "this node has transport=rdma");
+  if (remote.welcome.needs_rdma) fail(Code::kUnavailable, "the peer has transport=rdma");
   if (!remote.welcome.has_socket) {
     fail(Code::kUnavailable, "the peer has transport=tcp, or cannot open a Unix socket");
   }
@@ -92,6 +111,26 @@ Dialer::Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop)
   fail(Code::kUnavailable,
        "the peer's Unix socket is out of reach: it is on another host, or in another network namespace with "
        "no shared socket_dir");
+}
+
+// The peer already counts the session's silence, and a probe that fails takes seconds.
+std::shared_ptr<rdma::Path> Dialer::probe_rdma(const Greeted& remote, const std::string& address,
+                                               const Signal& stop) const {
+  if (!fabric_) fail(Code::kUnavailable, "this node has no RDMA: ", why_no_rdma_);
+  if (!remote.welcome.why_no_rdma.empty())
+    fail(Code::kUnavailable, "the peer has no RDMA: ", printable(remote.welcome.why_no_rdma));
+  auto path = std::make_shared<rdma::Path>(
+      fabric_, address, options_.transport == Transport::kRdma || remote.welcome.needs_rdma);
+  const Duration interval = std::chrono::milliseconds(remote.welcome.peer_timeout_ms) / 5;
+  const Patience patience{stop, Clock::now() + kProbeTimeout};
+  Time next_beat = Clock::now();
+  const auto beat = [&] {
+    if (Clock::now() < next_beat) return;
+    remote.socket.send_all(wire::encode(wire::Heartbeat{protocol::to_wire(Clock::now())}), patience);
+    next_beat = Clock::now() + interval;
+  };
+  rdma::probe(*path, greet(remote.endpoint, {remote.welcome.ticket}, stop).socket, patience, beat);
+  return path;
 }
 
 }  // namespace towline

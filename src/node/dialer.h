@@ -9,6 +9,7 @@
 #include "towline/options.h"
 #include "towline/stats.h"
 #include "transport/neighbour.h"
+#include "transport/rdma/path.h"
 #include "wire/messages.h"
 
 namespace towline {
@@ -29,14 +30,20 @@ class Dialer {
     Greeted connection;
     std::optional<Neighbour> neighbour;
     PeerStats peer;
+    std::shared_ptr<rdma::Path> rdma{};
   };
   /// The two nodes have met, but their settings leave no path. Unlike most errors, trying again cannot help.
   struct NoPath : Error {
     using Error::Error;
   };
 
-  Dialer(Options options, std::string own_address)
-      : options_(std::move(options)), own_address_(std::move(own_address)) {}
+  /// Without a `fabric`, `why_no_rdma` says why.
+  Dialer(Options options, std::string own_address, std::shared_ptr<rdma::Fabric> fabric,
+         std::string why_no_rdma)
+      : options_(std::move(options)),
+        own_address_(std::move(own_address)),
+        fabric_(std::move(fabric)),
+        why_no_rdma_(std::move(why_no_rdma)) {}
 
   Path open_session(const std::string& address, const Signal& stop) const;
   /// A `ticket` other than zero asks for a lane of that session, on which this node reads or `serves`.
@@ -51,8 +58,14 @@ class Dialer {
   /// The same node on its Unix socket. Throws kUnavailable, with the reason, if it cannot be reached there.
   Greeted greet_locally(const Greeted& remote, const Signal& stop) const;
 
+  /// Throws kUnavailable, with the reason, unless a READ from the peer works.
+  std::shared_ptr<rdma::Path> probe_rdma(const Greeted& remote, const std::string& address,
+                                         const Signal& stop) const;
+
   Options options_;
   std::string own_address_;
+  std::shared_ptr<rdma::Fabric> fabric_;
+  std::string why_no_rdma_;
 };
 
 inline std::uint32_t to_milliseconds(Seconds span) {

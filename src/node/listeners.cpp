@@ -48,7 +48,7 @@ std::string advertised(const Options& options, const Address& listen, const Addr
 
 Listeners::Listeners(const Options& options, std::uint64_t incarnation) {
   listen_on_port(options);
-  if (options.transport != Transport::kTcp) {
+  if (options.transport == Transport::kAuto || options.transport == Transport::kShm) {
     listen_locally(options.socket_dir, wire::socket_name(incarnation));
   }
 }

@@ -12,8 +12,9 @@ constexpr std::size_t kMaxBacklog = 256 * kMiB;
 
 }  // namespace
 
-Network::Network(const Options& options, std::shared_ptr<SharedMemory> pool, protocol::Engine& engine,
-                 const Poller& poller, Threads& threads, Enter enter, Doorman::Warn warn)
+Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
+                 protocol::Engine& engine, const Poller& poller, Threads& threads, Enter enter,
+                 Doorman::Warn warn)
     : options_(options),
       incarnation_(random_id()),
       engine_(engine),
@@ -23,8 +24,9 @@ Network::Network(const Options& options, std::shared_ptr<SharedMemory> pool, pro
       ranks_(options.ranks),
       ranks_later_(options.ranks_later),
       doorman_(options, incarnation_, poller, std::move(warn)),
-      lender_(std::move(pool), incarnation_, options.isolate),
-      dialer_(std::make_shared<Dialer>(options, address())) {}
+      lender_(std::move(pool), anchors, incarnation_, options.isolate),
+      fabric_(open_fabric()),
+      dialer_(std::make_shared<Dialer>(options, address(), fabric_, why_no_rdma_)) {}
 
 bool Network::has_room(protocol::SessionId session) const {
   return sessions_.at(session).connection.backlog() < kInlineBacklog;
@@ -79,6 +81,12 @@ void Network::flush() {
   }
 }
 
+void Network::retire(std::uint64_t window) {
+  for (const auto& [id, session] : sessions_) {
+    if (session.connection.socket().is_local()) send(id, wire::Retire{window});
+  }
+}
+
 void Network::hang_up(protocol::SessionId session) {
   Connection& connection = sessions_.at(session).connection;
   connection.flush();
@@ -107,8 +115,30 @@ LaneReader::OnBroken Network::on_broken(protocol::SessionId session) {
   };
 }
 
+// The dialer sees its lane end, but not that the cause was here, such as a GPU that has failed.
+LaneReader::OnBroken Network::on_failed_to_serve(protocol::SessionId session) {
+  return [this, enter = enter_, session](const Error& error) {
+    if (error.code() != Code::kUnavailable) return;
+    enter([&] { send(session, wire::Goodbye{error.code(), cat("at the peer, ", error.what())}); });
+  };
+}
+
 void Network::dispatch(protocol::SessionId session, wire::Message message) {
   if (!engine_.is_open(session)) return;
+  if (const auto* use = std::get_if<wire::UseRdma>(&message)) return on_use_rdma(session, *use);
+  const Session& sender = sessions_.at(session);
+  if (options_.transport == Transport::kRdma && !sender.rdma &&
+      !std::holds_alternative<wire::Heartbeat>(message)) {
+    fail(Code::kRefused, "this node has transport=rdma");
+  }
+  if (const auto* retire = std::get_if<wire::Retire>(&message)) {
+    if (sender.link) sender.link->retire(retire->window);
+    return;
+  }
+  if (const auto* release = std::get_if<wire::Release>(&message)) {
+    for (const std::uint64_t window : lender_.released({session, release->request}))
+      send(session, wire::Retire{window});
+  }
   if (const auto* introduce = std::get_if<wire::Introduce>(&message)) {
     return on_introduce(session, *introduce);
   }

@@ -23,14 +23,17 @@ class Network {
   /// Runs a function under the node's lock, unless the network has been destroyed. For other threads.
   using Enter = std::function<void(const std::function<void()>&)>;
 
-  Network(const Options& options, std::shared_ptr<SharedMemory> pool, protocol::Engine& engine,
-          const Poller& poller, Threads& threads, Enter enter, Doorman::Warn warn);
+  Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
+          protocol::Engine& engine, const Poller& poller, Threads& threads, Enter enter, Doorman::Warn warn);
   ~Network() { stop_dialing_->raise(); }
 
   const std::string& address() const { return doorman_.listeners().address(); }
   const std::vector<std::string>& ranks() const { return ranks_; }
   void set_ranks(std::vector<std::string> ranks);
   Lender& lender() { return lender_; }
+  /// Null if there is a reason why not.
+  const std::shared_ptr<rdma::Fabric>& fabric() const { return fabric_; }
+  const std::string& why_no_rdma() const { return why_no_rdma_; }
   /// The session must be one that this node dialled, or whose peer has introduced itself.
   Link& link(protocol::SessionId session) { return *sessions_.at(session).link; }
   /// True if the session's socket keeps up well enough to carry a payload.
@@ -43,6 +46,8 @@ class Network {
   void dial(const std::string& address);
   void send(protocol::SessionId session, wire::Message message);
   void flush();
+  /// Tells the peers of this host that an export has ended.
+  void retire(std::uint64_t window);
   void hang_up(protocol::SessionId session);
   void report(Stats& stats) const;
 
@@ -56,6 +61,8 @@ class Network {
     std::optional<Endpoint> endpoint{};
     /// For reading from the peer. An acceptor has none until the peer introduces itself.
     std::unique_ptr<Link> link{};
+    /// Set if both ends read over RDMA.
+    std::shared_ptr<rdma::Path> rdma{};
     bool introduced = false;
     bool awaits_room = false;
   };
@@ -63,8 +70,11 @@ class Network {
   bool receive(protocol::SessionId session);
   void dispatch(protocol::SessionId session, wire::Message message);
   LaneReader::OnBroken on_broken(protocol::SessionId session);
+  LaneReader::OnBroken on_failed_to_serve(protocol::SessionId session);
 
   // In network_setup.cpp.
+  std::shared_ptr<rdma::Fabric> open_fabric();
+  void on_use_rdma(protocol::SessionId id, const wire::UseRdma& use);
   void on_dialed(Dialer::Path& path);
   protocol::SessionId add_session(Socket socket, std::uint64_t ticket, std::string address);
   void admit(Doorman::Guest& guest);
@@ -85,6 +95,8 @@ class Network {
   bool ranks_later_;
   Doorman doorman_;
   Lender lender_;
+  std::string why_no_rdma_;
+  std::shared_ptr<rdma::Fabric> fabric_;
   std::shared_ptr<const Dialer> dialer_;
   std::shared_ptr<Signal> stop_dialing_ = std::make_shared<Signal>();
   std::map<protocol::SessionId, Session> sessions_;

@@ -7,6 +7,26 @@
 
 namespace towline {
 
+// Under auto, only a choice of NICs shows that RDMA was expected.
+std::shared_ptr<rdma::Fabric> Network::open_fabric() {
+  std::shared_ptr<rdma::Fabric> fabric;
+  if (options_.transport == Transport::kShm || options_.transport == Transport::kTcp) {
+    why_no_rdma_ = options_.transport == Transport::kShm ? "transport is shm" : "transport is tcp";
+    return fabric;
+  }
+  const Outcome problem = attempt(
+      [&] { fabric = std::make_shared<rdma::Fabric>(rdma::open_nics(options_), lender_.board(), options_); });
+  if (problem && options_.transport == Transport::kRdma)
+    fail(Code::kUnavailable, "transport is rdma, but ", problem->what());
+  if (problem) why_no_rdma_ = printable(problem->what(), 4096);
+  const std::string missing = problem ? why_no_rdma_ : fabric->problems();
+  if (!missing.empty() && (!options_.device_name.empty() || options_.gid_index) && options_.log) {
+    options_.log(LogLevel::kWarning,
+                 cat(problem ? "RDMA is off: " : "RDMA goes without some NICs: ", missing));
+  }
+  return fabric;
+}
+
 void Network::dial(const std::string& address) {
   const Outcome problem = attempt([&] {
     threads_.spawn("towline-dial", [this, address, dialer = dialer_, stop = stop_dialing_, enter = enter_] {
@@ -36,6 +56,11 @@ void Network::on_dialed(Dialer::Path& path) {
       add_session(std::move(path.connection.socket), welcome.ticket, path.peer.address);
   Session& session = sessions_.at(id);
   session.endpoint = path.connection.endpoint;
+  session.rdma = std::move(path.rdma);
+  if (session.rdma) {
+    lender_.use_rdma(id);
+    send(id, wire::UseRdma{session.rdma->is_required()});
+  }
   const auto open = [dialer = dialer_, endpoint = path.connection.endpoint, ticket = welcome.ticket](
                         const Signal& stop, std::vector<Fd>& files) {
     Dialer::Greeted lane = dialer->greet(endpoint, {ticket}, stop);
@@ -45,8 +70,9 @@ void Network::on_dialed(Dialer::Path& path) {
   const auto want = [open, count = options_.streams](LaneReader& lanes) {
     while (lanes.size() < count) lanes.add_lane(open);
   };
-  session.link = std::make_unique<Link>(path.peer, std::move(path.neighbour),
-                                        std::make_shared<LaneReader>(threads_, want, on_broken(id)));
+  session.link =
+      std::make_unique<Link>(path.peer, std::move(path.neighbour),
+                             std::make_shared<LaneReader>(threads_, want, on_broken(id), session.rdma));
   engine_.opened(path.peer.address,
                  {id, session.link->abilities(), path.peer.incarnation, std::move(welcome.ranks),
                   welcome.ranks_later, welcome.clock},
@@ -55,7 +81,7 @@ void Network::on_dialed(Dialer::Path& path) {
 
 protocol::SessionId Network::add_session(Socket socket, std::uint64_t ticket, std::string address) {
   const protocol::SessionId id = next_session_++;
-  lender_.open_session(id, socket.is_local());
+  lender_.open_session(id, socket.is_local(), fabric_);
   if (const Outcome problem = attempt([&] { poller_.watch(socket.fd(), id); })) {
     lender_.close_session(id);
     throw Error(*problem);
@@ -91,7 +117,7 @@ void Network::admit_lane(Doorman::Guest& guest) {
       [socket = std::make_shared<Socket>(std::move(guest.socket))](const Signal& /*stop*/) {
         return std::move(*socket);
       },
-      std::move(ring), [](const Error& /*seen by the dialer*/) {});
+      std::move(ring), on_failed_to_serve(found->first));
 }
 
 void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,
@@ -104,11 +130,23 @@ void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,
                                  .board_address = guest.socket.is_local() ? lender_.board_address() : 0,
                                  .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
                                  .ranks_later = ranks_later_,
-                                 .clock = protocol::to_wire(Clock::now())});
+                                 .clock = protocol::to_wire(Clock::now()),
+                                 .why_no_rdma = why_no_rdma_,
+                                 .needs_rdma = options_.transport == Transport::kRdma});
   iovec piece = to_iovec(frame);
   if (guest.socket.send_some({&piece, 1}, 0, files) != frame.size()) {
     fail(Code::kPeerLost, "the welcome was not sent");
   }
+}
+
+void Network::on_use_rdma(protocol::SessionId id, const wire::UseRdma& use) {
+  Session& session = sessions_.at(id);
+  if (!fabric_ || session.endpoint || session.link || session.connection.socket().is_local()) {
+    fail(Code::kRefused, "a choice of RDMA came out of turn");
+  }
+  session.rdma = std::make_shared<rdma::Path>(fabric_, session.address,
+                                              use.required || options_.transport == Transport::kRdma);
+  lender_.use_rdma(id);
 }
 
 // The rest lets an acceptor read from its dialer, which need not be reachable. A dialer shows its memory only
@@ -131,11 +169,14 @@ void Network::on_introduce(protocol::SessionId id, const wire::Introduce& introd
                                               introduce.board_address, introduce.incarnation},
                       options_.isolate);
   }
-  const PeerStats peer{session.address, introduce.incarnation, neighbour ? "shm" : "tcp",
+  const PeerStats peer{session.address, introduce.incarnation,
+                       neighbour      ? "shm"
+                       : session.rdma ? "rdma"
+                                      : "tcp",
                        "the peer chose TCP; its own stats say why"};
   const auto want = [this, id](LaneReader& /*lanes*/) { send(id, wire::WantLanes{options_.streams}); };
-  session.link = std::make_unique<Link>(peer, std::move(neighbour),
-                                        std::make_shared<LaneReader>(threads_, want, on_broken(id)));
+  session.link = std::make_unique<Link>(
+      peer, std::move(neighbour), std::make_shared<LaneReader>(threads_, want, on_broken(id), session.rdma));
   engine_.introduced(id, session.address, session.link->abilities());
 }
 

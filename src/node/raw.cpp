@@ -28,12 +28,14 @@ struct Batch {
         here(std::make_shared<Layout>(Layout::of_pieces(ranges_of(pieces.here, pieces.lengths)))),
         there(merged(ranges_of(pieces.there, pieces.lengths))),
         timeout(to_duration(
-            options.timeout + options.per_gigabyte * (static_cast<double>(here->size()) / 1e9), "timeout")) {}
+            options.timeout + options.per_gigabyte * (static_cast<double>(here->size()) / 1e9), "timeout")),
+        backlog(options.after ? cuda::Backlog({*options.after}) : cuda::Backlog()) {}
 
   std::string address;
   std::shared_ptr<const Layout> here;
   std::vector<Range> there;
   Duration timeout;
+  cuda::Backlog backlog;
 };
 
 // A write of no bytes.
@@ -55,16 +57,19 @@ Op Raw::withdraw_async(std::uint64_t address) const { return runtime_->usable().
 Op Raw::read(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   Batch batch(peer, pieces, options);
   if (batch.there.empty()) return knock(runtime_->usable(), "read from", peer, {}, options.timeout);
-  return runtime_->usable().read(batch.here, {.address = std::move(batch.address),
-                                              .timeout = std::max(batch.timeout, Duration(1)),
-                                              .into_pool = false,
-                                              .pieces = std::move(batch.there)});
+  return runtime_->usable().read(batch.here,
+                                 {.address = std::move(batch.address),
+                                  .timeout = std::max(batch.timeout, Duration(1)),
+                                  .into_pool = false,
+                                  .pieces = std::move(batch.there)},
+                                 std::move(batch.backlog));
 }
 
 Op Raw::write(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   Batch batch(peer, pieces, options);
   return runtime_->usable().write("write to", batch.here,
-                                  {std::move(batch.address), batch.timeout, std::move(batch.there)});
+                                  {std::move(batch.address), batch.timeout, std::move(batch.there)},
+                                  std::move(batch.backlog));
 }
 
 bool Raw::is_connected(const std::string& peer) const {

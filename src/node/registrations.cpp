@@ -17,24 +17,24 @@ void Registrations::release(const Layout& layout) {
 }
 
 void Registrations::add(const std::vector<Tensor>& tensors) {
-  for (auto& [key, owner] : regions_of(tensors)) {
-    registry_.add({key.first, key.second});
-    lasting_.emplace(key, std::move(owner));
+  for (Held& region : regions_of(tensors)) {
+    registry_.add(region.addresses);
+    lasting_.emplace(region.key(), std::move(region.owner));
   }
 }
 
 Registrations::Owners Registrations::remove(const std::vector<Tensor>& tensors) {
   const auto regions = regions_of(tensors);
   std::map<Key, std::size_t> wanted;
-  for (const auto& [key, owner] : regions) {
-    if (++wanted[key] > lasting_.count(key)) {
+  for (const Held& region : regions) {
+    if (++wanted[region.key()] > lasting_.count(region.key())) {
       fail(Code::kInvalidArgument, "a tensor to unregister is not registered");
     }
   }
   Owners owners;
-  for (const auto& [key, owner] : regions) {
-    registry_.remove({key.first, key.second});
-    owners.push_back(std::move(lasting_.extract(key).mapped()));
+  for (const Held& region : regions) {
+    registry_.remove(region.addresses);
+    owners.push_back(std::move(lasting_.extract(region.key()).mapped()));
   }
   return owners;
 }
@@ -57,13 +57,12 @@ std::vector<Range> Registrations::in_pool(const Layout& layout) const {
   return inside;
 }
 
-std::vector<std::pair<Registrations::Key, std::shared_ptr<void>>> Registrations::regions_of(
-    const std::vector<Tensor>& tensors) const {
-  std::vector<std::pair<Key, std::shared_ptr<void>>> regions;
+std::vector<Registrations::Held> Registrations::regions_of(const std::vector<Tensor>& tensors) const {
+  std::vector<Held> regions;
   for (const Tensor& tensor : tensors) {
     const Layout layout = Layout::of({tensor});
     for (const Range extent : layout.extents()) {
-      if (!pool_.contains(extent)) regions.emplace_back(Key{extent.offset, extent.length}, tensor.owner);
+      if (!pool_.contains(extent)) regions.push_back({extent, tensor.device, tensor.owner});
     }
   }
   return regions;

@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "base/machine.h"
 #include "base/options.h"
 #include "node/turn.h"
 
@@ -11,15 +10,6 @@ namespace {
 
 // For threads that have been told to stop. One that needs longer is stuck in the kernel or in DNS.
 constexpr Duration kJoinTimeout = std::chrono::seconds(1);
-
-std::shared_ptr<SharedMemory> create_pool(const Options& options) {
-  // The kernel would map any size, and kill the process when it is filled.
-  if (const std::uint64_t usable = usable_memory(); options.pool > usable) {
-    fail(Code::kUnavailable, "pool is ", format_size(options.pool), ", but this process may use only ",
-         format_size(usable), " more; lower pool (TOWLINE_POOL)");
-  }
-  return SharedMemory::create("towline-pool", Allocator::rounded(options.pool));
-}
 
 }  // namespace
 
@@ -31,7 +21,8 @@ char* nowhere() {
 std::shared_ptr<Runtime> Runtime::start(const Options& options) {
   auto runtime = std::make_shared<Runtime>(resolved(options));
   runtime->network_ = std::make_unique<Network>(
-      runtime->options_, runtime->pool_, runtime->engine_, *runtime->poller_, runtime->threads_,
+      runtime->options_, runtime->pool_, runtime->anchors_, runtime->engine_, *runtime->poller_,
+      runtime->threads_,
       [weak = std::weak_ptr(runtime)](const std::function<void()>& event) {
         enter(weak, [&](Runtime& self) {
           if (self.network_) event();
@@ -42,6 +33,9 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
       });
   runtime->address_ = runtime->network_->address();
   if (options.prefault) runtime->pool_->prefault();
+  runtime->anchoring_ = std::make_unique<Anchoring>(
+      runtime->options_, runtime->pool_, runtime->network_->fabric(), runtime->network_->why_no_rdma());
+  runtime->anchor_pool();
   runtime->threads_.spawn("towline-control",
                           [runtime, poller = runtime->poller_] { runtime->control(*poller); });
   return runtime;
@@ -50,10 +44,10 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
 Runtime::Runtime(const Options& options)
     : options_(options),
       copiers_(std::make_shared<Copiers>(threads_, options.threads)),
-      pool_(create_pool(options)),
+      pool_(std::make_shared<Pool>(options)),
       engine_(options),
       registrations_(pool_->addresses()) {
-  counters_.bytes_received = {{"shm", 0}, {"tcp", 0}};
+  counters_.bytes_received = {{"shm", 0}, {"tcp", 0}, {"rdma", 0}, {"cuda_ipc", 0}};
 }
 
 // Entries that outlast `close` are unfenced: a thread may yet touch their memory, so it is never released.
@@ -85,8 +79,9 @@ void Runtime::close(Duration timeout) {
     if (!network_) return;
     engine_.abort();  // Sessions may have opened meanwhile.
     settle();
+    aftermath_.released = {std::make_shared<Cover>(anchors_.clear()), network_->fabric()};
     network_.reset();
-    aftermath_.released = registrations_.clear();
+    std::ranges::move(registrations_.clear(), std::back_inserter(aftermath_.released));
     aftermath_.released.push_back(std::move(pool_));
     std::exchange(poller_, nullptr)->wake();
   }

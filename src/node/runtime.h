@@ -10,6 +10,8 @@
 
 #include "base/poller.h"
 #include "base/threads.h"
+#include "memory/cuda/ordering.h"
+#include "node/anchoring.h"
 #include "node/event_queue.h"
 #include "node/network.h"
 #include "node/operation.h"
@@ -35,6 +37,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Throws kUnavailable in a forked child.
   Runtime& usable();
   Copiers& copiers() { return *copiers_; }
+  int pool_device() const { return pool_device_; }
 
   struct Started {
     protocol::OpId id;
@@ -46,6 +49,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     Source source;
     /// The reservation that it was copied into, or zero.
     protocol::OpId draft = 0;
+    cuda::Backlog backlog{};
   };
 
   // In calls.cpp.
@@ -69,17 +73,23 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::size_t clear_cache();
   std::vector<std::string> ranks();
   void set_ranks(std::vector<std::string> ranks);
-  void register_memory(const std::vector<Tensor>& tensors);
-  void unregister_memory(const std::vector<Tensor>& tensors);
+
   Stats stats();
   void check_open();
+
+  // In device_calls.cpp.
+  /// The work on GPUs that must end before the tensors are touched. Takes no turn.
+  cuda::Backlog backlog_of(const std::vector<Tensor>& tensors);
+  void register_memory(const std::vector<Tensor>& tensors);
+  void unregister_memory(const std::vector<Tensor>& tensors);
 
   // In raw_calls.cpp.
   void expose(const std::vector<Region>& regions);
   Op withdraw(std::uint64_t address);
-  Op read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request);
+  Op read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request,
+          cuda::Backlog backlog);
   Op write(std::string_view verb, const std::shared_ptr<const Layout>& source,
-           protocol::Writes::Request request);
+           protocol::Writes::Request request, cuda::Backlog backlog = {});
   std::vector<Note> take_notes();
   bool is_connected(const std::string& address);
 
@@ -108,6 +118,11 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     /// Its memory is exposed, and has a layout but no tensors. A peer's write to it needs a permit.
     bool is_raw = false;
     bool needs_permit = false;
+    /// What was queued on its streams when it began. While it has a `wait` for that, the actions that would
+    /// touch its memory are `held`.
+    cuda::Backlog backlog{};
+    std::shared_ptr<void> wait{};
+    std::vector<std::function<void()>> held{};
     /// The pool memory that was reserved for it, or that it copies from.
     std::shared_ptr<void> slot{};
     std::shared_ptr<Transfer> transfer{};
@@ -142,14 +157,26 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// For a source; it also tells `offer` how much of the pool that takes.
   Entry entry_of(std::string_view verb, protocol::Offers::Offer& offer, Staged item) const;
   /// For a destination. Throws kInvalidArgument if `out` cannot be one.
-  static Entry entry_of(std::string_view verb, const std::string& key,
-                        const std::optional<std::vector<Tensor>>& out);
+  Entry entry_of(std::string_view verb, const std::string& key,
+                 const std::optional<std::vector<Tensor>>& out);
   Started begin(Entry entry, const std::function<void(protocol::OpId)>& announce);
   Op add(protocol::OpId op, Entry entry);
 
   // In raw_calls.cpp.
   static Entry raw_entry(std::string_view verb, const std::string& address,
-                         std::shared_ptr<const Layout> layout);
+                         std::shared_ptr<const Layout> layout, cuda::Backlog backlog = {});
+
+  // In device_calls.cpp.
+  void anchor_pool();
+  void retire(std::shared_ptr<const Anchor> anchor);
+  void wait_for_backlog(protocol::OpId op, Entry& entry);
+  void resume(protocol::OpId op, const Outcome& outcome);
+  /// True if `action` has been put off until the entry's backlog has ended.
+  template <class Action>
+  bool hold(Entry& entry, Action& action) {
+    if (entry.wait) entry.held.emplace_back([this, later = std::move(action)]() mutable { perform(later); });
+    return entry.wait != nullptr;
+  }
 
   // In actions.cpp.
   void perform(protocol::Dial& action);
@@ -173,6 +200,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void shelve(const std::string& content, Item& item);
   std::shared_ptr<void> own(Range slot, std::function<void(protocol::Engine&)> give_back);
   void report_start(protocol::OpId op, const std::function<bool()>& start);
+  void copy_here(protocol::OpId op, Layout destination, std::shared_ptr<const Permit> permit, CopyJob job);
+  void submit(const Entry& entry, const std::shared_ptr<const CopyJob>& job);
+  void count(const Entry& entry);
   Layout destination_of(Entry& entry, const Manifest& manifest);
   bool start_copy(protocol::StartPull& action, Entry& entry);
   void start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination);
@@ -189,10 +219,14 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::condition_variable idle_;
   /// These three are null once the node is closed.
   std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
-  std::shared_ptr<SharedMemory> pool_;
+  std::shared_ptr<Pool> pool_;
   std::unique_ptr<Network> network_;
   /// For `poll`, which starts without the lock.
   const std::weak_ptr<Poller> weak_poller_ = poller_;
+  const int pool_device_ = pool_->device();
+  /// Needs no lock.
+  std::unique_ptr<Anchoring> anchoring_;
+  Anchors anchors_;
   protocol::Engine engine_;
   Registrations registrations_;
   std::unordered_map<protocol::OpId, Entry> entries_;

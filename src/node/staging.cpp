@@ -2,6 +2,8 @@
 
 #include <future>
 
+#include "base/backoff.h"
+#include "base/sentry.h"
 #include "memory/copy.h"
 
 namespace towline {
@@ -17,27 +19,90 @@ Room make_room(Runtime& runtime, const Manifest& manifest, protocol::Use use, co
   const std::uint64_t bytes = manifest.placed_bytes();
   if (bytes == 0) {
     runtime.check_open();
-    return {0, manifest.place(nowhere(), nullptr)};
+    return {0, manifest.place(nowhere(), runtime.pool_device(), nullptr)};
   }
   const auto reservation =
       runtime.reserve({use, bytes, Clock::now() + how.timeout, how.tag, how.verb == "put"}, how.verb);
   const Tensor slot = await(reservation.op, how.interrupt).tensors.front();
-  return {reservation.id, manifest.place(static_cast<char*>(slot.data), slot.owner)};
+  return {reservation.id, manifest.place(static_cast<char*>(slot.data), runtime.pool_device(), slot.owner)};
 }
 
-void copy_together(Copiers& copiers, const Layout& source, const Layout& destination,
-                   const Interrupt& interrupt) {
+// Polls a caller's interrupt no more often than it expects.
+class Interruption {
+ public:
+  explicit Interruption(const Interrupt& interrupt) : interrupt_(interrupt) {}
+
+  bool has_come() {
+    if (!interrupt_ || Clock::now() - polled_ < kInterruptPeriod) return false;
+    polled_ = Clock::now();
+    return interrupt_();
+  }
+
+ private:
+  const Interrupt& interrupt_;
+  Time polled_ = Clock::now();
+};
+
+Error interrupted() { return {Code::kCancelled, "the copy was interrupted"}; }
+
+// A timeout of zero means not to wait for room. It cannot mean not to wait for the GPU.
+Time gpu_deadline(const Staging& how) {
+  return Clock::now() + (how.timeout == Duration::zero() ? std::chrono::seconds(30) : how.timeout);
+}
+
+void await_backlog(cuda::Backlog& backlog, const Staging& how) {
+  const Time deadline = gpu_deadline(how);
+  Interruption interruption(how.interrupt);
+  for (Backoff backoff; !backlog.has_finished(); backoff.pause()) {
+    if (interruption.has_come()) throw interrupted();
+    if (Clock::now() >= deadline) {
+      fail(Code::kTimeout, how.verb, ' ', quote(how.tag.key),
+           ": timed out: the work on the tensor's stream has not finished");
+    }
+  }
+}
+
+// The caller does none of a GPU's copying, so that it can give up on a GPU that hangs.
+void await_copiers(Transfer& transfer, const std::future<Outcome>& outcome, const Staging& how) {
+  const Time deadline = std::max(gpu_deadline(how), Clock::now() + protocol::kFenceTimeout);
+  const auto has_ended = [&](Duration patience) {
+    return outcome.wait_for(patience) == std::future_status::ready;
+  };
+  for (Interruption interruption(how.interrupt); !has_ended(kInterruptPeriod);) {
+    const bool is_late = Clock::now() >= deadline;
+    if (!is_late && !interruption.has_come()) continue;
+    transfer.end(is_late ? Error(Code::kTimeout, "timed out: the copy into the pool did not finish")
+                         : interrupted());
+    if (!has_ended(protocol::kFenceTimeout)) {
+      fail(Code::kUnfenced, "the GPU is stuck copying into the pool; the source stays referenced");
+    }
+  }
+}
+
+// Copies tensors into `room`, once the work in `backlog` has ended.
+void fill(Copiers& copiers, const std::vector<Tensor>& tensors, const Layout& source,
+          const Layout& destination, const Room& room, cuda::Backlog backlog, const Staging& how) {
   if (source.size() == 0) return;
+  if (!backlog.empty()) await_backlog(backlog, how);
   const auto ended = std::make_shared<std::promise<Outcome>>();
   auto outcome = ended->get_future();
   const auto job = std::make_shared<CopyJob>(
-      CopyJob{std::make_shared<Transfer>(destination, [ended](const Outcome& how) { ended->set_value(how); }),
-              [&source](const Layout& to, Range chunk) { copy(source, to, chunk); }});
-  if (const Outcome problem = attempt([&] { copiers.submit(job, true); })) job->transfer->end(problem);
-  for (Time polled = Clock::now(); job->step();) {
-    if (!interrupt || Clock::now() - polled < kInterruptPeriod) continue;
-    if (interrupt()) job->transfer->end(Error(Code::kCancelled, "the copy was interrupted"));
-    polled = Clock::now();
+      CopyJob{std::make_shared<Transfer>(destination, [ended](const Outcome& end) { ended->set_value(end); }),
+              [source](const Layout& to, Range chunk) { copy(source, to, chunk); },
+              {},
+              source.device()});
+  if (const Outcome problem = attempt([&] { copiers.submit(job, job->suits_a_caller()); }))
+    job->transfer->end(problem);
+  for (Interruption interruption(how.interrupt); job->suits_a_caller() && job->step();) {
+    if (interruption.has_come()) job->transfer->end(interrupted());
+  }
+  if (const Outcome stuck = job->suits_a_caller() ? std::nullopt : attempt([&] {
+        await_copiers(*job->transfer, outcome, how);
+      })) {
+    sentry::watch([held = std::pair(tensors, room.tensors), later = outcome.share()] {
+      return later.wait_for(Duration::zero()) == std::future_status::ready;
+    });
+    throw Error(*stuck);
   }
   if (const Outcome problem = outcome.get()) throw Error(*problem);
 }
@@ -64,20 +129,22 @@ Tensor allocate(Runtime& runtime, const Shape& shape, DType dtype, Duration time
 Item duplicate(Runtime& runtime, Item item, const Staging& how) {
   const Manifest manifest = Manifest::of(item.tensors, item.metadata);
   const Layout original = Layout::of(item.tensors);
+  cuda::Backlog backlog = runtime.backlog_of(item.tensors);
   Room room = make_room(runtime, manifest, protocol::Use::kTensor, how);
-  copy_together(runtime.copiers(), original, Layout::of(room.tensors), how.interrupt);
+  fill(runtime.copiers(), item.tensors, original, Layout::of(room.tensors), room, std::move(backlog), how);
   return {std::move(room.tensors), std::move(item.metadata)};
 }
 
 Op stage(Runtime& runtime, Item item, const Staging& how, const std::function<Op(Runtime::Staged)>& offer) {
   const auto manifest = std::make_shared<Manifest>(Manifest::of(item.tensors, std::move(item.metadata)));
   const auto original = std::make_shared<Layout>(Layout::of(item.tensors));
-  if (!how.copy) return offer({std::move(item.tensors), {manifest, original}});
+  cuda::Backlog backlog = runtime.backlog_of(item.tensors);
+  if (!how.copy) return offer({std::move(item.tensors), {manifest, original}, 0, std::move(backlog)});
 
   Room room = make_room(runtime, *manifest, protocol::Use::kOffer, how);
   try {
     const auto copied = std::make_shared<Layout>(Layout::of(room.tensors));
-    copy_together(runtime.copiers(), *original, *copied, how.interrupt);
+    fill(runtime.copiers(), item.tensors, *original, *copied, room, std::move(backlog), how);
     return offer({std::move(room.tensors), {manifest, copied}, room.id});
   } catch (...) {
     runtime.cancel(room.id);

@@ -104,6 +104,7 @@ class Engine {
 
   /// Whether a get has started to copy, and has not been told to stop.
   bool is_copying(OpId op) const { return pulls_.is_copying(op); }
+  bool is_lent(Claim claim, OpId item) const { return offers_.is_lent(claim, item); }
   bool is_open(SessionId session) const { return sessions_.contains(session); }
   bool is_connected(const std::string& address) const { return peers_.is_connected(address); }
   bool is_idle() const {

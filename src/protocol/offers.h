@@ -53,6 +53,10 @@ class Offers {
   void tick();
   Time next_deadline() const { return std::min(item_timers_.next(), lease_timers_.next()); }
 
+  /// Whether a `Lend` still stands.
+  bool is_lent(Claim claim, OpId item) const {
+    return items_.contains(item) && items_.at(item).leases.contains(claim);
+  }
   /// The items whose operations have not ended.
   std::size_t size() const { return items_.size() - unfenced_; }
   std::size_t leases() const { return lease_count_; }

@@ -6,7 +6,7 @@
 namespace towline::protocol {
 
 void Regions::expose(const std::vector<Region>& regions) {
-  for (const auto& [range, writable] : regions) {
+  for (const auto& [range, writable, device] : regions) {
     exposed_.emplace(std::pair(range.offset, range.length), Exposed{writable, next_turn_++});
     readable_.add(range);
     if (writable) writable_.add(range);

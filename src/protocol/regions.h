@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/timers.h"
-#include "memory/host_memory.h"
+#include "memory/region.h"
 #include "memory/registry.h"
 #include "protocol/actions.h"
 

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
+#include "memory/copy.h"
+
 namespace towline {
-namespace {
 
-// About 100 microseconds of copying: as long as a wake-up takes, and the longest that a cancel waits.
-constexpr std::uint64_t kChunk = kMiB;
-
-}  // namespace
+std::uint64_t CopyJob::chunk_bytes() const {
+  return chunk_for(source_device, transfer->destination().device());
+}
 
 bool CopyJob::step() const {
-  const auto chunk = transfer->claim(kChunk);
+  const auto chunk = transfer->claim(chunk_bytes());
   if (!chunk) return false;
   bool last = false;
   const Outcome problem = attempt([&] {
@@ -26,9 +26,10 @@ bool CopyJob::step() const {
 }
 
 void Copiers::submit(const std::shared_ptr<const CopyJob>& job, bool caller_helps) {
-  const std::uint64_t chunks = (job->transfer->unclaimed() + kChunk - 1) / kChunk;
+  const std::uint64_t chunks = (job->transfer->unclaimed() + job->chunk_bytes() - 1) / job->chunk_bytes();
   const std::uint64_t useful = std::min<std::uint64_t>(chunks, limit_);
   const std::lock_guard lock(mutex_);
+  if (stopped_ && !caller_helps) fail(Code::kCancelled, "the node was closed");
   for (std::uint64_t share = caller_helps ? 1 : 0; share < useful && !stopped_; ++share) {
     shares_.push_back(job);
     if (started_ < limit_ && started_ < busy_ + shares_.size()) {
@@ -44,7 +45,6 @@ void Copiers::submit(const std::shared_ptr<const CopyJob>& job, bool caller_help
 void Copiers::stop() {
   const std::lock_guard lock(mutex_);
   stopped_ = true;
-  shares_.clear();
   wanted_.notify_all();
 }
 
@@ -52,7 +52,7 @@ void Copiers::work() {
   std::unique_lock lock(mutex_);
   while (true) {
     wanted_.wait(lock, [this] { return stopped_ || !shares_.empty(); });
-    if (stopped_) return;
+    if (shares_.empty()) return;
     auto job = std::move(shares_.front());
     shares_.pop_front();
     ++busy_;

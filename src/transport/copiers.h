@@ -13,14 +13,19 @@ namespace towline {
 
 /// A transfer whose source this process can read by itself.
 struct CopyJob {
-  std::shared_ptr<Transfer> transfer;
+  std::shared_ptr<Transfer> transfer{};
   /// Writes one chunk to the destination. May throw.
   std::function<void(const Layout& destination, Range chunk)> copy;
   /// Runs after the last chunk, and throws if the source may have changed meanwhile. Optional.
   std::function<void()> confirm{};
+  /// The GPU that has the source, if one does.
+  int source_device = kHost;
 
   /// Copies one chunk. False if none was left.
   bool step() const;
+  std::uint64_t chunk_bytes() const;
+  /// A caller that waits may do the work itself, unless a GPU that hangs could keep it past its deadline.
+  bool suits_a_caller() const { return source_device == kHost && transfer->destination().device() == kHost; }
 };
 
 /// The threads that run copy jobs. Jobs take turns by the chunk, so a large one does not hold up a small one.
@@ -32,6 +37,7 @@ class Copiers : public std::enable_shared_from_this<Copiers> {
   /// With `caller_helps`, one thread's share is left to a caller that runs `step` until it returns false,
   /// or else submits the job again. That saves two wake-ups on a small job.
   void submit(const std::shared_ptr<const CopyJob>& job, bool caller_helps);
+  /// The threads end once the jobs that they have are done or stopped.
   void stop();
 
  private:

@@ -38,6 +38,8 @@ class Gate {
   bool close() { return (state_.fetch_or(kClosed) & ~kClosed) == 0; }
   bool is_closed() const { return (state_.load() & kClosed) != 0; }
   bool has_lapsed() const { return lapsed_; }
+  /// False once the permit, if there is one, has run out.
+  bool is_in_time() const { return !permit_ || permit_->holds(); }
 
  private:
   static constexpr std::uint32_t kClosed = 1U << 31U;
@@ -51,7 +53,7 @@ class Gate {
   }
 
   bool is_permitted() {
-    if (!permit_ || permit_->holds()) return true;
+    if (is_in_time()) return true;
     lapsed_ = true;
     close();
     leave();

@@ -1,5 +1,9 @@
 #include "transport/lane_reader.h"
 
+#include <deque>
+
+#include "transport/lease_board.h"
+#include "transport/rdma/reader.h"
 #include "wire/frame.h"
 
 namespace towline {
@@ -12,61 +16,48 @@ void LaneReader::add_lane(Open open) {
   ++started_;
 }
 
-void LaneReader::fetch(wire::RequestId request, std::shared_ptr<Transfer> transfer) {
+void LaneReader::fetch(Errand whole) {
   if (want_) want_(*this);
   want_ = nullptr;
-  const std::lock_guard lock(mutex_);
-  jobs_.push_back({request, std::move(transfer)});
-  wanted_.notify_one();
+  errands_.add(std::move(whole));
 }
 
 void LaneReader::stop() {
-  const std::lock_guard lock(mutex_);
-  stopped_ = true;
   stop_.raise();
-  wanted_.notify_all();
+  errands_.stop();
 }
 
 void LaneReader::run(const Open& open) {
   std::vector<Fd> files;
   const Socket socket = open(stop_, files);
+  if (path_) return rdma::run_errands(errands_, *path_, socket, stop_);
   if (socket.is_local() && files.empty()) {
     fail(Code::kUnavailable, "the peer's ring did not arrive; raise the limit on open files");
   }
   const auto carrier = socket.is_local() ? ring_carrier(socket, stop_, SharedMemory::open(files[0]))
                                          : stream_carrier(socket, stop_);
   files.clear();
+  run(socket, *carrier);
+}
 
-  for (std::deque<Job> asked;; asked.pop_front()) {
-    socket.send_all(top_up(asked, *carrier), {stop_});
+void LaneReader::run(const Socket& socket, Carrier& carrier) {
+  for (std::deque<Errand> asked;; asked.pop_front()) {
+    std::string fetches;
+    while (asked.size() < carrier.window()) {
+      std::optional<Errand> errand = errands_.next(carrier.chunk_bytes(), asked.empty());
+      if (!errand) break;
+      wire::encode(wire::Fetch{errand->request, errand->chunk.offset, errand->chunk.length}, fetches);
+      asked.push_back(std::move(*errand));
+    }
+    socket.send_all(fetches, {stop_});
     const Range chunk = asked.front().chunk;
     Transfer& transfer = *asked.front().transfer;
-    if (!carrier->receive({transfer.destination(), transfer.gate()}, chunk)) {
-      transfer.end(Error(Code::kExpired, "the source ended the lease during the read"));
+    if (!carrier.receive({transfer.destination(), transfer.gate()}, chunk)) {
+      transfer.end(lease_ended());
     } else if (!transfer.gate().is_closed() && transfer.landed(chunk)) {
       transfer.end(std::nullopt);
     }
   }
-}
-
-std::string LaneReader::top_up(std::deque<Job>& asked, const Carrier& carrier) {
-  std::string fetches;
-  std::unique_lock lock(mutex_);
-  while (asked.size() < carrier.window()) {
-    if (asked.empty()) wanted_.wait(lock, [this] { return stopped_ || !jobs_.empty(); });
-    if (stopped_) fail(Code::kCancelled, "the session has ended");
-    if (jobs_.empty()) break;
-    const Job& job = jobs_.front();
-    if (const auto chunk = job.transfer->claim(carrier.chunk_bytes())) {
-      asked.push_back({job.request, job.transfer, *chunk});
-      wire::encode(wire::Fetch{job.request, chunk->offset, chunk->length}, fetches);
-      jobs_.splice(jobs_.end(), jobs_, jobs_.begin());
-    } else {
-      jobs_.pop_front();
-    }
-  }
-  if (!jobs_.empty()) wanted_.notify_one();
-  return fetches;
 }
 
 }  // namespace towline

@@ -1,12 +1,16 @@
 #include "transport/lane_server.h"
 
 #include "base/options.h"
+#include "base/overloaded.h"
 #include "transport/frame_io.h"
+#include "transport/rdma/responder.h"
 
 namespace towline {
 
 void LaneServer::check_room() const {
-  if (lanes_ >= kMaxStreams) fail(Code::kRefused, "a session may have at most ", kMaxStreams, " lanes");
+  // The probe of RDMA takes one more.
+  if (lanes_ >= kMaxStreams + (fabric_ ? 1 : 0))
+    fail(Code::kRefused, "a session may have at most ", kMaxStreams, " lanes");
 }
 
 void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> open,
@@ -14,8 +18,9 @@ void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> op
   ++lanes_;
   threads.spawn("towline-serve", [self = shared_from_this(), open = std::move(open), ring = std::move(ring),
                                   on_broken = std::move(on_broken)] {
+    Socket lane;  // Stays open until the cause of its end has been told.
     const Outcome problem = attempt([&] {
-      const Socket lane = open(self->stop_);
+      lane = open(self->stop_);
       self->run(lane, *(ring ? ring_carrier(lane, self->stop_, ring) : stream_carrier(lane, self->stop_)));
     });
     if (problem && problem->code() != Code::kCancelled) on_broken(*problem);
@@ -35,13 +40,30 @@ bool LaneServer::recall(wire::RequestId request) {
 }
 
 void LaneServer::run(const Socket& socket, Carrier& carrier) {
-  while (true) {
-    const auto fetch = expect<wire::Fetch>(receive_frame(socket, {stop_}));
-    if (fetch.length > wire::kMaxFetchBytes) fail(Code::kRefused, "a fetch is too large");
-    const Range chunk{fetch.offset, fetch.length};
-    const auto loan = find(fetch.request, chunk);
-    carrier.send({*loan->source, loan->gate}, chunk);
-  }
+  std::optional<rdma::Responder> responder;
+  const auto over_rdma = [&]() -> rdma::Responder& {
+    if (!fabric_) fail(Code::kRefused, "a message came out of turn");
+    return responder ? *responder : responder.emplace(fabric_);
+  };
+  const auto answer = [&](wire::Message message) {
+    socket.send_all(wire::encode(std::move(message)), {stop_});
+  };
+  const Overloaded handlers{
+      [&](const wire::Fetch& fetch) {
+        if (fetch.length > wire::kMaxFetchBytes) fail(Code::kRefused, "a fetch is too large");
+        const Range chunk{fetch.offset, fetch.length};
+        const auto loan = find(fetch.request, chunk);
+        carrier.send({*loan->source, loan->gate}, chunk);
+      },
+      [&](const wire::Survey& /*survey*/) { answer(over_rdma().ports()); },
+      [&](const wire::Join& join) { answer(over_rdma().join(join)); },
+      [&](const wire::Stage& stage) {
+        const auto loan = find(stage.request, stage.range);
+        answer(over_rdma().stage(stage, {*loan->source, loan->gate}));
+      },
+      [](const auto& /*other*/) { fail(Code::kRefused, "a message came out of turn"); },
+  };
+  while (true) std::visit(handlers, wire::decode(receive_frame(socket, {stop_})));
 }
 
 // A fetch of anything that is not lent gets a closed gate, and so no byte of this process.

@@ -8,6 +8,7 @@
 
 #include "base/threads.h"
 #include "transport/lane.h"
+#include "transport/rdma/fabric.h"
 #include "wire/messages.h"
 
 namespace towline {
@@ -16,6 +17,9 @@ namespace towline {
 /// session.
 class LaneServer : public std::enable_shared_from_this<LaneServer> {
  public:
+  /// With a `fabric`, the reader may use RDMA.
+  explicit LaneServer(std::shared_ptr<rdma::Fabric> fabric) : fabric_(std::move(fabric)) {}
+
   /// Throws kRefused if the session has all its lanes.
   void check_room() const;
   /// On a new thread, serves the socket that `open` gives until the server stops, or it breaks and
@@ -40,6 +44,7 @@ class LaneServer : public std::enable_shared_from_this<LaneServer> {
   void run(const Socket& socket, Carrier& carrier);
   std::shared_ptr<Loan> find(wire::RequestId request, Range chunk);
 
+  const std::shared_ptr<rdma::Fabric> fabric_;
   Signal stop_;
   std::atomic<unsigned> lanes_ = 0;
   std::mutex mutex_;

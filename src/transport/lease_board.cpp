@@ -12,7 +12,8 @@ std::uint64_t* words_of(const SharedMemory& board) { return reinterpret_cast<std
 }  // namespace
 
 LeaseBoard::LeaseBoard(std::uint64_t incarnation)
-    : memory_(SharedMemory::create("towline-leases", kWords * sizeof(std::uint64_t))) {
+    : incarnation_(incarnation),
+      memory_(SharedMemory::create("towline-leases", kWords * sizeof(std::uint64_t))) {
   store(0, incarnation);
 }
 

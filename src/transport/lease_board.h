@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/error.h"
 #include "memory/shared_memory.h"
 
 namespace towline {
@@ -28,10 +29,13 @@ class LeaseBoard {
   std::optional<Lease> post();
   void revoke(Lease lease);
   const SharedMemory& memory() const { return *memory_; }
+  std::shared_ptr<const SharedMemory> shared() const { return memory_; }
+  std::uint64_t incarnation() const { return incarnation_; }
 
  private:
   void store(std::uint32_t word, std::uint64_t value);
 
+  std::uint64_t incarnation_;
   std::shared_ptr<SharedMemory> memory_;
   std::vector<std::uint32_t> free_;
   std::uint32_t unused_ = 1;
@@ -40,5 +44,7 @@ class LeaseBoard {
 
 /// The reader's side: whether the lease has held through all reads so far.
 bool still_holds(const SharedMemory& board, Lease lease);
+
+inline Error lease_ended() { return {Code::kExpired, "the source ended the lease during the read"}; }
 
 }  // namespace towline

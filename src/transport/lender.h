@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "memory/manifest.h"
+#include "memory/pool.h"
 #include "protocol/actions.h"
+#include "transport/anchors.h"
 #include "transport/lane_server.h"
 #include "transport/lease_board.h"
 
@@ -26,13 +28,17 @@ struct Source {
 class Lender {
  public:
   /// With `isolate`, readers get only copies.
-  Lender(std::shared_ptr<SharedMemory> pool, std::uint64_t incarnation, bool isolate);
+  Lender(std::shared_ptr<Pool> pool, const Anchors& anchors, std::uint64_t incarnation, bool isolate);
 
-  /// What a reader on this host needs to map: the lease board and the pool, or nothing.
+  /// What a reader on this host needs to map: the lease board and a host pool, or nothing.
   std::vector<int> files() const;
   std::uint64_t board_address() const { return lends_pages_ ? board_.memory().addresses().offset : 0; }
 
-  void open_session(protocol::SessionId session, bool local);
+  const LeaseBoard& board() const { return board_; }
+
+  /// `fabric` is null if the node has no RDMA.
+  void open_session(protocol::SessionId session, bool local, std::shared_ptr<rdma::Fabric> fabric);
+  void use_rdma(protocol::SessionId session) { sessions_.at(session).uses_rdma = true; }
   /// Follows the recall of all that the session was lent.
   void close_session(protocol::SessionId session);
   LaneServer& lanes(protocol::SessionId session) { return *sessions_.at(session).lanes; }
@@ -42,14 +48,28 @@ class Lender {
                    std::function<void()> on_recalled);
   /// After this the reader cannot succeed with bytes that it has yet to read. True if no thread is reading.
   bool recall(protocol::Claim claim);
+  /// The reader has stopped. Returns the exports that it may have mapped though they are already retired.
+  std::vector<std::uint64_t> released(protocol::Claim claim);
 
  private:
   struct Session {
     bool local;
     std::shared_ptr<LaneServer> lanes;
+    bool uses_rdma = false;
+    /// These outlast a recall: a READ with a key that is gone would break the pair for other transfers too.
+    std::map<wire::RequestId, Cover> covers{};
+  };
+  struct Opening {
+    wire::Route route = wire::Route::kLane;
+    wire::Reach reach{};
+    Cover cover{};
   };
 
-  std::shared_ptr<SharedMemory> pool_;
+  Opening open(const Session& session, wire::Abilities abilities, const Layout& layout) const;
+  std::vector<std::uint64_t> let_go(Cover cover) const;
+
+  std::shared_ptr<Pool> pool_;
+  const Anchors& anchors_;
   LeaseBoard board_;
   bool lends_pages_;
   std::map<protocol::SessionId, Session> sessions_;

@@ -1,45 +1,38 @@
 #include "transport/link.h"
 
+#include "transport/rdma/reader.h"
+
 namespace towline {
 
 PeerStats Link::stats() const {
   PeerStats stats = peer_;
   if (neighbour_) stats.reason = neighbour_->findings();
+  if (lanes_->path() != nullptr) stats.reason = lanes_->path()->findings();
   return stats;
 }
 
-wire::Route Link::usable(wire::Route route) const {
-  const bool given_up = route == wire::Route::kAttach && neighbour_ && !neighbour_->abilities().attach;
-  return given_up ? wire::Route::kLane : route;
-}
-
 bool Link::fall_back(std::string_view route, const Error& why) {
-  if (!neighbour_ || route != "attach" || why.code() != Code::kUnavailable) return false;
-  neighbour_->give_up_attach(why);
-  return true;
+  return neighbour_ && why.code() == Code::kUnavailable && neighbour_->give_up(route, why);
 }
 
-std::string_view Link::route_name(wire::Route route) const {
-  switch (usable(route)) {
-    case wire::Route::kInline:
-      return "inline";
-    case wire::Route::kMapped:
-      return "mapped";
-    case wire::Route::kAttach:
-      return "attach";
-    case wire::Route::kLane:
-      break;
-  }
-  return neighbour_ ? "ring" : "stream";
+void Link::retire(std::uint64_t window) {
+  if (neighbour_) neighbour_->retire(window);
 }
 
-std::shared_ptr<const CopyJob> Link::start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) {
-  if (usable(grant.route) == wire::Route::kLane) {
-    lanes_->fetch(grant.request, std::move(transfer));
-    return nullptr;
+Way Link::start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer, const Anchors& anchors,
+                bool isolate) {
+  const bool is_rdma = lanes_->path() != nullptr;
+  if (grant.route != wire::Route::kLane && (grant.route == wire::Route::kRdma ? !is_rdma : !neighbour_)) {
+    fail(Code::kRefused, "the peer granted a route that this connection does not have");
   }
-  if (!neighbour_) fail(Code::kRefused, "the peer granted shared memory over TCP");
-  return std::make_shared<CopyJob>(neighbour_->job(grant, std::move(transfer)));
+  if (is_rdma) {
+    const auto plan = std::make_shared<rdma::Plan>(grant, transfer->destination(), anchors, isolate);
+    lanes_->fetch({grant.request, std::move(transfer), plan});
+    return {"rdma"};
+  }
+  if (Way way = neighbour_ ? neighbour_->way(grant, transfer) : Way{}; way.job) return way;
+  lanes_->fetch({grant.request, std::move(transfer)});
+  return {neighbour_ ? "ring" : "stream"};
 }
 
 }  // namespace towline

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "towline/stats.h"
+#include "transport/anchors.h"
 #include "transport/copiers.h"
 #include "transport/lane_reader.h"
 #include "transport/neighbour.h"
@@ -29,18 +30,16 @@ class Link {
   LaneReader& lanes() { return *lanes_; }
   /// For the peer's writes by address.
   const std::shared_ptr<Permit>& permit() const { return permit_; }
-  /// The route that a grant of `route` will take, by its name in the statistics.
-  std::string_view route_name(wire::Route route) const;
   /// After a copy on the route of that name has failed: true if lanes now take that route's place.
   bool fall_back(std::string_view route, const Error& why);
 
-  /// Starts on a grant that is not inline. Returns the job, if the copy is for this node's threads to run.
-  /// Throws kRefused if the grant is out of bounds.
-  std::shared_ptr<const CopyJob> start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer);
+  void retire(std::uint64_t window);
+
+  /// Starts on a grant that is not inline. Throws kRefused if the grant is out of bounds.
+  Way start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer, const Anchors& anchors,
+            bool isolate);
 
  private:
-  wire::Route usable(wire::Route route) const;
-
   PeerStats peer_;
   std::optional<Neighbour> neighbour_;
   std::shared_ptr<LaneReader> lanes_;

@@ -3,6 +3,7 @@
 #include <sys/uio.h>
 
 #include "memory/copy.h"
+#include "memory/scratch.h"
 
 namespace towline {
 namespace {
@@ -20,7 +21,7 @@ std::size_t read_process(pid_t pid, const std::vector<iovec>& here, const std::v
 std::shared_ptr<SharedMemory> unmapped_in_background(std::shared_ptr<SharedMemory> pool) {
   SharedMemory* memory = pool.get();
   return {memory, [pool = std::move(pool)](SharedMemory* /*same*/) mutable {
-            attempt([&] { Threads().spawn("towline-unmap", [last = std::move(pool)] {}); });
+            release_in_background(std::move(pool));
           }};
 }
 
@@ -33,7 +34,7 @@ std::string ring_only(std::string_view why) {
 }
 
 void check_lease(const SharedMemory& board, Lease lease) {
-  if (!still_holds(board, lease)) fail(Code::kExpired, "the source ended the lease during the read");
+  if (!still_holds(board, lease)) throw lease_ended();
 }
 
 }  // namespace
@@ -45,19 +46,21 @@ void Neighbour::Process::check_identity() const {
 }
 
 void Neighbour::Process::read(const Layout& source, const Layout& destination, Range chunk) const {
-  std::vector<char> packed(destination.is_fine() ? chunk.length : 0);
+  const std::shared_ptr<char> packed =
+      destination.needs_packing() ? scratch(destination.device(), chunk_for(kHost, destination.device()))
+                                  : nullptr;
   std::vector<iovec> here;
   std::vector<iovec> there;
   for (std::uint64_t done = 0; done < chunk.length; done += read_process(pid, here, there)) {
     const Range rest{chunk.offset + done, chunk.length - done};
     list_pieces(source, rest, there);
-    if (packed.empty()) {
+    if (!packed) {
       list_pieces(destination, rest, here);
     } else {
-      here = {{&packed[done], rest.length}};
+      here = {{packed.get() + done, rest.length}};
     }
   }
-  if (!packed.empty()) scatter(packed.data(), destination, chunk);
+  if (packed) scatter(packed.get(), destination, chunk);
 }
 
 Neighbour::Neighbour(const Introduction& introduction, bool isolate)
@@ -66,12 +69,13 @@ Neighbour::Neighbour(const Introduction& introduction, bool isolate)
 }
 
 std::string Neighbour::probe(const Introduction& introduction) {
-  if (introduction.files.size() != 2) {
+  if (introduction.files.empty()) {
     return ring_only("the peer has isolate=True, or cannot seal its memory");
   }
   Outcome problem = attempt([&] {
     board_ = SharedMemory::open(introduction.files[0]);
-    pool_ = unmapped_in_background(SharedMemory::open(introduction.files[1]));
+    if (introduction.files.size() > 1)
+      pool_ = unmapped_in_background(SharedMemory::open(introduction.files[1]));
   });
   if (problem) return ring_only(problem->what());
   abilities_.map = true;
@@ -85,33 +89,62 @@ std::string Neighbour::probe(const Introduction& introduction) {
   return "same host; its pool is mapped, and its other memory is read by cross-memory attach";
 }
 
-void Neighbour::give_up_attach(const Error& why) {
-  abilities_.attach = false;
-  findings_ = without_attach(why);
+bool Neighbour::give_up(std::string_view route, const Error& why) {
+  if (route == "attach") {
+    abilities_.attach = false;
+    findings_ = without_attach(why);
+  }
+  if (route == "cuda_ipc") gpu_findings_ = cat(". GPU memory goes through the ring: ", why.what());
+  return route == "attach" || route == "cuda_ipc";
 }
 
-CopyJob Neighbour::job(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) const {
-  const bool mapped = grant.route == wire::Route::kMapped;
+Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) {
+  const int device = transfer->destination().device();
+  // A reader without a GPU of its own in this transfer is not made to start CUDA.
+  if (grant.route == wire::Route::kLane || (grant.route == wire::Route::kAttach && !abilities_.attach) ||
+      (grant.route == wire::Route::kCudaIpc && device == kHost)) {
+    return {};
+  }
   const Layout source(grant.segments);
-  if (!(mapped ? abilities_.map && source.lies_within({0, pool_->size()}) : abilities_.attach) ||
+  const bool mapped = grant.route == wire::Route::kMapped;
+  if (!abilities_.map || (mapped && !(pool_ && source.lies_within({0, pool_->size()}))) ||
       source.size() != transfer->destination().size()) {
     fail(Code::kRefused, "the peer granted memory that is out of bounds");
   }
-  const Lease lease{grant.word, grant.stamp};
+  const auto confirm = [board = board_, lease = Lease{grant.word, grant.stamp}] {
+    check_lease(*board, lease);
+  };
+  const auto way_of = [](std::string_view route, CopyJob job) {
+    return Way{route, std::make_shared<CopyJob>(std::move(job))};
+  };
+
   if (mapped) {
-    return {std::move(transfer),
-            [pool = pool_, source = source.rebased(0, pool_->addresses().offset)](
-                const Layout& destination, Range chunk) { copy(source, destination, chunk); },
-            [board = board_, lease] { check_lease(*board, lease); }};
+    return way_of("mapped",
+                  {transfer,
+                   [pool = pool_, source = source.rebased(0, pool_->addresses().offset)](
+                       const Layout& destination, Range chunk) { copy(source, destination, chunk); },
+                   confirm});
   }
-  return {std::move(transfer),
-          [process = process_, source, board = board_, lease](const Layout& destination, Range chunk) {
-            // A source that has revoked the lease may also have unmapped the memory.
-            const Outcome problem = attempt([&] { process.read(source, destination, chunk); });
-            check_lease(*board, lease);
-            if (problem) throw Error(*problem);
-          },
-          [process = process_] { process.check_identity(); }};
+  if (grant.route == wire::Route::kCudaIpc) {
+    const GpuMappings::Source there = gpu_mappings_.source(grant, device);
+    if (!there) return {};
+    // The lease is also checked first, as a source that has ended it may be about to free the memory.
+    return way_of("cuda_ipc", {transfer,
+                               [there, confirm](const Layout& destination, Range chunk) {
+                                 confirm();
+                                 copy(there(), destination, chunk);
+                               },
+                               confirm, device});
+  }
+  return way_of("attach", {transfer,
+                           [process = process_, source, confirm](const Layout& destination, Range chunk) {
+                             // A source that has revoked the lease may also have unmapped the memory.
+                             const Outcome problem =
+                                 attempt([&] { process.read(source, destination, chunk); });
+                             confirm();
+                             if (problem) throw Error(*problem);
+                           },
+                           [process = process_] { process.check_identity(); }});
 }
 
 }  // namespace towline

@@ -7,17 +7,26 @@
 #include <vector>
 
 #include "transport/copiers.h"
+#include "transport/gpu_mappings.h"
 #include "transport/lease_board.h"
 #include "wire/messages.h"
 
 namespace towline {
 
-/// A source on this host, as its reader sees it: a mapped pool, and a process to read with cross-memory
-/// attach.
+/// How a transfer has been started.
+struct Way {
+  /// By its name in the statistics.
+  std::string_view route{};
+  /// If the copy is for this node's own threads to run.
+  std::shared_ptr<const CopyJob> job{};
+};
+
+/// A source on this host, as its reader sees it: a mapped pool, a process to read with cross-memory attach,
+/// and GPU memory to map.
 class Neighbour {
  public:
   struct Introduction {
-    /// The lease board, then the pool. Empty if the source lends no pages.
+    /// The lease board, then a host pool. Empty if the source lends no pages.
     std::vector<Fd> files;
     pid_t pid = 0;
     std::uint64_t board_address = 0;
@@ -29,13 +38,14 @@ class Neighbour {
 
   wire::Abilities abilities() const { return abilities_; }
   /// How bytes will move, and why not in a faster way.
-  const std::string& findings() const { return findings_; }
+  std::string findings() const { return findings_ + gpu_findings_; }
 
-  /// For when the right to attach is lost after the probe, as when either process drops privileges.
-  void give_up_attach(const Error& why);
+  /// After a route has failed, as when a process drops privileges after the probe. True if a lane may do.
+  bool give_up(std::string_view route, const Error& why);
+  void retire(std::uint64_t window) { gpu_mappings_.retire(window); }
 
-  /// The job that carries out a mapped or an attach grant. Throws kRefused if the grant is out of bounds.
-  CopyJob job(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) const;
+  /// Has no job if the grant is for a lane to carry. Throws kRefused if it is out of bounds.
+  Way way(const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer);
 
  private:
   /// Enough to read the source's memory, and to tell it from a later process with the same pid.
@@ -55,6 +65,8 @@ class Neighbour {
   Process process_;
   wire::Abilities abilities_;
   std::string findings_;
+  GpuMappings gpu_mappings_;
+  std::string gpu_findings_;
 };
 
 }  // namespace towline

@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <cstring>
+#include <optional>
 #include <vector>
 
 #include "memory/copy.h"
+#include "memory/scratch.h"
 #include "transport/lane.h"
 
 namespace towline {
@@ -15,46 +18,38 @@ class StreamCarrier final : public Carrier {
   std::size_t window() const override { return 4; }
 
   void send(Guarded source, Range chunk) override {
+    const Buffer buffer = buffer_for(source.layout);
     char held = 1;
     while (chunk.length > 0) {
-      std::size_t sent = 0;
-      if (const Gate::Pass pass{source.gate}) {
-        if (source.layout.is_fine()) {
-          const iovec packed = buffer_for(chunk);
-          gather(source.layout, {chunk.offset, packed.iov_len}, buffer_.data());
-          pieces_ = {packed};
-        } else {
-          list_pieces(source.layout, chunk, pieces_);
-        }
-        sent = socket_.send_some(pieces_, MSG_MORE);
-      } else {
+      const Range part{chunk.offset, std::min(buffer.bytes, chunk.length)};
+      std::optional<std::size_t> sent;
+      if (const Gate::Pass pass{source.gate}; !pass) {
         held = 0;
-        pieces_ = {buffer_for(chunk)};
-        std::ranges::fill(buffer_, 0);
+        std::memset(buffer.memory.get(), 0, part.length);
+      } else if (source.layout.needs_packing()) {
+        gather(source.layout, part, buffer.memory.get());
+      } else {
+        list_pieces(source.layout, chunk, pieces_);
         sent = socket_.send_some(pieces_, MSG_MORE);
       }
+      if (!sent) socket_.send_all({buffer.memory.get(), part.length}, patience_, MSG_MORE);
       if (sent == 0) socket_.await_writable(patience_);
-      chunk = {chunk.offset + sent, chunk.length - sent};
+      chunk = after(chunk, sent.value_or(part.length));
     }
     socket_.send_all({&held, 1}, patience_);
   }
 
   bool receive(Guarded destination, Range chunk) override {
+    const Buffer buffer = buffer_for(destination.layout);
     while (chunk.length > 0) {
-      std::size_t received = 0;
-      {
-        const Gate::Pass pass{destination.gate};
-        const bool direct = pass && !destination.layout.is_fine();
-        if (direct) {
-          list_pieces(destination.layout, chunk, pieces_);
-        } else {
-          pieces_ = {buffer_for(chunk)};
-        }
-        received = socket_.receive_some(pieces_);
-        if (pass && !direct) scatter(buffer_.data(), destination.layout, {chunk.offset, received});
-      }
+      const Range part{chunk.offset, std::min(buffer.bytes, chunk.length)};
+      const std::optional<std::size_t> received = receive_in_place(destination, chunk);
       if (received == 0) socket_.await_readable(patience_);
-      chunk = {chunk.offset + received, chunk.length - received};
+      if (!received) {
+        socket_.receive_all({buffer.memory.get(), part.length}, patience_);
+        if (const Gate::Pass pass{destination.gate}) scatter(buffer.memory.get(), destination.layout, part);
+      }
+      chunk = after(chunk, received.value_or(part.length));
     }
     char held = 0;
     socket_.receive_all({&held, 1}, patience_);
@@ -62,16 +57,35 @@ class StreamCarrier final : public Carrier {
   }
 
  private:
-  // For packing short runs, for padding and for discarding.
-  iovec buffer_for(Range chunk) {
-    buffer_.resize(128 * kKiB);
-    return {buffer_.data(), std::min<std::uint64_t>(buffer_.size(), chunk.length)};
+  // For packing, for padding and for discarding.
+  struct Buffer {
+    std::shared_ptr<char> memory;
+    std::uint64_t bytes;
+  };
+
+  static Range after(Range chunk, std::uint64_t bytes) {
+    return {chunk.offset + bytes, chunk.length - bytes};
+  }
+
+  // A host's stays in the cache. A GPU's takes a whole chunk, which it copies while the socket's own buffer
+  // carries the chunk before.
+  Buffer buffer_for(const Layout& layout) const {
+    return layout.device() == kHost ? plain_ : Buffer{scratch(layout.device(), chunk_bytes()), chunk_bytes()};
+  }
+
+  // Nothing if the bytes have to go through the buffer.
+  std::optional<std::size_t> receive_in_place(Guarded destination, Range chunk) {
+    if (destination.layout.needs_packing()) return std::nullopt;
+    const Gate::Pass pass{destination.gate};
+    if (!pass) return std::nullopt;
+    list_pieces(destination.layout, chunk, pieces_);
+    return socket_.receive_some(pieces_);
   }
 
   const Socket& socket_;
   Patience patience_;
   std::vector<iovec> pieces_;
-  std::vector<char> buffer_;
+  Buffer plain_{scratch(kHost, 128 * kKiB), 128 * kKiB};
 };
 
 }  // namespace

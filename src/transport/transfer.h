@@ -30,6 +30,10 @@ class Transfer {
   /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
   bool landed(Range chunk) { return landed_.fetch_add(chunk.length) + chunk.length == destination_.size(); }
 
+  /// For the statistics: a chunk has taken this route, and not the one that the transfer started on.
+  void reroute(const char* route) { rerouted_ = route; }
+  const char* rerouted() const { return rerouted_; }
+
   /// The first outcome counts. The caller must hold no pass and no lock.
   void end(Outcome outcome);
   /// True if no thread is writing. Otherwise `OnEnd` follows.
@@ -43,6 +47,7 @@ class Transfer {
   Gate gate_;
   std::atomic<std::uint64_t> claimed_ = 0;
   std::atomic<std::uint64_t> landed_ = 0;
+  std::atomic<const char*> rerouted_ = nullptr;
   std::mutex mutex_;
   bool ended_ = false;
   Outcome outcome_;

@@ -27,6 +27,9 @@ auto fields(Range& value) { return std::tie(value.offset, value.length); }
 auto fields(Note& value) { return std::tie(value.name, value.text); }
 
 template <class T>
+concept HasExtras = requires(T value) { value.extras(); };
+
+template <class T>
 constexpr std::size_t kMostElements = std::is_arithmetic_v<T>                                  ? kMaxPositions
                                       : std::is_same_v<T, Range> || std::is_same_v<T, Segment> ? kMaxPieces
                                                                                                : kMaxTensors;
@@ -43,8 +46,12 @@ class Writer {
       out_.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else {
       std::apply([this](auto&... field) { (this->write(field), ...); }, fields(value));
+      if constexpr (HasExtras<T>)
+        std::apply([this](auto&... field) { (this->write(field), ...); }, value.extras());
     }
   }
+
+  void write(Gid& gid) { out_.append(gid.begin(), gid.end()); }
 
   void write(std::string& text) {
     write_count(text.size());
@@ -95,15 +102,19 @@ class Reader {
       take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else {
       std::apply([this](auto&... field) { (this->read(field), ...); }, fields(value));
+      if constexpr (HasExtras<T>) {
+        std::apply([this](auto&... field) { (this->read_if_present(field), ...); }, value.extras());
+      }
     }
   }
 
+  void read(Gid& gid) { take(gid.size()).copy(reinterpret_cast<char*>(gid.data()), gid.size()); }
   void read(bool& flag) { flag = read<std::uint8_t>() != 0; }
   void read(Index::Kind& kind) { kind = read_enum(Index::Kind::kSlice, Index::Kind::kEllipsis); }
   void read(Step& step) { step = read_enum(Step::kWaiting, Step::kFailed); }
   void read(Verdict& verdict) { verdict = read_enum(Verdict::kDelivered, Verdict::kFailed); }
   void read(Event::Kind& kind) { kind = read_enum(Event::Kind::kReady, Event::Kind::kEvicted); }
-  void read(Route& route) { route = read_enum(Route::kInline, Route::kLane); }
+  void read(Route& route) { route = read_enum(Route::kInline, Route::kRdma); }
   // A peer must not be able to say that a buffer is unfenced, or that an ended operation goes on.
   void read(Code& code) { code = read_enum(Code::kTimeout, Code::kInvalidArgument); }
   void read(std::string& text) { text = take(read<std::uint32_t>()); }
@@ -126,6 +137,11 @@ class Reader {
   }
 
  private:
+  template <class T>
+  void read_if_present(T& value) {
+    if (!bytes_.empty()) read(value);
+  }
+
   template <class Enum>
   Enum read_enum(Enum first, Enum last) {
     const auto value = static_cast<Enum>(read<std::uint8_t>());

@@ -1,5 +1,6 @@
 // Every message of the wire format, which docs/wire-format.md specifies. `fields` lists a message's members
-// in wire order. Within a version, a member may only be added at the end.
+// in wire order. Within a version, a member may only be added at the end, in `extras`, which a frame may
+// lack.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +14,7 @@
 #include "towline/error.h"
 #include "towline/raw.h"
 #include "towline/watch.h"
+#include "wire/rdma_messages.h"
 
 namespace towline::wire {
 
@@ -76,9 +78,13 @@ struct Welcome {
   bool ranks_later = false;
   /// As in a Heartbeat.
   std::uint64_t clock = 0;
+  /// Empty if the node has RDMA. If it `needs_rdma`, it serves no session without.
+  std::string why_no_rdma = "it has no RDMA transport";
+  bool needs_rdma = false;
   auto fields() {
     return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later, clock);
   }
+  auto extras() { return std::tie(why_no_rdma, needs_rdma); }
 };
 
 /// The last message of a connection, and the error for whatever was under way on it.
@@ -113,10 +119,12 @@ struct Get {
 };
 
 enum class Route : std::uint8_t {
-  kInline,  ///< The payload is in the grant.
-  kMapped,  ///< The segments are offsets in the source's pool.
-  kAttach,  ///< The segments are addresses in the source's process.
-  kLane,    ///< The reader fetches ranges over lanes.
+  kInline,   ///< The payload is in the grant.
+  kMapped,   ///< The segments are offsets in the source's pool.
+  kAttach,   ///< The segments are addresses in the source's process.
+  kLane,     ///< The reader fetches ranges over lanes.
+  kCudaIpc,  ///< The segments are addresses on the source's GPUs, each inside one window.
+  kRdma,     ///< The segments are addresses in the source's process, inside the windows.
 };
 
 /// Starts a lease.
@@ -129,7 +137,9 @@ struct Grant {
   /// For lent pages: the lease holds while this word of the board has this value.
   std::uint32_t word = 0;
   std::uint64_t stamp = 0;
+  Reach reach{};
   auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
+  auto extras() { return std::tie(reach); }
 };
 
 /// Ends a request from the source's side, before or after its grant.
@@ -302,9 +312,16 @@ struct Written {
   auto fields() { return std::tie(request, landed, code, reason, oldest_region); }
 };
 
+/// The source's GPU memory of that window is no longer exported, and its mapping is to be closed.
+struct Retire {
+  std::uint64_t window = 0;
+  auto fields() { return std::tie(window); }
+};
+
 /// A message's type number is its position here, from 1.
 using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
                              Fetch, Roster, Introduce, WantLanes, Announce, Commit, Progress, Settle, Cancel,
-                             Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written>;
+                             Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma,
+                             Survey, Ports, Join, Joined, Stage, Staged>;
 
 }  // namespace towline::wire

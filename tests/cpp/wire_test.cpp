@@ -10,6 +10,8 @@ namespace {
 std::vector<wire::Message> samples() {
   const auto pages = std::make_shared<Positions>(std::vector<std::uint32_t>{5, 1});
   const Manifest manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"};
+  const wire::Window window{{8, 2}, {5, 6}, 7, "handle", 8};
+  const wire::QueueEnd end{{1, 2}, 3, 4, 5, 1024, 16};
   return {wire::Hello{.nonce = "n", .local = true, .ticket = 7, .address = "a:1"},
           wire::Challenge{1, 2, "n"},
           wire::Proof{"mac"},
@@ -42,7 +44,15 @@ std::vector<wire::Message> samples() {
           wire::Write{1, 2, {{8, 2}}, {{"name", "text"}}, "ab"},
           wire::Permit{1},
           wire::Revoke{1},
-          wire::Written{1, false, Code::kTimeout, "why", 8}};
+          wire::Written{1, false, Code::kTimeout, "why", 8},
+          wire::Retire{1},
+          wire::UseRdma{true},
+          wire::Survey{},
+          wire::Ports{{{"nic", true, {1, 2}}}, window, 3},
+          wire::Join{1, 2, end},
+          wire::Joined{end, "why"},
+          wire::Stage{1, {2, 3}, 1},
+          wire::Staged{true, {{window}, {2}}, "why"}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {
@@ -58,9 +68,14 @@ TEST(Wire, EveryMessageSurvivesItsEncoding) {
 TEST(Wire, AFrameThatEndsEarlyIsRefused) {
   for (const wire::Message& message : samples()) {
     const std::string frame = wire::encode(message);
+    std::size_t whole_without_extras = 0;
     for (std::size_t size = 0; size < frame.size(); ++size) {
-      EXPECT_TRUE(fails_with(Code::kRefused, "ends early", [&] { wire::decode(frame.substr(0, size)); }));
+      const Outcome problem = attempt([&] { wire::decode(frame.substr(0, size)); });
+      whole_without_extras += problem ? 0 : 1;
+      EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
+    const bool is_welcome = std::holds_alternative<wire::Welcome>(message);
+    EXPECT_EQ(whole_without_extras, is_welcome ? 2 : std::holds_alternative<wire::Grant>(message) ? 1 : 0);
   }
 }
 

@@ -10,10 +10,11 @@ namespace towline {
 struct Region {
   Range range;
   bool writable = false;
+  int device = kHost;
 };
 
-/// Asks the kernel what lies at each range, without touching it. Throws kInvalidArgument unless all are
-/// host memory that this process can read: an accelerator's pointer must never reach memcpy.
+/// Asks the kernel and CUDA what lies at each range, without touching it. Throws kInvalidArgument unless each
+/// is host memory that this process can read, or a GPU's: another accelerator's must never reach memcpy.
 std::vector<Region> inspect(const std::vector<Range>& ranges);
 
 }  // namespace towline

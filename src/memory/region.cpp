@@ -1,10 +1,11 @@
-#include "memory/host_memory.h"
+#include "memory/region.h"
 
 #include <algorithm>
 #include <charconv>
 #include <fstream>
 
 #include "base/error.h"
+#include "memory/cuda/driver.h"
 #include "memory/registry.h"
 
 namespace towline {
@@ -37,9 +38,11 @@ class Mappings {
 
   Region region(Range range) const {
     if (range.length == 0) fail(Code::kInvalidArgument, "the region at ", hex(range.offset), " is empty");
+    if (const auto device = cuda_ != nullptr ? cuda_->device_of(range) : std::nullopt)
+      return {range, true, *device};
     if (!readable_.covers(range)) {
       fail(Code::kInvalidArgument, describe(range),
-           " are not all host memory of this process; Towline does not move a device's memory");
+           " are not all host memory of this process, nor all CUDA memory of one GPU");
     }
     return {range, writable_.covers(range)};
   }
@@ -51,6 +54,7 @@ class Mappings {
     return number;
   }
 
+  cuda::Driver* cuda_ = cuda::started_driver();
   Registry readable_;
   Registry writable_;
 };

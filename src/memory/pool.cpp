@@ -1,0 +1,49 @@
+#include "memory/pool.h"
+
+#include "base/machine.h"
+#include "base/options.h"
+#include "memory/allocator.h"
+#include "memory/cuda/driver.h"
+#include "memory/cuda/pinned.h"
+
+namespace towline {
+
+Pool::Pool(const Options& options) {
+  const std::uint64_t bytes = Allocator::rounded(options.pool);
+  if (const std::optional<int> named = parse_device(options.device); named != kHost) {
+    const Outcome problem = attempt([&] {
+      device_ = named ? *named : cuda::driver().device_in_use().value_or(0);
+      // Whole pages of the GPU, so that exporting the pool shows no other allocation.
+      constexpr std::uint64_t kGpuPage = 2 * kMiB;
+      const std::uint64_t pages = std::max<std::uint64_t>((bytes + kGpuPage - 1) / kGpuPage, 1);
+      cuda::Allocation memory = cuda::driver().allocate(device_, pages * kGpuPage);
+      addresses_ = memory.addresses;
+      hold_ = std::move(memory.owner);
+    });
+    if (problem) fail(problem->code(), "device: ", problem->what());
+    return;
+  }
+  // The kernel would map any size, and kill the process when it is filled.
+  if (const std::uint64_t usable = usable_memory(); options.pool > usable) {
+    fail(Code::kUnavailable, "pool is ", format_size(options.pool), ", but this process may use only ",
+         format_size(usable), " more; lower pool (TOWLINE_POOL)");
+  }
+  shared_ = SharedMemory::create("towline-pool", bytes);
+  addresses_ = shared_->addresses();
+}
+
+void Pool::prefault() {
+  if (shared_) shared_->prefault();
+}
+
+Outcome Pool::pin(int device) {
+  Outcome problem;
+  std::call_once(pinning_, [&] {
+    if (!shared_) return;
+    problem = attempt([&] { hold_ = cuda::pin(device, addresses_); });
+    is_pinned_ = !problem;
+  });
+  return problem;
+}
+
+}  // namespace towline

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "base/error.h"
+#include "memory/shared_memory.h"
+#include "towline/options.h"
+
+namespace towline {
+
+/// The memory of a node's pool: shared memory of the host, or one allocation on a GPU.
+class Pool {
+ public:
+  /// Throws kUnavailable if it cannot be had.
+  explicit Pool(const Options& options);
+
+  char* data() const { return reinterpret_cast<char*>(addresses_.offset); }
+  Range addresses() const { return addresses_; }
+  int device() const { return device_; }
+  /// The file that peers may map; -1 on a GPU, or if it cannot be sealed.
+  int file() const { return shared_ ? shared_->file() : -1; }
+
+  void prefault();
+  /// Lets GPUs reach a host pool without a copy in between. Only the first call tries, and reports a failure.
+  Outcome pin(int device);
+  bool is_pinned() const { return is_pinned_; }
+
+ private:
+  int device_ = kHost;
+  Range addresses_;
+  std::shared_ptr<SharedMemory> shared_;
+  /// The GPU's memory, or the pinning of the host's.
+  std::shared_ptr<void> hold_;
+  std::once_flag pinning_;
+  std::atomic<bool> is_pinned_ = false;
+};
+
+}  // namespace towline

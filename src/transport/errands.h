@@ -1,0 +1,42 @@
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "transport/transfer.h"
+#include "wire/messages.h"
+
+namespace towline {
+
+namespace rdma {
+struct Plan;
+}
+
+/// A chunk for a lane to fetch.
+struct Errand {
+  wire::RequestId request = 0;
+  std::shared_ptr<Transfer> transfer;
+  /// Only on a session that uses RDMA.
+  std::shared_ptr<const rdma::Plan> plan{};
+  Range chunk{};
+};
+
+/// The transfers that one session's lanes share. They take turns by the chunk.
+class Errands {
+ public:
+  void add(Errand whole);
+  /// Nothing if no chunk is left, unless it `waits` for one. Throws kCancelled after `stop`.
+  std::optional<Errand> next(std::uint64_t bytes, bool waits);
+  void stop();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  std::list<Errand> transfers_;
+  bool stopped_ = false;
+};
+
+}  // namespace towline

@@ -1,0 +1,84 @@
+#include "transport/gpu_mappings.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "base/threads.h"
+#include "transport/anchors.h"
+
+namespace towline {
+
+class GpuMappings::Mapping {
+ public:
+  Mapping(const wire::Window& window, int device)
+      : handle_(window.handle), base_(window.base), device_(device) {}
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() {
+    if (memory_.owner) release_in_background(std::move(memory_.owner));
+  }
+
+  bool has_failed() const { return has_failed_; }
+
+  /// Moves a segment, which takes up `extent`, from the peer's addresses to this process's.
+  void translate(Segment& segment, Range extent) {
+    const std::lock_guard lock(mutex_);
+    if (!memory_.owner) {
+      if (const Outcome problem =
+              attempt([&] { memory_ = cuda::driver().import_memory(device_, handle_); })) {
+        has_failed_ = true;
+        throw Error(*problem);
+      }
+    }
+    if (!Range{base_, memory_.addresses.length}.contains(extent)) {
+      fail(Code::kRefused, "the peer granted memory that is out of bounds");
+    }
+    segment.base += memory_.addresses.offset - base_;
+    segment.device = device_;
+  }
+
+ private:
+  const std::string handle_;
+  const std::uint64_t base_;
+  const int device_;
+  std::mutex mutex_;
+  cuda::Allocation memory_;
+  std::atomic<bool> has_failed_ = false;
+};
+
+struct GpuMappings::Loan {
+  Layout layout;
+  /// One for each segment.
+  std::vector<std::shared_ptr<Mapping>> mappings{};
+  std::mutex mutex{};
+  bool is_translated = false;
+
+  const Layout& translated() {
+    const std::lock_guard lock(mutex);
+    if (is_translated) return layout;
+    std::vector<Segment> segments = layout.segments();
+    for (std::size_t at = 0; at < segments.size(); ++at)
+      mappings[at]->translate(segments[at], layout.extents()[at]);
+    layout = Layout(std::move(segments));
+    is_translated = true;
+    return layout;
+  }
+};
+
+GpuMappings::Source GpuMappings::source(const wire::Grant& grant, int device) {
+  const auto loan = std::make_shared<Loan>(Layout(grant.segments));
+  for (const Range extent : loan->layout.extents()) {
+    const wire::Window& window = window_at(grant.reach, extent.offset);
+    std::shared_ptr<Mapping>& mapping = by_window_[{window.id, device}];
+    if (!mapping) mapping = std::make_shared<Mapping>(window, device);
+    if (mapping->has_failed()) return nullptr;
+    loan->mappings.push_back(mapping);
+  }
+  return [loan]() -> const Layout& { return loan->translated(); };
+}
+
+void GpuMappings::retire(std::uint64_t window) {
+  std::erase_if(by_window_, [window](const auto& entry) { return entry.first.first == window; });
+}
+
+}  // namespace towline

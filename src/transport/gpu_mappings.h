@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "wire/messages.h"
+
+namespace towline {
+
+/// A neighbour's GPU memory, mapped here through CUDA IPC. Mapping takes milliseconds, so a mapping is kept
+/// until the neighbour retires it or is lost. Not thread-safe, and no call waits for the driver.
+class GpuMappings {
+ public:
+  /// Gives the grant's memory as `device` sees it, and maps it if need be. Any thread may call it, and it
+  /// throws kUnavailable if the memory cannot be mapped.
+  using Source = std::function<const Layout&()>;
+
+  /// Empty if mapping that memory has failed before. Throws kRefused if the grant is out of bounds.
+  Source source(const wire::Grant& grant, int device);
+  void retire(std::uint64_t window);
+
+ private:
+  class Mapping;
+  struct Loan;
+
+  std::map<std::pair<std::uint64_t, int>, std::shared_ptr<Mapping>> by_window_;
+};
+
+}  // namespace towline

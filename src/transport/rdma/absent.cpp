@@ -1,0 +1,12 @@
+// Takes the place of the files that need verbs.h, in a build without it.
+#include "transport/rdma/nic.h"
+
+namespace towline::rdma {
+
+Nics open_nics(const Options& /*options*/) {
+  fail(Code::kUnavailable,
+       "Towline was built without the headers of libibverbs; install them (on Debian, "
+       "libibverbs-dev) and build it again");
+}
+
+}  // namespace towline::rdma

@@ -1,0 +1,106 @@
+#include "transport/rdma/fabric.h"
+
+#include <unistd.h>
+
+#include "memory/cuda/driver.h"
+#include "memory/scratch.h"
+
+namespace towline::rdma {
+namespace {
+
+Range whole_pages(Range addresses) {
+  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
+  const std::uint64_t first = addresses.offset / page * page;
+  return {first, (addresses.end() - first + page - 1) / page * page};
+}
+
+// By dma-buf, or else by the kernel module that lets the NIC's driver pin a GPU's pages.
+Key enrol_device_memory(Nic& nic, const Fd& file, Range addresses, Access access) {
+  Key key;
+  if (file && !attempt([&] { key = nic.enrol(file, whole_pages(addresses), access); })) return key;
+  if (const Outcome problem = attempt([&] { key = nic.enrol(addresses, access); })) {
+    fail(Code::kUnavailable, problem->what(),
+         "; GPUDirect needs dma-buf (NVIDIA's open kernel modules and Linux 5.12) or nvidia-peermem");
+  }
+  return key;
+}
+
+}  // namespace
+
+wire::Window Enrolment::window(Range addresses, std::uint32_t Key::* which) const {
+  wire::Window opened{addresses};
+  for (const Key& key : keys) opened.keys.push_back(key.*which);
+  return opened;
+}
+
+Fabric::Fabric(Nics nics, const LeaseBoard& board, const Options& options)
+    : log_(options.log),
+      board_(board.shared()),
+      ports_{.board = {board_->addresses()}, .incarnation = board.incarnation()} {
+  for (std::shared_ptr<Nic>& nic : nics.usable) {
+    const Outcome problem = attempt([&] {
+      // With the right to write, the kernel pins the very pages that this process goes on changing.
+      board_keys_.push_back(nic->enrol(board_->addresses(), {.lend = true, .fill = true}));
+    });
+    if (problem) {
+      nics.problems.emplace_back(problem->what());
+      continue;
+    }
+    ports_.ports.push_back(nic->port());
+    ports_.board.keys.push_back(board_keys_.back().remote);
+    places_.push_back(Place::of_device(nic->location()));
+    nics_.push_back(std::move(nic));
+  }
+  for (const std::string& problem : nics.problems) problems_ += cat(problems_.empty() ? "" : ". ", problem);
+  if (nics_.empty()) fail(Code::kUnavailable, problems_);
+}
+
+Enrolment Fabric::enrol(Range addresses, int device, Access access) const {
+  const bool on_gpu = device != kHost;
+  const Fd file = on_gpu ? cuda::driver().share_with_nic(device, whole_pages(addresses)) : Fd();
+  Enrolment enrolment{std::vector<Key>(nics_.size()), {}, access};
+  Outcome problem;
+  bool has_any = false;
+  for (std::size_t at = 0; at < nics_.size(); ++at) {
+    Key& key = enrolment.keys[at];
+    const Outcome own = attempt([&] {
+      key = on_gpu ? enrol_device_memory(*nics_[at], file, addresses, access)
+                   : nics_[at]->enrol(addresses, access);
+    });
+    if (own) problem = own;
+    has_any = has_any || !own;
+  }
+  if (problem && !has_any) throw Error(*problem);
+
+  // Only now are a host's pages sure to exist.
+  const Place place = on_gpu ? Place::of_device("/sys/bus/pci/devices/" + cuda::driver().bus_id(device))
+                             : Place::of_host_memory(addresses.offset);
+  for (std::size_t at = 0; at < nics_.size(); ++at) {
+    enrolment.distances.push_back(enrolment.keys[at].owner ? distance(places_[at], place)
+                                                           : wire::Reach::kNoKey);
+  }
+  return enrolment;
+}
+
+Buffer Fabric::buffer(int device, std::uint64_t bytes, bool lend) const {
+  Buffer made{scratch(device, bytes)};
+  made.enrolment = enrol(made.addresses({0, bytes}), kHost, {lend, true});
+  return made;
+}
+
+void Fabric::warn(const std::string& message) const {
+  if (log_) log_(LogLevel::kWarning, message);
+}
+
+void Fabric::report(Stats& stats) const {
+  stats.rdma = "available: ";
+  for (std::size_t at = 0; at < nics_.size(); ++at) {
+    stats.rdma += cat(at == 0 ? "" : ", ", nics_[at]->port().name);
+    stats.bytes_by_nic[nics_[at]->port().name] = bytes_read.at(at);
+  }
+  if (!problems_.empty()) stats.rdma += ". " + problems_;
+  stats.rdma_reads_abandoned = reads_abandoned;
+  stats.rdma_pairs_fenced = pairs_fenced;
+}
+
+}  // namespace towline::rdma

@@ -1,0 +1,258 @@
+#include "transport/rdma/reader.h"
+
+#include "memory/copy.h"
+#include "transport/frame_io.h"
+#include "transport/lane.h"
+#include "transport/rdma/rails.h"
+
+namespace towline::rdma {
+namespace {
+
+using Result = Rails::Result;
+
+constexpr std::uint64_t kChunk = wire::kStageBytes * wire::kStageSlots;
+static_assert(kChunk <= wire::kMaxFetchBytes);
+constexpr std::uint64_t kBounceBytes = kMiB;
+// Bounds the tries of a chunk on rails that pass their probes and then fail, as with a wrong MTU.
+constexpr int kMostTries = 4;
+
+template <class Answer>
+Answer hear(const Socket& lane, const Patience& patience) {
+  return expect<Answer>(receive_frame(lane, patience, nullptr, wire::kMaxRdmaFrame));
+}
+
+template <class Answer>
+Answer ask(const Socket& lane, const Patience& patience, wire::Message question) {
+  lane.send_all(wire::encode(std::move(question)), patience);
+  return hear<Answer>(lane, patience);
+}
+
+std::unique_ptr<Rails> survey(Path& path, const Socket& lane, const Patience& patience) {
+  return std::make_unique<Rails>(
+      path, ask<wire::Ports>(lane, patience, wire::Survey{}),
+      [&lane, patience](const wire::Join& join) { return ask<wire::Joined>(lane, patience, join); });
+}
+
+// Carries one chunk at a time, so its socket is quiet whenever a rail must be joined. The other lanes keep
+// the NICs busy in between.
+class Reader {
+ public:
+  Reader(Path& path, const Socket& lane, const Signal& stop)
+      : path_(path),
+        lane_(lane),
+        patience_{stop},
+        rails_(survey(path, lane, patience_)),
+        stream_(stream_carrier(lane, stop)) {}
+
+  void run(const Errand& errand) {
+    Transfer& transfer = *errand.transfer;
+    if (errand.plan->lent) rails_->check(errand.plan->lent->reach);
+    failure_.reset();
+    if (carry(errand) == Result::kNoRail) detour(errand);
+    const bool is_last = !failure_ && !transfer.gate().is_closed() && transfer.landed(errand.chunk);
+    if (is_last && errand.plan->lent && !confirm(errand, errand.plan->lent->lease)) return;
+    if (is_last || failure_) transfer.end(failure_);
+  }
+
+  void mend() { rails_->mend(); }
+
+ private:
+  Result carry(const Errand& errand) {
+    bool may_forgive = path_.is_required();
+    for (int tries = 0; tries < kMostTries; ++tries) {
+      const std::optional<Result> result = try_the_best_way(errand);
+      if (errand.transfer->gate().is_closed()) return Result::kStopped;
+      if (result && *result != Result::kNoRail) return *result;
+      if (result) continue;
+      if (!std::exchange(may_forgive, false)) break;
+      rails_->forgive();
+    }
+    return Result::kNoRail;
+  }
+
+  // Nothing if there is no way. A NIC that lacks the key to some memory may still reach a buffer.
+  std::optional<Result> try_the_best_way(const Errand& errand) {
+    const Plan& plan = *errand.plan;
+    for (const bool staged : {false, true}) {
+      for (const bool bounced : {false, true}) {
+        if ((!staged && !plan.lent) || (!bounced && plan.cover.empty())) continue;
+        const Buffer* bounce = bounced ? buffer_for(errand.transfer->destination().device()) : nullptr;
+        if (bounced && bounce == nullptr) continue;
+        const Distances distances{bounced ? bounce->enrolment.distances : plan.destination_reach.distances,
+                                  staged || !plan.lent ? ring_distances_ : plan.lent->reach.distances};
+        if (!rails_->prepare(distances, [&] { check_stop(); })) continue;
+        if (staged || !plan.lent) return read_staged(errand, bounce);
+        return land({plan.lent->layout, errand.chunk.offset, plan.lent->reach}, errand, errand.chunk, bounce);
+      }
+    }
+    return std::nullopt;
+  }
+
+  // The source fills the later slots while the first are read.
+  std::optional<Result> read_staged(const Errand& errand, const Buffer* bounce) {
+    std::vector<Range> parts;
+    std::string questions;
+    for (std::uint64_t at = errand.chunk.offset; at < errand.chunk.end(); at += wire::kStageBytes) {
+      const Range part{at, std::min(wire::kStageBytes, errand.chunk.end() - at)};
+      wire::encode(wire::Stage{errand.request, part, static_cast<std::uint32_t>(parts.size())}, questions);
+      parts.push_back(part);
+    }
+    lane_.send_all(questions, patience_);
+    errand.transfer->reroute("rdma_staged");
+
+    std::optional<Result> result = Result::kDone;
+    for (const Range part : parts) {
+      const auto answer = hear<wire::Staged>(lane_, patience_);
+      if (result != Result::kDone) continue;
+      if (!answer.problem.empty()) {
+        path_.set_staging_problem("at the peer, " + printable(answer.problem));
+        result.reset();
+      } else if (!answer.held) {
+        result = stop_with(lease_ended());
+      } else {
+        rails_->check(answer.reach);
+        ring_distances_ = answer.reach.distances;
+        const Layout slot = Layout::of_pieces({{answer.reach.windows.front().addresses.offset, part.length}});
+        result = land({slot, 0, answer.reach}, errand, part, bounce);
+      }
+    }
+    if (result == Result::kDone && bounce != nullptr) path_.set_staging_problem({});
+    return result;
+  }
+
+  // Reads `part` of the payload, which `from` starts with.
+  Result land(Side from, const Errand& errand, Range part, const Buffer* bounce) {
+    Gate& gate = errand.transfer->gate();
+    const Layout& destination = errand.transfer->destination();
+    const Gate::Pass pass{gate};
+    if (!pass) return Result::kStopped;
+    Result result = Result::kDone;
+    if (bounce == nullptr) {
+      result =
+          rails_->read(from, {destination, part.offset, errand.plan->destination_reach}, part.length, gate);
+      return on_gpu([&] { flush(errand.plan->cover); }) ? result : Result::kStopped;
+    }
+    const Layout buffer = Layout::of_pieces({bounce->addresses({0, kBounceBytes})});
+    const wire::Reach reach = bounce->reach({0, kBounceBytes}, &Key::local);
+    for (std::uint64_t done = 0; done < part.length && result == Result::kDone; done += kBounceBytes) {
+      const Range piece{part.offset + done, std::min(kBounceBytes, part.length - done)};
+      result =
+          rails_->read({from.layout, from.offset + done, from.reach}, {buffer, 0, reach}, piece.length, gate);
+      if (result != Result::kDone) break;
+      if (!Gate::Pass{gate} || !on_gpu([&] { scatter(bounce->memory.get(), destination, piece); })) {
+        result = Result::kStopped;
+      }
+    }
+    return result;
+  }
+
+  static void flush(const Cover& cover) {
+    int flushed = kHost;
+    for (const auto& anchor : cover) {
+      if (anchor->device == kHost || anchor->device == flushed) continue;
+      flushed = anchor->device;
+      cuda::driver().flush_nic_writes(flushed);
+    }
+  }
+
+  void detour(const Errand& errand) {
+    if (path_.is_required()) {
+      stop_with(make_error(Code::kUnavailable,
+                           "transport is rdma, and no way over RDMA works: ", path_.problems()));
+      return;
+    }
+    Transfer& transfer = *errand.transfer;
+    transfer.reroute("stream");
+    lane_.send_all(wire::encode(wire::Fetch{errand.request, errand.chunk.offset, errand.chunk.length}),
+                   patience_);
+    if (!stream_->receive({transfer.destination(), transfer.gate()}, errand.chunk)) stop_with(lease_ended());
+  }
+
+  // Follows the last byte of all lanes. False if the transfer was stopped meanwhile, which reports its end.
+  bool confirm(const Errand& errand, Lease lease) {
+    std::uint64_t stamp = 0;
+    Result result = Result::kStopped;
+    if (const Gate::Pass pass{errand.transfer->gate()}) {
+      result = rails_->read_word(lease.word, stamp, errand.transfer->gate());
+    }
+    if (result == Result::kStopped) return false;
+    const bool holds = result == Result::kDone
+                           ? stamp == lease.stamp && stamp != 0
+                           : ask<wire::Staged>(lane_, patience_, wire::Stage{errand.request}).held;
+    if (!holds) stop_with(lease_ended());
+    return true;
+  }
+
+  // Null if the NICs take no more memory.
+  const Buffer* buffer_for(int device) {
+    Buffer& buffer = device == kHost ? plain_bounce_ : pinned_bounce_;
+    if (buffer.memory) return &buffer;
+    const Outcome problem = attempt([&] { buffer = path_.fabric().buffer(device, kBounceBytes, false); });
+    if (problem) path_.set_staging_problem(problem->what());
+    return problem ? nullptr : &buffer;
+  }
+
+  // A GPU's failure ends the transfer, and not the lane.
+  template <class Work>
+  bool on_gpu(const Work& work) {
+    const Outcome problem = attempt(work);
+    if (problem) stop_with(*problem);
+    return !problem;
+  }
+
+  Result stop_with(const Error& why) {
+    failure_ = why;
+    return Result::kStopped;
+  }
+
+  void check_stop() const {
+    if (patience_.stop.is_raised()) fail(Code::kCancelled, "the session has ended");
+  }
+
+  Path& path_;
+  const Socket& lane_;
+  Patience patience_;
+  /// These outlast the rails that write to them.
+  Buffer plain_bounce_;
+  Buffer pinned_bounce_;
+  std::unique_ptr<Rails> rails_;
+  std::unique_ptr<Carrier> stream_;
+  std::vector<std::uint8_t> ring_distances_;
+  /// Why the errand's transfer is to end, once no pass is held.
+  Outcome failure_;
+};
+
+}  // namespace
+
+Plan::Plan(const wire::Grant& grant, const Layout& destination, const Anchors& anchors, bool isolate) {
+  if (grant.route == wire::Route::kRdma && !isolate) {
+    lent = Lent{Layout(grant.segments), grant.reach, {grant.word, grant.stamp}};
+    if (lent->layout.size() != destination.size())
+      fail(Code::kRefused, "the peer granted memory of the wrong size");
+  }
+  if (destination.is_fine()) return;
+  cover = anchors.cover(destination, [](const Anchor& anchor) { return anchor.enrolment.access.fill; });
+  destination_reach = reach_of(cover, &Key::local);
+}
+
+void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal& stop) {
+  Reader reader(path, lane, stop);
+  while (true) {
+    if (const std::optional<Errand> errand = errands.next(kChunk, true)) reader.run(*errand);
+    reader.mend();
+  }
+}
+
+void probe(Path& path, const Socket& lane, const Patience& patience, const std::function<void()>& on_wait) {
+  constexpr const char* kUnreachable =
+      "no READ from the peer works; check the fabric with ib_read_bw, or choose NICs with device_name and "
+      "gid_index. ";
+  const bool works = survey(path, lane, patience)->prepare({}, [&] {
+    if (patience.stop.is_raised()) fail(Code::kCancelled, "the node was closed");
+    if (Clock::now() > patience.deadline) fail(Code::kUnavailable, kUnreachable, path.problems());
+    on_wait();
+  });
+  if (!works) fail(Code::kUnavailable, kUnreachable, path.problems());
+}
+
+}  // namespace towline::rdma

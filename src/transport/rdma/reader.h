@@ -1,0 +1,37 @@
+// The reader's end of a lane whose payload travels over RDMA. The lane's socket carries only questions.
+#pragma once
+
+#include <functional>
+
+#include "base/socket.h"
+#include "transport/anchors.h"
+#include "transport/errands.h"
+#include "transport/rdma/path.h"
+
+namespace towline::rdma {
+
+/// How one transfer can move.
+struct Plan {
+  /// The source's own memory. Without it, the source stages each chunk.
+  struct Lent {
+    Layout layout;
+    wire::Reach reach;
+    Lease lease;
+  };
+
+  /// With `isolate`, nothing that the source lends is used. Throws kRefused if the grant does not fit.
+  Plan(const wire::Grant& grant, const Layout& destination, const Anchors& anchors, bool isolate);
+
+  std::optional<Lent> lent;
+  /// Empty if the NICs cannot write to the destination, which is then filled through a buffer.
+  Cover cover;
+  wire::Reach destination_reach;
+};
+
+/// Returns only by throwing: kCancelled once `stop` is raised, or else what broke the lane.
+[[noreturn]] void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal& stop);
+
+/// Throws kUnavailable, with the cause, unless a READ from the lane's source works.
+void probe(Path& path, const Socket& lane, const Patience& patience, const std::function<void()>& on_wait);
+
+}  // namespace towline::rdma

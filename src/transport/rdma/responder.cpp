@@ -1,0 +1,42 @@
+#include "transport/rdma/responder.h"
+
+#include "memory/copy.h"
+
+namespace towline::rdma {
+
+wire::Joined Responder::join(const wire::Join& join) {
+  if (join.reader_nic >= wire::kMaxNics || join.source_nic >= fabric_->nics().size()) {
+    fail(Code::kRefused, "a request for a queue pair is malformed");
+  }
+  std::unique_ptr<QueuePair>& pair = pairs_[{join.reader_nic, join.source_nic}];
+  pair.reset();
+  const Outcome problem = attempt([&] {
+    auto made = fabric_->nics()[join.source_nic]->create_pair(Nic::Role::kSource);
+    made->connect(join.end);
+    pair = std::move(made);
+  });
+  return problem ? wire::Joined{.problem = problem->what()} : wire::Joined{pair->end()};
+}
+
+wire::Staged Responder::stage(const wire::Stage& stage, Guarded source) {
+  if (stage.slot >= wire::kStageSlots || stage.range.length > wire::kStageBytes) {
+    fail(Code::kRefused, "a chunk to stage does not fit the ring");
+  }
+  if (stage.range.length == 0 || source.gate.is_closed()) return {!source.gate.is_closed()};
+
+  const int device = source.layout.device();
+  Buffer& ring = device == kHost ? plain_ring_ : pinned_ring_;
+  const Outcome problem = attempt([&] {
+    if (ring.memory) return;
+    ring = fabric_->buffer(device, wire::kStageSlots * wire::kStageBytes, true);
+  });
+  if (problem) return {.problem = problem->what()};
+
+  const Range slot{stage.slot * wire::kStageBytes, stage.range.length};
+  const Gate::Pass pass{source.gate};
+  if (!pass) return {};
+  gather(source.layout, stage.range, ring.memory.get() + slot.offset);
+  return {true, ring.reach(slot, &Key::remote)};
+}
+
+}  // namespace towline::rdma

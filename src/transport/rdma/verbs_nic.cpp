@@ -1,0 +1,233 @@
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "transport/rdma/verbs.h"
+
+namespace towline::rdma {
+namespace {
+
+// RoCE v2 can be routed, and an IPv4 address is what most fabrics are set up for. A link-local address exists
+// on every interface, used or not.
+int merit_of(const ibv_gid_entry& entry) {
+  constexpr std::array<std::uint8_t, 12> kIpv4{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF};
+  const std::span bytes(entry.gid.raw);
+  const bool is_ipv4 = std::ranges::equal(bytes.first(12), kIpv4);
+  const bool is_link_local =
+      is_ipv4 ? bytes[12] == 169 && bytes[13] == 254 : bytes[0] == 0xFE && bytes[1] == 0x80;
+  if (entry.gid_type == IBV_GID_TYPE_IB) return 0;
+  return (is_link_local ? 0 : 4) + (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 0) + (is_ipv4 ? 1 : 0);
+}
+
+class VerbsNic final : public Nic {
+ public:
+  VerbsNic(std::shared_ptr<ibv_pd> domain, const ibv_device_attr& device, std::uint8_t number,
+           std::string name, const Options& options)
+      : port_{std::move(name)},
+        fixed_{.domain = std::move(domain),
+               .number = number,
+               .traffic_class = static_cast<std::uint8_t>(options.traffic_class),
+               .service_level = static_cast<std::uint8_t>(options.service_level)},
+        gid_index_(options.gid_index),
+        reads_as_reader_(device.max_qp_init_rd_atom),
+        reads_as_source_(device.max_qp_rd_atom) {
+    const Outlet outlet = look();
+    port_.is_ethernet = outlet.port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    port_.gid = outlet.gid;
+  }
+
+  const wire::Port& port() const override { return port_; }
+  std::string location() const override { return cat(context()->device->ibdev_path, "/device"); }
+
+  Key enrol(Range addresses, Access access) override {
+    return key_of(verbs().reg_mr(fixed_.domain.get(), reinterpret_cast<void*>(addresses.offset),
+                                 addresses.length, addresses.offset, flags_of(access)),
+                  addresses);
+  }
+
+  Key enrol(const Fd& file, Range addresses, Access access) override {
+    return key_of(verbs().reg_dmabuf_mr(fixed_.domain.get(), 0, addresses.length, addresses.offset,
+                                        file.get(), static_cast<int>(flags_of(access))),
+                  addresses);
+  }
+
+  std::unique_ptr<QueuePair> create_pair(Role role) override {
+    return rdma::create_pair(look(), role, role == Role::kReader ? reads_as_reader_ : reads_as_source_);
+  }
+
+ private:
+  // Relaxed ordering is a hint that older kernels drop. It is safe, as only completions are waited for.
+  static unsigned flags_of(Access access) {
+    return IBV_ACCESS_RELAXED_ORDERING | (access.lend ? IBV_ACCESS_REMOTE_READ : 0) |
+           (access.fill ? IBV_ACCESS_LOCAL_WRITE : 0);
+  }
+
+  Key key_of(ibv_mr* region, Range addresses) const {
+    if (const int number = errno; region == nullptr) {
+      fail_to_allocate(cat(port_.name, " cannot register ", format_size(addresses.length)), number);
+    }
+    return {region->lkey, region->rkey, owned(region, verbs().dereg_mr, fixed_.domain)};
+  }
+
+  ibv_context* context() const { return fixed_.domain->context; }
+
+  Outlet look() const {
+    Outlet outlet = fixed_;
+    // The library's own symbol fills in the older, shorter form of the structure, which has all that is used.
+    const int failure =
+        verbs().query_port(context(), outlet.number, reinterpret_cast<_compat_ibv_port_attr*>(&outlet.port));
+    if (failure != 0) fail_errno(Code::kUnavailable, cat("cannot query ", port_.name), failure);
+    if (outlet.port.state != IBV_PORT_ACTIVE) {
+      fail(Code::kUnavailable, "the port of ", port_.name,
+           " is down; check its cable, its interface (ip link) or the subnet manager");
+    }
+    choose_gid(outlet);
+    return outlet;
+  }
+
+  void choose_gid(Outlet& outlet) const {
+    std::optional<ibv_gid_entry> chosen;
+    std::string valid;
+    // A connection names its GID in one byte.
+    for (int index = 0; index < std::min(outlet.port.gid_tbl_len, 256); ++index) {
+      ibv_gid_entry entry{};
+      const auto at = static_cast<std::uint32_t>(index);
+      if (verbs().query_gid(context(), outlet.number, at, &entry, 0, sizeof entry) != 0) continue;
+      valid += cat(valid.empty() ? "" : ", ", index);
+      if (gid_index_ ? *gid_index_ == at : !chosen || merit_of(entry) > merit_of(*chosen)) chosen = entry;
+      // Each query is a call to the kernel, and the best is usually among the first.
+      if (chosen && (gid_index_ || entry.gid_type == IBV_GID_TYPE_IB || merit_of(*chosen) == 7)) break;
+    }
+    if (valid.empty()) {
+      fail(Code::kUnavailable, port_.name,
+           " has no GID; give its interface an IP address in this network namespace");
+    }
+    if (!chosen) {
+      fail(Code::kUnavailable, port_.name, " has no GID at gid_index ", gid_index_.value_or(0), ", only at ",
+           valid, "; leave gid_index out, and Towline chooses");
+    }
+    outlet.gid_index = static_cast<std::uint8_t>(chosen->gid_index);
+    std::memcpy(outlet.gid.data(), chosen->gid.raw, outlet.gid.size());
+  }
+
+  wire::Port port_;
+  Outlet fixed_;
+  std::optional<unsigned> gid_index_;
+  int reads_as_reader_;
+  int reads_as_source_;
+};
+
+class Finder {
+ public:
+  explicit Finder(const Options& options) : options_(options) {
+    for (const std::string& name : options.device_name) unmatched_.push_back(fold(name));
+  }
+
+  void consider(ibv_device& device) {
+    const std::string name = verbs().get_device_name(&device);
+    present_ += cat(present_.empty() ? "" : ", ", name);
+    const auto names_it = [&](const std::string& wanted) {
+      return fold(wanted) == fold(name) || fold(wanted).starts_with(fold(name) + ':');
+    };
+    if (!options_.device_name.empty() && std::ranges::none_of(options_.device_name, names_it)) return;
+    std::erase(unmatched_, fold(name));
+    note([&] { open(device, name); });
+  }
+
+  Nics finish() {
+    for (const std::string& name : unmatched_) {
+      found_.problems.push_back(
+          cat("device_name has ", quote(name), ", but this machine has only ", present_));
+    }
+    return std::move(found_);
+  }
+
+ private:
+  template <class Work>
+  void note(const Work& work) {
+    if (const Outcome problem = attempt(work)) found_.problems.emplace_back(problem->what());
+  }
+
+  void open(ibv_device& device, const std::string& name) {
+    if (device.transport_type != IBV_TRANSPORT_IB) {
+      fail(Code::kUnavailable, name, " is neither InfiniBand nor RoCE; Towline does not use EFA or iWARP");
+    }
+    ibv_context* opened = verbs().open_device(&device);
+    if (const int number = errno; opened == nullptr) {
+      fail(Code::kUnavailable, "cannot open ", name, ": ", errno_text(number),
+           "; this process needs access to /dev/infiniband");
+    }
+    const auto context = owned(opened, verbs().close_device, nullptr);
+    ibv_device_attr limits{};
+    if (const int failure = verbs().query_device(opened, &limits)) {
+      fail_errno(Code::kUnavailable, cat("cannot query ", name), failure);
+    }
+    ibv_pd* allocated = verbs().alloc_pd(opened);
+    if (const int number = errno; allocated == nullptr) fail_to_allocate(cat("cannot use ", name), number);
+    const auto domain = owned(allocated, verbs().dealloc_pd, context);
+
+    for (unsigned number = 1; number <= limits.phys_port_cnt; ++number) {
+      const std::string full = cat(name, ':', number);
+      std::erase(unmatched_, fold(full));
+      if (!is_wanted(name) && !is_wanted(full)) continue;
+      note([&] {
+        if (found_.usable.size() == wire::kMaxNics) {
+          fail(Code::kUnavailable, name, " is past the limit of ", wire::kMaxNics,
+               " NICs; choose with device_name");
+        }
+        found_.usable.push_back(std::make_shared<VerbsNic>(domain, limits, static_cast<std::uint8_t>(number),
+                                                           limits.phys_port_cnt == 1 ? name : full,
+                                                           options_));
+      });
+    }
+  }
+
+  bool is_wanted(const std::string& name) const {
+    return options_.device_name.empty() || std::ranges::any_of(options_.device_name, [&](const auto& wanted) {
+             return fold(wanted) == fold(name);
+           });
+  }
+
+  const Options& options_;
+  std::vector<std::string> unmatched_;
+  std::string present_;
+  Nics found_;
+};
+
+}  // namespace
+
+const Verbs& verbs() {
+  static const Verbs loaded;
+  return loaded;
+}
+
+void fail_to_allocate(std::string_view what, int number) {
+  rlimit locked{};
+  const bool is_limited = ::getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY;
+  if (!is_limited || (number != ENOMEM && number != EPERM && number != EAGAIN)) {
+    fail_errno(Code::kUnavailable, what, number);
+  }
+  fail(Code::kUnavailable, what, ": ", errno_text(number), "; locked memory is limited to ",
+       format_size(locked.rlim_cur), ", so raise that (ulimit -l unlimited) or give the container IPC_LOCK");
+}
+
+Nics open_nics(const Options& options) {
+  int count = 0;
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(verbs().get_device_list(&count),
+                                                                  verbs().free_device_list);
+  if (!list || count <= 0) {
+    fail(Code::kUnavailable,
+         "this machine has no RDMA device; load the NIC's driver, install its provider (ibverbs-providers), "
+         "and give a container /dev/infiniband");
+  }
+  // By name, so that like machines agree on which NIC is the first.
+  std::vector<ibv_device*> devices(list.get(), list.get() + count);
+  std::ranges::sort(devices, {},
+                    [](ibv_device* device) { return std::string(verbs().get_device_name(device)); });
+  Finder finder(options);
+  for (ibv_device* device : devices) finder.consider(*device);
+  return finder.finish();
+}
+
+}  // namespace towline::rdma

@@ -1,0 +1,100 @@
+"""What a process with a GPU can be told to do."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import gpu
+import towline
+from engines import Engine
+from processes import Agent
+from support import PATIENCE
+
+
+@dataclass(frozen=True)
+class OnGpu:
+    """Stands for a copy of `array` on a GPU, in whichever process it is sent to, or for a part of that."""
+
+    array: np.ndarray
+    index: tuple = (...,)
+    transposed: bool = False
+    device: int = 0
+
+    def view_of(self, whole):
+        return whole[self.index].transpose() if self.transposed else whole[self.index]
+
+    @property
+    def expected(self):
+        return self.view_of(self.array)
+
+
+class Knobs:
+    count = staticmethod(gpu.count)
+    turn = staticmethod(gpu.turn)
+
+
+class GpuAgent(Agent, Knobs):
+    def __init__(self, options):
+        self._wholes = {}
+        super().__init__(options)
+
+    def put(self, key, data, pages=None, **options):
+        """`pages` is the indices and the dimension."""
+        self.ops[key] = self.node.put(key, self._place(key, data, pages), **{"copy": False, **options})
+
+    def deliver(self, addresses, key, data, **options):
+        self.ops[key] = self.node.push(addresses, key, self._place(key, data), **{"copy": False, **options})
+
+    def start_into(self, address, key, out, **options):
+        self.ops[key] = self.node.get_async(address, key, out=self._place(key, out), **options)
+
+    def start_take_into(self, key, out):
+        self.ops[key] = self.node.take_async(key, out=out and self._place(key, out))
+
+    def contents(self, key):
+        return gpu.download(self.ops[key].result(PATIENCE))
+
+    def scribble(self, key):
+        for whole in self._wholes[key]:
+            whole.allocation.write(gpu.host_canaries(whole.nbytes))
+
+    def unregister(self, key):
+        self.node.unregister(self._wholes[key])
+
+    def _place(self, key, data, pages=None):
+        wholes = self._wholes[key] = []
+
+        def walk(part):
+            if isinstance(part, dict):
+                return {name: walk(each) for name, each in part.items()}
+            if isinstance(part, list):
+                return [walk(each) for each in part]
+            if not isinstance(part, OnGpu):
+                return part
+            wholes.append(gpu.upload(part.array, part.device))
+            return part.view_of(wholes[-1])
+
+        placed = walk(data)
+        if self.registers and wholes:
+            self.node.register(wholes)
+        return placed if pages is None else towline.pages(placed, *pages)
+
+
+class GpuEngine(Engine, Knobs):
+    def __init__(self, options):
+        super().__init__(options)
+        self.arrays = {}
+
+    def hold_on_gpu(self, array, location="*"):
+        """Registers a copy of the array, and returns its address."""
+        held = gpu.upload(array)
+        self.arrays[held.address] = held
+        assert self.register_memory(held.address, held.nbytes, location) == 0
+        return held.address
+
+    def hold_on_host(self, array):
+        self.arrays[array.ctypes.data] = array
+        return self.hold(array)
+
+    def contents(self, address):
+        return gpu.download(self.arrays[address])

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from support import MIB, in_namespace, pattern, run_script, same
-from towline.compat import _vendors, memfabric, mooncake
+from towline._adapting import warn_once
+from towline.compat import _topology, _vendors, memfabric, mooncake
 from towline.compat.memfabric import GlobalMemfabricTE, TransDataOpType, TransferEngine
 
 HOST = "127.0.0.1"
@@ -18,7 +19,7 @@ HOST = "127.0.0.1"
 def devices(monkeypatch, tmp_path):
     """Stands for /dev, as no Ascend device is here."""
     monkeypatch.setattr(_vendors, "DEVICES", tmp_path)
-    _vendors.warn_once.cache_clear()
+    warn_once.cache_clear()
     return tmp_path
 
 
@@ -150,6 +151,34 @@ class TestTheProcessWideEngine:
         assert bound.get_transfer_engine("localhost").get_rpc_port() > 0
 
 
+class TestHostRdma:
+    def test_it_falls_back_with_one_warning(self, caplog):
+        engine = TransferEngine()
+        assert engine.initialize("", HOST, "Decode", 0, TransDataOpType.HOST_RDMA) == 0
+        status = engine.stats()["rdma"]
+        expected = [True] if status.startswith("unavailable") else []
+        assert [status in message for message in caplog.messages] == expected
+
+    @pytest.mark.parametrize(
+        ("nic", "chosen"),
+        [
+            ("tcp://10.0.0.2:10005", ["b"]),
+            ("tcp://[fd00::1]:1", ["a"]),
+            ("tcp://10.0.0.3:1", None),
+            ("", None),
+        ],
+    )
+    def test_nic_chooses_the_device_with_that_address(self, monkeypatch, tmp_path, nic, chosen):
+        for name, gid in ("a", "fd00" + ":0000" * 6 + ":0001"), ("b", "0000:" * 5 + "ffff:0a00:0002"):
+            (gids := tmp_path / f"class/infiniband/{name}/ports/1/gids").mkdir(parents=True)
+            (gids / "3").write_text(f"{gid}\n")
+        monkeypatch.setattr(_topology, "SYS", tmp_path)
+        engine, given = TransferEngine(), {}
+        monkeypatch.setattr(engine._station, "start", lambda *_, **options: given.update(options))
+        assert engine.initialize("", HOST, "Decode", 0, TransDataOpType.HOST_RDMA, nic=nic) == 0
+        assert given["device_name"] == chosen
+
+
 class TestForeignHardware:
     """With a double for the vendor's package. test_vendors.py hands over to the real ones."""
 
@@ -172,13 +201,17 @@ class TestForeignHardware:
         monkeypatch.setattr(_vendors, "original", lambda name: types.SimpleNamespace(TransferEngine=Theirs))
         return calls
 
-    @pytest.mark.parametrize("protocol", ["ascend", "ascend_direct", "efa"])
+    @pytest.mark.parametrize("protocol", ["ascend", "ascend_direct", "efa", "nvlink"])
     def test_mooncake_is_handed_over_and_says_so_once(self, calls, caplog, protocol):
         for engine in (mooncake.TransferEngine(), mooncake.TransferEngine()):
             assert engine.initialize("host:1:npu_0", "etcd://host", protocol, "") == 0
             assert engine.register_memory(8, 8) == 0
         assert calls == [("host:1:npu_0", "etcd://host", protocol, ""), (8, 8)] * 2
         assert ["takes over" in message for message in caplog.messages] == [True]
+
+    def test_nvlink_within_a_host_stays_with_towline(self, calls):
+        assert mooncake.TransferEngine().initialize(HOST, "P2PHANDSHAKE", "nvlink_intra", "") == 0
+        assert calls == []
 
     def test_memfabric_is_handed_over_where_there_is_a_device(self, calls, devices, caplog):
         (devices / "davinci0").touch()

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import towline
 from support import KIB, MIB, in_namespace, pattern, run_script, wait_for_stats, wait_until
-from towline.compat import _vendors
+from towline._adapting import warn_once
+from towline.compat import _topology
 from towline.compat.mooncake import Read, TransferEngine, TransferNotify, Write
 
 SIZE = 4 * MIB
@@ -38,7 +39,7 @@ def pair(make_engine):
 
 @pytest.fixture(autouse=True)
 def _warn_afresh():
-    _vendors.warn_once.cache_clear()
+    warn_once.cache_clear()
 
 
 def finish(engine, batch_id):
@@ -148,7 +149,6 @@ class TestTransfers:
         pair.peer.hold(pattern(8))
         assert pair.engine.send_probe(pair.name) == 0
         assert pair.engine.get_first_buffer_address(pair.name) == pair.b
-        assert json.loads(pair.engine.get_local_topology()) == {"cpu:0": [[], []]}
 
 
 class TestBadInput:
@@ -221,9 +221,20 @@ class TestBadInput:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
         assert engine.register_memory(start, len(reserved)) == engine.register_memory(8, 8) == -1
         assert engine.register_memory(start, 8, "npu:0") == engine.write_bytes_to_buffer(8, b"x", 1) == -1
-        assert ["host memory" in message for message in caplog.messages] == [True] * 4
+        assert ["CUDA memory" in message for message in caplog.messages] == [True] * 4
         with pytest.raises(towline.InvalidArgument, match="host memory"):
             engine.read_bytes_from_buffer(start + mmap.PAGESIZE, 1)
+
+    @pytest.mark.parametrize("kind", ["write", "read"])
+    def test_a_failure_on_a_stream_raises(self, pair, caplog, kind):
+        one, batch = (getattr(pair.engine, f"{form}transfer_{kind}_on_cuda") for form in ("", "batch_"))
+        with pytest.raises(RuntimeError, match="unequal"):
+            batch(pair.name, [pair.a], [], [1])
+        with pytest.raises(RuntimeError, match="TypeError"):
+            one(pair.name, pair.a, pair.b, 1, stream_ptr=-1)
+        with pytest.raises(RuntimeError):
+            one(pair.name, pair.a, 8, 1)
+        assert len(caplog.messages) == 3
 
     def test_read_only_memory_is_only_read(self, pair, caplog):
         frozen = np.frombuffer(mmap.mmap(-1, 4096, prot=mmap.PROT_READ), np.uint8)
@@ -280,9 +291,66 @@ class TestSettings:
         assert engine.stats()["peers"][peer.address]["transport"] == transport
 
     def test_rdma_falls_back_with_one_warning(self, caplog):
-        for protocol in ("rdma", " RDMA "):
-            assert TransferEngine().initialize("localhost", "P2PHANDSHAKE", protocol, "mlx5_0") == 0
-        assert ["the protocol is rdma" in message for message in caplog.messages] == [True]
+        engines = TransferEngine(), TransferEngine()
+        for engine, protocol in zip(engines, ("rdma", " RDMA "), strict=True):
+            assert engine.initialize("localhost", "P2PHANDSHAKE", protocol, "") == 0
+        status = engines[0].stats()["rdma"]
+        expected = [True] if status.startswith("unavailable") else []
+        assert [status in message for message in caplog.messages] == expected
+
+    def test_an_absent_nic_gives_one_warning_and_no_rdma(self, caplog):
+        engine = TransferEngine()
+        assert engine.initialize("localhost", "P2PHANDSHAKE", "rdma", "absent_0") == 0
+        wait_until(lambda: caplog.messages)
+        assert ["RDMA is off" in message for message in caplog.messages] == [True]
+        assert json.loads(engine.get_local_topology("absent_0"))["cpu:0"] == [[], []]
+
+    def test_rdma_that_is_named_in_towlines_variable_never_falls_back(self, monkeypatch, caplog):
+        monkeypatch.setenv("TOWLINE_TRANSPORT", "rdma")
+        assert TransferEngine().initialize("localhost", "P2PHANDSHAKE", "rdma", "absent_0") == -1
+        assert "transport is rdma, but" in caplog.text
+
+    @pytest.mark.parametrize(
+        ("nics", "variables", "expected"),
+        [
+            ("a, b", {}, {"device_name": ["a", "b"]}),
+            ("a", {"TOWLINE_DEVICE_NAME": "b"}, {"device_name": ["a"]}),
+            ("", {"MC_TE_FILTERS": " a , b ,"}, {"device_name": ["a", "b"]}),
+            ("a,b", {"MC_TE_FILTERS": "b,c"}, {"device_name": ["b"]}),
+            ("a", {"MC_TE_FILTERS": "b"}, {"device_name": ["a"]}),
+            ("", {"MC_TE_FILTERS": "a", "TOWLINE_DEVICE_NAME": "b"}, {}),
+            ("", {"MC_GID_INDEX": "0", "NCCL_IB_GID_INDEX": "3"}, {"gid_index": 0}),
+            ("", {"NCCL_IB_GID_INDEX": "3"}, {"gid_index": 3}),
+            ("", {"MC_GID_INDEX": "1", "TOWLINE_GID_INDEX": "3"}, {}),
+            ("", {"MC_IB_TC": "106", "MC_IB_SL": " 3"}, {"traffic_class": 106, "service_level": 3}),
+            ("", {"MC_IB_TC": "high", "MC_IB_SL": "16", "MC_GID_INDEX": "-1"}, {}),
+        ],
+    )
+    def test_the_fabrics_settings_reach_the_node(self, monkeypatch, nics, variables, expected):
+        given, start = {}, towline.Node.__init__
+
+        def record(node, **options):
+            given.update(options)
+            start(node, **options)
+
+        monkeypatch.setattr(towline.Node, "__init__", record)
+        monkeypatch.delenv("NCCL_IB_GID_INDEX", raising=False)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        assert TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", nics) == 0
+        del given["listen"], given["pool"], given["device"]
+        assert given == {"device_name": None, **expected}
+
+    def test_the_topology_sorts_nics_by_numa_node(self, monkeypatch, tmp_path):
+        for node, nic in enumerate("ab"):
+            (tmp_path / f"devices/system/node/node{node}").mkdir(parents=True)
+            (device := tmp_path / f"class/infiniband/{nic}/device").mkdir(parents=True)
+            (device / "numa_node").write_text(f"{node}\n")
+        monkeypatch.setattr(_topology, "SYS", tmp_path)
+        assert _topology.by_numa_node(["a", "b:2", "virtual"]) == {
+            "cpu:0": [["a"], ["b:2", "virtual"]],
+            "cpu:1": [["b:2"], ["a", "virtual"]],
+        }
 
     def test_ports_come_from_the_range(self):
         code = """

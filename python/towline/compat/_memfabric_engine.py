@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import towline
-from towline.compat import _vendors
+from towline._adapting import split_host
+from towline.compat import _topology, _vendors
 from towline.compat._station import Station
 
 ROLES = ("Prefill", "Decode")
@@ -34,7 +35,7 @@ _Opcode = TransferOpcode
 
 
 class TransferEngine:
-    """MemFabric's engine for host memory. On a machine with an Ascend device it is the vendor's own."""
+    """MemFabric's engine. On a machine with an Ascend device it is the vendor's own."""
 
     TransDataOpType = _OpType
     TransferOpcode = _Opcode
@@ -74,9 +75,12 @@ class TransferEngine:
         """`session_id` is "host" or "host:port". No store is needed, so its two arguments have no effect."""
         try:
             check_role(role, device_id)
-            if self._no_vendor and data_op_type != _OpType.HOST_RDMA:
+            is_host_rdma = data_op_type == _OpType.HOST_RDMA
+            if self._no_vendor and not is_host_rdma:
                 raise self._no_vendor
-            self._station.start(session_id, str(self.get_rpc_port()))
+            nics = _topology.nics_at(split_host(nic)[0]) if is_host_rdma else None
+            port = str(self.get_rpc_port())
+            self._station.start(session_id, port, expects_rdma=is_host_rdma, device_name=nics or None)
         except towline.Error as error:
             self._station.complain(error)
             return _FAILED
@@ -124,7 +128,7 @@ class TransferEngine:
     ) -> int:
         return self._transfer(False, dest_session, buffers, peer_buffers, lengths)
 
-    # There is no device, and so no stream to queue on. These four finish before they return.
+    # There is no Ascend device, and so no stream to queue on. These four finish before they return.
 
     def transfer_async_write_submit(
         self, dest_session: str, buffer: int, peer_buffer: int, length: int, stream: int, flags: int = 0

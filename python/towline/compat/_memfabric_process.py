@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import towline
 from towline import _arguments
+from towline._adapting import split_host
 from towline.compat import _vendors
 from towline.compat._memfabric_engine import TransDataOpType, TransferEngine, check_role
-from towline.compat._station import log, split_host
+from towline.compat._station import log
 
 _PROTOCOLS = ("sdma", "device_rdma", "device_urma")
 

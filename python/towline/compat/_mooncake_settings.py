@@ -2,10 +2,11 @@
 
 import math
 import os
-import pathlib
+from typing import Any
 
 import towline
-from towline.compat._vendors import warn_once
+from towline._adapting import is_set, warn_once
+from towline.compat._station import log
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
 _DEFAULT_PORTS = 15000, 17000
@@ -20,8 +21,14 @@ FOREIGN_HARDWARE = {
     "hip": ("AMD GPUs", "a build of mooncake-transfer-engine with ROCm"),
     "xgmi": ("AMD GPUs", "a build of mooncake-transfer-engine with ROCm"),
     "musa": ("Moore Threads GPUs", "mooncake-transfer-engine-musa"),
-    "nvlink": ("NVLink", "mooncake-transfer-engine"),
-    "nvlink_intra": ("NVLink", "mooncake-transfer-engine"),
+    "nvlink": ("NVLink between hosts", "mooncake-transfer-engine"),
+}
+
+# By setting: its highest value, and Mooncake's variables in the order in which it reads them.
+_FABRIC = {
+    "gid_index": (255, ["MC_GID_INDEX", "NCCL_IB_GID_INDEX"]),
+    "traffic_class": (255, ["MC_IB_TC"]),
+    "service_level": (15, ["MC_IB_SL"]),
 }
 
 
@@ -29,9 +36,21 @@ def timeout() -> float:
     return max(_number("MC_TRANSFER_TIMEOUT", _DEFAULT_TIMEOUT), _SHORTEST_TIMEOUT)
 
 
-def forces_tcp() -> bool:
-    """Any value counts, even 0."""
-    return "MC_FORCE_TCP" in os.environ
+def node_options(device_name: str) -> dict[str, Any]:
+    """What Mooncake's variables ask of a node, but for the settings whose TOWLINE_ variable is set."""
+    options: dict[str, Any] = {"device_name": _nics(device_name) or None}
+    if "MC_FORCE_TCP" in os.environ and not is_set("TOWLINE_TRANSPORT"):  # Any value counts, even 0.
+        options["transport"] = "tcp"
+    for setting, (highest, variables) in _FABRIC.items():
+        variable = next(filter(is_set, variables), None)
+        if variable is None or is_set(f"TOWLINE_{setting.upper()}"):
+            continue
+        text = os.environ[variable].strip()
+        if text.isdecimal() and int(text) <= highest:
+            options[setting] = int(text)
+        elif text != "-1":
+            warn_once(f"{variable}={text!r} is not a number from 0 to {highest}, and is ignored", log)
+    return options
 
 
 def ports() -> str:
@@ -42,7 +61,8 @@ def ports() -> str:
     low = low or (lowest if lowest <= high else max(high - highest + lowest, 1))
     if not 1 <= low <= high <= 65535:
         warn_once(
-            f"MC_MIN_RPC_PORT={low} and MC_MAX_RPC_PORT={high} are no range; using {lowest} to {highest}"
+            f"MC_MIN_RPC_PORT={low} and MC_MAX_RPC_PORT={high} are no range; using {lowest} to {highest}",
+            log,
         )
         low, high = _DEFAULT_PORTS
     return f"{low}-{high}"
@@ -56,10 +76,14 @@ def check_metadata_server(server: str) -> None:
         )
 
 
-def warn_of_rdma() -> None:
-    has_nic = any(pathlib.Path("/sys/class/infiniband").glob("*"))
-    why = "Towline has no RDMA transport" if has_nic else "this machine has no RDMA NIC"
-    warn_once(f"the protocol is rdma, but {why}; using shared memory on this host, and TCP to others")
+def _nics(device_name: str) -> list[str]:
+    """Mooncake uses the NICs that pass both its argument and MC_TE_FILTERS."""
+    filters = "" if is_set("TOWLINE_DEVICE_NAME") else os.environ.get("MC_TE_FILTERS", "")
+    named, allowed = (text.replace(",", " ").split() for text in (device_name, filters))
+    both = [nic for nic in named if nic in allowed]
+    if named and allowed and not both:
+        warn_once(f"MC_TE_FILTERS={filters!r} allows none of {device_name!r}, and is ignored", log)
+    return both or named or allowed
 
 
 def _number(name: str, default: float) -> float:
@@ -71,5 +95,5 @@ def _number(name: str, default: float) -> float:
         number = math.nan
     if math.isfinite(number):
         return number
-    warn_once(f"{name}={text!r} is not a number, and is ignored")
+    warn_once(f"{name}={text!r} is not a number, and is ignored", log)
     return default

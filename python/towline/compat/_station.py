@@ -10,26 +10,9 @@ from typing import Any
 
 import towline
 from towline import _core
+from towline._adapting import ip_address, open_node, split_host
 
 log = logging.getLogger("towline.compat")
-
-
-def split_host(name: str) -> tuple[str, int]:
-    """Reads "host", "host:port" or "host:port:npu_0", where the host may be IPv6. No port gives 0."""
-    name = name.strip().removeprefix("tcp://")
-    if name.startswith("["):
-        host, _, rest = name[1:].partition("]")
-        rest = rest.removeprefix(":")
-    elif _ip(name):
-        host, rest = name, ""
-    elif _ip(name.rpartition(":")[0]):
-        host, _, rest = name.rpartition(":")
-    else:
-        host, _, rest = name.partition(":")
-    port = rest.partition(":")[0].strip() or "0"
-    if not port.isdecimal() or int(port) > 65535:
-        raise towline.InvalidArgument(f"the port in {name!r} is not a number up to 65535")
-    return host.strip(), int(port)
 
 
 class Station:
@@ -47,17 +30,13 @@ class Station:
             raise towline.Unavailable("the engine is not initialised")
         return self._raw
 
-    def start(self, name: str, spare_ports: str, *, force_tcp: bool = False) -> None:
+    def start(self, name: str, spare_ports: str, **options: Any) -> None:
         """Listens on the port in `name`; or if it has none or that is taken, on one of `spare_ports`."""
         host, port = split_host(name)
         self.close()
-        transport = "tcp" if force_tcp and not _is_set("TRANSPORT") else None
 
         def listen(ports: object) -> towline.Node:
-            anonymous = None if _is_set("ALLOW_ANONYMOUS") else True
-            return towline.Node(
-                listen=_listen(host, ports), pool=0, transport=transport, allow_anonymous=anonymous
-            )
+            return open_node(listen=_listen(host, ports), pool=0, device="cpu", **options)
 
         try:
             node = listen(port or spare_ports)
@@ -67,14 +46,7 @@ class Station:
             node = listen(spare_ports)
             log.warning("%s; listening on %s instead, which get_rpc_port() reports", error, node.address)
         self._node, self._raw = node, node._core.raw()
-        own_host, self.port = split_host(node.address)
-        exposed = not _is_loopback(own_host if _is_set("LISTEN") else host)
-        if exposed and not _is_set("TOKEN") and not _is_set("ALLOW_ANONYMOUS"):
-            log.warning(
-                "any host that reaches port %d can read and write this engine's registered memory; set the "
-                "same TOWLINE_TOKEN on all peers, or TOWLINE_ALLOW_ANONYMOUS=1 on a trusted network",
-                self.port,
-            )
+        self.port = split_host(node.address)[1]
 
     def close(self) -> None:
         node, self._node, self._raw, self.port = self._node, None, None, 0
@@ -130,19 +102,8 @@ class Station:
         return True
 
 
-def _is_set(setting: str) -> bool:
-    return bool(os.environ.get(f"TOWLINE_{setting}", "").strip())
-
-
-def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
 def _is_loopback(host: str) -> bool:
-    address = _ip(host)
+    address = ip_address(host)
     return address.is_loopback if address else host.lower() == "localhost"
 
 
@@ -151,7 +112,7 @@ def _listen(host: str, ports: object) -> str:
     given = os.environ.get("TOWLINE_LISTEN", "").strip()
     if not given:
         return f"{_interface(host)}:{ports}"
-    if _ip(given):
+    if ip_address(given):
         return f"[{given}]:{ports}"
     return given if re.search(r"(^|:)[\d\s-]+$", given) else f"{given}:{ports}"
 
@@ -160,5 +121,5 @@ def _interface(host: str) -> str:
     """All interfaces, as with the engines, since the name may be that of a NAT or a service."""
     if _is_loopback(host):
         return f"[{host}]" if ":" in host else host
-    is_ipv4 = isinstance(_ip(host), ipaddress.IPv4Address)
+    is_ipv4 = isinstance(ip_address(host), ipaddress.IPv4Address)
     return "[::]" if not is_ipv4 and socket.has_dualstack_ipv6() else "0.0.0.0"

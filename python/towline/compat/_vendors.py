@@ -1,7 +1,6 @@
 """Hands an engine over to its vendor's package, for hardware that Towline does not drive."""
 
 import enum
-import functools
 import pathlib
 from collections.abc import Callable
 from dataclasses import astuple, is_dataclass
@@ -9,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import towline
+from towline._adapting import warn_once
 from towline._replace import original
 from towline.compat._station import log
 
@@ -27,11 +27,6 @@ def memfabric() -> ModuleType | None:
         return None  # The engine's `initialize` says why.
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    log.warning("%s", message)
-
-
 def hand_over(engine: object, module_name: str, hardware: str, package: str) -> None:
     """Makes each method of `engine` that of a new engine of the vendor's. Raises if there is none."""
     try:
@@ -42,7 +37,8 @@ def hand_over(engine: object, module_name: str, hardware: str, package: str) -> 
         raise towline.Unavailable(f"Towline does not drive {hardware}; install {package}, which does")
     warn_once(
         f"Towline does not drive {hardware}, so {module_name} takes over this engine, "
-        "without Towline's guarantees"
+        "without Towline's guarantees",
+        log,
     )
     theirs = module.TransferEngine()
     for name in dir(theirs):

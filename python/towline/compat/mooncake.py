@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import towline
 from towline.compat import _mooncake_settings as settings
-from towline.compat import _vendors
+from towline.compat import _topology, _vendors
 from towline.compat._batches import Batches
 from towline.compat._buffers import Buffers
 from towline.compat._station import Station, log
@@ -27,7 +27,9 @@ __all__ = [
     "Write",
 ]
 
-SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
+# As with Mooncake, these describe the package and not the machine.
+SUPPORT_CUDA = SUPPORT_INTRA_NVLINK = True
+SUPPORT_EFA = SUPPORT_HIP = SUPPORT_MNNVL = SUPPORT_MUSA = False
 
 _FAILED = -1
 _NOT_REGISTERED = -3
@@ -49,7 +51,7 @@ class TransferNotify:
 
 
 class TransferEngine:
-    """Mooncake's engine for host memory. The local addresses come first, for reads too."""
+    """Mooncake's engine for host and CUDA memory. The local addresses come first, for reads too."""
 
     TransferOpcode = _Opcode
 
@@ -69,20 +71,21 @@ class TransferEngine:
             "initialize_ext", local_hostname, metadata_server, protocol, device_name, metadata_type
         )
 
-    def _initialize(self, method: str, name: str, metadata_server: str, protocol: str, *rest: str) -> int:
+    def _initialize(
+        self, method: str, name: str, metadata_server: str, protocol: str, device_name: str, *rest: str
+    ) -> int:
         wanted = protocol.strip().lower()
         try:
             if wanted in settings.FOREIGN_HARDWARE:
                 _vendors.hand_over(self, "mooncake.engine", *settings.FOREIGN_HARDWARE[wanted])
                 self._station.close()
-                return int(getattr(self, method)(name, metadata_server, wanted, *rest))
+                return int(getattr(self, method)(name, metadata_server, wanted, device_name, *rest))
             settings.check_metadata_server(metadata_server)
-            self._station.start(name, settings.ports(), force_tcp=settings.forces_tcp())
+            options = settings.node_options(device_name or "")
+            self._station.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
         except towline.Error as error:
             self._station.complain(error)
             return _FAILED
-        if wanted == "rdma" and not settings.forces_tcp():
-            settings.warn_of_rdma()
         return 0
 
     def get_rpc_port(self) -> int:
@@ -100,9 +103,9 @@ class TransferEngine:
     def batch_register_memory(
         self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
     ) -> int:
-        if location.strip().lower().partition(":")[0] not in ("", "*", "cpu"):
+        if location.strip().lower().partition(":")[0] not in ("", "*", "cpu", "cuda"):
             self._station.complain(
-                f"register: the location is {location!r}, and Towline moves only host memory"
+                f"register: the location is {location!r}, and Towline moves only host and CUDA memory"
             )
             return _FAILED
         return _code(self._station.register(buffer_addresses, capacities))
@@ -211,6 +214,70 @@ class TransferEngine:
             self._notify(target_hostname, notify)
         return _code(moved)
 
+    # Transfers in a CUDA stream's order. They keep it by blocking the caller: a host function that held the
+    # stream could deadlock with Towline's own copies.
+
+    def transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(True, target_hostname, [buffer], [peer_buffer_address], [length], stream_ptr)
+
+    def transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(False, target_hostname, [buffer], [peer_buffer_address], [length], stream_ptr)
+
+    def batch_transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(True, target_hostname, buffers, peer_buffer_addresses, lengths, stream_ptr)
+
+    def batch_transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(False, target_hostname, buffers, peer_buffer_addresses, lengths, stream_ptr)
+
+    def _on_cuda(
+        self,
+        writes: bool,
+        peer: str,
+        here: Sequence[int],
+        there: Sequence[int],
+        lengths: Sequence[int],
+        stream: int,
+    ) -> None:
+        try:
+            self._station.raw.transfer(
+                writes, peer, here, there, lengths, self._timeout, True, stream=stream or 0
+            )
+        except (towline.Error, TypeError) as error:
+            self._station.complain(error)
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
     # Transfers that return a batch id, or 0.
 
     def transfer_submit_write(
@@ -278,8 +345,9 @@ class TransferEngine:
         )
 
     def get_local_topology(self, device_name: str | None = None) -> str:
-        """The preferred and the other NICs of the host's memory, which are none."""
-        return json.dumps({"cpu:0": [[], []]})
+        """For the memory of each NUMA node, the usable NICs that are near it and the others."""
+        nics = _topology.usable_nics(settings.node_options(device_name or ""))
+        return json.dumps(_topology.by_numa_node(nics))
 
     def warmup_efa_segment(self, segment_name: str) -> int:
         return 0

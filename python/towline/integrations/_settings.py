@@ -2,15 +2,10 @@
 
 import difflib
 import importlib.metadata
-import logging
 import math
-import os
 from collections.abc import Iterable
-from typing import Any
 
 import towline
-
-_log = logging.getLogger("towline")
 
 
 def check_names(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
@@ -36,23 +31,6 @@ def check_version(distribution: str, supported: str) -> None:
             f"this connector supports {distribution} {supported}, not {installed}; install that, or keep the "
             "Mooncake connector and start it with towline run"
         )
-
-
-def open_node(**options: Any) -> towline.Node:
-    """Like the connectors that these replace, it listens beyond loopback without a token, and warns."""
-    try:
-        return towline.Node(**options)
-    except towline.InvalidArgument as error:
-        is_chosen = options.get("allow_anonymous") is not None or os.environ.get("TOWLINE_ALLOW_ANONYMOUS")
-        if is_chosen or "allow_anonymous" not in str(error):
-            raise
-    node = towline.Node(**{**options, "allow_anonymous": True})
-    _log.warning(
-        "any host that reaches %s can read and push tensors there; set the same TOWLINE_TOKEN on all peers, "
-        "or TOWLINE_ALLOW_ANONYMOUS=1 on a trusted network",
-        node.address,
-    )
-    return node
 
 
 def seconds(value: object, name: str) -> float:

@@ -8,6 +8,8 @@ from typing import Any
 from vllm_omni.distributed.omni_connectors.connectors.base import OmniConnectorBase
 
 import towline
+from towline import _arguments
+from towline._adapting import split_host
 from towline.integrations.omni import _payload
 from towline.integrations.omni._config import Config
 from towline.integrations.omni._health import Health, cause_of
@@ -60,7 +62,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         self._health.works("put")
         self._health.count("puts")
         self._health.count("bytes_put", size)
-        host, port = _split(node.address)
+        host, port = split_host(node.address)
         return True, size, {"source_host": host, "source_port": port, "data_size": size}
 
     def get(
@@ -95,7 +97,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
     def get_connection_info(self) -> dict[str, Any]:
         """What `update_sender_info` needs. A sender that does not know its stage yet takes it to be 0."""
         is_sender = self._config.role == "sender"
-        host, port = _split((self._station.listen(0) if is_sender else self._station.node).address)
+        host, port = split_host((self._station.listen(0) if is_sender else self._station.node).address)
         return {"host": host, "zmq_port": port, "rpc_port": port, "can_put": self._station.is_listening}
 
     def empty(self, shape: int | Sequence[int], dtype: object) -> towline.Tensor:
@@ -133,7 +135,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
     def _sender(self, from_stage: str, metadata: Metadata | None) -> str | None:
         named = metadata or {}
         if named.get("source_host") and named.get("source_port"):
-            return _join(named["source_host"], named["source_port"])
+            return _arguments.address((named["source_host"], named["source_port"]))
         sender = (
             self._senders.get(named.get("source_rank"))
             or self._senders.get(None)
@@ -142,17 +144,8 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         if sender is None:
             self._health.fails("get", "errors", "no sender is known; set sender_host and sender_zmq_port")
             return None
-        return _join(*sender)
+        return _arguments.address(sender)
 
 
 def _number(stage: object) -> int:
     return int(str(stage)) if str(stage).isdecimal() else 0
-
-
-def _split(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
-def _join(host: str, port: int) -> str:
-    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

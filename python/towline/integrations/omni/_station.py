@@ -14,7 +14,7 @@ from vllm_omni.distributed.omni_connectors.utils import kv_utils
 from vllm_omni.distributed.omni_connectors.utils.initialization import compute_connector_zmq_port
 
 import towline
-from towline.integrations._settings import open_node
+from towline._adapting import open_node
 from towline.integrations.omni._config import Config
 
 _LOOPBACK = "127.0.0.1"

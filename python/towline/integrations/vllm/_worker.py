@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.distributed import parallel_state
 
-from towline.integrations._settings import open_node
+from towline._adapting import open_node
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Report, log
 from towline.integrations.vllm._receiver import Receiver

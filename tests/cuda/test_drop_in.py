@@ -7,10 +7,16 @@ import pytest
 
 import gpu
 from gpu import MOMENT
-from paths import routes
+from paths import PATHS, routes
 from support import KIB, MIB, PATIENCE, pattern, wait_until
 
 SIZE = 5 * MIB + 1
+
+
+@pytest.fixture(params=[name for name, path in PATHS.items() if path.registers])
+def path(request):
+    """An engine moves only memory that is registered."""
+    return PATHS[request.param]
 
 
 @pytest.fixture

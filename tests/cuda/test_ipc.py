@@ -1,8 +1,10 @@
 """What is exported to other processes, how long they keep it mapped, and what happens if they cannot."""
 
 import logging
+import time
 
 import pytest
+from benchmarks.gpu_driver import Stream
 
 import gpu
 import towline
@@ -95,6 +97,19 @@ class TestMappings:
     def test_one_closes_when_its_memory_is_unregistered(self, peer):
         peer.unregister("lent")
         wait_until(lambda: gpu.count("imports") == 1)
+
+    @pytest.mark.usefixtures("mapped")
+    @pytest.mark.parametrize("ending", ["unregisters", "dies"])
+    def test_closing_one_on_a_busy_gpu_delays_nothing(self, node, peer, spawn, stream, ending):
+        """The driver waits for all the work on the GPU before it unmaps."""
+        other = spawn()
+        other.put("key", OnGpu(DATA))
+        out = gpu.canaries(MIB, stream=Stream())
+        with gpu.held(stream):
+            peer.kill() if ending == "dies" else peer.unregister("lent")
+            time.sleep(gpu.MOMENT)
+            assert gpu.holds(node.get(other.address, "key", out=out), DATA)
+            assert gpu.holds(read_by(other, node, out, copy=True), DATA)
 
     def test_they_close_when_the_peer_falls_silent(self, make_node, peer):
         reader = make_node(peer_timeout=0.5)

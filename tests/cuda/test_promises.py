@@ -113,7 +113,7 @@ class TestAFinalStatusFreesTheBuffer:
             ]
             calls = [
                 in_thread(blocking.get, peer.address, "key", group="hung"),
-                in_thread(putting.put, "key", gpu.upload(pattern(MIB)), timeout=2),
+                in_thread(putting.put, "key", gpu.upload(pattern(MIB)), timeout=4),
             ]
             wait_until(lambda: gpu.count("unfinished") >= len(ops) + len(calls))
             for op in ops:

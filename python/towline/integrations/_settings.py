@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 import towline
 
+RDMA_OPTIONS = ("device_name", "gid_index", "traffic_class", "service_level")
+
 
 def check_names(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
     names = sorted(valid)

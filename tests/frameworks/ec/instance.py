@@ -96,6 +96,10 @@ class Instance:
         for rank in self._ranks:
             rank.reset()
 
+    def act_as_on_a_gpu(self):
+        for rank in self._ranks:
+            rank.act_as_on_a_gpu()
+
     def log(self):
         return "\n".join(self._log)
 

@@ -56,6 +56,12 @@ class Rank:
         worker = ec_transfer.get_ec_transfer()._worker
         return worker and worker._node.stats()
 
+    def act_as_on_a_gpu(self):
+        """Takes the connector's branches for CUDA, with host tensors and the default stream."""
+        for module in ("_sender", "_receiver"):
+            mock.patch(f"towline.integrations.vllm.{module}.is_cuda", return_value=True).start()
+        mock.patch("torch.cuda.current_stream", return_value=0).start()
+
     def close(self):
         ec_transfer.ensure_ec_transfer_shutdown()
 

@@ -21,13 +21,14 @@ def instance(start, request):
     """Starts an instance in the background. It has the `address` that the proxy would be given."""
     route = request.getfixturevalue("route").name if "route" in request.fixturenames else "auto"
 
-    def make(role, pool=64 * MIB, port=None, extra=(), peer_timeout=120, **options):
+    def make(role, pool=64 * MIB, port=None, extra=(), peer_timeout=120, device="cuda", **options):
         port = port or fresh_port()
         transfer = {
             "ec_connector": "TowlineECConnector",
             "ec_role": f"ec_{role}",
             "ec_port": port,
             "ec_buffer_size": pool,
+            "ec_buffer_device": device,
             "ec_connector_extra_config": dict(extra),
         }
         environment = {"TOWLINE_TRANSPORT": route, "TOWLINE_PEER_TIMEOUT": str(peer_timeout)}
@@ -77,6 +78,21 @@ def test_pushes_and_pulls_reach_two_tensor_ranks(instance, route):
     assert consumer.counts()["pulled"] >= 4
     assert encoder.counts()["bytes_pushed"] > 0
     assert (encoder.finish(), consumer.finish()) == (0, 0)
+
+
+def test_the_branches_for_a_gpu_push_an_output_and_keep_it(instance):
+    # The pool has room for one copy of the large output, and not for two.
+    encoder, consumer = started(instance("producer", pool=8 * MIB), instance("consumer"))
+    for one in encoder, consumer:
+        one.act_as_on_a_gpu()
+    assert_delivered(*relay(encoder, consumer, {"cat": 64}, consumer.address))
+    wait_for_node(encoder, cache_items=1, pool_bytes_used=0)
+    assert_delivered(*relay(encoder, consumer, {"large": 800}, consumer.address))
+    wait_for(lambda: encoder.counts()["pool_overflows"] == 1, "the overflow")
+    assert_delivered(*relay(encoder, consumer, {"too large": 2000}, consumer.address))
+    assert_delivered(*relay(encoder, consumer, {"dog": 64}, None))
+    encoder.reset()
+    wait_for_node(encoder, cache_items=0, pool_bytes_used=0)
 
 
 def test_later_pipeline_stages_hold_nothing_and_replicas_have_their_own_ports(instance):
@@ -302,3 +318,16 @@ def test_a_second_encoder_takes_a_repeated_image_from_the_store(instance):
 def test_a_bad_setting_fails_at_start(instance, role, extra, message):
     with pytest.raises(RuntimeError, match=message):
         instance(role, extra=extra).ready()
+
+
+def test_the_device_and_rdma_settings_reach_the_node(instance):
+    cases = {
+        "each rank's own GPU": instance("consumer", device="cuda:1"),
+        "transport is rdma, but": instance(
+            "consumer", extra={"transport": "rdma", "device_name": ["absent_0"]}
+        ),
+        "service_level must be from 0 to 15": instance("consumer", extra={"service_level": 16}),
+    }
+    for message, refused in cases.items():
+        with pytest.raises(RuntimeError, match=message):
+            refused.ready()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import HOST
+from harness import HOST, wait_for
 from omni import TOWLINE, WORKSHOP
 
 
@@ -35,6 +35,11 @@ def test_bad_settings_fail_with_their_cause(workshop, edge):
         ({"buffer_ttl_seconds": "nan"}, "buffer_ttl_seconds must be a positive number"),
         ({"model_settings": "speed"}, "model_settings must be a list"),
         ({"transport": "pigeon"}, "pigeon"),
+        ({"transport": "rdma", "device_name": "absent_0"}, "transport is rdma, but"),
+        ({"gid_index": 256}, "gid_index must be from 0 to 255"),
+        ({"traffic_class": 256}, "traffic_class must be from 0 to 255"),
+        ({"service_level": 16}, "service_level must be from 0 to 15"),
+        ({"memory_pool_device": "cuda:999"}, "device: "),
         ({"host": "127.0.0.1/8"}, "127.0.0.1/8"),
     ]
     errors = [(workshop.build({**edge, **settings}), expected) for settings, expected in cases]
@@ -54,8 +59,10 @@ def test_the_shipped_mooncake_settings_work_under_the_new_name(workshop, sender)
         assert workshop.call(index, "put", "0", "1", "key", "value")[2]["source_host"] == HOST
 
     warnings = workshop.warnings()
-    assert sum("no RDMA path" in line for line in warnings) == 1
-    assert sum("TOWLINE_TOKEN" in line for line in warnings) == len(shipped) == len(warnings) - 1
+    status = workshop.call(0, "health")["node"]["rdma"]
+    assert sum("TOWLINE_TOKEN" in line for line in warnings) == len(shipped)
+    others = [status in line for line in warnings if "TOWLINE_TOKEN" not in line]
+    assert others == ([True] if status.startswith("unavailable") else [])
 
 
 def test_the_models_own_settings_pass(workshop):
@@ -69,10 +76,33 @@ def test_the_models_own_settings_pass(workshop):
     assert workshop.build({"speed": 2, "model_settings": ["speed"], **small}) is None
 
 
-def test_a_device_pool_is_staged_through_the_host(workshop, sender):
-    for device in "cpu", "cpu:0", "cuda:1", "cuda:1":
+def test_another_accelerators_pool_is_staged_through_the_host(workshop, sender):
+    for device in "cpu", "cpu:0", "npu:1", "npu:1":
         assert workshop.build({**sender, "memory_pool_device": device, "host": "auto", "token": "t"}) is None
-    assert ["no pool on cuda:1" in line for line in workshop.warnings()] == [True]
+    assert ["no pool on npu:1" in line for line in workshop.warnings()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("source", "pool"), [("cpu", "cpu"), ("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")]
+)
+def test_a_tensor_arrives_on_the_pools_device_and_an_object_on_the_host(workshop, sender, source, pool):
+    if "cuda" in (source, pool) and not workshop.has_gpu():
+        pytest.skip("torch has no GPU")
+    for settings in sender, {**sender, "role": "receiver", "stage_id": 1}:
+        assert workshop.build({**settings, "memory_pool_device": pool}) is None
+    assert workshop.round_trip(source) == (pool, "cpu")
+
+
+def test_an_objects_tensors_are_copied_out_of_a_pinned_pool(workshop, sender):
+    for settings in sender, {**sender, "role": "receiver", "stage_id": 1}:
+        assert workshop.build(settings) is None
+    assert workshop.held_by_an_object(is_pinned=True) == 0 < workshop.held_by_an_object(is_pinned=False)
+
+
+def test_device_name_may_be_a_list_with_variables(start, sender):
+    workshop = start(WORKSHOP, environment={"NIC": "absent_1"})
+    assert workshop.build({**sender, "protocol": "rdma", "device_name": ["absent_0", "$NIC"]}) is None
+    assert wait_for(workshop.warnings, "the warning")[0].startswith("RDMA is off")
 
 
 def test_ipv6_and_variables(start, sender):

@@ -1,9 +1,7 @@
 """The connector's settings: those of vllm-omni's Mooncake connector, and Towline's own."""
 
 import fnmatch
-import functools
 import logging
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +9,14 @@ from typing import Any
 from vllm_omni.distributed.omni_connectors.utils.env import expand_env_value
 
 from towline import InvalidArgument
-from towline.integrations._settings import check_names, seconds
+from towline._adapting import warn_once
+from towline.integrations import _devices
+from towline.integrations._settings import RDMA_OPTIONS, check_names, seconds
 
 _log = logging.getLogger("towline.omni")
 
 # `stage_id`, `to_stage` and `rank_mapping` are set or read by vllm-omni itself.
-_NAMES = """host zmq_port protocol device_name memory_pool_size memory_pool_device buffer_ttl_seconds
+_NAMES = """host zmq_port protocol memory_pool_size memory_pool_device buffer_ttl_seconds
     sender_host sender_zmq_port role stage_id from_stage to_stage rank_mapping readers put_timeout
     model_settings"""
 _NODE_OPTIONS = """token allow_anonymous advertise transport isolate socket_dir peer_timeout max_lease
@@ -43,7 +43,10 @@ class Config:
         self.put_timeout = seconds(self._text("put_timeout", 2), "put_timeout")
         self.node_options = {name: given[name] for name in _NODE_OPTIONS.split() if name in self._given}
         self.node_options["pool"] = self._text("memory_pool_size", "") or None
-        self._warn_of_fallbacks()
+        self.node_options["device"] = self._pool_device()
+        self.node_options |= {name: self._list(name) or None for name in RDMA_OPTIONS}
+        # As with Mooncake, "tcp" does not rule out RDMA.
+        self.node_options["expects_rdma"] = self._choice("protocol", "tcp", "rdma|tcp") == "rdma"
 
     def _check_names(self) -> None:
         declared = self._given.get("model_settings", [])
@@ -51,20 +54,24 @@ class Config:
             raise self._invalid("model_settings", "a list of names")
         patterns = [*_MODEL_PATTERNS.split(), *map(str, declared)]
         ours = [name for name in self._given if not any(fnmatch.fnmatch(str(name), p) for p in patterns)]
-        check_names(ours, _NAMES.split() + _NODE_OPTIONS.split(), "TowlineConnector")
+        check_names(ours, [*_NAMES.split(), *_NODE_OPTIONS.split(), *RDMA_OPTIONS], "TowlineConnector")
 
-    def _warn_of_fallbacks(self) -> None:
-        nics = self._text("device_name", "") or os.environ.get("RDMA_DEVICE_NAME")
-        if self._choice("protocol", "tcp", "rdma|tcp") == "rdma" or nics:
-            _warn_once(
-                "Towline has no RDMA path: it uses shared memory on one host and TCP between hosts. "
-                "`host` chooses the network; device_name and RDMA_DEVICE_NAME have no effect"
-            )
+    def _pool_device(self) -> str:
         device = self._choice("memory_pool_device", "cpu", r"(cpu|cuda|npu|xpu|musa)(:\d+)?")
-        if not device.startswith("cpu"):
-            _warn_once(
-                f"Towline has no pool on {device}: tensors are staged through host memory, and arrive there"
+        kind, _, index = device.partition(":")
+        if _devices.is_cuda(kind):
+            return device if index else _devices.current_gpu()
+        if kind != "cpu":
+            warn_once(
+                f"Towline has no pool on {device}: tensors are staged through host memory, and arrive there",
+                _log,
             )
+        return "cpu"
+
+    def _list(self, name: str) -> str:
+        value = self._given.get(name, "")
+        parts = value if isinstance(value, list | tuple) else [value]
+        return ",".join(str(expand_env_value(part, strict=True, field_name=name)).strip() for part in parts)
 
     def _text(self, name: str, default: object) -> str:
         return str(expand_env_value(self._given.get(name, default), strict=True, field_name=name)).strip()
@@ -95,8 +102,3 @@ class Config:
 
     def _invalid(self, name: str, expected: str) -> InvalidArgument:
         return InvalidArgument(f"{name} must be {expected}, not {self._given[name]!r}")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)

@@ -57,8 +57,12 @@ class Reader:
     def _accept(self, node: towline.Node, sender: str, item: object) -> tuple[Any, int] | None:
         stats = node.stats()
         try:
-            # Stages keep some tensors for the life of a request, and those must not stop all later reads.
-            payload, size = _payload.unpack(item, detach=2 * stats["pool_bytes_used"] > stats["pool_bytes"])
+            payload, size = _payload.unpack(
+                item,
+                # Stages keep some tensors for the life of a request, and those must not stop all later reads.
+                is_crowded=2 * stats["pool_bytes_used"] > stats["pool_bytes"],
+                is_plain_host=stats["pool_device"] == "cpu" and not stats["pool_pinned"],
+            )
         except Exception as error:
             self._record(sender, "errors", f"the payload cannot be decoded: {error!r}")
             return None

@@ -37,7 +37,7 @@ class Station:
             self.listen(0)
         else:
             # A wrong host still fails at the start.
-            self._open((config.host, 0), pool=0, allow_anonymous=True).close()
+            self._open((config.host, 0), pool=0, device="cpu", transport="tcp", allow_anonymous=True).close()
             self.node = self._open((_LOOPBACK, 0), prefault=False)
 
     @property

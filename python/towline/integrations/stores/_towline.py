@@ -24,7 +24,7 @@ class TowlineBackend:
         self._dtype = dtype
         self._patience = patience
         # Nobody dials this node, and TOWLINE_LISTEN is meant for the process's other one.
-        self._node = towline.Node(listen="127.0.0.1:0", pool=0, token=token)
+        self._node = towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", token=token)
 
     def connect(self) -> None:
         with contextlib.suppress(towline.NotFound):

@@ -7,11 +7,14 @@ from vllm.config.utils import hash_config
 
 import towline
 from towline import _core
-from towline.integrations._settings import check_names, seconds
+from towline.integrations import _devices
+from towline.integrations._settings import RDMA_OPTIONS, check_names, seconds
 from towline.integrations.stores import Namespace, SharedStore
 
+_NODE_OPTIONS = ("transport", *RDMA_OPTIONS)
 # The last four are named as for vLLM's own store, whose entries they then find.
 _DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(_NODE_OPTIONS),
     "timeout": 60,
     "store": None,
     "store_max_pending_items": 32,
@@ -27,6 +30,7 @@ class Config:
     produces: bool
     consumes: bool
     pool: int
+    has_gpu_pool: bool
     timeout: float
     extra: dict[str, Any]
 
@@ -52,6 +56,7 @@ class Config:
             transfer.is_ec_producer,
             transfer.is_ec_consumer,
             pool,
+            _has_gpu_pool(transfer.ec_buffer_device, vllm_config.device_config.device_type),
             seconds(extra["timeout"], "timeout"),
             extra,
         )
@@ -65,6 +70,14 @@ class Config:
     @property
     def has_store(self) -> bool:
         return bool(self.extra["store"])
+
+    def node_options(self, has_pool: bool) -> dict[str, Any]:
+        """In a worker, whose own GPU is torch's current one."""
+        return {
+            **{name: self.extra[name] for name in _NODE_OPTIONS},
+            "pool": self.pool if has_pool else 0,
+            "device": _devices.current_gpu() if has_pool and self.has_gpu_pool else "cpu",
+        }
 
     def listen(self, rank: int) -> tuple[str, int]:
         transfer = self.vllm.ec_transfer_config
@@ -88,3 +101,13 @@ class Config:
             max_pending_items=self.extra["store_max_pending_items"],
             max_pending_bytes=self.extra["store_max_pending_bytes"],
         )
+
+
+def _has_gpu_pool(ec_buffer_device: object, platform: str) -> bool:
+    """vLLM's default is "cuda" on every platform."""
+    wanted = str(ec_buffer_device or "cuda").strip().lower()
+    if wanted not in ("cpu", "cuda", platform):
+        raise towline.InvalidArgument(
+            f"ec_buffer_device must be 'cpu', or 'cuda' for each rank's own GPU, not {ec_buffer_device!r}"
+        )
+    return wanted == "cuda" and _devices.is_cuda(platform)

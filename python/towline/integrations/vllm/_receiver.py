@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 import towline
+from towline.integrations._devices import is_cuda
 from towline.integrations.stores import SharedStore
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._fetching import Fetching
@@ -33,7 +34,7 @@ class Receiver:
         self._fetching: dict[str, Fetching] = {}
         self._looking: dict[str, tuple[Future[dict[str, torch.Tensor]], float]] = {}
         # Those that are views of the pool, among the held and in vLLM's cache.
-        self._held_views: set[str] = set()
+        self._held_views: dict[str, towline.Tensor] = {}
         self._model_views: set[str] = set()
 
     def carry_out(self, plan: Plan, cache: MutableMapping[str, torch.Tensor]) -> None:
@@ -44,12 +45,10 @@ class Receiver:
         self._model_views &= cache.keys()
         for identifier in plan.loads:
             if identifier in self._held:  # Only a reset can have dropped it.
-                cache[identifier] = self._held[identifier].to(self._config.vllm.device_config.device)
-                if identifier in self._held_views and cache[identifier].is_cpu:
-                    self._model_views.add(identifier)
+                cache[identifier] = self._load(identifier)
         for identifier in plan.releases:
             self._held.pop(identifier, None)
-            self._held_views.discard(identifier)
+            self._held_views.pop(identifier, None)
             self._stop(identifier)
         for key in plan.cancelled_keys:
             with contextlib.suppress(towline.InvalidArgument):  # It came from a client.
@@ -59,8 +58,10 @@ class Receiver:
             # vLLM frees its cache only to make room there. Held outputs stay if one is about to be used,
             # which is what slows the encoders down.
             self._copy_out(self._model_views, cache)
+            self._model_views.clear()
             if plan.is_stuck:
                 self._copy_out(self._held_views, self._held)
+                self._held_views.clear()
 
     def poll(self, report: Report) -> None:
         """Never waits."""
@@ -93,6 +94,19 @@ class Receiver:
         self._lookups.shutdown(wait=False, cancel_futures=True)
         if self.store:
             self.store.close()
+
+    def _load(self, identifier: str) -> torch.Tensor:
+        """The output on the model's device: the pool's own tensor, if the pool is there."""
+        held, view = self._held[identifier], self._held_views.get(identifier)
+        target = self._config.vllm.device_config
+        on_gpu = is_cuda(target.device_type)
+        loaded = held.to(target.device, non_blocking=on_gpu)
+        if view is not None and on_gpu:
+            # The slot must outlast the copy out of it, or the model's kernels.
+            view.record_stream(torch.cuda.current_stream())
+        if view is not None and loaded is held:
+            self._model_views.add(identifier)
+        return loaded
 
     def _take_pushes(self, report: Report) -> None:
         for event in self._events.poll():
@@ -135,7 +149,7 @@ class Receiver:
         self._stop(identifier)
         self._held[identifier] = tensor
         if isinstance(item, towline.Tensor):
-            self._held_views.add(identifier)
+            self._held_views[identifier] = item
         dtype = str(tensor.dtype).removeprefix("torch.")
         report.arrivals.append(Arrival(self._rank, identifier, tuple(tensor.shape), dtype))
         if counter:
@@ -150,8 +164,7 @@ class Receiver:
         if fetching := self._fetching.pop(identifier, None):
             fetching.cancel()
 
-    def _copy_out(self, views: set[str], tensors: MutableMapping[str, torch.Tensor]) -> None:
+    def _copy_out(self, views: Collection[str], tensors: MutableMapping[str, torch.Tensor]) -> None:
         for identifier in views:
             tensors[identifier] = tensors[identifier].clone()
         self._tally.add(copies=len(views))
-        views.clear()

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 import towline
+from towline.integrations._devices import is_cuda, within_reach
 from towline.integrations.vllm._messages import Send, log
 from towline.integrations.vllm._stats import Tally
 
@@ -19,6 +21,7 @@ class Sender:
         self._tally = tally
         self._pending: list[Send] = []
         self._lent: dict[str, towline.Op] = {}
+        self._keeper = ThreadPoolExecutor(1, "towline-keep")
 
     def add(self, sends: Iterable[Send]) -> None:
         self._pending.extend(sends)
@@ -51,9 +54,13 @@ class Sender:
                 self._node.cancel(group=request)
 
     def reset(self) -> None:
+        self._keeper.submit(lambda: None).result()  # No earlier output may become resident afterwards.
         for offer in self._lent.values():
             offer.cancel()
         self._lent.clear()
+
+    def close(self) -> None:
+        self._keeper.shutdown(wait=False, cancel_futures=True)
 
     def _drop(self, requests: Collection[str]) -> list[Send]:
         dropped = [send for send in self._pending if send.request in requests]
@@ -62,9 +69,11 @@ class Sender:
 
     def _send(self, send: Send, output: torch.Tensor) -> None:
         source = self._node.lookup(send.identifier)
+        # One that is only pulled has to wait for the GPU, as it must be resident when the encoder answers.
+        if source is None and send.consumer and is_cuda(output.device.type):
+            source = self._queue_copy(send.identifier, output)
         if source is None:
-            # From a GPU, the copy follows the encoder's kernels on their stream.
-            source = self._make_readable(send.identifier, output.cpu())
+            source = self._make_readable(send.identifier, within_reach(output))
         if send.consumer:
             push = self._node.push(
                 send.consumer,
@@ -76,6 +85,25 @@ class Sender:
                 group=send.request,
             )
             push.on_done(functools.partial(self._pushed, send, push, output.nbytes))
+
+    def _queue_copy(self, identifier: str, output: torch.Tensor) -> towline.Tensor | None:
+        """A slot that the model's stream will fill before it can reuse `output`. None if there is no room."""
+        try:
+            slot = self._node.empty(output.shape, output.dtype, timeout=0)
+        except towline.PoolFull:
+            return None
+        slot.torch().copy_(output.detach(), non_blocking=True)
+        slot.record_stream(torch.cuda.current_stream())
+        self._keeper.submit(self._keep, identifier, slot)
+        return slot
+
+    def _keep(self, identifier: str, slot: towline.Tensor) -> None:
+        try:
+            self._node.keep(identifier, slot, timeout=0)
+        except towline.PoolFull:
+            self._tally.add(pool_overflows=1)
+        except towline.Error as error:
+            log.warning("%r is pushed, but cannot be pulled: %s: %s", identifier, type(error).__name__, error)
 
     def _make_readable(self, identifier: str, output: torch.Tensor) -> object:
         try:

@@ -29,10 +29,10 @@ class Worker:
         leads = config.consumes and rank == 0 and config.ranks > 1
         self._node = open_node(
             listen=config.listen(rank),
-            pool=config.pool if sends or config.consumes else 0,
             store=sends,
             ranks_later=leads,
             receive_share=None if config.consumes else 0,
+            **config.node_options(has_pool=sends or config.consumes),
         )
         if config.consumes:
             addresses = _gathered(self._node.address, groups)
@@ -79,6 +79,8 @@ class Worker:
 
     def close(self) -> None:
         self._receiver.close()
+        if self._sender:
+            self._sender.close()
         self._node.close()
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import pathlib
 from unittest import mock
 
+import torch
 import vllm_omni
 import yaml
 from vllm_omni.config.stage_config import load_deploy_config, resolve_deploy_yaml
@@ -35,6 +36,31 @@ class Workshop:
 
     def call(self, index, method, *arguments):
         return getattr(self._connectors[index], method)(*arguments)
+
+    def has_gpu(self):
+        return torch.cuda.is_available()
+
+    def round_trip(self, device):
+        """From the first connector to the second: where a tensor arrives alone, and where in an object."""
+        sender, receiver = self._connectors
+        tensor = torch.randn(256, 256, device=device).t()
+        for key, data in {"alone": tensor, "object": {"tensor": tensor}, "bytes": b"bytes"}.items():
+            assert sender.put("0", "1", key, data)[0], self.warnings()
+        alone, nested, raw = (receiver.get("0", "1", key)[0] for key in ("alone", "object", "bytes"))
+        assert raw == b"bytes"
+        assert all(torch.equal(one.to(device), tensor) for one in (alone, nested["tensor"]))
+        return alone.device.type, nested["tensor"].device.type
+
+    def held_by_an_object(self, is_pinned):
+        """The bytes of the second connector's pool that a received object keeps."""
+        sender, receiver = self._connectors
+        sender.put("0", "1", "key", {"tensor": torch.ones(1 << 16)})
+        node = receiver._station.node
+        stats = {**node.stats(), "pool_pinned": is_pinned}
+        with mock.patch.object(node, "stats", return_value=stats):
+            payload, _ = receiver.get("0", "1", "key")
+        assert payload["tensor"].all()
+        return node.stats()["pool_bytes_used"]
 
     def warnings(self):
         return [record.getMessage() for record in self._log]

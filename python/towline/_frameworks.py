@@ -52,7 +52,7 @@ def _from_numpy(array: Any, borrowed: bool) -> tuple[object, str | None]:
 
 
 def _from_dlpack(value: Any) -> object:
-    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
+    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
     order = {"stream": _core.spare_stream(index)} if kind == _DLPACK_CUDA else {}
     try:
         capsule = value.__dlpack__(max_version=(1, 1), **order)

@@ -138,7 +138,8 @@ nb::object to_dlpack(Tensor tensor, std::optional<std::int64_t> stream, std::opt
     tensor.read_only = false;
     tensor.device = kHost;
   }
-  if (tensor.device != kHost && stream.value_or(0) >= 0)
+  if (stream.value_or(0) < -1) fail(Code::kInvalidArgument, stream.value_or(0), " is no CUDA stream");
+  if (tensor.device != kHost && stream != -1)
     tensor.record_stream({static_cast<std::uintptr_t>(stream.value_or(0))});
   return max_version && max_version->first >= 1 ? to_capsule<dlpack::Versioned>(std::move(tensor))
                                                 : to_capsule<dlpack::Unversioned>(std::move(tensor));

@@ -10,12 +10,12 @@ namespace towline {
 
 Pool::Pool(const Options& options) {
   const std::uint64_t bytes = Allocator::rounded(options.pool);
-  if (const std::optional<int> named = parse_device(options.device); named != kHost) {
+  if (const std::optional<int> named = parse_device(options.device); named != kHost && bytes > 0) {
     const Outcome problem = attempt([&] {
       device_ = named ? *named : cuda::driver().device_in_use().value_or(0);
       // Whole pages of the GPU, so that exporting the pool shows no other allocation.
       constexpr std::uint64_t kGpuPage = 2 * kMiB;
-      const std::uint64_t pages = std::max<std::uint64_t>((bytes + kGpuPage - 1) / kGpuPage, 1);
+      const std::uint64_t pages = (bytes + kGpuPage - 1) / kGpuPage;
       cuda::Allocation memory = cuda::driver().allocate(device_, pages * kGpuPage);
       addresses_ = memory.addresses;
       hold_ = std::move(memory.owner);

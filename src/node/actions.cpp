@@ -29,11 +29,16 @@ void Runtime::perform(protocol::Lend& action) {
   const auto on_recalled = [weak = weak_from_this(), claim] {
     enter(weak, [claim](Runtime& self) { self.engine_.recalled(claim); });
   };
+  const auto on_failure = [weak = weak_from_this(), claim](const Error& why) {
+    enter(weak, [&](Runtime& self) {
+      self.engine_.decline(claim, make_error(why.code(), "at the peer, ", why.what()));
+    });
+  };
   const Outcome problem = attempt([&] {
     const Entry& entry = entries_.at(action.item);
     const Source source = entry.memory.select(entry.tensors, action.select);
-    network_->send(claim.session,
-                   network_->lender().lend(action, source, network_->has_room(claim.session), on_recalled));
+    network_->send(claim.session, network_->lender().lend(action, source, network_->has_room(claim.session),
+                                                          {on_recalled, on_failure}));
   });
   if (problem) engine_.decline(claim, *problem);
 }

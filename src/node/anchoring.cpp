@@ -15,6 +15,8 @@ Anchoring::Anchoring(const Options& options, const std::shared_ptr<Pool>& pool,
 Anchor Anchoring::anchor(Range addresses, int device) {
   notice(device);
   Anchor made{addresses, device};
+  if (device != kHost)
+    attempt([device] { cuda::driver().warm_up(device); });  // A launch reports any failure.
   const bool lend = !options_.isolate;
   if (const auto fabric = fabric_.lock()) {
     const Outcome problem = attempt([&] { made.enrolment = fabric->enrol(addresses, device, {lend, true}); });

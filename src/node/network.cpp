@@ -115,14 +115,6 @@ LaneReader::OnBroken Network::on_broken(protocol::SessionId session) {
   };
 }
 
-// The dialer sees its lane end, but not that the cause was here, such as a GPU that has failed.
-LaneReader::OnBroken Network::on_failed_to_serve(protocol::SessionId session) {
-  return [this, enter = enter_, session](const Error& error) {
-    if (error.code() != Code::kUnavailable) return;
-    enter([&] { send(session, wire::Goodbye{error.code(), cat("at the peer, ", error.what())}); });
-  };
-}
-
 void Network::dispatch(protocol::SessionId session, wire::Message message) {
   if (!engine_.is_open(session)) return;
   if (const auto* use = std::get_if<wire::UseRdma>(&message)) return on_use_rdma(session, *use);

@@ -70,7 +70,6 @@ class Network {
   bool receive(protocol::SessionId session);
   void dispatch(protocol::SessionId session, wire::Message message);
   LaneReader::OnBroken on_broken(protocol::SessionId session);
-  LaneReader::OnBroken on_failed_to_serve(protocol::SessionId session);
 
   // In network_setup.cpp.
   std::shared_ptr<rdma::Fabric> open_fabric();

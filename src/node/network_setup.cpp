@@ -117,7 +117,7 @@ void Network::admit_lane(Doorman::Guest& guest) {
       [socket = std::make_shared<Socket>(std::move(guest.socket))](const Signal& /*stop*/) {
         return std::move(*socket);
       },
-      std::move(ring), on_failed_to_serve(found->first));
+      std::move(ring), [](const Error& /*seen by the dialer*/) {});
 }
 
 void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,

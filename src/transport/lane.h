@@ -1,5 +1,5 @@
 // A lane is a lasting connection on which a reader fetches chunks, and the source copies them out in order.
-// Each answer ends in one byte that says whether the lease held. A chunk that is no longer wanted is still
+// Each answer ends in one byte, a `wire::Answer`. A chunk that is no longer wanted is still
 // carried to its end, so that a cancel needs no new connection.
 #pragma once
 
@@ -8,7 +8,9 @@
 #include "base/socket.h"
 #include "memory/layout.h"
 #include "memory/shared_memory.h"
-#include "transport/gate.h"
+#include "transport/lease_board.h"
+#include "transport/transfer.h"
+#include "wire/messages.h"
 
 namespace towline {
 
@@ -16,7 +18,32 @@ namespace towline {
 struct Guarded {
   const Layout& layout;
   Gate& gate;
+  /// Hears why a GPU could not copy. That ends one transfer, and not the lane.
+  std::function<void(const Error&)> on_failure;
+
+  /// Runs `work` if the gate is open.
+  template <class Work>
+  wire::Answer touch(const Work& work) const {
+    Outcome problem;
+    if (const Gate::Pass pass{gate}) {
+      problem = attempt(work);
+    } else {
+      return wire::Answer::kLeaseEnded;
+    }
+    if (problem) on_failure(*problem);
+    return problem ? wire::Answer::kUnreadable : wire::Answer::kHeld;
+  }
 };
+
+inline Guarded destination_of(Transfer& transfer) {
+  return {transfer.destination(), transfer.gate(), [&transfer](const Error& why) { transfer.end(why); }};
+}
+
+/// For a chunk that the source has answered. True if its bytes count.
+inline bool accept(Transfer& transfer, wire::Answer answer) {
+  if (answer != wire::Answer::kHeld && answer != wire::Answer::kUnreadable) transfer.end(lease_ended());
+  return answer == wire::Answer::kHeld && !transfer.gate().is_closed();
+}
 
 /// How chunks cross a lane. Each end has one, used by one thread. A broken lane throws.
 class Carrier {
@@ -28,9 +55,9 @@ class Carrier {
   virtual std::size_t window() const = 0;
 
   /// The source's end: answers the next fetch.
-  virtual void send(Guarded source, Range chunk) = 0;
-  /// The reader's end: takes the next answer. False if the lease did not hold.
-  virtual bool receive(Guarded destination, Range chunk) = 0;
+  virtual void send(const Guarded& source, Range chunk) = 0;
+  /// The reader's end: takes the next answer.
+  virtual wire::Answer receive(const Guarded& destination, Range chunk) = 0;
 };
 
 /// The payload travels on the socket. Both arguments must outlive the carrier.

@@ -2,7 +2,6 @@
 
 #include <deque>
 
-#include "transport/lease_board.h"
 #include "transport/rdma/reader.h"
 #include "wire/frame.h"
 
@@ -52,9 +51,7 @@ void LaneReader::run(const Socket& socket, Carrier& carrier) {
     socket.send_all(fetches, {stop_});
     const Range chunk = asked.front().chunk;
     Transfer& transfer = *asked.front().transfer;
-    if (!carrier.receive({transfer.destination(), transfer.gate()}, chunk)) {
-      transfer.end(lease_ended());
-    } else if (!transfer.gate().is_closed() && transfer.landed(chunk)) {
+    if (accept(transfer, carrier.receive(destination_of(transfer), chunk)) && transfer.landed(chunk)) {
       transfer.end(std::nullopt);
     }
   }

@@ -18,19 +18,17 @@ void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> op
   ++lanes_;
   threads.spawn("towline-serve", [self = shared_from_this(), open = std::move(open), ring = std::move(ring),
                                   on_broken = std::move(on_broken)] {
-    Socket lane;  // Stays open until the cause of its end has been told.
     const Outcome problem = attempt([&] {
-      lane = open(self->stop_);
+      const Socket lane = open(self->stop_);
       self->run(lane, *(ring ? ring_carrier(lane, self->stop_, ring) : stream_carrier(lane, self->stop_)));
     });
     if (problem && problem->code() != Code::kCancelled) on_broken(*problem);
   });
 }
 
-void LaneServer::lend(wire::RequestId request, std::shared_ptr<const Layout> source,
-                      std::function<void()> on_recalled) {
+void LaneServer::lend(wire::RequestId request, std::shared_ptr<const Layout> source, Callbacks callbacks) {
   const std::lock_guard lock(mutex_);
-  loans_[request] = std::make_shared<Loan>(std::move(source), std::move(on_recalled));
+  loans_[request] = std::make_shared<Loan>(std::move(source), std::move(callbacks));
 }
 
 bool LaneServer::recall(wire::RequestId request) {
@@ -53,13 +51,13 @@ void LaneServer::run(const Socket& socket, Carrier& carrier) {
         if (fetch.length > wire::kMaxFetchBytes) fail(Code::kRefused, "a fetch is too large");
         const Range chunk{fetch.offset, fetch.length};
         const auto loan = find(fetch.request, chunk);
-        carrier.send({*loan->source, loan->gate}, chunk);
+        carrier.send(loan->guarded, chunk);
       },
       [&](const wire::Survey& /*survey*/) { answer(over_rdma().ports()); },
       [&](const wire::Join& join) { answer(over_rdma().join(join)); },
       [&](const wire::Stage& stage) {
         const auto loan = find(stage.request, stage.range);
-        answer(over_rdma().stage(stage, {*loan->source, loan->gate}));
+        answer(over_rdma().stage(stage, loan->guarded));
       },
       [](const auto& /*other*/) { fail(Code::kRefused, "a message came out of turn"); },
   };
@@ -71,7 +69,7 @@ std::shared_ptr<LaneServer::Loan> LaneServer::find(wire::RequestId request, Rang
   const std::lock_guard lock(mutex_);
   const auto found = loans_.find(request);
   if (found != loans_.end() && Range{0, found->second->source->size()}.contains(chunk)) return found->second;
-  auto nothing = std::make_shared<Loan>(std::make_shared<Layout>(), nullptr);
+  auto nothing = std::make_shared<Loan>(std::make_shared<Layout>(), Callbacks{});
   nothing->gate.close();
   return nothing;
 }

@@ -28,17 +28,24 @@ class LaneServer : public std::enable_shared_from_this<LaneServer> {
              std::shared_ptr<SharedMemory> ring, std::function<void(const Error&)> on_broken);
   void stop() { stop_.raise(); }
 
-  /// `on_recalled` runs on a lane's thread, after a `recall` that returned false.
-  void lend(wire::RequestId request, std::shared_ptr<const Layout> source, std::function<void()> on_recalled);
+  /// These run on a lane's thread: after a `recall` that returned false, and when the source cannot be read.
+  struct Callbacks {
+    std::function<void()> on_recalled{};
+    std::function<void(const Error&)> on_failure{};
+  };
+  void lend(wire::RequestId request, std::shared_ptr<const Layout> source, Callbacks callbacks);
   /// True if no thread is reading the source.
   bool recall(wire::RequestId request);
 
  private:
   struct Loan {
-    Loan(std::shared_ptr<const Layout> lent, std::function<void()> on_recalled)
-        : source(std::move(lent)), gate(std::move(on_recalled)) {}
+    Loan(std::shared_ptr<const Layout> lent, Callbacks callbacks)
+        : source(std::move(lent)),
+          gate(std::move(callbacks.on_recalled)),
+          guarded{*source, gate, std::move(callbacks.on_failure)} {}
     std::shared_ptr<const Layout> source;
     Gate gate;
+    Guarded guarded;
   };
 
   void run(const Socket& socket, Carrier& carrier);

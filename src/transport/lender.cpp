@@ -58,7 +58,7 @@ void Lender::close_session(protocol::SessionId session) {
 }
 
 wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool may_inline,
-                         std::function<void()> on_recalled) {
+                         LaneServer::Callbacks callbacks) {
   const Layout& layout = *source.layout;
   wire::Grant grant{.request = lend.claim.request, .manifest = *source.manifest};
   if (layout.size() <= (may_inline && layout.device() == kHost ? wire::kMaxInlineBytes : 0)) {
@@ -82,7 +82,7 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool 
     grant.reach = std::move(opening.reach);
   }
   // Whatever the route, so that a reader who finds it closed can turn to a lane.
-  session.lanes->lend(lend.claim.request, source.layout, std::move(on_recalled));
+  session.lanes->lend(lend.claim.request, source.layout, std::move(callbacks));
   return grant;
 }
 

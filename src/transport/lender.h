@@ -43,9 +43,8 @@ class Lender {
   void close_session(protocol::SessionId session);
   LaneServer& lanes(protocol::SessionId session) { return *sessions_.at(session).lanes; }
 
-  /// `on_recalled` runs on another thread, after a `recall` that returned false.
   wire::Grant lend(const protocol::Lend& lend, const Source& source, bool may_inline,
-                   std::function<void()> on_recalled);
+                   LaneServer::Callbacks callbacks);
   /// After this the reader cannot succeed with bytes that it has yet to read. True if no thread is reading.
   bool recall(protocol::Claim claim);
   /// The reader has stopped. Returns the exports that it may have mapped though they are already retired.

@@ -20,23 +20,19 @@ class RingCarrier final : public Carrier {
   std::uint64_t chunk_bytes() const override { return kSlotBytes; }
   std::size_t window() const override { return kSlots; }
 
-  void send(Guarded source, Range chunk) override {
+  void send(const Guarded& source, Range chunk) override {
     char* slot = next_slot(chunk);
-    char held = 0;
-    if (const Gate::Pass pass{source.gate}) {
-      gather(source.layout, chunk, slot);
-      held = 1;
-    }
-    socket_.send_all({&held, 1}, patience_);
+    const auto answer = static_cast<char>(source.touch([&] { gather(source.layout, chunk, slot); }));
+    socket_.send_all({&answer, 1}, patience_);
   }
 
-  bool receive(Guarded destination, Range chunk) override {
+  wire::Answer receive(const Guarded& destination, Range chunk) override {
     const char* slot = next_slot(chunk);
-    char held = 0;
-    socket_.receive_all({&held, 1}, patience_);
-    if (held != 1) return false;
-    if (const Gate::Pass pass{destination.gate}) scatter(slot, destination.layout, chunk);
-    return true;
+    char byte = 0;
+    socket_.receive_all({&byte, 1}, patience_);
+    const auto answer = static_cast<wire::Answer>(byte);
+    if (answer == wire::Answer::kHeld) destination.touch([&] { scatter(slot, destination.layout, chunk); });
+    return answer;
   }
 
  private:

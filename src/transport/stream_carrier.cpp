@@ -17,43 +17,40 @@ class StreamCarrier final : public Carrier {
   std::uint64_t chunk_bytes() const override { return kMiB; }
   std::size_t window() const override { return 4; }
 
-  void send(Guarded source, Range chunk) override {
+  void send(const Guarded& source, Range chunk) override {
     const Buffer buffer = buffer_for(source.layout);
-    char held = 1;
+    auto answer = wire::Answer::kHeld;
     while (chunk.length > 0) {
       const Range part{chunk.offset, std::min(buffer.bytes, chunk.length)};
-      std::optional<std::size_t> sent;
-      if (const Gate::Pass pass{source.gate}; !pass) {
-        held = 0;
-        std::memset(buffer.memory.get(), 0, part.length);
-      } else if (source.layout.needs_packing()) {
-        gather(source.layout, part, buffer.memory.get());
-      } else {
-        list_pieces(source.layout, chunk, pieces_);
-        sent = socket_.send_some(pieces_, MSG_MORE);
-      }
-      if (!sent) socket_.send_all({buffer.memory.get(), part.length}, patience_, MSG_MORE);
+      const auto sent = in_place(source, chunk, [this] { return socket_.send_some(pieces_, MSG_MORE); });
       if (sent == 0) socket_.await_writable(patience_);
+      if (!sent) {
+        if (answer == wire::Answer::kHeld)
+          answer = source.touch([&] { gather(source.layout, part, buffer.memory.get()); });
+        if (answer != wire::Answer::kHeld) std::memset(buffer.memory.get(), 0, part.length);
+        socket_.send_all({buffer.memory.get(), part.length}, patience_, MSG_MORE);
+      }
       chunk = after(chunk, sent.value_or(part.length));
     }
-    socket_.send_all({&held, 1}, patience_);
+    const auto byte = static_cast<char>(answer);
+    socket_.send_all({&byte, 1}, patience_);
   }
 
-  bool receive(Guarded destination, Range chunk) override {
+  wire::Answer receive(const Guarded& destination, Range chunk) override {
     const Buffer buffer = buffer_for(destination.layout);
     while (chunk.length > 0) {
       const Range part{chunk.offset, std::min(buffer.bytes, chunk.length)};
-      const std::optional<std::size_t> received = receive_in_place(destination, chunk);
+      const auto received = in_place(destination, chunk, [this] { return socket_.receive_some(pieces_); });
       if (received == 0) socket_.await_readable(patience_);
       if (!received) {
         socket_.receive_all({buffer.memory.get(), part.length}, patience_);
-        if (const Gate::Pass pass{destination.gate}) scatter(buffer.memory.get(), destination.layout, part);
+        destination.touch([&] { scatter(buffer.memory.get(), destination.layout, part); });
       }
       chunk = after(chunk, received.value_or(part.length));
     }
-    char held = 0;
-    socket_.receive_all({&held, 1}, patience_);
-    return held == 1;
+    char byte = 0;
+    socket_.receive_all({&byte, 1}, patience_);
+    return static_cast<wire::Answer>(byte);
   }
 
  private:
@@ -70,16 +67,20 @@ class StreamCarrier final : public Carrier {
   // A host's stays in the cache. A GPU's takes a whole chunk, which it copies while the socket's own buffer
   // carries the chunk before.
   Buffer buffer_for(const Layout& layout) const {
-    return layout.device() == kHost ? plain_ : Buffer{scratch(layout.device(), chunk_bytes()), chunk_bytes()};
+    Buffer buffer = plain_;
+    if (layout.device() != kHost)
+      attempt([&] { buffer = {scratch(layout.device(), chunk_bytes()), chunk_bytes()}; });
+    return buffer;
   }
 
-  // Nothing if the bytes have to go through the buffer.
-  std::optional<std::size_t> receive_in_place(Guarded destination, Range chunk) {
-    if (destination.layout.needs_packing()) return std::nullopt;
-    const Gate::Pass pass{destination.gate};
+  // The bytes that `call` has moved with `pieces_`, or nothing if they have to go through the buffer.
+  template <class Call>
+  std::optional<std::size_t> in_place(const Guarded& memory, Range chunk, const Call& call) {
+    if (memory.layout.needs_packing()) return std::nullopt;
+    const Gate::Pass pass{memory.gate};
     if (!pass) return std::nullopt;
-    list_pieces(destination.layout, chunk, pieces_);
-    return socket_.receive_some(pieces_);
+    list_pieces(memory.layout, chunk, pieces_);
+    return call();
   }
 
   const Socket& socket_;

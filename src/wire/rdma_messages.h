@@ -101,13 +101,20 @@ struct Stage {
   auto fields() { return std::tie(request, range, slot); }
 };
 
+/// How the source has answered for a chunk, on any lane.
+enum class Answer : std::uint8_t {
+  kLeaseEnded,
+  kHeld,
+  kUnreadable,  ///< Its GPU has failed. A Deny gives the cause.
+};
+
 struct Staged {
-  bool held = false;
+  Answer answer = Answer::kLeaseEnded;
   /// The slot.
   Reach reach{};
   /// If not empty, the source has no ring that a NIC can reach.
   std::string problem{};
-  auto fields() { return std::tie(held, reach, problem); }
+  auto fields() { return std::tie(answer, reach, problem); }
 };
 
 }  // namespace towline::wire

@@ -80,7 +80,7 @@ class Lending : public testing::TestWithParam<bool> {
  protected:
   Lending() {
     std::ranges::copy(caller, pool->data());
-    lender.open_session(kClaim.session, true);
+    lender.open_session(kClaim.session, true, nullptr);
   }
   ~Lending() override {
     lender.close_session(kClaim.session);
@@ -98,7 +98,7 @@ class Lending : public testing::TestWithParam<bool> {
     const Tensor tensor{.data = from_pool ? pool->data() : caller.data(), .shape = {kBytes}};
     return lender.lend({kClaim, 1, abilities},
                        {std::make_shared<Manifest>(), std::make_shared<Layout>(Layout::of({tensor}))}, true,
-                       [] {});
+                       {[] {}});
   }
 
   void connect_lane() {
@@ -117,13 +117,14 @@ class Lending : public testing::TestWithParam<bool> {
       if (ring) files.emplace_back(::dup(ring->file()));
       return std::move(*near);
     };
-    reader = std::make_shared<LaneReader>(threads, nullptr, [](const Error&) {});
+    reader = std::make_shared<LaneReader>(threads, nullptr, [](const Error&) {}, nullptr);
     reader->add_lane(open);
   }
 
   std::vector<char> caller = pattern(kBytes);
-  std::shared_ptr<SharedMemory> pool = SharedMemory::create("test", kBytes);
-  Lender lender{pool, 42, false};
+  std::shared_ptr<Pool> pool = std::make_shared<Pool>(Options{.pool = kBytes});
+  Anchors anchors;
+  Lender lender{pool, anchors, 42, false};
   Destination destination;
   Threads threads;
   std::shared_ptr<LaneReader> reader;
@@ -133,7 +134,7 @@ INSTANTIATE_TEST_SUITE_P(Both, Lending, testing::Bool());
 TEST_P(Lending, LentPagesAreConfirmedAfterTheLastByte) {
   const wire::Grant grant = lend(GetParam(), neighbour().abilities());
   ASSERT_EQ(grant.route, GetParam() ? wire::Route::kMapped : wire::Route::kAttach);
-  const CopyJob job = neighbour().job(grant, destination.transfer);
+  const CopyJob job = *neighbour().way(grant, destination.transfer).job;
   job.step();
   job.step();
   lender.recall(kClaim);
@@ -145,7 +146,7 @@ TEST_P(Lending, ALaterLeaseOnTheSameWordRevivesNothing) {
   const wire::Grant grant = lend(GetParam(), {true, true});
   lender.recall(kClaim);
   ASSERT_EQ(lend(GetParam(), {true, true}).word, grant.word);
-  const CopyJob job = neighbour().job(grant, destination.transfer);
+  const CopyJob job = *neighbour().way(grant, destination.transfer).job;
   while (job.step()) {
   }
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
@@ -154,7 +155,7 @@ TEST_P(Lending, ALaterLeaseOnTheSameWordRevivesNothing) {
 TEST_P(Lending, ALaneCarriesWhatIsLent) {
   connect_lane();
   lend(false, {});
-  reader->fetch(kClaim.request, destination.transfer);
+  reader->fetch({kClaim.request, destination.transfer});
   EXPECT_FALSE(destination.outcome.get());
   EXPECT_EQ(destination.bytes, caller);
 }
@@ -163,7 +164,7 @@ TEST_P(Lending, ALaneCarriesNothingOfARecalledSource) {
   connect_lane();
   lend(false, {});
   EXPECT_TRUE(lender.recall(kClaim));
-  reader->fetch(kClaim.request, destination.transfer);
+  reader->fetch({kClaim.request, destination.transfer});
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
   EXPECT_EQ(destination.bytes, std::vector<char>(kBytes));
 }
@@ -172,7 +173,7 @@ TEST_P(Lending, AGrantIsCheckedAgainstThePoolAndTheDestination) {
   wire::Grant grant = lend(true, {true, true});
   (GetParam() ? grant.segments[0].base += 1 : grant.segments[0].run -= 1);
   EXPECT_TRUE(
-      fails_with(Code::kRefused, "out of bounds", [&] { neighbour().job(grant, destination.transfer); }));
+      fails_with(Code::kRefused, "out of bounds", [&] { neighbour().way(grant, destination.transfer); }));
 }
 
 TEST_F(Lending, AnotherProcessWithTheSamePidIsNotAttached) {
@@ -181,7 +182,7 @@ TEST_F(Lending, AnotherProcessWithTheSamePidIsNotAttached) {
 }
 
 TEST_F(Lending, AProcessThatChangedDuringTheCopyFailsIt) {
-  const CopyJob job = neighbour().job(lend(false, {true, true}), destination.transfer);
+  const CopyJob job = *neighbour().way(lend(false, {true, true}), destination.transfer).job;
   auto* incarnation = reinterpret_cast<std::uint64_t*>(lender.board_address());
   if (incarnation != nullptr) *incarnation = 43;
   while (job.step()) {

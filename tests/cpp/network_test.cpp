@@ -22,7 +22,9 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
     engine.set_time(Clock::now());
     event();
   };
-  Network network(options, SharedMemory::create("pool", 0), engine, poller, threads, enter, nullptr);
+  const Anchors anchors;
+  Network network(options, std::make_shared<Pool>(Options{.pool = 0}), anchors, engine, poller, threads,
+                  enter, nullptr);
   const auto write = [&] {
     enter([&] {
       engine.write(engine.new_id(), std::make_shared<Layout>(), {target.address(), std::chrono::hours(1)});

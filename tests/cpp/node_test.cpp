@@ -41,6 +41,10 @@ INSTANTIATE_TEST_SUITE_P(Paths, Nodes,
                                          Options{.transport = Transport::kTcp}),
                          [](const auto& path) { return std::to_string(path.index); });
 
+// These need a device, so they are off unless they are asked for, as in the emulated guest.
+INSTANTIATE_TEST_SUITE_P(DISABLED_Rdma, Nodes, testing::Values(Options{.transport = Transport::kRdma}),
+                         [](const auto& path) { return std::to_string(path.index); });
+
 TEST_P(Nodes, AnItemArrivesWithItsNamesAndMetadata) {
   std::vector<char> keys = pattern(kMiB, 1);
   std::vector<char> values = pattern(7, 2);

@@ -52,7 +52,7 @@ std::vector<wire::Message> samples() {
           wire::Join{1, 2, end},
           wire::Joined{end, "why"},
           wire::Stage{1, {2, 3}, 1},
-          wire::Staged{true, {{window}, {2}}, "why"}};
+          wire::Staged{wire::Answer::kHeld, {{window}, {2}}, "why"}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {

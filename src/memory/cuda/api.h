@@ -96,6 +96,6 @@ CUstream create_stream();
 
 /// These two need a `Scope` of `context`.
 CUfunction load_kernel();
-std::unique_ptr<Mover> create_mover(CUcontext context, CUfunction kernel, Allocation list);
+std::unique_ptr<Mover> create_mover(CUcontext context, std::function<CUfunction()> kernel, Allocation list);
 
 }  // namespace towline::cuda

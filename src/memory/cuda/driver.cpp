@@ -15,6 +15,8 @@ constexpr std::size_t kMostSpareStreams = 32;
 
 CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream.handle); }
 
+std::uintptr_t number_of(CUstream stream) { return reinterpret_cast<std::uintptr_t>(stream); }
+
 class RecordedEvent final : public Event {
  public:
   RecordedEvent(CUcontext context, CUstream stream) : context_(context) {
@@ -123,19 +125,26 @@ class LoadedDriver final : public Driver {
     const Scope scope(context(device));
     Gpu& gpu = at(device);
     const std::lock_guard lock(gpu.mutex);
+    // A producer may have drawn one into its graph capture, which even a query would ruin.
+    CUstream busy = nullptr;
     for (std::size_t tried = 0; tried < gpu.spares.size(); ++tried) {
       CUstream stream = gpu.spares[gpu.next_spare++ % gpu.spares.size()];
-      if (api().cuStreamQuery(stream) == CUDA_SUCCESS) return reinterpret_cast<std::uintptr_t>(stream);
+      if (is_capturing({number_of(stream)})) continue;
+      if (api().cuStreamQuery(stream) == CUDA_SUCCESS) return number_of(stream);
+      busy = stream;
     }
-    if (gpu.spares.size() < kMostSpareStreams) {
-      return reinterpret_cast<std::uintptr_t>(gpu.spares.emplace_back(create_stream()));
-    }
-    return reinterpret_cast<std::uintptr_t>(gpu.spares[gpu.next_spare++ % gpu.spares.size()]);
+    ++gpu.next_spare;
+    const bool shares = busy != nullptr && gpu.spares.size() >= kMostSpareStreams;
+    return number_of(shares ? busy : gpu.spares.emplace_back(create_stream()));
   }
+
+  void warm_up(int device) override { kernel(device); }
 
   std::unique_ptr<Mover> mover(int device) override {
     const Scope scope(context(device));
-    return create_mover(context(device), kernel(device), allocate(device, Mover::kMostMoves * sizeof(Move)));
+    return create_mover(
+        context(device), [this, device] { return kernel(device); },
+        allocate(device, Mover::kMostMoves * sizeof(Move)));
   }
 
   Export export_memory(int device, Range range) override {
@@ -193,6 +202,7 @@ class LoadedDriver final : public Driver {
   struct Gpu {
     std::mutex mutex;
     std::atomic<CUcontext> context = nullptr;
+    std::mutex loading;
     CUfunction kernel = nullptr;
     std::vector<CUstream> spares;
     std::size_t next_spare = 0;
@@ -262,12 +272,15 @@ class LoadedDriver final : public Driver {
     CUcontext owner = nullptr;
     check(is_default ? api().cuCtxGetCurrent(&owner) : api().cuStreamGetCtx(handle_of(stream), &owner),
           "cannot use the stream");
-    return owner;
+    // A thread that has yet to call CUDA has no context, but the runtime would give it one.
+    const std::optional<int> device = owner == nullptr ? device_in_use() : std::nullopt;
+    return device ? context(*device) : owner;
   }
 
   CUfunction kernel(int device) {
+    const Scope scope(context(device));
     Gpu& gpu = at(device);
-    const std::lock_guard lock(gpu.mutex);
+    const std::lock_guard lock(gpu.loading);
     if (gpu.kernel == nullptr) gpu.kernel = load_kernel();
     return gpu.kernel;
   }
@@ -299,8 +312,9 @@ Driver* started_driver() {
 std::string status() {
   static const Outcome absent = attempt(api);
   if (absent) return cat("unavailable: ", absent->what());
-  return started_driver() != nullptr ? "available"
-                                     : "the driver is present, and this process has not started it";
+  return started_driver() != nullptr
+             ? "available"
+             : "available: the driver is present, and this process has not started it";
 }
 
 }  // namespace towline::cuda

@@ -70,6 +70,8 @@ class Driver {
   /// A stream that a producer may tell to wait for its work, as DLPack has it.
   virtual std::uintptr_t spare_stream(int device) = 0;
   virtual std::unique_ptr<Mover> mover(int device) = 0;
+  /// Loads the kernel, which may wait for all work on the GPU. Otherwise the first launch does.
+  virtual void warm_up(int device) = 0;
 
   virtual Export export_memory(int device, Range range) = 0;
   virtual Allocation import_memory(int device, const std::string& handle) = 0;

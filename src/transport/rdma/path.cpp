@@ -49,7 +49,8 @@ std::string Path::findings() const {
   for (const auto& [way, why] : ways_) {
     if (why.empty()) working += cat(working.empty() ? " on " : ", ", way);
   }
-  return cat("RDMA", working, lost.empty() ? "" : ". Lost: ", lost);
+  const bool detours = working.empty() && !lost.empty() && !required_;
+  return cat(detours ? "TCP until RDMA works again" : "RDMA", working, lost.empty() ? "" : ". Lost: ", lost);
 }
 
 }  // namespace towline::rdma

@@ -26,6 +26,13 @@ struct Rail {
   /// How long it is left alone after its latest failure; zero once it has carried something again.
   Duration penalty{};
   Time retry_at{};
+  /// Whether its pair has carried anything, and whether the one before it had when it failed.
+  bool has_carried = false;
+  bool had_carried = false;
+  bool is_forgiven = false;
+
+  /// True if a transfer should wait for it.
+  bool is_trusted() const { return penalty == Duration::zero() || is_forgiven; }
 };
 
 /// How far each NIC is from the memory at its end. Empty means that all are as near.

@@ -56,7 +56,8 @@ void Rails::check(const wire::Reach& reach) const {
 bool Rails::prepare(Distances distances, const std::function<void()>& on_wait) {
   const Time started = Clock::now();
   const auto is_worth_trying = [&](const Rail& rail) {
-    return distances.of(rail) && (rail.state != State::kApart || rail.retry_at <= started);
+    return distances.of(rail) &&
+           (rail.state != State::kApart || rail.is_forgiven || rail.retry_at <= started);
   };
   const auto find_active = [&] {
     for (Rail& rail : rails_) poll_probe(rail);
@@ -66,18 +67,18 @@ bool Rails::prepare(Distances distances, const std::function<void()>& on_wait) {
   for (Backoff backoff;; backoff.pause()) {
     missed_ = best_of(those(is_worth_trying), distances);
     for (Rail* rail : missed_) {
-      if (rail->penalty == Duration::zero()) join(*rail);
+      if (rail->is_trusted()) join(*rail);
     }
     if (find_active()) return true;
     const bool tries_all = Clock::now() - started > kTryAllAfter;
     for (Rail* rail : tries_all ? those(is_worth_trying) : std::vector<Rail*>()) {
-      if (rail->state != State::kApart || rail->penalty != Duration::zero()) continue;
+      if (rail->state != State::kApart || !rail->is_trusted()) continue;
       if (on_wait) on_wait();
       join(*rail);
       if (find_active()) return true;
     }
     const auto is_hopeful = [&](const Rail& rail) {
-      return is_worth_trying(rail) && (rail.state == State::kUp || rail.penalty == Duration::zero());
+      return is_worth_trying(rail) && (rail.state == State::kUp || rail.is_trusted());
     };
     if (those(is_hopeful).empty()) return false;
     if (on_wait) on_wait();
@@ -90,11 +91,8 @@ void Rails::mend() {
   }
 }
 
-void Rails::forgive() {
-  for (Rail& rail : rails_) {
-    rail.penalty = {};
-    rail.retry_at = {};
-  }
+void Rails::forgive(bool all) {
+  for (Rail& rail : rails_) rail.is_forgiven = std::exchange(rail.had_carried, false) || all;
 }
 
 std::vector<Rail*> Rails::those(const std::function<bool(const Rail&)>& which) {
@@ -150,6 +148,8 @@ std::uint64_t Rails::word_in(std::uint64_t slot) const {
 
 void Rails::lose(Rail& rail, const Error& why) {
   part(rail);
+  rail.is_forgiven = false;
+  rail.had_carried = std::exchange(rail.has_carried, false);
   rail.penalty = std::clamp(2 * rail.penalty, kLeastPenalty, kMostPenalty);
   rail.retry_at = Clock::now() + rail.penalty;
   path_.fails(rail.name, why.what());

@@ -32,7 +32,8 @@ class Rails {
   /// caller holds no pass. It does not wait for a rail that has failed, unless that was forgiven. `on_wait`
   /// may throw.
   bool prepare(Distances distances, const std::function<void()>& on_wait = {});
-  void forgive();
+  /// Gives one more try to the rails that worked until their latest failure, or to `all`.
+  void forgive(bool all);
   /// Tries the failed rails that `prepare` has missed. That can take a second, so it is for between chunks.
   void mend();
 

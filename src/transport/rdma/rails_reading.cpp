@@ -78,6 +78,7 @@ bool Rails::advance(Rail& rail, Chains* chains) {
     fabric_.bytes_read.at(rail.near) += rail.chains.front().length;
     rail.chains.pop_front();
     rail.penalty = {};
+    rail.has_carried = true;
   }
   return chain || finished > 0;
 }

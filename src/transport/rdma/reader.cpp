@@ -47,25 +47,24 @@ class Reader {
   void run(const Errand& errand) {
     Transfer& transfer = *errand.transfer;
     if (errand.plan->lent) rails_->check(errand.plan->lent->reach);
-    failure_.reset();
-    if (carry(errand) == Result::kNoRail) detour(errand);
-    const bool is_last = !failure_ && !transfer.gate().is_closed() && transfer.landed(errand.chunk);
-    if (is_last && errand.plan->lent && !confirm(errand, errand.plan->lent->lease)) return;
-    if (is_last || failure_) transfer.end(failure_);
+    Result result = carry(errand);
+    if (result == Result::kNoRail) result = detour(errand);
+    if (result != Result::kDone || transfer.gate().is_closed() || !transfer.landed(errand.chunk)) return;
+    if (!errand.plan->lent || confirm(errand, errand.plan->lent->lease)) transfer.end(std::nullopt);
   }
 
   void mend() { rails_->mend(); }
 
  private:
   Result carry(const Errand& errand) {
-    bool may_forgive = path_.is_required();
+    bool may_forgive = true;
     for (int tries = 0; tries < kMostTries; ++tries) {
       const std::optional<Result> result = try_the_best_way(errand);
       if (errand.transfer->gate().is_closed()) return Result::kStopped;
       if (result && *result != Result::kNoRail) return *result;
       if (result) continue;
       if (!std::exchange(may_forgive, false)) break;
-      rails_->forgive();
+      rails_->forgive(path_.is_required());
     }
     return Result::kNoRail;
   }
@@ -102,18 +101,18 @@ class Reader {
 
     std::optional<Result> result = Result::kDone;
     for (const Range part : parts) {
-      const auto answer = hear<wire::Staged>(lane_, patience_);
+      const auto staged = hear<wire::Staged>(lane_, patience_);
       if (result != Result::kDone) continue;
-      if (!answer.problem.empty()) {
-        path_.set_staging_problem("at the peer, " + printable(answer.problem));
+      if (!staged.problem.empty()) {
+        path_.set_staging_problem("at the peer, " + printable(staged.problem));
         result.reset();
-      } else if (!answer.held) {
-        result = stop_with(lease_ended());
+      } else if (!accept(*errand.transfer, staged.answer)) {
+        result = Result::kStopped;
       } else {
-        rails_->check(answer.reach);
-        ring_distances_ = answer.reach.distances;
-        const Layout slot = Layout::of_pieces({{answer.reach.windows.front().addresses.offset, part.length}});
-        result = land({slot, 0, answer.reach}, errand, part, bounce);
+        rails_->check(staged.reach);
+        ring_distances_ = staged.reach.distances;
+        const Layout slot = Layout::of_pieces({{staged.reach.windows.front().addresses.offset, part.length}});
+        result = land({slot, 0, staged.reach}, errand, part, bounce);
       }
     }
     if (result == Result::kDone && bounce != nullptr) path_.set_staging_problem({});
@@ -122,28 +121,32 @@ class Reader {
 
   // Reads `part` of the payload, which `from` starts with.
   Result land(Side from, const Errand& errand, Range part, const Buffer* bounce) {
-    Gate& gate = errand.transfer->gate();
-    const Layout& destination = errand.transfer->destination();
-    const Gate::Pass pass{gate};
-    if (!pass) return Result::kStopped;
-    Result result = Result::kDone;
-    if (bounce == nullptr) {
-      result =
-          rails_->read(from, {destination, part.offset, errand.plan->destination_reach}, part.length, gate);
-      return on_gpu([&] { flush(errand.plan->cover); }) ? result : Result::kStopped;
-    }
-    const Layout buffer = Layout::of_pieces({bounce->addresses({0, kBounceBytes})});
-    const wire::Reach reach = bounce->reach({0, kBounceBytes}, &Key::local);
-    for (std::uint64_t done = 0; done < part.length && result == Result::kDone; done += kBounceBytes) {
-      const Range piece{part.offset + done, std::min(kBounceBytes, part.length - done)};
-      result =
-          rails_->read({from.layout, from.offset + done, from.reach}, {buffer, 0, reach}, piece.length, gate);
-      if (result != Result::kDone) break;
-      if (!Gate::Pass{gate} || !on_gpu([&] { scatter(bounce->memory.get(), destination, piece); })) {
-        result = Result::kStopped;
+    const Guarded destination = destination_of(*errand.transfer);
+    Result result = Result::kStopped;
+    const wire::Answer touched = destination.touch([&] {
+      if (bounce != nullptr) {
+        result = land_through(*bounce, from, destination, part);
+        return;
       }
+      result = rails_->read(from, {destination.layout, part.offset, errand.plan->destination_reach},
+                            part.length, destination.gate);
+      flush(errand.plan->cover);
+    });
+    return touched == wire::Answer::kHeld ? result : Result::kStopped;
+  }
+
+  Result land_through(const Buffer& bounce, Side from, const Guarded& destination, Range part) {
+    const Layout buffer = Layout::of_pieces({bounce.addresses({0, kBounceBytes})});
+    const wire::Reach reach = bounce.reach({0, kBounceBytes}, &Key::local);
+    for (std::uint64_t done = 0; done < part.length; done += kBounceBytes) {
+      const Range piece{part.offset + done, std::min(kBounceBytes, part.length - done)};
+      const Result result = rails_->read({from.layout, from.offset + done, from.reach}, {buffer, 0, reach},
+                                         piece.length, destination.gate);
+      if (result != Result::kDone) return result;
+      if (!Gate::Pass{destination.gate}) return Result::kStopped;
+      scatter(bounce.memory.get(), destination.layout, piece);
     }
-    return result;
+    return Result::kDone;
   }
 
   static void flush(const Cover& cover) {
@@ -155,32 +158,31 @@ class Reader {
     }
   }
 
-  void detour(const Errand& errand) {
-    if (path_.is_required()) {
-      stop_with(make_error(Code::kUnavailable,
-                           "transport is rdma, and no way over RDMA works: ", path_.problems()));
-      return;
-    }
+  Result detour(const Errand& errand) {
     Transfer& transfer = *errand.transfer;
+    if (path_.is_required()) {
+      transfer.end(make_error(Code::kUnavailable,
+                              "transport is rdma, and no way over RDMA works: ", path_.problems()));
+      return Result::kStopped;
+    }
     transfer.reroute("stream");
     lane_.send_all(wire::encode(wire::Fetch{errand.request, errand.chunk.offset, errand.chunk.length}),
                    patience_);
-    if (!stream_->receive({transfer.destination(), transfer.gate()}, errand.chunk)) stop_with(lease_ended());
+    return accept(transfer, stream_->receive(destination_of(transfer), errand.chunk)) ? Result::kDone
+                                                                                      : Result::kStopped;
   }
 
-  // Follows the last byte of all lanes. False if the transfer was stopped meanwhile, which reports its end.
+  // Follows the last byte of all lanes. If it is false, the transfer has ended.
   bool confirm(const Errand& errand, Lease lease) {
+    Transfer& transfer = *errand.transfer;
     std::uint64_t stamp = 0;
     Result result = Result::kStopped;
-    if (const Gate::Pass pass{errand.transfer->gate()}) {
-      result = rails_->read_word(lease.word, stamp, errand.transfer->gate());
-    }
-    if (result == Result::kStopped) return false;
-    const bool holds = result == Result::kDone
-                           ? stamp == lease.stamp && stamp != 0
-                           : ask<wire::Staged>(lane_, patience_, wire::Stage{errand.request}).held;
-    if (!holds) stop_with(lease_ended());
-    return true;
+    destination_of(transfer).touch([&] { result = rails_->read_word(lease.word, stamp, transfer.gate()); });
+    if (result == Result::kNoRail)
+      return accept(transfer, ask<wire::Staged>(lane_, patience_, wire::Stage{errand.request}).answer);
+    return result == Result::kDone &&
+           accept(transfer,
+                  stamp == lease.stamp && stamp != 0 ? wire::Answer::kHeld : wire::Answer::kLeaseEnded);
   }
 
   // Null if the NICs take no more memory.
@@ -190,19 +192,6 @@ class Reader {
     const Outcome problem = attempt([&] { buffer = path_.fabric().buffer(device, kBounceBytes, false); });
     if (problem) path_.set_staging_problem(problem->what());
     return problem ? nullptr : &buffer;
-  }
-
-  // A GPU's failure ends the transfer, and not the lane.
-  template <class Work>
-  bool on_gpu(const Work& work) {
-    const Outcome problem = attempt(work);
-    if (problem) stop_with(*problem);
-    return !problem;
-  }
-
-  Result stop_with(const Error& why) {
-    failure_ = why;
-    return Result::kStopped;
   }
 
   void check_stop() const {
@@ -218,8 +207,6 @@ class Reader {
   std::unique_ptr<Rails> rails_;
   std::unique_ptr<Carrier> stream_;
   std::vector<std::uint8_t> ring_distances_;
-  /// Why the errand's transfer is to end, once no pass is held.
-  Outcome failure_;
 };
 
 }  // namespace

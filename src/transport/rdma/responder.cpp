@@ -18,11 +18,11 @@ wire::Joined Responder::join(const wire::Join& join) {
   return problem ? wire::Joined{.problem = problem->what()} : wire::Joined{pair->end()};
 }
 
-wire::Staged Responder::stage(const wire::Stage& stage, Guarded source) {
+wire::Staged Responder::stage(const wire::Stage& stage, const Guarded& source) {
   if (stage.slot >= wire::kStageSlots || stage.range.length > wire::kStageBytes) {
     fail(Code::kRefused, "a chunk to stage does not fit the ring");
   }
-  if (stage.range.length == 0 || source.gate.is_closed()) return {!source.gate.is_closed()};
+  if (stage.range.length == 0 || source.gate.is_closed()) return {source.touch([] {})};
 
   const int device = source.layout.device();
   Buffer& ring = device == kHost ? plain_ring_ : pinned_ring_;
@@ -33,10 +33,8 @@ wire::Staged Responder::stage(const wire::Stage& stage, Guarded source) {
   if (problem) return {.problem = problem->what()};
 
   const Range slot{stage.slot * wire::kStageBytes, stage.range.length};
-  const Gate::Pass pass{source.gate};
-  if (!pass) return {};
-  gather(source.layout, stage.range, ring.memory.get() + slot.offset);
-  return {true, ring.reach(slot, &Key::remote)};
+  return {source.touch([&] { gather(source.layout, stage.range, ring.memory.get() + slot.offset); }),
+          ring.reach(slot, &Key::remote)};
 }
 
 }  // namespace towline::rdma

@@ -15,7 +15,7 @@ class Responder {
 
   /// These two throw kRefused if the question is out of bounds.
   wire::Joined join(const wire::Join& join);
-  wire::Staged stage(const wire::Stage& stage, Guarded source);
+  wire::Staged stage(const wire::Stage& stage, const Guarded& source);
   const wire::Ports& ports() const { return fabric_->ports(); }
 
  private:

@@ -1,0 +1,211 @@
+// An RDMA lane on NICs that the test controls, for what Soft-RoCE cannot be made to do: refuse to destroy a
+// queue pair, fail only long READs, or stand still at a chosen moment.
+#include <cstring>
+#include <future>
+#include <thread>
+
+#include "support.h"
+#include "transport/lender.h"
+#include "transport/link.h"
+#include "transport/rdma/path.h"
+
+namespace towline {
+namespace {
+
+constexpr std::uint64_t kBytes = 6 * kMiB;
+constexpr protocol::Claim kClaim{1, 1};
+
+struct Faults {
+  /// These two concern payload, and let probes through.
+  std::atomic<bool> stalls = false;
+  std::atomic<bool> drops = false;
+  std::atomic<bool> refuses_to_destroy = false;
+  std::atomic<int> posted = 0;
+  std::atomic<int> refusals = 0;
+};
+
+class TestPair final : public rdma::QueuePair {
+ public:
+  explicit TestPair(Faults& faults) : faults_(faults) {}
+
+  const wire::QueueEnd& end() const override { return end_; }
+  void connect(const wire::QueueEnd& /*other*/) override {}
+
+  void post(std::span<const rdma::Read> chain) override {
+    chains_.emplace_back(chain.begin(), chain.end());
+    faults_.posted += is_payload(chains_.back()) ? 1 : 0;
+    EXPECT_LE(chains_.size(), kChains);
+  }
+
+  std::size_t poll() override {
+    if (chains_.empty() || (is_payload(chains_.front()) && faults_.stalls)) return 0;
+    if (is_payload(chains_.front()) && faults_.drops) fail(Code::kUnavailable, "long packets are dropped");
+    for (const rdma::Read& read : chains_.front()) {
+      std::memcpy(reinterpret_cast<char*>(read.to), reinterpret_cast<char*>(read.from), read.length);
+    }
+    chains_.pop_front();
+    return 1;
+  }
+
+  bool fence() override {
+    const bool refuses = faults_.refuses_to_destroy;
+    faults_.refusals += refuses ? 1 : 0;
+    return !refuses;
+  }
+
+ private:
+  static bool is_payload(const std::vector<rdma::Read>& chain) { return chain.front().length > 8; }
+
+  Faults& faults_;
+  wire::QueueEnd end_;
+  std::deque<std::vector<rdma::Read>> chains_;
+};
+
+class TestNic final : public rdma::Nic {
+ public:
+  explicit TestNic(Faults& faults) : faults_(faults) {}
+
+  const wire::Port& port() const override { return port_; }
+  std::string location() const override { return {}; }
+  rdma::Key enrol(Range /*addresses*/, rdma::Access /*access*/) override {
+    return {1, 2, std::make_shared<char>()};
+  }
+  rdma::Key enrol(const Fd& /*file*/, Range addresses, rdma::Access access) override {
+    return enrol(addresses, access);
+  }
+  std::unique_ptr<rdma::QueuePair> create_pair(Role /*role*/) override {
+    return std::make_unique<TestPair>(faults_);
+  }
+
+ private:
+  Faults& faults_;
+  wire::Port port_{"test0"};
+};
+
+template <class Condition>
+void wait_until(const Condition& condition) {
+  while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+class RdmaLane : public testing::Test {
+ protected:
+  RdmaLane() {
+    for (const std::vector<char>* bytes : {&sent, &landed}) {
+      const Range addresses{reinterpret_cast<std::uint64_t>(bytes->data()), kBytes};
+      anchors.add({.addresses = addresses, .enrolment = fabric->enrol(addresses, kHost, {true, true})});
+    }
+    lender.open_session(kClaim.session, false, fabric);
+    lender.use_rdma(kClaim.session);
+  }
+  ~RdmaLane() override {
+    lender.close_session(kClaim.session);
+    link.reset();
+    threads.join(kNever);
+  }
+
+  void start(bool required, std::shared_ptr<const Permit> permit = nullptr) {
+    const Socket listener = Socket::listen(Endpoint::resolve({"127.0.0.1", 0})[0]);
+    const Signal never;
+    auto near = std::make_shared<Socket>(Socket::connect(Endpoint::near_end(listener.fd()), {never}));
+    listener.await_readable({never});
+    const auto far = std::make_shared<Socket>(listener.accept());
+    lender.lanes(kClaim.session)
+        .serve(threads, [far](const Signal&) { return std::move(*far); }, nullptr, [](const Error&) {});
+    link.emplace(
+        PeerStats{}, std::nullopt,
+        std::make_shared<LaneReader>(
+            threads, nullptr, [](const Error&) {}, std::make_shared<rdma::Path>(fabric, "peer", required)));
+    link->lanes().add_lane([near](const Signal&, std::vector<Fd>&) { return std::move(*near); });
+
+    const Source source{std::make_shared<Manifest>(), std::make_shared<Layout>(Layout::of({view_of(sent)}))};
+    const wire::Grant grant = lender.lend({kClaim, 1, {}}, source, true, {[] {}});
+    ASSERT_EQ(grant.route, wire::Route::kRdma);
+    transfer = std::make_shared<Transfer>(
+        Layout::of({view_of(landed)}), [this](const Outcome& how) { ended.set_value(how); },
+        std::move(permit));
+    link->start(grant, transfer, anchors, false);
+  }
+
+  void start_and_stall(std::shared_ptr<const Permit> permit = nullptr) {
+    faults.stalls = true;
+    start(true, std::move(permit));
+    wait_until([this] { return faults.posted == rdma::QueuePair::kChains; });
+  }
+
+  Faults faults;
+  std::vector<char> sent = pattern(kBytes);
+  std::vector<char> landed = std::vector<char>(kBytes);
+  Anchors anchors;
+  Lender lender{std::make_shared<Pool>(Options{.pool = 0}), anchors, 42, false};
+  std::shared_ptr<rdma::Fabric> fabric = std::make_shared<rdma::Fabric>(
+      rdma::Nics{{std::make_shared<TestNic>(faults)}, {}}, lender.board(), Options{});
+  std::promise<Outcome> ended;
+  std::future<Outcome> outcome = ended.get_future();
+  std::shared_ptr<Transfer> transfer;
+  Threads threads;
+  std::optional<Link> link;
+};
+
+TEST_F(RdmaLane, CarriesWhatIsLent) {
+  start(true);
+  EXPECT_FALSE(outcome.get());
+  EXPECT_TRUE(landed == sent);
+  EXPECT_EQ(transfer->rerouted(), nullptr);
+}
+
+TEST_F(RdmaLane, ConfirmsTheLeaseAfterTheLastByte) {
+  start_and_stall();
+  lender.recall(kClaim);
+  faults.stalls = false;
+  EXPECT_TRUE(is_error(outcome.get(), Code::kExpired));
+}
+
+TEST_F(RdmaLane, KeysOutlastTheirRegistrationUntilTheReaderHasStopped) {
+  start_and_stall();
+  const std::weak_ptr<const Anchor> anchor =
+      anchors.remove({reinterpret_cast<std::uint64_t>(sent.data()), kBytes});
+  lender.recall(kClaim);
+  EXPECT_FALSE(anchor.expired());
+  lender.released(kClaim);
+  wait_until([&] { return anchor.expired(); });
+  transfer->stop();
+}
+
+TEST_F(RdmaLane, ReportsNothingUntilAStalledPairIsDestroyed) {
+  faults.refuses_to_destroy = true;
+  start_and_stall();
+  EXPECT_FALSE(transfer->stop());
+  const auto has_ended = [this] { return outcome.wait_for(Seconds(0)) == std::future_status::ready; };
+  wait_until([&] { return faults.refusals >= 2 || has_ended(); });
+  EXPECT_FALSE(has_ended());
+  faults.refuses_to_destroy = false;
+  EXPECT_TRUE(is_error(outcome.get(), Code::kCancelled));
+  EXPECT_EQ(fabric->reads_abandoned, rdma::QueuePair::kChains);
+  EXPECT_EQ(fabric->pairs_fenced, 1U);
+}
+
+TEST_F(RdmaLane, APermitThatLapsesStopsReadsThatAreInFlight) {
+  const auto permit = std::make_shared<Permit>();
+  faults.stalls = true;
+  permit->extend(Clock::now() + std::chrono::milliseconds(500));
+  start(true, permit);
+  EXPECT_TRUE(is_error(outcome.get(), Code::kTimeout, "permit"));
+  EXPECT_EQ(fabric->pairs_fenced, faults.posted > 0 ? 1U : 0U);
+}
+
+TEST_F(RdmaLane, TurnsToTcpWhereOnlyProbesGetThrough) {
+  faults.drops = true;
+  start(false);
+  EXPECT_FALSE(outcome.get());
+  EXPECT_TRUE(landed == sent);
+  EXPECT_STREQ(transfer->rerouted(), "stream");
+}
+
+TEST_F(RdmaLane, OrFailsWithTheCauseIfRdmaIsRequired) {
+  faults.drops = true;
+  start(true);
+  EXPECT_TRUE(is_error(outcome.get(), Code::kUnavailable, "long packets are dropped"));
+}
+
+}  // namespace
+}  // namespace towline

@@ -235,3 +235,11 @@ def test_killing_the_benchmark_leaves_no_process():
     while is_running(pid) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not is_running(pid)
+
+
+def test_posting_turns_each_page_into_one_read_in_chains():
+    build = ROOT / os.environ.get("TOWLINE_BUILD_DIR", "build/dev")
+    provider = build / "benchmarks/idle_verbs/libibverbs.so.1"
+    command = [sys.executable, "-m", "benchmarks.posting", provider, "--rounds", "1"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert [row.split(" | ")[3:] for row in printed.splitlines()[2:]] == [["32", "32 |"]] * 2 + [["8", "8 |"]]

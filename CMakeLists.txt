@@ -42,6 +42,17 @@ target_include_directories(towline
 target_include_directories(towline SYSTEM PRIVATE ${TOWLINE_DEVICE_INCLUDES})
 target_link_libraries(towline PRIVATE OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 
+# Each layer compiles as one unit, in a fraction of the time. So private names must differ within a layer.
+# Tools that read the compile commands need one for each file.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set_target_properties(towline PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS TOWLINE_SOURCES)
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${source})
+    string(REGEX MATCH "^[a-z]+" layer ${path})
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
+  endforeach()
+endif()
+
 if(TOWLINE_PYTHON)
   add_subdirectory(src/bindings)
 endif()

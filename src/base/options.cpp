@@ -46,7 +46,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"service_level", &Options::service_level},
 });
 
-[[noreturn]] void reject(std::string_view text, std::string_view expected) {
+[[noreturn]] void reject_value(std::string_view text, std::string_view expected) {
   fail(Code::kInvalidArgument, quote(text), " is not ", expected);
 }
 
@@ -57,7 +57,7 @@ void parse(std::string_view text, std::uint64_t& bytes) { bytes = parse_size(tex
 
 void parse(std::string_view text, unsigned& count) {
   const auto number = fold(text) == "auto" ? 0 : to_integer(trim(text));
-  if (!number || *number > 65535) reject(text, "a count or \"auto\"");
+  if (!number || *number > 65535) reject_value(text, "a count or \"auto\"");
   count = static_cast<unsigned>(*number);
 }
 
@@ -69,7 +69,8 @@ void parse(std::string_view text, std::optional<unsigned>& index) {
 void parse(std::string_view text, bool& flag) {
   const std::string word = fold(text);
   flag = word == "1" || word == "true" || word == "yes" || word == "on";
-  if (!flag && word != "0" && word != "false" && word != "no" && word != "off") reject(text, "true or false");
+  if (!flag && word != "0" && word != "false" && word != "no" && word != "off")
+    reject_value(text, "true or false");
 }
 
 // A number with one of two optional units, the first of which is `1 / divisor` of the plain number.
@@ -84,20 +85,20 @@ std::optional<double> scaled(std::string_view text, std::string_view small, doub
 
 void parse(std::string_view text, double& share) {
   const auto number = scaled(text, "%", 100, "");
-  if (!number) reject(text, "a fraction such as 0.25 or 25%");
+  if (!number) reject_value(text, "a fraction such as 0.25 or 25%");
   share = *number;
 }
 
 void parse(std::string_view text, Seconds& seconds) {
   const auto number = scaled(text, "ms", 1000, "s");
-  if (!number) reject(text, "a time such as 5, 2.5s or 500ms");
+  if (!number) reject_value(text, "a time such as 5, 2.5s or 500ms");
   seconds = Seconds(*number);
 }
 
 void parse(std::string_view text, Transport& transport) {
   static constexpr std::array<std::string_view, 4> kNames = {"auto", "shm", "tcp", "rdma"};
   const auto* found = std::ranges::find(kNames, fold(text));
-  if (found == kNames.end()) reject(text, "auto, shm, tcp or rdma");
+  if (found == kNames.end()) reject_value(text, "auto, shm, tcp or rdma");
   transport = static_cast<Transport>(found - kNames.begin());
 }
 

@@ -40,6 +40,7 @@ class Flight:
     def __init__(self, spawn, *, source=None, reader=None, put=None, get=None):
         self.source = spawn(**{"pool": 3 * SIZE, **(source or {})})
         self.reader = spawn(**(reader or {}))
+        self.reader.watch()
         self.buffer = Buffer(SIZE)
         self.source.offer("big", SIZE, **{"copy": False, **(put or {})})
         self.exchange()

@@ -16,7 +16,7 @@ import towline
 from support import PATIENCE, pattern, same, wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["numpy", "pytest", "towline"])
+_CONTEXT.set_forkserver_preload(["numpy", "pytest", "towline", "engines"])
 
 
 class Buffer:
@@ -85,6 +85,13 @@ class Agent:
 
     def cancel(self, key):
         return self.ops[key].cancel()
+
+    def watch(self):
+        self.events = self.node.watch()
+
+    def wait_for_a_lost_peer(self):
+        """Counting sessions would not do: while a read drains, the node may already dial anew."""
+        wait_until(lambda: any(event.kind == "peer-lost" for event in self.events.poll()))
 
     def stats(self):
         return self.node.stats()

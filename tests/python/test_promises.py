@@ -203,7 +203,7 @@ class TestADeadPeersMemoryReturns:
         flight.reader.thaw()
         flight.ends_in(towline.Expired)
 
-        wait_for_stats(flight.reader, sessions=0)
+        flight.reader.wait_for_a_lost_peer()
         flight.reader.start(flight.source.address, "big", flight.buffer)
         flight.reader.result("big")
         assert flight.is_exact()
@@ -261,7 +261,7 @@ class TestARestartedPeerIsANewPeer:
         assert ((flight.buffer.array == pattern(SIZE)) | (flight.buffer.array == 0)).all()
         assert successor.stats()["offers"] == 1
 
-        wait_for_stats(flight.reader, sessions=0)
+        flight.reader.wait_for_a_lost_peer()
         flight.reader.start(successor.address, "big", flight.buffer)
         flight.reader.result("big")
         assert same(flight.buffer.array, pattern(SIZE, 1))

@@ -1,0 +1,45 @@
+"""These tests run through scripts/test-rdma, in a guest whose network they may change."""
+
+import pytest
+from tests.python.conftest import PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
+
+from fabric import Cable, Pods
+from support import EMULATED
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _only_in_the_guest():
+    if not EMULATED:
+        pytest.skip("needs the guest of scripts/test-rdma")
+
+
+@pytest.fixture(autouse=True)
+def path():
+    return PATHS["rdma"]
+
+
+@pytest.fixture(autouse=True)
+def _laid():
+    """Outlives the test's nodes, as a device cannot be removed while it is open."""
+    cables = []
+    yield cables
+    for cable in cables:
+        cable.remove()
+
+
+@pytest.fixture
+def cable(_laid):
+    _laid.append(Cable(0))
+    return _laid[-1]
+
+
+@pytest.fixture
+def cables(cable, _laid):
+    _laid.append(Cable(1))
+    return _laid
+
+
+@pytest.fixture(scope="session")
+def pod():
+    """The options that `spawn` a node which, like one on another host, shares no Unix socket with ours."""
+    return Pods().options

@@ -63,8 +63,10 @@ struct Tensor {
   bool read_only = false;
   /// The CUDA ordinal of the GPU that has `data`, or `kHost`.
   int device = kHost;
-  /// On a GPU: a call leaves the tensor alone until the work that is then queued on this stream has finished.
-  std::optional<std::uintptr_t> stream = 0;
+  /// A call leaves the tensor alone until the work that is then queued on this stream has finished. The
+  /// stream's device is the tensor's unless it is given. So host memory waits only for a stream that names
+  /// its GPU.
+  std::optional<Stream> stream = Stream{};
 
   /// The shape that moves: `shape`, with the number of pages at `page_dim`.
   Shape paged_shape() const;

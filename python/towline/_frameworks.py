@@ -28,6 +28,8 @@ def exporter(value: Any, *, borrowed: bool) -> tuple[object, str | None]:
             return _from_numpy(numpy.asarray(value), borrowed)
         if torch is not None and isinstance(value, torch.Tensor):
             return _from_torch(torch, _plain_torch(value, borrowed)), None
+        if isinstance(value, _core.Tensor) and value.device != "cpu" and _uses_cuda(torch):
+            return _on_current_stream(torch, value, value.device), None
         if isinstance(value, _core.Tensor) or not hasattr(value, "__dlpack__"):
             return value, None
         return _from_dlpack(value), None
@@ -58,14 +60,24 @@ def _from_dlpack(value: Any) -> object:
         capsule = value.__dlpack__(max_version=(1, 1), **order)
     except TypeError:
         capsule = value.__dlpack__(**order)
-    return _core.OnStream(capsule, order["stream"]) if order else capsule
+    return _core.OnStream(capsule, order["stream"], index) if order else capsule
 
 
 def _from_torch(torch: Any, tensor: Any) -> object:
     capsule = torch.to_dlpack(tensor)
-    if tensor.is_cpu:
-        return capsule
-    return _core.OnStream(capsule, torch.cuda.current_stream(tensor.device).cuda_stream)
+    if tensor.is_cuda:
+        return _on_current_stream(torch, capsule, tensor.device)
+    # A copy to or from pinned memory may still be under way.
+    return _on_current_stream(torch, capsule, None) if _uses_cuda(torch) and tensor.is_pinned() else capsule
+
+
+def _uses_cuda(torch: Any) -> bool:
+    return hasattr(torch, "cuda") and bool(torch.cuda.is_initialized())
+
+
+def _on_current_stream(torch: Any, exporter: object, device: object) -> object:
+    stream = torch.cuda.current_stream(device)
+    return _core.OnStream(exporter, stream.cuda_stream, stream.device.index)
 
 
 def _plain_torch(tensor: Any, borrowed: bool) -> Any:

@@ -75,7 +75,7 @@ nb::object to_capsule(Tensor source) {
   Tensor& tensor = exported->tensor;
   for (std::int64_t& stride : tensor.strides) stride /= static_cast<std::int64_t>(tensor.dtype.size());
   const std::uint16_t lanes = tensor.dtype.code == dlpack::kPackedFloat4 ? 2 : 1;
-  exported->managed.view = {tensor.data,
+  exported->managed.view = {tensor.device != kHost && tensor.nbytes() == 0 ? nullptr : tensor.data,
                             dlpack_device(tensor).first,
                             dlpack_device(tensor).second,
                             static_cast<std::int32_t>(tensor.shape.size()),
@@ -178,7 +178,8 @@ void define_tensor(nb::module_& module) {
            "Keeps the slot, and calls that are given the tensor, until the work on this stream has ended.")
       .def("__bytes__",
            [](const Tensor& self) {
-             if (self.device == kHost) return nb::bytes(self.data, self.nbytes());
+             if (self.device == kHost && cuda::Backlog::of({self}).empty())
+               return nb::bytes(self.data, self.nbytes());
              const std::string bytes = download(self);
              return nb::bytes(bytes.data(), bytes.size());
            })

@@ -21,10 +21,11 @@ struct PageList {
   std::int64_t dim;
 };
 
-// A DLPack capsule, and the stream on which its producer's work ends.
+// An exporter, and the stream on which its producer's work ends.
 struct OnStream {
-  nb::object capsule;
+  nb::object exporter;
   std::uintptr_t stream;
+  int device;
 };
 
 [[noreturn]] void read_only() { fail(Code::kInvalidArgument, "out is read-only"); }
@@ -102,8 +103,8 @@ Tensor from_exporter(nb::handle exporter, bool writable) {
   if (nb::isinstance<Tensor>(exporter)) return nb::cast<const Tensor&>(exporter);
   if (nb::isinstance<OnStream>(exporter)) {
     const auto& given = nb::cast<const OnStream&>(exporter);
-    Tensor tensor = from_exporter(given.capsule, writable);
-    tensor.stream = given.stream;
+    Tensor tensor = from_exporter(given.exporter, writable);
+    tensor.stream = {given.stream, given.device};
     return tensor;
   }
   if (PyCapsule_IsValid(exporter.ptr(), dlpack::Versioned::kName) != 0) {
@@ -153,7 +154,7 @@ Selection import_selection(const nb::list& entries) {
 }
 
 void define_imports(nb::module_& module) {
-  nb::class_<OnStream>(module, "OnStream").def(nb::init<nb::object, std::uintptr_t>());
+  nb::class_<OnStream>(module, "OnStream").def(nb::init<nb::object, std::uintptr_t, int>());
   module.def("spare_stream", [](int device) {
     return without_gil([&](const Interrupt& /*unused*/) { return cuda::driver().spare_stream(device); });
   });

@@ -5,13 +5,14 @@
 
 #include "base/text.h"
 #include "memory/cuda/device_copy.h"
+#include "memory/cuda/equipment.h"
 #include "memory/cuda/pinned.h"
 #include "memory/host_copy.h"
 
 namespace towline {
 namespace {
 
-constexpr std::uint64_t kBounceBytes = 4 * kMiB;
+using cuda::kBounceBytes;
 
 Range addresses_of(const char* buffer, Range part) {
   return {reinterpret_cast<std::uint64_t>(buffer), part.length};
@@ -31,7 +32,7 @@ void by_device(const Layout& layout, Range range, const Work& work) {
 // Calls `work(buffer, part)` for each part of `range` that a pinned buffer holds.
 template <class Work>
 void bouncing(int device, Range range, const Work& work) {
-  const std::shared_ptr<char> buffer = cuda::borrow_pinned(device, kBounceBytes);
+  const std::shared_ptr<char> buffer = cuda::borrow_bounce(device);
   for (std::uint64_t at = range.offset; at < range.end(); at += kBounceBytes) {
     work(buffer.get(), Range{at, std::min(kBounceBytes, range.end() - at)});
   }

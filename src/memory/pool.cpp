@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "base/options.h"
+#include "base/threads.h"
 #include "memory/allocator.h"
 #include "memory/cuda/driver.h"
 #include "memory/cuda/pinned.h"
@@ -30,6 +31,14 @@ Pool::Pool(const Options& options) {
   }
   shared_ = SharedMemory::create("towline-pool", bytes);
   addresses_ = shared_->addresses();
+}
+
+Pool::~Pool() {
+  if (hold_)
+    attempt([this] {
+      release_in_background(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+          std::move(shared_), std::move(hold_)));
+    });
 }
 
 void Pool::prefault() {

@@ -16,6 +16,12 @@ class Pool {
  public:
   /// Throws kUnavailable if it cannot be had.
   explicit Pool(const Options& options);
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  /// Giving memory back to CUDA may wait for the whole GPU, so it is left to another thread, unless the last
+  /// holder has called `release`.
+  ~Pool();
+  void release() { hold_.reset(); }
 
   char* data() const { return reinterpret_cast<char*>(addresses_.offset); }
   Range addresses() const { return addresses_; }

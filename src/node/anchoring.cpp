@@ -1,8 +1,14 @@
 #include "node/anchoring.h"
 
 #include "base/options.h"
+#include "memory/cuda/equipment.h"
 
 namespace towline {
+namespace {
+
+constexpr const char* kStaged = "Some memory is staged, which is slower: ";
+
+}  // namespace
 
 Anchoring::Anchoring(const Options& options, const std::shared_ptr<Pool>& pool,
                      std::weak_ptr<const rdma::Fabric> fabric, std::string why_no_rdma)
@@ -15,28 +21,30 @@ Anchoring::Anchoring(const Options& options, const std::shared_ptr<Pool>& pool,
 Anchor Anchoring::anchor(Range addresses, int device) {
   notice(device);
   Anchor made{addresses, device};
-  if (device != kHost)
-    attempt([device] { cuda::driver().warm_up(device); });  // A launch reports any failure.
+  if (device != kHost) cuda::equip(device);
   const bool lend = !options_.isolate;
   if (const auto fabric = fabric_.lock()) {
     const Outcome problem = attempt([&] { made.enrolment = fabric->enrol(addresses, device, {lend, true}); });
     // Memory that is mapped read-only can still be a source.
     if (problem &&
         (!lend || attempt([&] { made.enrolment = fabric->enrol(addresses, device, {lend, false}); }))) {
-      complain(rdma_problem_, *problem);
+      complain(rdma_problem_, cat(kStaged, problem->what()));
+    } else if (!made.enrolment.problem.empty()) {
+      complain(rdma_problem_, "Some memory goes without some NICs: " + made.enrolment.problem);
     }
   }
   if (device != kHost && lend &&
       (options_.transport == Transport::kAuto || options_.transport == Transport::kShm)) {
     const Outcome problem = attempt([&] { made.exported = cuda::driver().export_memory(device, addresses); });
-    if (problem) complain(cuda_problem_, *problem);
+    if (problem) complain(cuda_problem_, cat(kStaged, problem->what()));
   }
   return made;
 }
 
 void Anchoring::notice(int device) {
   const auto pool = device == kHost || options_.pool == 0 ? nullptr : pool_.lock();
-  if (const Outcome problem = pool ? pool->pin(device) : std::nullopt) complain(cuda_problem_, *problem);
+  if (const Outcome problem = pool ? pool->pin(device) : std::nullopt)
+    complain(cuda_problem_, cat(kStaged, problem->what()));
 }
 
 void Anchoring::report(Stats& stats) {
@@ -52,8 +60,7 @@ void Anchoring::report(Stats& stats) {
 }
 
 // A cache of many layers would log the same cause for each.
-void Anchoring::complain(std::string& problem, const Error& error) {
-  const std::string text = cat("Some memory is staged, which is slower: ", error.what());
+void Anchoring::complain(std::string& problem, const std::string& text) {
   std::unique_lock lock(mutex_);
   const bool is_first = std::exchange(problem, text).empty();
   lock.unlock();

@@ -18,13 +18,14 @@ class Anchoring {
   Anchoring(const Options& options, const std::shared_ptr<Pool>& pool,
             std::weak_ptr<const rdma::Fabric> fabric, std::string why_no_rdma);
 
+  /// Throws kUnavailable only if the GPU cannot copy at all.
   Anchor anchor(Range addresses, int device);
   /// The process is using that GPU, or none.
   void notice(int device);
   void report(Stats& stats);
 
  private:
-  void complain(std::string& problem, const Error& error);
+  void complain(std::string& problem, const std::string& text);
 
   const Options& options_;
   const std::weak_ptr<Pool> pool_;

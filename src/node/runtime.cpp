@@ -74,6 +74,7 @@ void Runtime::close(Duration timeout) {
   };
   step(&protocol::Engine::drain, timeout);
   step(&protocol::Engine::abort, protocol::kFenceTimeout + kJoinTimeout);
+  std::shared_ptr<Pool> pool;
   {
     const Turn turn(*this);
     if (!network_) return;
@@ -82,11 +83,13 @@ void Runtime::close(Duration timeout) {
     aftermath_.released = {std::make_shared<Cover>(anchors_.clear()), network_->fabric()};
     network_.reset();
     std::ranges::move(registrations_.clear(), std::back_inserter(aftermath_.released));
-    aftermath_.released.push_back(std::move(pool_));
+    pool = std::move(pool_);
     std::exchange(poller_, nullptr)->wake();
   }
   copiers_->stop();
   threads_.join(Clock::now() + kJoinTimeout);
+  // So that the next node finds the GPU's memory free.
+  if (pool.use_count() == 1) pool->release();
 }
 
 bool Runtime::poll() {

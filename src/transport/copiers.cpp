@@ -15,6 +15,7 @@ bool CopyJob::step() const {
   if (!chunk) return false;
   bool last = false;
   const Outcome problem = attempt([&] {
+    if (prepare) prepare();
     if (const Gate::Pass pass{transfer->gate()}) {
       copy(transfer->destination(), *chunk);
       last = transfer->landed(*chunk);

@@ -20,6 +20,8 @@ struct CopyJob {
   std::function<void()> confirm{};
   /// The GPU that has the source, if one does.
   int source_device = kHost;
+  /// Runs before each chunk, outside the gate, for what may take too long for a permit. Optional; may throw.
+  std::function<void()> prepare{};
 
   /// Copies one chunk. False if none was left.
   bool step() const;

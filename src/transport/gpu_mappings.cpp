@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/backoff.h"
 #include "base/threads.h"
 #include "transport/anchors.h"
 
@@ -10,26 +11,28 @@ namespace towline {
 
 class GpuMappings::Mapping {
  public:
-  Mapping(const wire::Window& window, int device)
-      : handle_(window.handle), base_(window.base), device_(device) {}
+  Mapping(const wire::Window& window, int device, const std::shared_ptr<std::atomic<int>>& closing)
+      : handle_(window.handle), base_(window.base), device_(device), closing_(closing) {}
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping() {
-    if (memory_.owner) release_in_background(std::move(memory_.owner));
+    if (!memory_.owner) return;
+    ++*closing_;
+    attempt([this] {
+      release_in_background(
+          {nullptr, [owner = std::move(memory_.owner), closing = closing_](const void* /*null*/) mutable {
+             owner.reset();
+             --*closing;
+           }});
+    });
   }
 
-  bool has_failed() const { return has_failed_; }
+  bool has_just_failed() const { return Clock::now() < retry_at_.load(); }
 
   /// Moves a segment, which takes up `extent`, from the peer's addresses to this process's.
   void translate(Segment& segment, Range extent) {
     const std::lock_guard lock(mutex_);
-    if (!memory_.owner) {
-      if (const Outcome problem =
-              attempt([&] { memory_ = cuda::driver().import_memory(device_, handle_); })) {
-        has_failed_ = true;
-        throw Error(*problem);
-      }
-    }
+    if (!memory_.owner) open();
     if (!Range{base_, memory_.addresses.length}.contains(extent)) {
       fail(Code::kRefused, "the peer granted memory that is out of bounds");
     }
@@ -38,12 +41,30 @@ class GpuMappings::Mapping {
   }
 
  private:
+  // The driver refuses memory that has taken the place of some that is still mapped here.
+  void open() {
+    const auto import = [this] { memory_ = cuda::driver().import_memory(device_, handle_); };
+    const bool follows_a_close = *closing_ > 0;
+    Outcome problem = attempt(import);
+    if (problem && follows_a_close) {
+      const Time deadline = Clock::now() + kRetryAfter;
+      for (Backoff backoff; *closing_ > 0 && Clock::now() < deadline;) backoff.pause();
+      problem = attempt(import);
+    }
+    if (!problem) return;
+    retry_at_ = Clock::now() + kRetryAfter;
+    throw Error(*problem);
+  }
+
+  static constexpr Duration kRetryAfter = std::chrono::seconds(1);
+
   const std::string handle_;
   const std::uint64_t base_;
   const int device_;
+  const std::shared_ptr<std::atomic<int>> closing_;
   std::mutex mutex_;
   cuda::Allocation memory_;
-  std::atomic<bool> has_failed_ = false;
+  std::atomic<Time> retry_at_ = Time::min();
 };
 
 struct GpuMappings::Loan {
@@ -70,8 +91,8 @@ GpuMappings::Source GpuMappings::source(const wire::Grant& grant, int device) {
   for (const Range extent : loan->layout.extents()) {
     const wire::Window& window = window_at(grant.reach, extent.offset);
     std::shared_ptr<Mapping>& mapping = by_window_[{window.id, device}];
-    if (!mapping) mapping = std::make_shared<Mapping>(window, device);
-    if (mapping->has_failed()) return nullptr;
+    if (!mapping) mapping = std::make_shared<Mapping>(window, device, closing_);
+    if (mapping->has_just_failed()) return nullptr;
     loan->mappings.push_back(mapping);
   }
   return [loan]() -> const Layout& { return loan->translated(); };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -16,7 +17,7 @@ class GpuMappings {
   /// throws kUnavailable if the memory cannot be mapped.
   using Source = std::function<const Layout&()>;
 
-  /// Empty if mapping that memory has failed before. Throws kRefused if the grant is out of bounds.
+  /// Empty if mapping that memory has just failed. Throws kRefused if the grant is out of bounds.
   Source source(const wire::Grant& grant, int device);
   void retire(std::uint64_t window);
 
@@ -25,6 +26,8 @@ class GpuMappings {
   struct Loan;
 
   std::map<std::pair<std::uint64_t, int>, std::shared_ptr<Mapping>> by_window_;
+  /// The mappings that are being closed.
+  std::shared_ptr<std::atomic<int>> closing_ = std::make_shared<std::atomic<int>>();
 };
 
 }  // namespace towline

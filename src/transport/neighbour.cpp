@@ -134,7 +134,11 @@ Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& tr
                                  confirm();
                                  copy(there(), destination, chunk);
                                },
-                               confirm, device});
+                               confirm, device,
+                               [there, confirm] {
+                                 confirm();
+                                 there();
+                               }});
   }
   return way_of("attach", {transfer,
                            [process = process_, source, confirm](const Layout& destination, Range chunk) {

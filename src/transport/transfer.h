@@ -30,8 +30,13 @@ class Transfer {
   /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
   bool landed(Range chunk) { return landed_.fetch_add(chunk.length) + chunk.length == destination_.size(); }
 
-  /// For the statistics: a chunk has taken this route, and not the one that the transfer started on.
-  void reroute(const char* route) { rerouted_ = route; }
+  /// For the statistics: a chunk has taken this route, and not the one that the transfer started on. The
+  /// slowest counts.
+  void reroute(const char* route) {
+    const char* none = nullptr;
+    rerouted_.compare_exchange_strong(none, route);
+  }
+  void reroute_over_tcp() { rerouted_ = "stream"; }
   const char* rerouted() const { return rerouted_; }
 
   /// The first outcome counts. The caller must hold no pass and no lock.

@@ -1,5 +1,5 @@
 // An RDMA lane on NICs that the test controls, for what Soft-RoCE cannot be made to do: refuse to destroy a
-// queue pair, fail only long READs, or stand still at a chosen moment.
+// queue pair, fail only some READs, stand still at a chosen moment, or come in eights.
 #include <cstring>
 #include <future>
 #include <thread>
@@ -16,56 +16,75 @@ constexpr std::uint64_t kBytes = 6 * kMiB;
 constexpr protocol::Claim kClaim{1, 1};
 
 struct Faults {
-  /// These two concern payload, and let probes through.
+  /// These concern payload, and let probes through.
   std::atomic<bool> stalls = false;
   std::atomic<bool> drops = false;
+  Range unreachable_memory{};
   std::atomic<bool> refuses_to_destroy = false;
+  /// Connecting two NICs hangs until the end of the test, unless they are these.
+  std::optional<std::pair<int, int>> only_route{};
+  std::atomic<bool> is_over = false;
+
   std::atomic<int> posted = 0;
   std::atomic<int> refusals = 0;
 };
 
+template <class Condition>
+void wait_until(const Condition& condition) {
+  while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 class TestPair final : public rdma::QueuePair {
  public:
-  explicit TestPair(Faults& faults) : faults_(faults) {}
+  TestPair(std::shared_ptr<Faults> faults, std::uint16_t nic)
+      : faults_(std::move(faults)), end_{.lid = nic} {}
 
   const wire::QueueEnd& end() const override { return end_; }
-  void connect(const wire::QueueEnd& /*other*/) override {}
+  void connect(const wire::QueueEnd& other) override {
+    const std::pair<int, int> route = std::minmax(end_.lid, other.lid);
+    wait_until([&] { return faults_->only_route.value_or(route) == route || faults_->is_over; });
+  }
 
   void post(std::span<const rdma::Read> chain) override {
     chains_.emplace_back(chain.begin(), chain.end());
-    faults_.posted += is_payload(chains_.back()) ? 1 : 0;
+    faults_->posted += is_payload(chains_.back()) ? 1 : 0;
     EXPECT_LE(chains_.size(), kChains);
   }
 
   std::size_t poll() override {
-    if (chains_.empty() || (is_payload(chains_.front()) && faults_.stalls)) return 0;
-    if (is_payload(chains_.front()) && faults_.drops) fail(Code::kUnavailable, "long packets are dropped");
+    if (chains_.empty() || (is_payload(chains_.front()) && faults_->stalls && end_.lid == 0)) return 0;
+    if (is_payload(chains_.front()) && faults_->drops) fail(Code::kUnavailable, "long packets are dropped");
     for (const rdma::Read& read : chains_.front()) {
+      if (faults_->unreachable_memory.contains({read.from, 1}))
+        fail(Code::kUnavailable, "remote access error");
       std::memcpy(reinterpret_cast<char*>(read.to), reinterpret_cast<char*>(read.from), read.length);
     }
     chains_.pop_front();
     return 1;
   }
 
+  void halt() override {}
   bool fence() override {
-    const bool refuses = faults_.refuses_to_destroy;
-    faults_.refusals += refuses ? 1 : 0;
+    const bool refuses = faults_->refuses_to_destroy;
+    faults_->refusals += refuses ? 1 : 0;
     return !refuses;
   }
 
  private:
-  static bool is_payload(const std::vector<rdma::Read>& chain) { return chain.front().length > 8; }
+  static bool is_payload(const std::vector<rdma::Read>& chain) { return chain.back().length > 8; }
 
-  Faults& faults_;
+  std::shared_ptr<Faults> faults_;
   wire::QueueEnd end_;
   std::deque<std::vector<rdma::Read>> chains_;
 };
 
 class TestNic final : public rdma::Nic {
  public:
-  explicit TestNic(Faults& faults) : faults_(faults) {}
+  TestNic(std::shared_ptr<Faults> faults, std::uint16_t number, unsigned gigabits)
+      : faults_(std::move(faults)), number_(number), gigabits_(gigabits), port_{cat("test", number)} {}
 
   const wire::Port& port() const override { return port_; }
+  unsigned gigabits() const override { return gigabits_; }
   std::string location() const override { return {}; }
   rdma::Key enrol(Range /*addresses*/, rdma::Access /*access*/) override {
     return {1, 2, std::make_shared<char>()};
@@ -74,22 +93,23 @@ class TestNic final : public rdma::Nic {
     return enrol(addresses, access);
   }
   std::unique_ptr<rdma::QueuePair> create_pair(Role /*role*/) override {
-    return std::make_unique<TestPair>(faults_);
+    return std::make_unique<TestPair>(faults_, number_);
   }
 
  private:
-  Faults& faults_;
-  wire::Port port_{"test0"};
+  std::shared_ptr<Faults> faults_;
+  std::uint16_t number_;
+  unsigned gigabits_;
+  wire::Port port_;
 };
-
-template <class Condition>
-void wait_until(const Condition& condition) {
-  while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-}
 
 class RdmaLane : public testing::Test {
  protected:
-  RdmaLane() {
+  void install(const std::vector<unsigned>& speeds) {
+    rdma::Nics nics;
+    for (const unsigned speed : speeds)
+      nics.usable.push_back(std::make_shared<TestNic>(shared_faults, nics.usable.size(), speed));
+    fabric = std::make_shared<rdma::Fabric>(std::move(nics), lender.board(), Options{});
     for (const std::vector<char>* bytes : {&sent, &landed}) {
       const Range addresses{reinterpret_cast<std::uint64_t>(bytes->data()), kBytes};
       anchors.add({.addresses = addresses, .enrolment = fabric->enrol(addresses, kHost, {true, true})});
@@ -97,13 +117,16 @@ class RdmaLane : public testing::Test {
     lender.open_session(kClaim.session, false, fabric);
     lender.use_rdma(kClaim.session);
   }
+
   ~RdmaLane() override {
+    faults.is_over = true;
     lender.close_session(kClaim.session);
     link.reset();
     threads.join(kNever);
   }
 
   void start(bool required, std::shared_ptr<const Permit> permit = nullptr) {
+    if (!fabric) install({400});
     const Socket listener = Socket::listen(Endpoint::resolve({"127.0.0.1", 0})[0]);
     const Signal never;
     auto near = std::make_shared<Socket>(Socket::connect(Endpoint::near_end(listener.fd()), {never}));
@@ -132,13 +155,13 @@ class RdmaLane : public testing::Test {
     wait_until([this] { return faults.posted == rdma::QueuePair::kChains; });
   }
 
-  Faults faults;
+  std::shared_ptr<Faults> shared_faults = std::make_shared<Faults>();
+  Faults& faults = *shared_faults;
   std::vector<char> sent = pattern(kBytes);
   std::vector<char> landed = std::vector<char>(kBytes);
   Anchors anchors;
   Lender lender{std::make_shared<Pool>(Options{.pool = 0}), anchors, 42, false};
-  std::shared_ptr<rdma::Fabric> fabric = std::make_shared<rdma::Fabric>(
-      rdma::Nics{{std::make_shared<TestNic>(faults)}, {}}, lender.board(), Options{});
+  std::shared_ptr<rdma::Fabric> fabric;
   std::promise<Outcome> ended;
   std::future<Outcome> outcome = ended.get_future();
   std::shared_ptr<Transfer> transfer;
@@ -191,6 +214,38 @@ TEST_F(RdmaLane, APermitThatLapsesStopsReadsThatAreInFlight) {
   start(true, permit);
   EXPECT_TRUE(is_error(outcome.get(), Code::kTimeout, "permit"));
   EXPECT_EQ(fabric->pairs_fenced, faults.posted > 0 ? 1U : 0U);
+}
+
+TEST_F(RdmaLane, FindsTheOneRailOfSixtyFourWhileTheOthersHang) {
+  faults.only_route = {0, 7};
+  install(std::vector<unsigned>(8, 400));
+  start(true);
+  EXPECT_FALSE(outcome.get());
+  EXPECT_TRUE(landed == sent);
+}
+
+TEST_F(RdmaLane, GivesUpANicThatFallsSilent) {
+  faults.stalls = true;
+  install({400, 400});
+  start(true);
+  EXPECT_FALSE(outcome.get());
+  EXPECT_TRUE(landed == sent);
+  EXPECT_NE(link->stats().reason.find("reported nothing"), std::string::npos);
+}
+
+TEST_F(RdmaLane, LeavesASlowNicAlone) {
+  install({25, 400});
+  start(true);
+  EXPECT_FALSE(outcome.get());
+  EXPECT_EQ(fabric->bytes_read[0], 0U);
+}
+
+TEST_F(RdmaLane, StagesMemoryThatRegistersButCannotBeRead) {
+  faults.unreachable_memory = {reinterpret_cast<std::uint64_t>(sent.data()), kBytes};
+  start(true);
+  EXPECT_FALSE(outcome.get());
+  EXPECT_TRUE(landed == sent);
+  EXPECT_STREQ(transfer->rerouted(), "rdma_staged");
 }
 
 TEST_F(RdmaLane, TurnsToTcpWhereOnlyProbesGetThrough) {

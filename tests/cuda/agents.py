@@ -1,5 +1,7 @@
 """What a process with a GPU can be told to do."""
 
+import ctypes
+import pathlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +59,13 @@ class GpuAgent(Agent, Knobs):
     def scribble(self, key):
         for whole in self._wholes[key]:
             whole.allocation.write(gpu.host_canaries(whole.nbytes))
+
+    def end_leases_unannounced(self):
+        """As a reader sees it whose Deny is still on its way."""
+        for line in pathlib.Path("/proc/self/maps").read_text().splitlines():
+            if "towline-leases" in line and " rw" in line:
+                start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+                ctypes.memset(start + 8, 0, end - start - 8)
 
     def unregister(self, key):
         self.node.unregister(self._wholes[key])

@@ -159,6 +159,17 @@ class TestDoneMeansExact:
             op.result(PATIENCE)
         read_again(node, peer)
 
+    def test_a_mapped_source_is_confirmed_after_its_last_byte(self, path, node, peer):
+        if path.gpu_route != "cuda_ipc":
+            pytest.skip("the source checks the lease itself")
+        peer.put("key", OnGpu(pattern(SIZE)))
+        with gpu.turned("hang"):
+            op = node.get_async(peer.address, "key")
+            wait_for_a_copy()
+            peer.end_leases_unannounced()
+        with pytest.raises(towline.Expired):
+            op.result(PATIENCE)
+
     def test_a_source_that_is_replaced_and_whose_slot_is_reused(self, node, peer):
         peer.put("key", pattern(SIZE), copy=True)
         with gpu.turned("hang"):

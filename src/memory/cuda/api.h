@@ -72,11 +72,11 @@ struct Api {
 /// Loads the library, but does not start it. Throws kUnavailable.
 const Api& api();
 
-/// Throws kUnavailable: "`what`: the driver's words; `cure`".
+/// Throws kUnavailable, as `Broken` where that applies:  "`what`: the driver's words; `cure`".
 void check(CUresult result, std::string_view what, std::string_view cure = {});
 
 /// Makes a context current for this thread. It also lets the thread call the driver while another one
-/// captures a graph, which would otherwise fail both.
+/// captures a graph, which would otherwise fail both. Once the process has begun to exit, it throws.
 class Scope {
  public:
   explicit Scope(CUcontext context);
@@ -88,6 +88,9 @@ class Scope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+/// Makes the exit wait briefly for the scopes that are open, before the driver tears itself down.
+void close_scopes_at_exit();
+
 /// Runs `release` in `context` once the result is gone, unless this is a forked child by then.
 std::shared_ptr<void> guard(CUcontext context, std::function<void()> release);
 
@@ -96,6 +99,6 @@ CUstream create_stream();
 
 /// These two need a `Scope` of `context`.
 CUfunction load_kernel();
-std::unique_ptr<Mover> create_mover(CUcontext context, std::function<CUfunction()> kernel, Allocation list);
+std::unique_ptr<Mover> create_mover(CUcontext context, CUfunction kernel, Allocation list);
 
 }  // namespace towline::cuda

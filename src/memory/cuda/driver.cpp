@@ -138,13 +138,9 @@ class LoadedDriver final : public Driver {
     return number_of(shares ? busy : gpu.spares.emplace_back(create_stream()));
   }
 
-  void warm_up(int device) override { kernel(device); }
-
   std::unique_ptr<Mover> mover(int device) override {
     const Scope scope(context(device));
-    return create_mover(
-        context(device), [this, device] { return kernel(device); },
-        allocate(device, Mover::kMostMoves * sizeof(Move)));
+    return create_mover(context(device), kernel(device), allocate(device, Mover::kMostMoves * sizeof(Move)));
   }
 
   Export export_memory(int device, Range range) override {
@@ -172,14 +168,16 @@ class LoadedDriver final : public Driver {
           "the peer must be another process in the same IPC namespace, on a GPU that this one has peer "
           "access to");
     auto owner = guard(context(device), [address] { api().cuIpcCloseMemHandle(address); });
-    return {{address, allocation_at(address).value_or(Range{address, 0}).end() - address}, std::move(owner)};
+    const std::optional<Range> mapped = allocation_at(address);
+    if (!mapped) fail(Code::kUnavailable, "the size of the peer's GPU memory is unknown");
+    return {{address, mapped->end() - address}, std::move(owner)};
   }
 
-  Fd share_with_nic(int device, Range pages) override {
+  Fd share_with_nic(int device, Range addresses, Range pages) override {
     const Scope scope(context(device));
     // Or a synchronous cudaMemcpy could return before a NIC can see its bytes. Some memory has no such flag.
     const unsigned on = 1;
-    api().cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, pages.offset);
+    api().cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, addresses.offset);
     int file = -1;
     const bool made =
         attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0 &&
@@ -194,7 +192,7 @@ class LoadedDriver final : public Driver {
     if ((options & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) == 0) return;
     const Scope scope(context(device));
     check(api().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                                           CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
+                                           CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES),
           "cannot flush the NIC's writes to the GPU");
   }
 
@@ -213,6 +211,7 @@ class LoadedDriver final : public Driver {
     check(api().cuInit(0), "cannot start CUDA",
           "check nvidia-smi and CUDA_VISIBLE_DEVICES; a forked child cannot use its parent's CUDA");
     check(api().cuDeviceGetCount(&count), "cannot count the GPUs");
+    close_scopes_at_exit();
     return static_cast<std::size_t>(count);
   }
 
@@ -278,7 +277,6 @@ class LoadedDriver final : public Driver {
   }
 
   CUfunction kernel(int device) {
-    const Scope scope(context(device));
     Gpu& gpu = at(device);
     const std::lock_guard lock(gpu.loading);
     if (gpu.kernel == nullptr) gpu.kernel = load_kernel();

@@ -7,11 +7,17 @@
 #include <span>
 #include <string>
 
+#include "base/error.h"
 #include "base/fd.h"
 #include "memory/cuda/move.h"
 #include "memory/layout.h"
 
 namespace towline::cuda {
+
+/// The context has failed or is gone, and so none of its work will run any more.
+struct Broken : Error {
+  using Error::Error;
+};
 
 /// A point in a stream.
 class Event {
@@ -70,14 +76,13 @@ class Driver {
   /// A stream that a producer may tell to wait for its work, as DLPack has it.
   virtual std::uintptr_t spare_stream(int device) = 0;
   virtual std::unique_ptr<Mover> mover(int device) = 0;
-  /// Loads the kernel, which may wait for all work on the GPU. Otherwise the first launch does.
-  virtual void warm_up(int device) = 0;
 
   virtual Export export_memory(int device, Range range) = 0;
   virtual Allocation import_memory(int device, const std::string& handle) = 0;
 
-  /// Readies memory for a NIC. Returns the dma-buf of `pages`, or no file if the GPU makes none.
-  virtual Fd share_with_nic(int device, Range pages) = 0;
+  /// Readies memory for a NIC. Returns the dma-buf of the `pages` around it, or no file if the GPU makes
+  /// none.
+  virtual Fd share_with_nic(int device, Range addresses, Range pages) = 0;
   /// Makes what a NIC has written visible to kernels.
   virtual void flush_nic_writes(int device) = 0;
 };

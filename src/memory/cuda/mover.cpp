@@ -13,9 +13,9 @@ constexpr const char* kKernelText =
 
 class StreamMover final : public Mover {
  public:
-  StreamMover(CUcontext context, std::function<CUfunction()> kernel, Allocation list)
+  StreamMover(CUcontext context, CUfunction kernel, Allocation list)
       : context_(context),
-        kernel_(std::move(kernel)),
+        kernel_(kernel),
         list_(std::move(list)),
         stream_(create_stream()),
         stream_guard_(guard(context, [stream = stream_] { api().cuStreamDestroy(stream); })) {
@@ -36,14 +36,13 @@ class StreamMover final : public Mover {
   // The list goes to the GPU first, or each block would fetch its move across the bus.
   void launch(std::span<const Move> moves) override {
     const Scope scope(context_);
-    CUfunction kernel = kernel_();
     std::ranges::copy(moves, pinned_list_);
     CUdeviceptr list = list_.addresses.offset;
     CUresult issued =
         api().cuMemcpyAsync(list, reinterpret_cast<CUdeviceptr>(pinned_list_), moves.size_bytes(), stream_);
     std::array<void*, 1> arguments{&list};
     if (issued == CUDA_SUCCESS) {
-      issued = api().cuLaunchKernel(kernel, static_cast<unsigned>(moves.size()), 1, 1, kThreadsPerMove, 1, 1,
+      issued = api().cuLaunchKernel(kernel_, static_cast<unsigned>(moves.size()), 1, 1, kThreadsPerMove, 1, 1,
                                     0, stream_, arguments.data(), nullptr);
     }
     finish(issued);
@@ -59,7 +58,7 @@ class StreamMover final : public Mover {
   }
 
   CUcontext context_;
-  std::function<CUfunction()> kernel_;
+  CUfunction kernel_;
   Allocation list_;
   CUstream stream_;
   std::shared_ptr<void> stream_guard_;
@@ -78,8 +77,8 @@ CUfunction load_kernel() {
   return kernel;
 }
 
-std::unique_ptr<Mover> create_mover(CUcontext context, std::function<CUfunction()> kernel, Allocation list) {
-  return std::make_unique<StreamMover>(context, std::move(kernel), std::move(list));
+std::unique_ptr<Mover> create_mover(CUcontext context, CUfunction kernel, Allocation list) {
+  return std::make_unique<StreamMover>(context, kernel, std::move(list));
 }
 
 }  // namespace towline::cuda

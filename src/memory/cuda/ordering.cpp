@@ -2,14 +2,29 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "base/sentry.h"
+#include "memory/cuda/equipment.h"
 
 namespace towline {
 namespace {
 
 void add_once(std::vector<Stream>& streams, Stream stream) {
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
+}
+
+// Any other trouble, such as a stream that is capturing, may pass, and says nothing of the work.
+bool has_ended(const std::vector<Stream>& streams, std::optional<cuda::Backlog>& backlog) {
+  try {
+    if (!backlog) backlog.emplace(streams);
+    return backlog->has_finished();
+  } catch (const cuda::Broken&) {
+    return true;
+  } catch (const std::exception&) {
+    backlog.reset();
+    return false;
+  }
 }
 
 // The deleter of a stream-aware owner.
@@ -28,20 +43,14 @@ class Users {
     for (const Stream stream : streams_) add_once(streams, stream);
   }
 
-  // The sentry records the events, as this thread may be one that must not wait for the driver. Work that has
-  // failed has ended too. If no thread can be had, the memory is never given back.
+  // The sentry records the events, as this thread may be one that must not wait for the driver. If no thread
+  // can be had, the memory is never given back.
   void operator()(void* /*data*/) {
     const std::function<void()> give_back = std::move(give_back_);
     if (streams_.empty() || generation_ != fork_generation()) return give_back();
     attempt([&] {
       sentry::watch([streams = streams_, give_back, backlog = std::optional<cuda::Backlog>()]() mutable {
-        bool finished = false;
-        const Outcome problem = attempt([&] {
-          if (!backlog) backlog.emplace(streams);
-          finished = backlog->has_finished();
-        });
-        // A stream that is capturing takes no event until the capture ends.
-        if (problem ? problem->code() == Code::kInvalidArgument : !finished) return false;
+        if (!has_ended(streams, backlog)) return false;
         give_back();
         return true;
       });
@@ -62,7 +71,10 @@ class Users {
 void Tensor::record_stream(Stream user) const {
   auto* users = std::get_deleter<Users>(owner);
   if (users == nullptr) return;
-  if (user.handle > Stream::kPerThread) return users->add({user.handle});
+  if (user.handle > Stream::kPerThread) {
+    cuda::driver().is_capturing(user);  // Refuses now a stream that could never take an event.
+    return users->add({user.handle});
+  }
   cuda::Driver* driver = cuda::started_driver();
   const int fallback =
       device != kHost || driver == nullptr ? device : driver->device_in_use().value_or(kHost);
@@ -74,22 +86,32 @@ namespace cuda {
 
 Backlog::Backlog(const std::vector<Stream>& streams) {
   for (const Stream stream : streams) {
-    if (driver().is_capturing(stream)) {
+    // The second look is for a capture that has just begun, whose events must not be queried.
+    const bool was_capturing = driver().is_capturing(stream);
+    auto event = was_capturing ? nullptr : driver().record(stream);
+    if (was_capturing || driver().is_capturing(stream)) {
       fail(Code::kInvalidArgument,
-           "a tensor's stream is capturing a CUDA graph, and a transfer cannot be "
-           "part of one");
+           "a tensor's stream is capturing a CUDA graph, and a transfer cannot be part of one");
     }
-    if (auto event = driver().record(stream)) events_.push_back(std::move(event));
+    if (event) events_.push_back(std::move(event));
   }
 }
 
 Backlog Backlog::of(const std::vector<Tensor>& tensors) {
   std::vector<Stream> streams;
+  std::set<int> devices;
   for (const Tensor& tensor : tensors) {
-    if (tensor.device != kHost && tensor.stream) add_once(streams, {*tensor.stream, tensor.device});
+    const Stream own = tensor.stream.value_or(Stream{});
+    const int device = own.device != kHost ? own.device : tensor.device;
+    if (tensor.stream && device != kHost) add_once(streams, {own.handle, device});
     if (auto* users = std::get_deleter<Users>(tensor.owner)) users->add_to(streams);
+    if (tensor.device != kHost) devices.insert(tensor.device);
   }
-  return Backlog(streams);
+  Backlog backlog(streams);
+  for (const int device : devices) {
+    if (auto equipping = start_equipping(device)) backlog.events_.push_back(std::move(equipping));
+  }
+  return backlog;
 }
 
 bool Backlog::has_finished() {

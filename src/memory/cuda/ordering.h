@@ -16,7 +16,8 @@ class Backlog {
   Backlog() = default;
   /// Throws kInvalidArgument if a stream is capturing a graph, or kUnavailable.
   explicit Backlog(const std::vector<Stream>& streams);
-  /// That of the tensors' own streams, and of those that were recorded on them.
+  /// That of the tensors' own streams, and of those that were recorded on them. It includes equipping their
+  /// GPUs.
   static Backlog of(const std::vector<Tensor>& tensors);
 
   bool empty() const { return events_.empty(); }

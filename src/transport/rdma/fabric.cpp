@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "memory/cuda/driver.h"
 #include "memory/scratch.h"
 
@@ -57,7 +60,7 @@ Fabric::Fabric(Nics nics, const LeaseBoard& board, const Options& options)
 
 Enrolment Fabric::enrol(Range addresses, int device, Access access) const {
   const bool on_gpu = device != kHost;
-  const Fd file = on_gpu ? cuda::driver().share_with_nic(device, whole_pages(addresses)) : Fd();
+  const Fd file = on_gpu ? cuda::driver().share_with_nic(device, addresses, whole_pages(addresses)) : Fd();
   Enrolment enrolment{std::vector<Key>(nics_.size()), {}, access};
   Outcome problem;
   bool has_any = false;
@@ -71,19 +74,27 @@ Enrolment Fabric::enrol(Range addresses, int device, Access access) const {
     has_any = has_any || !own;
   }
   if (problem && !has_any) throw Error(*problem);
+  if (problem) enrolment.problem = problem->what();
 
   // Only now are a host's pages sure to exist.
   const Place place = on_gpu ? Place::of_device("/sys/bus/pci/devices/" + cuda::driver().bus_id(device))
                              : Place::of_host_memory(addresses.offset);
+  // Striping waits for its slowest NIC, so one that is much slower, such as a management port, is the last
+  // resort.
+  constexpr std::uint8_t kSlow = 8;
+  const unsigned fastest = std::ranges::max(nics_, {}, &Nic::gigabits)->gigabits();
   for (std::size_t at = 0; at < nics_.size(); ++at) {
-    enrolment.distances.push_back(enrolment.keys[at].owner ? distance(places_[at], place)
-                                                           : wire::Reach::kNoKey);
+    const bool is_slow = nics_[at]->gigabits() != 0 && 2 * nics_[at]->gigabits() < fastest;
+    enrolment.distances.push_back(enrolment.keys[at].owner
+                                      ? distance(places_[at], place) + (is_slow ? kSlow : 0)
+                                      : wire::Reach::kNoKey);
   }
   return enrolment;
 }
 
 Buffer Fabric::buffer(int device, std::uint64_t bytes, bool lend) const {
   Buffer made{scratch(device, bytes)};
+  if (lend) std::memset(made.memory.get(), 0, bytes);  // Its key opens all of it.
   made.enrolment = enrol(made.addresses({0, bytes}), kHost, {lend, true});
   return made;
 }

@@ -19,6 +19,8 @@ struct Enrolment {
   std::vector<Key> keys{};
   std::vector<std::uint8_t> distances{};
   Access access{};
+  /// Why a NIC has no key.
+  std::string problem{};
 
   /// For a part of it. `which` is `&Key::local` or `&Key::remote`.
   wire::Window window(Range addresses, std::uint32_t Key::* which) const;

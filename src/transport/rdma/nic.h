@@ -55,6 +55,8 @@ class QueuePair {
   virtual void post(std::span<const Read> chain) = 0;
   /// The number of chains that have finished since the last call. They finish in order.
   virtual std::size_t poll() = 0;
+  /// Makes the NIC give up all that is posted. That is not yet a fence.
+  virtual void halt() = 0;
   /// Destroys the pair, after which the NIC writes nothing more for it. False if that failed; try again.
   virtual bool fence() = 0;
 };
@@ -68,6 +70,8 @@ class Nic {
 
   /// Its name and address when it was opened.
   virtual const wire::Port& port() const = 0;
+  /// Of its link; zero if that is unknown.
+  virtual unsigned gigabits() const = 0;
   /// Its PCI device in sysfs.
   virtual std::string location() const = 0;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <memory>
 #include <string>
 
@@ -11,7 +12,7 @@ namespace towline::rdma {
 
 /// A reader's connection from one of its NICs to one of the source's.
 struct Rail {
-  enum class State : std::uint8_t { kApart, kProbing, kUp };
+  enum class State : std::uint8_t { kApart, kConnecting, kProbing, kUp };
 
   std::uint8_t near = 0;
   std::uint8_t far = 0;
@@ -20,19 +21,15 @@ struct Rail {
   unsigned rank = 0;
 
   State state = State::kApart;
-  std::unique_ptr<QueuePair> pair{};
+  std::shared_ptr<QueuePair> pair{};
+  std::future<Outcome> connected{};
   /// The part of the read that each unfinished chain carries.
   std::deque<Range> chains{};
-  /// How long it is left alone after its latest failure; zero once it has carried something again.
-  Duration penalty{};
-  Time retry_at{};
-  /// Whether its pair has carried anything, and whether the one before it had when it failed.
+  /// Since when it has owed an answer; `kNever` until that has been noticed.
+  Time silent_since = kNever;
   bool has_carried = false;
-  bool had_carried = false;
+  /// Its lane tries it and waits for it, though it has failed.
   bool is_forgiven = false;
-
-  /// True if a transfer should wait for it.
-  bool is_trusted() const { return penalty == Duration::zero() || is_forgiven; }
 };
 
 /// How far each NIC is from the memory at its end. Empty means that all are as near.

@@ -28,14 +28,13 @@ class Rails {
   /// Throws kRefused unless a peer's `reach` has keys for each of its NICs.
   void check(const wire::Reach& reach) const;
 
-  /// Chooses the rails for the reads that follow; false if none is up. It may wait for the source, so the
-  /// caller holds no pass. It does not wait for a rail that has failed, unless that was forgiven. `on_wait`
-  /// may throw.
-  bool prepare(Distances distances, const std::function<void()>& on_wait = {});
-  /// Gives one more try to the rails that worked until their latest failure, or to `all`.
-  void forgive(bool all);
-  /// Tries the failed rails that `prepare` has missed. That can take a second, so it is for between chunks.
+  /// Chooses the rails for the reads that follow; false if none is up. If it has to join one it waits for the
+  /// source, so the caller holds no pass. It gives up within seconds, or when `goes_on` returns false.
+  bool prepare(Distances distances, const std::function<bool()>& goes_on);
+  /// Starts to join the better rails that `prepare` has done without. For between chunks.
   void mend();
+  /// Gives each rail that has failed one more try. One that fails while it is up gets that in any case.
+  void forgive();
 
   /// Needs a pass of `gate`, and stops when that closes. However it ends, the NICs have stopped writing.
   Result read(Side from, Side to, std::uint64_t length, Gate& gate);
@@ -44,8 +43,11 @@ class Rails {
 
  private:
   std::vector<Rail*> those(const std::function<bool(const Rail&)>& which);
+  bool choose(Distances distances, const Path::Losses& losses);
   void join(Rail& rail);
-  void poll_probe(Rail& rail);
+  void poll_joining(Rail& rail);
+  void post_probe(Rail& rail);
+  static void check_silence(Rail& rail);
   std::uint64_t slot_of(const Rail& rail) const;
   std::uint64_t word_in(std::uint64_t slot) const;
 
@@ -60,7 +62,8 @@ class Rails {
   Fabric& fabric_;
   wire::Ports ports_;
   Ask ask_;
-  /// Where words of the board land: one slot for each rail's probe, and one more.
+  /// Where words of the board land: one slot for each rail's probe, and one more; then a page that is
+  /// ignored.
   Buffer words_;
   std::vector<Rail> rails_;
   std::vector<Rail*> active_;

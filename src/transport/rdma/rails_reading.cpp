@@ -66,6 +66,7 @@ bool Rails::advance(Rail& rail, Chains* chains) {
   const Outcome problem = attempt([&] {
     if (chain) rail.pair->post(chain->reads);
     if (!rail.chains.empty()) finished = rail.pair->poll();
+    if (!chain && finished == 0 && !rail.chains.empty()) check_silence(rail);
   });
   if (problem) {
     for (const Range part : rail.chains) {
@@ -77,8 +78,8 @@ bool Rails::advance(Rail& rail, Chains* chains) {
   for (std::size_t count = 0; count < finished; ++count) {
     fabric_.bytes_read.at(rail.near) += rail.chains.front().length;
     rail.chains.pop_front();
-    rail.penalty = {};
-    rail.has_carried = true;
+    rail.silent_since = kNever;
+    if (!std::exchange(rail.has_carried, true)) path_.on_carried(rail);
   }
   return chain || finished > 0;
 }
@@ -91,6 +92,10 @@ void Rails::abandon(const Gate& gate) {
   for (Backoff backoff; std::ranges::any_of(active_, is_busy) && Clock::now() < deadline && gate.is_in_time();
        backoff.pause()) {
     for (Rail* rail : active_) advance(*rail, nullptr);
+  }
+  // All are halted first, as destroying one takes milliseconds.
+  for (const Rail* rail : active_) {
+    if (is_busy(rail)) rail->pair->halt();
   }
   for (Rail* rail : active_) {
     if (!is_busy(rail)) continue;

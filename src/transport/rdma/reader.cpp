@@ -13,7 +13,8 @@ using Result = Rails::Result;
 constexpr std::uint64_t kChunk = wire::kStageBytes * wire::kStageSlots;
 static_assert(kChunk <= wire::kMaxFetchBytes);
 constexpr std::uint64_t kBounceBytes = kMiB;
-// Bounds the tries of a chunk on rails that pass their probes and then fail, as with a wrong MTU.
+// Bound the tries of a chunk on rails that pass their probes and then fail.
+constexpr int kDirectTries = 2;
 constexpr int kMostTries = 4;
 
 template <class Answer>
@@ -41,30 +42,44 @@ class Reader {
       : path_(path),
         lane_(lane),
         patience_{stop},
-        rails_(survey(path, lane, patience_)),
+
         stream_(stream_carrier(lane, stop)) {}
 
   void run(const Errand& errand) {
     Transfer& transfer = *errand.transfer;
-    if (errand.plan->lent) rails_->check(errand.plan->lent->reach);
-    Result result = carry(errand);
+    Result result = has_rails() ? carry(errand) : Result::kNoRail;
     if (result == Result::kNoRail) result = detour(errand);
     if (result != Result::kDone || transfer.gate().is_closed() || !transfer.landed(errand.chunk)) return;
     if (!errand.plan->lent || confirm(errand, errand.plan->lent->lease)) transfer.end(std::nullopt);
   }
 
-  void mend() { rails_->mend(); }
+  void mend() {
+    if (rails_) rails_->mend();
+  }
 
  private:
+  bool has_rails() {
+    const Outcome problem = attempt([&] {
+      if (!rails_) rails_ = survey(path_, lane_, patience_);
+    });
+    if (problem && problem->code() != Code::kUnavailable) throw Error(*problem);
+    if (problem) path_.set_buffer_problem(problem->what());
+    return !problem;
+  }
+
+  // Where there is no TCP to turn to, a chunk that finds all rails lost tries them once more.
   Result carry(const Errand& errand) {
-    bool may_forgive = true;
-    for (int tries = 0; tries < kMostTries; ++tries) {
+    if (errand.plan->lent) rails_->check(errand.plan->lent->reach);
+    bool may_forgive = path_.is_required();
+    for (int failures = 0; failures < kMostTries;) {
+      if (failures >= kDirectTries) errand.plan->is_suspect = true;
       const std::optional<Result> result = try_the_best_way(errand);
       if (errand.transfer->gate().is_closed()) return Result::kStopped;
       if (result && *result != Result::kNoRail) return *result;
-      if (result) continue;
-      if (!std::exchange(may_forgive, false)) break;
-      rails_->forgive(path_.is_required());
+      if (!result && !may_forgive) break;
+      if (!result) rails_->forgive();
+      failures += result ? 1 : 0;
+      may_forgive = false;
     }
     return Result::kNoRail;
   }
@@ -74,12 +89,14 @@ class Reader {
     const Plan& plan = *errand.plan;
     for (const bool staged : {false, true}) {
       for (const bool bounced : {false, true}) {
-        if ((!staged && !plan.lent) || (!bounced && plan.cover.empty())) continue;
+        if ((!staged && !plan.lent) || (!bounced && plan.cover.empty()) ||
+            (plan.is_suspect && !(staged && bounced)))
+          continue;
         const Buffer* bounce = bounced ? buffer_for(errand.transfer->destination().device()) : nullptr;
         if (bounced && bounce == nullptr) continue;
         const Distances distances{bounced ? bounce->enrolment.distances : plan.destination_reach.distances,
                                   staged || !plan.lent ? ring_distances_ : plan.lent->reach.distances};
-        if (!rails_->prepare(distances, [&] { check_stop(); })) continue;
+        if (!rails_->prepare(distances, [&] { return !errand.transfer->gate().is_closed(); })) continue;
         if (staged || !plan.lent) return read_staged(errand, bounce);
         return land({plan.lent->layout, errand.chunk.offset, plan.lent->reach}, errand, errand.chunk, bounce);
       }
@@ -104,7 +121,7 @@ class Reader {
       const auto staged = hear<wire::Staged>(lane_, patience_);
       if (result != Result::kDone) continue;
       if (!staged.problem.empty()) {
-        path_.set_staging_problem("at the peer, " + printable(staged.problem));
+        path_.set_buffer_problem("at the peer, " + printable(staged.problem));
         result.reset();
       } else if (!accept(*errand.transfer, staged.answer)) {
         result = Result::kStopped;
@@ -115,7 +132,7 @@ class Reader {
         result = land({slot, 0, staged.reach}, errand, part, bounce);
       }
     }
-    if (result == Result::kDone && bounce != nullptr) path_.set_staging_problem({});
+    if (result == Result::kDone && bounce != nullptr) path_.set_buffer_problem({});
     return result;
   }
 
@@ -165,7 +182,7 @@ class Reader {
                               "transport is rdma, and no way over RDMA works: ", path_.problems()));
       return Result::kStopped;
     }
-    transfer.reroute("stream");
+    transfer.reroute_over_tcp();
     lane_.send_all(wire::encode(wire::Fetch{errand.request, errand.chunk.offset, errand.chunk.length}),
                    patience_);
     return accept(transfer, stream_->receive(destination_of(transfer), errand.chunk)) ? Result::kDone
@@ -176,8 +193,9 @@ class Reader {
   bool confirm(const Errand& errand, Lease lease) {
     Transfer& transfer = *errand.transfer;
     std::uint64_t stamp = 0;
-    Result result = Result::kStopped;
-    destination_of(transfer).touch([&] { result = rails_->read_word(lease.word, stamp, transfer.gate()); });
+    Result result = rails_ ? Result::kStopped : Result::kNoRail;
+    if (rails_)
+      destination_of(transfer).touch([&] { result = rails_->read_word(lease.word, stamp, transfer.gate()); });
     if (result == Result::kNoRail)
       return accept(transfer, ask<wire::Staged>(lane_, patience_, wire::Stage{errand.request}).answer);
     return result == Result::kDone &&
@@ -190,12 +208,8 @@ class Reader {
     Buffer& buffer = device == kHost ? plain_bounce_ : pinned_bounce_;
     if (buffer.memory) return &buffer;
     const Outcome problem = attempt([&] { buffer = path_.fabric().buffer(device, kBounceBytes, false); });
-    if (problem) path_.set_staging_problem(problem->what());
+    if (problem) path_.set_buffer_problem(problem->what());
     return problem ? nullptr : &buffer;
-  }
-
-  void check_stop() const {
-    if (patience_.stop.is_raised()) fail(Code::kCancelled, "the session has ended");
   }
 
   Path& path_;
@@ -231,15 +245,20 @@ void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal&
 }
 
 void probe(Path& path, const Socket& lane, const Patience& patience, const std::function<void()>& on_wait) {
-  constexpr const char* kUnreachable =
-      "no READ from the peer works; check the fabric with ib_read_bw, or choose NICs with device_name and "
-      "gid_index. ";
-  const bool works = survey(path, lane, patience)->prepare({}, [&] {
-    if (patience.stop.is_raised()) fail(Code::kCancelled, "the node was closed");
-    if (Clock::now() > patience.deadline) fail(Code::kUnavailable, kUnreachable, path.problems());
-    on_wait();
+  bool works = false;
+  const Outcome problem = attempt([&] {
+    works = survey(path, lane, patience)->prepare({}, [&] {
+      on_wait();
+      return !patience.stop.is_raised() && Clock::now() < patience.deadline;
+    });
   });
-  if (!works) fail(Code::kUnavailable, kUnreachable, path.problems());
+  if (problem && problem->code() != Code::kTimeout) throw Error(*problem);
+  if (patience.stop.is_raised()) fail(Code::kCancelled, "the node was closed");
+  if (works) return;
+  fail(Code::kUnavailable,
+       "no READ from the peer works; check the fabric with ib_read_bw, or choose NICs with device_name and "
+       "gid_index. ",
+       path.problems());
 }
 
 }  // namespace towline::rdma

@@ -26,6 +26,8 @@ struct Plan {
   /// Empty if the NICs cannot write to the destination, which is then filled through a buffer.
   Cover cover;
   wire::Reach destination_reach;
+  /// Set once READs of the memory itself fail on rails that work, as where PCIe keeps a NIC from a GPU.
+  mutable std::atomic<bool> is_suspect = false;
 };
 
 /// Returns only by throwing: kCancelled once `stop` is raised, or else what broke the lane.

@@ -1,6 +1,7 @@
 #include "transport/rdma/responder.h"
 
 #include "memory/copy.h"
+#include "transport/rdma/connecting.h"
 
 namespace towline::rdma {
 
@@ -8,14 +9,21 @@ wire::Joined Responder::join(const wire::Join& join) {
   if (join.reader_nic >= wire::kMaxNics || join.source_nic >= fabric_->nics().size()) {
     fail(Code::kRefused, "a request for a queue pair is malformed");
   }
-  std::unique_ptr<QueuePair>& pair = pairs_[{join.reader_nic, join.source_nic}];
+  std::shared_ptr<QueuePair>& pair = pairs_[{join.reader_nic, join.source_nic}];
   pair.reset();
+  wire::Joined joined;
   const Outcome problem = attempt([&] {
-    auto made = fabric_->nics()[join.source_nic]->create_pair(Nic::Role::kSource);
-    made->connect(join.end);
-    pair = std::move(made);
+    pair = fabric_->nics()[join.source_nic]->create_pair(Nic::Role::kSource);
+    joined.end = pair->end();
+    // If it takes longer, the reader's probe is repeated until it has, or fails.
+    std::future<Outcome> connected = start_connecting(pair, join.end);
+    if (const Outcome failure =
+            is_ready(connected, std::chrono::milliseconds(20)) ? connected.get() : std::nullopt)
+      throw Error(*failure);
   });
-  return problem ? wire::Joined{.problem = problem->what()} : wire::Joined{pair->end()};
+  if (!problem) return joined;
+  pair.reset();
+  return {.problem = problem->what()};
 }
 
 wire::Staged Responder::stage(const wire::Stage& stage, const Guarded& source) {

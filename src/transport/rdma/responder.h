@@ -23,7 +23,7 @@ class Responder {
   /// Made when they are first needed, and outlast the pairs that read them.
   Buffer plain_ring_;
   Buffer pinned_ring_;
-  std::map<std::pair<std::uint8_t, std::uint8_t>, std::unique_ptr<QueuePair>> pairs_;
+  std::map<std::pair<std::uint8_t, std::uint8_t>, std::shared_ptr<QueuePair>> pairs_;
 };
 
 }  // namespace towline::rdma

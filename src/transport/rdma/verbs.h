@@ -35,6 +35,10 @@ struct Verbs {
   TOWLINE_NEED(modify_qp, ibv_modify_qp);
   TOWLINE_NEED(destroy_qp, ibv_destroy_qp);
   TOWLINE_NEED(wc_status_str, ibv_wc_status_str);
+  /// The second came with rdma-core 35, and gives 2 if the kernel keeps pinned pages with the parent by
+  /// itself.
+  int (*fork_init)() = library.find<int (*)()>("ibv_fork_init");
+  int (*fork_status)() = library.find<int (*)()>("ibv_is_fork_initialized");
 #undef TOWLINE_NEED
 };
 

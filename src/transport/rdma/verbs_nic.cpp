@@ -1,6 +1,9 @@
+#include <ifaddrs.h>
+#include <netinet/in.h>
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "transport/rdma/verbs.h"
@@ -8,16 +11,54 @@
 namespace towline::rdma {
 namespace {
 
+constexpr std::size_t kIpv4Start = 12;
+constexpr wire::Gid kIpv4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF};
+
+// The addresses of this network namespace, as GIDs. A port's table also has those of the host and of other
+// pods.
+std::vector<wire::Gid> own_addresses() {
+  std::vector<wire::Gid> own;
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) return own;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
+    if (family == AF_INET) {
+      std::memcpy(&own.emplace_back(kIpv4Prefix)[kIpv4Start],
+                  &reinterpret_cast<sockaddr_in*>(entry->ifa_addr)->sin_addr, sizeof(in_addr));
+    } else if (family == AF_INET6) {
+      std::memcpy(own.emplace_back().data(), &reinterpret_cast<sockaddr_in6*>(entry->ifa_addr)->sin6_addr,
+                  sizeof(in6_addr));
+    }
+  }
+  return own;
+}
+
 // RoCE v2 can be routed, and an IPv4 address is what most fabrics are set up for. A link-local address exists
-// on every interface, used or not.
-int merit_of(const ibv_gid_entry& entry) {
-  constexpr std::array<std::uint8_t, 12> kIpv4{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF};
-  const std::span bytes(entry.gid.raw);
-  const bool is_ipv4 = std::ranges::equal(bytes.first(12), kIpv4);
-  const bool is_link_local =
-      is_ipv4 ? bytes[12] == 169 && bytes[13] == 254 : bytes[0] == 0xFE && bytes[1] == 0x80;
-  if (entry.gid_type == IBV_GID_TYPE_IB) return 0;
-  return (is_link_local ? 0 : 4) + (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 0) + (is_ipv4 ? 1 : 0);
+// on every interface, used or not. InfiniBand's first is as good as any.
+constexpr int kBestMerit = 15;
+int merit_of(const ibv_gid_entry& entry, const std::vector<wire::Gid>& own) {
+  if (entry.gid_type == IBV_GID_TYPE_IB) return kBestMerit;
+  const auto gid = std::to_array(entry.gid.raw);
+  const bool is_ipv4 = std::equal(gid.begin(), gid.begin() + kIpv4Start, kIpv4Prefix.begin());
+  const bool is_link_local = is_ipv4 ? gid[12] == 169 && gid[13] == 254 : gid[0] == 0xFE && gid[1] == 0x80;
+  return (std::ranges::find(own, gid) != own.end() && !is_link_local ? 8 : 0) + (is_link_local ? 0 : 4) +
+         (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 0) + (is_ipv4 ? 1 : 0);
+}
+
+// Both fields have one bit set, whose place picks the number.
+unsigned gigabits_of(const ibv_port_attr& port) {
+  constexpr std::array<unsigned, 9> kLanes{1, 4, 8, 12, 2, 0, 0, 0, 0};
+  constexpr std::array<unsigned, 9> kEach{2, 5, 10, 10, 14, 25, 50, 100, 0};
+  return kLanes.at(std::countr_zero(port.active_width)) * kEach.at(std::countr_zero(port.active_speed));
+}
+
+// Before Linux 5.12 a parent that writes after a fork gets new pages, while its NIC goes on with the old.
+std::optional<std::string> prepare_for_forks() {
+  const bool is_needless = verbs().fork_status != nullptr && verbs().fork_status() == 2;
+  if (is_needless || verbs().fork_init == nullptr || verbs().fork_init() == 0) return std::nullopt;
+  return "a fork may corrupt transfers, as memory was registered before Towline started; set "
+         "RDMAV_FORK_SAFE=1";
 }
 
 class VerbsNic final : public Nic {
@@ -35,9 +76,11 @@ class VerbsNic final : public Nic {
     const Outlet outlet = look();
     port_.is_ethernet = outlet.port.link_layer == IBV_LINK_LAYER_ETHERNET;
     port_.gid = outlet.gid;
+    gigabits_ = gigabits_of(outlet.port);
   }
 
   const wire::Port& port() const override { return port_; }
+  unsigned gigabits() const override { return gigabits_; }
   std::string location() const override { return cat(context()->device->ibdev_path, "/device"); }
 
   Key enrol(Range addresses, Access access) override {
@@ -88,6 +131,7 @@ class VerbsNic final : public Nic {
 
   void choose_gid(Outlet& outlet) const {
     std::optional<ibv_gid_entry> chosen;
+    const std::vector<wire::Gid> own = own_addresses();
     std::string valid;
     // A connection names its GID in one byte.
     for (int index = 0; index < std::min(outlet.port.gid_tbl_len, 256); ++index) {
@@ -95,9 +139,10 @@ class VerbsNic final : public Nic {
       const auto at = static_cast<std::uint32_t>(index);
       if (verbs().query_gid(context(), outlet.number, at, &entry, 0, sizeof entry) != 0) continue;
       valid += cat(valid.empty() ? "" : ", ", index);
-      if (gid_index_ ? *gid_index_ == at : !chosen || merit_of(entry) > merit_of(*chosen)) chosen = entry;
+      if (gid_index_ ? *gid_index_ == at : !chosen || merit_of(entry, own) > merit_of(*chosen, own))
+        chosen = entry;
       // Each query is a call to the kernel, and the best is usually among the first.
-      if (chosen && (gid_index_ || entry.gid_type == IBV_GID_TYPE_IB || merit_of(*chosen) == 7)) break;
+      if (chosen && (gid_index_ || merit_of(*chosen, own) == kBestMerit)) break;
     }
     if (valid.empty()) {
       fail(Code::kUnavailable, port_.name,
@@ -112,6 +157,7 @@ class VerbsNic final : public Nic {
   }
 
   wire::Port port_;
+  unsigned gigabits_ = 0;
   Outlet fixed_;
   std::optional<unsigned> gid_index_;
   int reads_as_reader_;
@@ -225,9 +271,12 @@ Nics open_nics(const Options& options) {
   std::vector<ibv_device*> devices(list.get(), list.get() + count);
   std::ranges::sort(devices, {},
                     [](ibv_device* device) { return std::string(verbs().get_device_name(device)); });
+  const std::optional<std::string> fork_problem = prepare_for_forks();
   Finder finder(options);
   for (ibv_device* device : devices) finder.consider(*device);
-  return finder.finish();
+  Nics found = finder.finish();
+  if (fork_problem) found.problems.push_back(*fork_problem);
+  return found;
 }
 
 }  // namespace towline::rdma

@@ -34,6 +34,8 @@ class VerbsPair final : public QueuePair {
     ibv_qp_init_attr wanted{};
     wanted.send_cq = wanted.recv_cq = queue;
     wanted.cap = {static_cast<std::uint32_t>(depth), 1, 1, 1, 0};
+    // With sq_sig_all, mlx5 would have the CPU copy small READs out of the completion, even to a GPU.
+    wanted.sq_sig_all = 0;
     wanted.qp_type = IBV_QPT_RC;
     pair_ = verbs().create_qp(outlet_.domain.get(), &wanted);
     if (pair_ == nullptr) fail_to_allocate("cannot create a queue pair");
@@ -122,6 +124,12 @@ class VerbsPair final : public QueuePair {
     return reported.size();
   }
 
+  void halt() override {
+    ibv_qp_attr state{};
+    state.qp_state = IBV_QPS_ERR;
+    verbs().modify_qp(pair_, &state, IBV_QP_STATE);
+  }
+
   // The error state only starts the flush. It is the destruction that the kernel waits out.
   bool fence() override {
     if (pair_ == nullptr || generation_ != fork_generation()) return true;
@@ -166,14 +174,13 @@ class VerbsPair final : public QueuePair {
   void change(ibv_qp_attr& state, int mask) const {
     if (const int failure = verbs().modify_qp(pair_, &state, mask | IBV_QP_STATE)) {
       fail(Code::kUnavailable, "cannot connect a queue pair: ", errno_text(failure),
-           "; check that this NIC has a route to the other, and the same kind of GID");
+           failure == ENODEV ? "; the GID may belong to another network namespace, so check gid_index"
+                             : "; check that this NIC has a route to the other, and the same kind of GID");
     }
   }
 
   void flush() {
-    ibv_qp_attr state{};
-    state.qp_state = IBV_QPS_ERR;
-    if (verbs().modify_qp(pair_, &state, IBV_QP_STATE) != 0) return;
+    VerbsPair::halt();
 
     const Time deadline = Clock::now() + kFlushTimeout;
     ibv_wc report{};

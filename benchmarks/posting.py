@@ -70,7 +70,8 @@ def main() -> None:
     # A library that is already loaded under that name is the one that Towline gets.
     provider = ctypes.CDLL(str(arguments.provider.resolve()))
     print(
-        f"| Pages | Posting and completing, ns a page (target {TARGET_NANOSECONDS}) | Both nodes in all | READs a doorbell | READs a completion |"
+        f"| Pages | Posting and completing, ns a page (target {TARGET_NANOSECONDS}) "
+        "| Both nodes in all | READs a doorbell | READs a completion |"
     )
     print("|---|--:|--:|--:|--:|")
     for pages, page_bytes, layers in LOADS:

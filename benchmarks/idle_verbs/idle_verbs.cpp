@@ -1,6 +1,8 @@
 // A provider with one NIC, on which every READ finishes as it is posted. It counts what it is asked to move,
-// and moves only words: those are the probes and the lease checks, of a source in the same process.
+// and moves only words: those are the probes and the lease checks, of a source in the same process. The CUDA
+// tests also use it for dma-buf, which Soft-RoCE lacks.
 #include <infiniband/verbs.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <atomic>
@@ -18,6 +20,7 @@ std::atomic<std::uint64_t> reads = 0;
 std::atomic<std::uint64_t> bytes = 0;
 std::atomic<std::uint64_t> doorbells = 0;
 std::atomic<std::uint64_t> signalled = 0;
+std::atomic<std::uint64_t> dma_buf_bytes = 0;
 
 int post(ibv_qp* pair, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
   std::deque<std::uint64_t>& finished = static_cast<Queue*>(pair->send_cq)->finished;
@@ -111,6 +114,19 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   return pair;
 }
 
+std::uint64_t idle_verbs_dma_buf_bytes() { return dma_buf_bytes; }
+
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, std::uint64_t offset, std::size_t length, std::uint64_t address, int file,
+                          int) {
+  struct stat status{};
+  errno = EINVAL;
+  if (::fstat(file, &status) != 0 || offset + length > static_cast<std::uint64_t>(status.st_size) ||
+      (address - offset) % 4096 != 0)
+    return nullptr;
+  dma_buf_bytes += length;
+  return new ibv_mr{};
+}
+
 void ibv_free_device_list(ibv_device**) {}
 const char* ibv_get_device_name(ibv_device*) { return "idle0"; }
 const char* ibv_wc_status_str(ibv_wc_status) { return "success"; }
@@ -120,9 +136,6 @@ int _ibv_query_gid_ex(ibv_context*, std::uint32_t, std::uint32_t, ibv_gid_entry*
 }
 ibv_pd* ibv_alloc_pd(ibv_context* context) { return new ibv_pd{context, 0}; }
 ibv_mr* ibv_reg_mr_iova2(ibv_pd*, void*, std::size_t, std::uint64_t, unsigned) { return new ibv_mr{}; }
-ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, std::uint64_t, std::size_t, std::uint64_t, int, int) {
-  return new ibv_mr{};
-}
 int ibv_modify_qp(ibv_qp*, ibv_qp_attr*, int) { return 0; }
 int ibv_close_device(ibv_context* context) { return destroy(context); }
 int ibv_dealloc_pd(ibv_pd* domain) { return destroy(domain); }

@@ -42,6 +42,24 @@ def test_a_round_trip(torch, node, dtype):
         assert torch.equal(tensor.float(), source.float())
 
 
+def test_an_empty_tensor(torch, node):
+    node.put("key", torch.empty(0, 3, device="cuda"))
+    received = node.get(node.address, "key").torch()
+    assert (received.shape, received.is_cuda) == ((0, 3), True)
+
+
+def test_a_pinned_tensor_waits_for_the_copy_into_it(torch, make_node):
+    node = make_node(device="cpu")
+    ones, pinned = torch.ones(MIB, device="cuda"), torch.zeros(MIB).pin_memory()
+    with held_current_stream(torch):
+        pinned.copy_(ones, non_blocking=True)
+        node.put("key", pinned, copy=False)
+        read = node.get_async(node.address, "key")
+        with pytest.raises(towline.Pending):
+            read.result(gpu.MOMENT)
+    assert read.result(PATIENCE).torch().all()
+
+
 def test_a_source_waits_for_the_current_stream(torch, path, node, peer):
     source, produced = torch.zeros(MIB, dtype=torch.uint8, device="cuda"), torch.tensor(pattern(MIB)).cuda()
     if path.registers:

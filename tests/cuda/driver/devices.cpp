@@ -84,6 +84,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
         *value = 1;
         break;
+      case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED:
+        *value = static_cast<int>(knobs.has_dma_buf);
+        break;
       case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS:
         *value = static_cast<int>(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST);
         break;

@@ -26,6 +26,7 @@ Event& event_of(CUevent handle) {
 CUresult cuEventCreate(CUevent* handle, unsigned /*flags*/) {
   return call([&] {
     Context& context = current();
+    if (knobs.refuse_events != 0) fail(CUDA_ERROR_OUT_OF_MEMORY);
     *handle = new_handle<CUevent>();
     lasting<Events>()[*handle] = {.context = &context};
     ++knobs.events;

@@ -69,6 +69,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle exported, unsig
     Handle handle{};
     std::memcpy(&handle, exported.reserved, sizeof handle);
     if (handle.process == ::getpid()) fail(CUDA_ERROR_INVALID_CONTEXT);
+    changed().wait(mutex(), [] { return knobs.hang_imports == 0; });
     if (knobs.refuse_imports != 0) fail(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     for (auto& [start, open] : lasting<Imports>()) {
       if (open.context != &context || open.inode != handle.inode) continue;

@@ -26,6 +26,10 @@ struct Knobs {
   Value unexportable = 0;
   Value refuse_imports = 0;
   Value refuse_pinning = 0;
+  Value refuse_events = 0;
+  /// Imports wait meanwhile.
+  Value hang_imports = 0;
+  Value has_dma_buf = 0;
   /// Watched work waits meanwhile, takes this much longer, or leaves its context with this fault.
   Value hang = 0;
   Value slow_microseconds = 0;

@@ -35,6 +35,7 @@ Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vecto
   entry.address = "from " + request.address;
   entry.content = std::move(content);
   request.into_pool = entry.into_pool;
+  if (request.timeout == Duration::zero()) entry.backlog.limit(request.timeout);
   return begin(std::move(entry), [&](protocol::OpId op) { engine_.get(op, std::move(request)); }).op;
 }
 
@@ -42,6 +43,7 @@ Op Runtime::take(protocol::Takes::Take take, Duration timeout,
                  const std::optional<std::vector<Tensor>>& out) {
   Entry entry = entry_of("take", take.key, out);
   take.out = entry.memory.manifest;
+  entry.backlog.limit(timeout);  // The protocol lifts the deadline once a delivery is there.
   return begin(std::move(entry),
                [&](protocol::OpId op) {
                  take.deadline = now_ + timeout;

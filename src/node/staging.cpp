@@ -45,26 +45,20 @@ class Interruption {
 
 Error interrupted() { return {Code::kCancelled, "the copy was interrupted"}; }
 
-// A timeout of zero means not to wait for room. It cannot mean not to wait for the GPU.
-Time gpu_deadline(const Staging& how) {
-  return Clock::now() + (how.timeout == Duration::zero() ? std::chrono::seconds(30) : how.timeout);
-}
-
 void await_backlog(cuda::Backlog& backlog, const Staging& how) {
-  const Time deadline = gpu_deadline(how);
+  backlog.limit(how.timeout);
   Interruption interruption(how.interrupt);
-  for (Backoff backoff; !backlog.has_finished(); backoff.pause()) {
-    if (interruption.has_come()) throw interrupted();
-    if (Clock::now() >= deadline) {
-      fail(Code::kTimeout, how.verb, ' ', quote(how.tag.key),
-           ": timed out: the work on the tensor's stream has not finished");
+  const Outcome problem = attempt([&] {
+    for (Backoff backoff; !backlog.has_finished(); backoff.pause()) {
+      if (interruption.has_come()) throw interrupted();
     }
-  }
+  });
+  if (problem) fail(problem->code(), how.verb, ' ', quote(how.tag.key), ": ", problem->what());
 }
 
 // The caller does none of a GPU's copying, so that it can give up on a GPU that hangs.
 void await_copiers(Transfer& transfer, const std::future<Outcome>& outcome, const Staging& how) {
-  const Time deadline = std::max(gpu_deadline(how), Clock::now() + protocol::kFenceTimeout);
+  const Time deadline = std::max(cuda::deadline_after(how.timeout), Clock::now() + protocol::kFenceTimeout);
   const auto has_ended = [&](Duration patience) {
     return outcome.wait_for(patience) == std::future_status::ready;
   };

@@ -134,7 +134,7 @@ class RdmaLane : public testing::Test {
     const auto far = std::make_shared<Socket>(listener.accept());
     lender.lanes(kClaim.session)
         .serve(threads, [far](const Signal&) { return std::move(*far); }, nullptr, [](const Error&) {});
-    link.emplace(
+    link = std::make_unique<Link>(
         PeerStats{}, std::nullopt,
         std::make_shared<LaneReader>(
             threads, nullptr, [](const Error&) {}, std::make_shared<rdma::Path>(fabric, "peer", required)));
@@ -166,7 +166,7 @@ class RdmaLane : public testing::Test {
   std::future<Outcome> outcome = ended.get_future();
   std::shared_ptr<Transfer> transfer;
   Threads threads;
-  std::optional<Link> link;
+  std::unique_ptr<Link> link;
 };
 
 TEST_F(RdmaLane, CarriesWhatIsLent) {

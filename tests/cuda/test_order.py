@@ -163,6 +163,14 @@ class TestDestinations:
         assert gpu.holds(node.get(peer.address, "key"), pattern(SIZE))
         assert gpu.is_untouched(out)
 
+    def test_a_take_whose_out_stays_busy_keeps_its_deadline(self, node, peer, place, stream):
+        out = place(gpu.host_canaries(SIZE), stream=stream)
+        peer.deliver(node.address, "key", OnGpu(pattern(SIZE)))
+        peer.result("key")
+        with gpu.held(stream), pytest.raises(towline.Timeout, match="stream"):
+            node.take("key", out=out, timeout=MOMENT)
+        assert gpu.is_untouched(out)
+
 
 class TestPoolTensors:
     @pytest.mark.parametrize("pool", ["cuda:0", "cpu"])

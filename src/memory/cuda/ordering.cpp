@@ -115,7 +115,10 @@ Backlog Backlog::of(const std::vector<Tensor>& tensors) {
 }
 
 bool Backlog::has_finished() {
+  const bool is_late = deadline_ != kNever && Clock::now() >= deadline_;
   while (!events_.empty() && events_.back()->has_fired()) events_.pop_back();
+  if (is_late && !events_.empty())
+    fail(Code::kTimeout, "timed out: the work on the tensor's stream has not finished");
   return events_.empty();
 }
 

@@ -5,10 +5,16 @@
 #include <memory>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "memory/cuda/driver.h"
 
 namespace towline::cuda {
+
+/// A timeout of zero means not to wait for a peer or for room. It cannot mean not to wait for the GPU.
+inline Time deadline_after(Duration timeout) {
+  return Clock::now() + (timeout == Duration::zero() ? std::chrono::seconds(30) : timeout);
+}
 
 /// The work that was queued on some streams at one moment.
 class Backlog {
@@ -23,12 +29,15 @@ class Backlog {
   bool empty() const { return events_.empty(); }
   /// Asks the driver. Throws kUnavailable if the work has failed.
   bool has_finished();
+  /// Makes that throw kTimeout once a call's `timeout` has passed.
+  void limit(Duration timeout) { deadline_ = deadline_after(timeout); }
 
   /// Has another thread call `then` once the work has ended, unless the result is gone by then.
   [[nodiscard]] std::shared_ptr<void> when_finished(std::function<void(const Outcome&)> then) &&;
 
  private:
   std::vector<std::shared_ptr<Event>> events_;
+  Time deadline_ = kNever;
 };
 
 /// An owner of `data` on which streams can be recorded. `give_back` runs once its last copy is gone and the

@@ -22,7 +22,7 @@ Books& books() {
 
 // Does nothing in a forked child, where the lock may be held for ever.
 template <class Change>
-auto on_return(Change change) {
+auto on_return(const Change& change) {
   return [change, generation = fork_generation()](const void* /*same*/) {
     if (generation != fork_generation()) return;
     const std::lock_guard lock(books().mutex);

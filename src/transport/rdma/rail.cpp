@@ -33,7 +33,7 @@ std::vector<Rail> rails_between(const std::vector<wire::Port>& near, const std::
            .rank = (share_a_subnet(near[here].gid, far[there].gid) ? 0U : 2U) + (here == there ? 0U : 1U)});
     }
   }
-  std::ranges::stable_sort(rails, {}, &Rail::rank);
+  std::ranges::sort(rails, {}, [](const Rail& rail) { return std::tuple(rail.rank, rail.near, rail.far); });
   return rails;
 }
 

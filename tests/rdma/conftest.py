@@ -3,7 +3,7 @@
 import pytest
 from tests.python.conftest import PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
 
-from fabric import Cable, Pods
+from fabric import Cable, make_pod
 from support import EMULATED
 
 
@@ -42,4 +42,4 @@ def cables(cable, _laid):
 @pytest.fixture(scope="session")
 def pod():
     """The options that `spawn` a node which, like one on another host, shares no Unix socket with ours."""
-    return Pods().options
+    return make_pod()

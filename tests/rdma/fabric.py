@@ -11,7 +11,6 @@ import subprocess
 import time
 
 import numpy as np
-import pytest
 
 import towline
 from flight import CANARY, SMALL, Missed
@@ -99,16 +98,17 @@ class Cable:
     def holding(self):
         self.hold()
         try:
-            yield
+            with self.unless_held_too_long(AssertionError):
+                yield
         finally:
             self.release()
 
     @contextlib.contextmanager
-    def unless_held_too_long(self):
+    def unless_held_too_long(self, *symptoms):
         """On a busy machine the retries can run out first, and then the run shows nothing."""
         try:
             yield
-        except (towline.Unavailable, AssertionError, pytest.fail.Exception):
+        except (towline.Unavailable, *symptoms):
             if time.monotonic() - self._held_since > RETRIES_LAST:
                 raise Missed from None
             raise
@@ -161,18 +161,17 @@ class InPod(Agent):
         super().__init__(options)
 
 
-class Pods:
-    def __init__(self):
-        run(
-            "ip",
-            "netns add pod",
-            "link add gate up type veth peer name inside netns pod",
-            "address add 10.79.0.1/24 dev gate",
-            "netns exec pod ip address add 10.79.0.2/24 dev inside",
-            "netns exec pod ip link set inside up",
-            "netns exec pod ip link set lo up",
-        )
-        self.options = {"kind": InPod, "listen": "10.79.0.2:0", "allow_anonymous": True}
+def make_pod():
+    run(
+        "ip",
+        "netns add pod",
+        "link add gate up type veth peer name inside netns pod",
+        "address add 10.79.0.1/24 dev gate",
+        "netns exec pod ip address add 10.79.0.2/24 dev inside",
+        "netns exec pod ip link set inside up",
+        "netns exec pod ip link set lo up",
+    )
+    return {"kind": InPod, "listen": "10.79.0.2:0", "allow_anonymous": True}
 
 
 def destination(node, size, registered=True):

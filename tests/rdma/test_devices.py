@@ -163,6 +163,7 @@ class TestLosingADevice:
             with cables[0].broken("down"):
                 assert same(op.result(), pattern(SIZE))
                 assert "stream" in reader.stats()["bytes_by_route"]
+                assert reason(reader).startswith("TCP")
                 assert cables[0].near in reason(reader)
 
         before = reader.stats()["bytes_by_route"]["rdma"]

@@ -50,7 +50,7 @@ def test_no_byte_lands_after_a_get_has_ended(connect, cable, ending, memory):
     source, reader = connect(isolate=memory == "staged")
     out = destination(reader, SMALL, registered=memory != "bounced")
     source.offer("key", SMALL, copy=False)
-    with cable.holding(), cable.unless_held_too_long():
+    with cable.holding():
         op = reader.get_async(
             source.address, "key", out=out, timeout=0.8 if ending == "timeout" else PATIENCE
         )
@@ -71,7 +71,7 @@ def test_no_byte_lands_after_a_get_has_ended(connect, cable, ending, memory):
 def test_no_byte_lands_in_a_slot_that_is_reused(connect, cable):
     source, reader = connect()
     source.offer("key", SMALL)
-    with cable.holding(), cable.unless_held_too_long():
+    with cable.holding():
         op = reader.get_async(source.address, "key")
         cable.catch(op.done)
         assert op.cancel()
@@ -87,10 +87,13 @@ def test_no_byte_lands_after_a_node_is_gone(connect, cable, ending):
     source, reader = connect()
     out = destination(reader, SMALL)
     source.offer("key", SMALL, copy=False)
-    with cable.holding(), cable.unless_held_too_long():
+    with cable.holding():
         op = reader.get_async(source.address, "key", out=out)
         cable.catch(op.done)
-        reader.close(timeout=0) if ending == "close" else source.kill()
+        if ending == "close":
+            reader.close(timeout=0)
+        else:
+            source.kill()
         with pytest.raises(towline.Cancelled if ending == "close" else towline.PeerLost):
             op.result()
         out[:] = CANARY
@@ -136,7 +139,7 @@ def test_no_byte_of_a_cancelled_push_lands(spawn, make_node, cable, who):
     sender.push(receiver.address, "first", SMALL, copy=False)
     assert same(receiver.take("first"), pattern(SMALL))
     op = receiver.take_async("key", out=out)
-    with cable.holding(), cable.unless_held_too_long():
+    with cable.holding():
         sender.push(receiver.address, "key", SMALL, copy=False)
         cable.catch(op.done)
         (sender if who == "sender" else receiver).cancel("key")
@@ -169,7 +172,7 @@ class TestTheDropIn:
     @until_caught
     def test_a_write_lands_nothing_after_its_end(self, connect, cable, ending):
         writer, target, out, call = connect()
-        with cable.holding(), cable.unless_held_too_long():
+        with cable.holding():
             batch_id = writer.transfer_submit_write(*call)
             cable.catch(lambda: writer.transfer_check_status(batch_id))
             if ending == "failure":
@@ -187,7 +190,7 @@ class TestTheDropIn:
     @until_caught
     def test_the_permit_of_a_frozen_writer_lapses_under_its_reads(self, connect, cable):
         writer, target, out, call = connect()
-        with cable.holding(), cable.unless_held_too_long():
+        with cable.holding():
             batch_id = writer.transfer_submit_write(*call)
             cable.catch(lambda: writer.transfer_check_status(batch_id))
             writer.freeze()

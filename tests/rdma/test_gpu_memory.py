@@ -86,7 +86,7 @@ def test_no_byte_lands_after_a_cancel(spawn_on_gpu, make_node, cable, peer_memor
     canaries = OnGpu(np.full_like(SENT, CANARY))
     reader.start_into(source.address, "key", canaries)
     reader.result("key")
-    with cable.holding(), cable.unless_held_too_long():
+    with cable.holding():
         reader.start_into(source.address, "key", canaries)
         cable.catch(lambda: reader.done("key"))
         assert reader.cancel("key")

@@ -78,7 +78,10 @@ def test_peers_that_are_gone_leave_nothing_in_the_device(spawn, make_node, cable
         node.put("key", pattern(MIB), copy=False)
         assert same(peer.read(node.address, "key"), pattern(MIB))
         assert resources(cable.near)["qp"] > idle["qp"]
-        peer.kill() if ending == "kill" else peer.close(timeout=5)
+        if ending == "kill":
+            peer.kill()
+        else:
+            peer.close(timeout=5)
         wait_until(lambda: resources(cable.near) == idle)
         wait_until(lambda: resources(cable.far) == unused)
     node.close()

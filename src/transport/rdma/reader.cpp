@@ -39,11 +39,7 @@ std::unique_ptr<Rails> survey(Path& path, const Socket& lane, const Patience& pa
 class Reader {
  public:
   Reader(Path& path, const Socket& lane, const Signal& stop)
-      : path_(path),
-        lane_(lane),
-        patience_{stop},
-
-        stream_(stream_carrier(lane, stop)) {}
+      : path_(path), lane_(lane), patience_{stop}, stream_(stream_carrier(lane, stop)) {}
 
   void run(const Errand& errand) {
     Transfer& transfer = *errand.transfer;

@@ -14,6 +14,7 @@ namespace towline::cuda {
 
 // cuda.h renames most functions to the version that it declares. These look up that name.
 #define TOWLINE_NAME_OF(function) #function
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define TOWLINE_NEED(function) \
   decltype(&::function) function = library.need<decltype(&::function)>(TOWLINE_NAME_OF(function))
 
@@ -66,6 +67,7 @@ struct Api {
   TOWLINE_NEED(cuFlushGPUDirectRDMAWrites);
 };
 
+// NOLINTEND(bugprone-macro-parentheses)
 #undef TOWLINE_NEED
 #undef TOWLINE_NAME_OF
 

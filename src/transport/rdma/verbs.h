@@ -15,6 +15,7 @@ struct Verbs {
   Library library{"libibverbs.so.1",
                   "RDMA needs rdma-core 34 or later (on Debian, libibverbs1 and ibverbs-providers)"};
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define TOWLINE_NEED(name, symbol) decltype(&::symbol) name = library.need<decltype(&::symbol)>(#symbol)
   TOWLINE_NEED(get_device_list, ibv_get_device_list);
   TOWLINE_NEED(free_device_list, ibv_free_device_list);
@@ -39,6 +40,7 @@ struct Verbs {
   /// itself.
   int (*fork_init)() = library.find<int (*)()>("ibv_fork_init");
   int (*fork_status)() = library.find<int (*)()>("ibv_is_fork_initialized");
+// NOLINTEND(bugprone-macro-parentheses)
 #undef TOWLINE_NEED
 };
 

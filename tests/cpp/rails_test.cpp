@@ -120,9 +120,11 @@ class RdmaLane : public testing::Test {
 
   ~RdmaLane() override {
     faults.is_over = true;
-    lender.close_session(kClaim.session);
+    // The reader goes first, as these NICs would go on reading memory that the source has freed.
     link.reset();
     threads.join(kNever);
+    lender.close_session(kClaim.session);
+    source_threads.join(kNever);
   }
 
   void start(bool required, std::shared_ptr<const Permit> permit = nullptr) {
@@ -133,7 +135,8 @@ class RdmaLane : public testing::Test {
     listener.await_readable({never});
     const auto far = std::make_shared<Socket>(listener.accept());
     lender.lanes(kClaim.session)
-        .serve(threads, [far](const Signal&) { return std::move(*far); }, nullptr, [](const Error&) {});
+        .serve(
+            source_threads, [far](const Signal&) { return std::move(*far); }, nullptr, [](const Error&) {});
     link = std::make_unique<Link>(
         PeerStats{}, std::nullopt,
         std::make_shared<LaneReader>(
@@ -166,6 +169,7 @@ class RdmaLane : public testing::Test {
   std::future<Outcome> outcome = ended.get_future();
   std::shared_ptr<Transfer> transfer;
   Threads threads;
+  Threads source_threads;
   std::unique_ptr<Link> link;
 };
 

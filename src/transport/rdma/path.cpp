@@ -10,6 +10,8 @@ constexpr std::size_t kNamedProblems = 3;
 constexpr Duration kLeastPenalty = std::chrono::seconds(1);
 constexpr Duration kMostPenalty = std::chrono::seconds(30);
 
+Duration doubled(Duration penalty) { return std::clamp(2 * penalty, kLeastPenalty, kMostPenalty); }
+
 }  // namespace
 
 void Path::on_probed(const Rail& rail) {
@@ -30,7 +32,7 @@ void Path::on_lost(const Rail& rail, const std::string& why) {
   Record& record = records_[Losses::place_of(rail)];
   const bool is_news = record.problem.empty();
   const bool has_worked = is_news && !record.name.empty();
-  if (is_news) record.penalty = std::clamp(2 * record.penalty, kLeastPenalty, kMostPenalty);
+  if (is_news) record.penalty = doubled(record.penalty);
   record = {rail.name, why, record.penalty, Clock::now() + record.penalty};
   lock.unlock();
   if (has_worked) fabric_->warn(cat("RDMA from ", peer_, " has lost ", rail.name, ": ", why));
@@ -53,7 +55,7 @@ bool Path::take_turn(const Rail& rail) {
   if (found == records_.end() || found->second.problem.empty()) return true;
   Record& record = found->second;
   if (record.retry_at > Clock::now()) return false;
-  record.penalty = std::clamp(2 * record.penalty, kLeastPenalty, kMostPenalty);
+  record.penalty = doubled(record.penalty);
   record.retry_at = Clock::now() + record.penalty;
   return true;
 }

@@ -43,7 +43,7 @@ Op Runtime::take(protocol::Takes::Take take, Duration timeout,
                  const std::optional<std::vector<Tensor>>& out) {
   Entry entry = entry_of("take", take.key, out);
   take.out = entry.memory.manifest;
-  entry.backlog.limit(timeout);  // The protocol lifts the deadline once a delivery is there.
+  entry.backlog.limit(timeout);  // The protocol stretches the deadline once a delivery is there.
   return begin(std::move(entry),
                [&](protocol::OpId op) {
                  take.deadline = now_ + timeout;

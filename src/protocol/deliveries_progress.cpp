@@ -118,8 +118,9 @@ void Deliveries::report(const Delivery& delivery, const std::function<Error(OpId
 void Deliveries::hand_over(const std::string& key, const Delivery& delivery) {
   const auto take = takes_.first(key, delivery.content, *delivery.manifest);
   if (!take) return;
-  takes_.remove(*take);
-  pulls_.adopt(*take);
+  // The delivery is used up now, so one that has come at the last moment gets time for its copy.
+  const Duration left = takes_.remove(*take).deadline - context_.now;
+  pulls_.adopt(*take, left == Duration::zero() ? left : std::max(left, kFenceTimeout));
   shelf_.hold(delivery.parcel);
   const Shelf::Parcel& parcel = shelf_.at(delivery.parcel);
   context_.emit(Hand{*take, delivery.parcel, parcel.slot, parcel.manifest, delivery.manifest->metadata,

@@ -12,8 +12,9 @@ void Pulls::fetch(OpId op, Request request, SessionId session, wire::Abilities a
   ask(op, session, abilities);
 }
 
-void Pulls::adopt(OpId op, OpId push) {
-  add(op, {.timeout = max_lease_, .push = push}).stage = Stage::kCopying;
+void Pulls::adopt(OpId op, Duration timeout, OpId push) {
+  const Duration allowed = timeout == Duration::zero() ? max_lease_ : std::min(timeout, max_lease_);
+  add(op, {.timeout = allowed, .push = push}).stage = Stage::kCopying;
 }
 
 Pulls::Pull& Pulls::add(OpId op, Request request) {

@@ -45,9 +45,9 @@ class Pulls {
   void get(OpId op, Request request);
   /// Reads a push from the session that announced it. Its end is also reported by `take_ended`.
   void fetch(OpId op, Request request, SessionId session, wire::Abilities abilities);
-  /// Gives a copy within this node, which the caller starts, the fence of any other. With a `push`, its end
-  /// is reported as that of a `fetch` is.
-  void adopt(OpId op, OpId push = 0);
+  /// Gives a copy within this node, which the caller starts, the fence of any other. It has at most
+  /// `max_lease`, and any `timeout` but zero. With a `push`, its end is reported as that of a `fetch` is.
+  void adopt(OpId op, Duration timeout = {}, OpId push = 0);
   bool has_ended() const { return !ended_.empty(); }
   std::vector<Ended> take_ended() { return std::exchange(ended_, {}); }
   /// Ends the get with `why`, once its copy has stopped. False if there is none, or it is already ending.

@@ -74,7 +74,7 @@ void RawRequests::land(Claim claim, wire::Abilities abilities, wire::Write& writ
     return pulls_.fetch(op, {.timeout = max_lease_, .into_pool = false, .push = claim.request}, claim.session,
                         abilities);
   }
-  pulls_.adopt(op, claim.request);
+  pulls_.adopt(op, {}, claim.request);
   context_.emit(
       StartPull{op,
                 claim.session,

@@ -210,6 +210,24 @@ TEST_F(EngineTest, ARefusedPushLetsGoOfAllRanksAndAsksThemInOneOrder) {
   EXPECT_EQ(taken<Send>().at(0).session, kFirst);
 }
 
+TEST_F(EngineTest, ATakeKeepsItsDeadlineWhileItCopiesOutOfThePool) {
+  const Manifest item{{{"", {}, {100}}}, ""};
+  engine.accepted(kFirst, 5s);
+  engine.introduced(kFirst, "producer:1", {});
+  engine.received(kFirst, wire::Announce{1, 1, "key", "", "", item, 30'000, true});
+  const OpId fill = sent<wire::Get>().at(0).request;
+  engine.received(kFirst, wire::Grant{fill, item});
+  engine.pull_ended(fill, std::nullopt);
+  ASSERT_FALSE(finished(fill));
+
+  engine.take(engine.new_id(), {"key", "", std::make_shared<Manifest>(item), now + 10s});
+  ASSERT_EQ(taken<Hand>().size(), 1U);
+  pass(9s);
+  EXPECT_TRUE(taken<StopPull>().empty());
+  pass(1s);
+  EXPECT_EQ(taken<StopPull>().size(), 1U);
+}
+
 TEST_F(EngineTest, OneSessionCannotQueueWithoutBound) {
   engine.accepted(kFirst, 5s);
   for (wire::RequestId request = 0; request <= kMaxRequestsPerSession; ++request) {

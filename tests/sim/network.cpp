@@ -1,0 +1,115 @@
+#include "network.h"
+
+#include "process.h"
+#include "protocol/handshake.h"
+#include "protocol/peer_clock.h"
+#include "wire/frame.h"
+
+namespace towline::sim {
+namespace {
+
+void shake_hands(const Process& dialer, const Process& acceptor) {
+  const std::string& ours = dialer.host().options.token;
+  const std::string& theirs = acceptor.host().options.token;
+  const wire::Hello hello{.nonce = "dialer", .has_token = !ours.empty()};
+  const wire::Challenge challenge =
+      protocol::challenge(hello, false, theirs, acceptor.incarnation(), "acceptor");
+  const protocol::Transcript transcript{wire::encode(hello), wire::encode(challenge)};
+  protocol::check(wire::Proof{transcript.dialer_mac(ours)}, transcript, theirs);
+  require(ours == theirs, "promise 6: a stranger gets no session");
+}
+
+}  // namespace
+
+Host& Network::add_host(const Options& options) {
+  hosts_.push_back({hosts_.size(), options});
+  for (Host& host : hosts_) {
+    host.link_troubled_until.resize(hosts_.size(), Time::min());
+    host.cut_off_until.resize(hosts_.size());
+  }
+  return hosts_.back();
+}
+
+void Network::dial(Process& dialer, const std::string& address) {
+  Host& host = host_at(address);
+  const Time start = schedule_.now();
+  const Time patience = start + to_duration(dialer.host().options.peer_timeout, "");
+  schedule_.at(std::min(arrival(dialer.host(), host), patience), [=, this, &dialer, &host] {
+    if (host.process == nullptr) {
+      dialer.dial_failed(schedule_.up_to(latency_), address,
+                         Error(Code::kUnavailable, "nobody listens there"));
+    } else if (host.process->is_frozen() || schedule_.now() == patience) {
+      dialer.dial_failed(patience - schedule_.now(), address,
+                         Error(Code::kTimeout, "the peer does not answer"));
+    } else {
+      greet(dialer, *host.process, address, start);
+    }
+  });
+}
+
+void Network::greet(Process& dialer, Process& acceptor, const std::string& address, Time dialled_at) {
+  if (const Outcome refusal = attempt([&] { shake_hands(dialer, acceptor); })) {
+    return dialer.dial_failed(schedule_.up_to(latency_), address, *refusal);
+  }
+  End& near = ends_.emplace_back(End{&dialer, nullptr, dialled_at, address});
+  End& far = *(near.far = &ends_.emplace_back(End{&acceptor, &near, dialled_at}));
+
+  const protocol::Peers::Contact welcome = acceptor.accept(far);
+  near.last_arrival = schedule_.now() + schedule_.up_to(latency_);
+  dialer.later(near.last_arrival - schedule_.now(),
+               [=, &dialer, &near] { dialer.open(near, address, welcome); });
+}
+
+void Network::send(End& from, std::string frame) {
+  End& to = *from.far;
+  if (to.is_deaf || to.is_closed) return;
+  to.inbox.push_back(std::move(frame));
+  to.last_arrival = std::max(to.last_arrival, arrival(from.process->host(), to.process->host()));
+  schedule_.at(to.last_arrival, [&to] {
+    if (to.arrived == to.inbox.size()) return;
+    ++to.arrived;
+    to.process->read_soon(to);
+  });
+}
+
+void Network::carry(const End& from, std::function<void()> event) {
+  End& to = *from.far;
+  to.process->later(arrival(from.process->host(), to.process->host()) - schedule_.now(),
+                    [&to, event = std::move(event)] {
+                      if (!to.is_deaf && !to.is_closed) event();
+                    });
+}
+
+void Network::close(End& end, bool silent) {
+  end.is_closed = true;
+  end.session = 0;
+  if (!silent) send(end, "");
+}
+
+void Network::partition(Host& one, Host& other, Duration span) {
+  Time& until = one.cut_off_until[other.index];
+  other.cut_off_until[one.index] = until = std::max(until, schedule_.now() + span);
+  disturb(one, other, until + latency_);
+}
+
+void Network::sever_any() {
+  if (ends_.empty()) return;
+  End& one = schedule_.pick(ends_);
+  disturb(one.process->host(), one.far->process->host(), schedule_.now() + latency_);
+  for (End* end : {&one, one.far}) {
+    end->inbox.resize(end->arrived + schedule_.below(end->inbox.size() - end->arrived + 1));
+    if (!schedule_.one_in(3)) send(*end->far, "");
+    end->is_deaf = true;
+  }
+}
+
+Time Network::arrival(const Host& from, const Host& to) {
+  return std::max(schedule_.now(), from.cut_off_until[to.index]) + schedule_.any_scale(latency_);
+}
+
+void Network::disturb(Host& one, Host& other, Time until) {
+  Time& known = one.link_troubled_until[other.index];
+  other.link_troubled_until[one.index] = known = std::max(known, until);
+}
+
+}  // namespace towline::sim

@@ -1,0 +1,166 @@
+#include "world.h"
+
+namespace towline::sim {
+namespace {
+
+constexpr Duration kLongestPeerTimeout = 800ms;
+
+}  // namespace
+
+World::World(std::uint64_t seed, Sightings& sightings, bool traces)
+    : schedule_(seed, sightings, traces), network_(schedule_) {}
+
+// Events hold passes, whose release would schedule more.
+World::~World() {
+  for (Process& process : processes_) process.kill(true);
+  schedule_.clear();
+}
+
+// Calls come in bursts, and faults are aimed at the bursts: most of a run's time has nothing in flight.
+void World::run() {
+  add_hosts();
+  Time when{};
+  const std::uint64_t fault_odds = 4 + schedule_.below(40);
+  const Duration gap = 1ms + schedule_.any_scale(300ms);
+  for (std::uint64_t calls = 10 + schedule_.below(70); calls > 0; --calls) {
+    schedule_.at(when += schedule_.any_scale(gap), [this] { call(); });
+    if (schedule_.one_in(fault_odds)) {
+      schedule_.at(when + schedule_.any_scale(4 * network_.latency() + 4ms), [this] { strike(); });
+    }
+  }
+  schedule_.run_until(when + 4 * network_.latency() + 4ms);
+  await_rest("all operations end, and all memory returns");
+
+  Time calm{};
+  for (Host& host : network_.hosts()) {
+    host.process->stall_a_thread(0s);
+    calm = std::max({calm, host.troubled_until, std::ranges::max(host.link_troubled_until)});
+  }
+  schedule_.run_until(calm + 2 * kLongestPeerTimeout);
+  for (Host& reader : network_.hosts()) probe(reader, schedule_.pick(network_.hosts()), false);
+  const auto fits_in = [](const Host& host) {
+    return host.options.pool > 0 && host.options.token == "shared";
+  };
+  if (schedule_.one_in(4) && std::ranges::all_of(network_.hosts(), fits_in)) {
+    for (const Host& host : network_.hosts()) caller_at(host)->join_a_crowd(network_.hosts());
+  }
+  await_rest("the last calls end");
+
+  for (Process& process : processes_) {
+    if (process.is_alive()) process.close(0s);
+    require(!process.is_alive(), "a node at rest closes at once");
+  }
+}
+
+void World::add_hosts() {
+  for (std::uint64_t count = 2 + schedule_.below(3); count > 0; --count) {
+    Options options;
+    options.pool = (schedule_.one_in(12) ? 0 : 3 + schedule_.below(14)) * kPage;
+    options.token = schedule_.one_in(30) ? "a stranger's" : "shared";
+    options.peer_timeout = kLongestPeerTimeout - schedule_.up_to(500ms);
+    options.store = schedule_.one_in(6);
+    options.max_lease = 1500ms;
+    options.delivery_ttl = 50ms + schedule_.up_to(1s);
+    options.receive_share = schedule_.one_in(2) ? 0.125 : 0.25;
+    network_.add_host(options);
+  }
+  auto& hosts = network_.hosts();
+  if (schedule_.one_in(3)) {
+    for (Host* rank : {&hosts[0], &hosts[1]}) {
+      rank->options.ranks = {hosts[0].address(), hosts[1].address()};
+      rank->options.ranks_later = schedule_.one_in(4);
+    }
+  }
+  for (Host& host : hosts) schedule_.one_in(8) ? restart_later(host) : boot(host);
+}
+
+void World::boot(Host& host) {
+  schedule_.trace(host.address(), " starts");
+  const std::uint64_t incarnation = schedule_.below(1000) * 1000 + processes_.size() + 1;
+  Process& process =
+      *(host.process = &processes_.emplace_back(schedule_, network_, host, loans_, incarnation));
+  callers_.emplace_back(process, catalogue_);
+  if (host.options.ranks_later)
+    process.later(schedule_.any_scale(500ms), [&process] { process.name_ranks(); });
+}
+
+Caller* World::caller_at(const Host& host) {
+  if (host.process == nullptr || host.process->is_frozen()) return nullptr;
+  return &*std::ranges::find_if(callers_,
+                                [&](const Caller& caller) { return &caller.process() == host.process; });
+}
+
+void World::call() {
+  Host& host = schedule_.pick(network_.hosts());
+  if (schedule_.one_in(25)) {
+    Host& source = schedule_.pick(network_.hosts());
+    return probe(host, source, schedule_.one_in(5));
+  }
+  if (Caller* caller = caller_at(host)) caller->call_at_random();
+}
+
+void World::probe(Host& reader, Host& source, bool is_slow) {
+  if (caller_at(reader) != nullptr && caller_at(source) != nullptr)
+    caller_at(reader)->probe(*caller_at(source), is_slow);
+}
+
+void World::strike() {
+  Host& host = schedule_.pick(network_.hosts());
+  Process* process = host.process;
+  if (process == nullptr) return;
+  const Duration span = schedule_.one_in(2) ? schedule_.up_to(2s) : schedule_.any_scale(1s);
+  const std::uint64_t roll = schedule_.below(100);
+  const auto note = [&](std::string_view fault) {
+    schedule_.trace(host.address(), " suffers ", fault, " (", format_duration(span), ")");
+    schedule_.saw(fault);
+  };
+  if (roll < 25) {
+    note("fault: freeze");
+    process->freeze(span);
+  } else if (roll < 28) {
+    note("fault: freeze of all");
+    for (Process& any : processes_) {
+      if (any.is_alive()) any.freeze(span);
+    }
+  } else if (roll < 48) {
+    note("fault: partition");
+    network_.partition(host, schedule_.pick(network_.hosts()), span);
+  } else if (roll < 68) {
+    note("fault: lost connection");
+    network_.sever_any();
+  } else if (roll < 78) {
+    note("fault: stalled thread");
+    process->stall_a_thread(schedule_.one_in(3) ? protocol::kFenceTimeout + span : span);
+  } else if (roll < 92) {
+    note("fault: kill");
+    process->kill(schedule_.one_in(3));
+    restart_later(host);
+  } else {
+    note("fault: close");
+    process->later(0s, [process, span] { process->close(span / 4); });
+    restart_later(host);
+  }
+}
+
+// A host counts as troubled for as long as its process is closing or gone.
+void World::restart_later(Host& host) {
+  const Duration delay = 1ms + schedule_.any_scale(1s);
+  host.trouble(schedule_.now() + delay);
+  schedule_.after(delay, [this, &host] {
+    if (host.process == nullptr) return boot(host);
+    if (host.process->is_closing() || host.process->is_frozen()) restart_later(host);
+  });
+}
+
+void World::await_rest(std::string_view rule) {
+  const auto is_at_rest = [](const Host& host) {
+    return host.process != nullptr && !host.process->is_frozen() && !host.process->is_closing() &&
+           host.process->is_at_rest();
+  };
+  for (const Time limit = schedule_.now() + 60s; !std::ranges::all_of(network_.hosts(), is_at_rest);) {
+    require(schedule_.now() < limit, rule);
+    schedule_.run_until(schedule_.now() + 20ms);
+  }
+}
+
+}  // namespace towline::sim

@@ -21,6 +21,7 @@ enum class Code : std::uint8_t {
   kInvalidArgument = 9,  ///< The call is wrong, and changed nothing.
   kUnfenced = 10,        ///< A copy could not be stopped. The only code that does not free the buffer.
   kPending = 11,         ///< A wait ran out. The operation goes on.
+  kCorrupt = 12,         ///< With `checksum`: the destination does not hold what the source had.
 };
 
 /// The name of the Python exception for `code`, such as "PeerLost".

@@ -28,6 +28,7 @@ struct Options {
   std::string token{};
   bool allow_anonymous = false;
   bool isolate = false;
+  bool checksum = false;
   Seconds peer_timeout{5};
   std::vector<std::string> ranks{};
   bool ranks_later = false;

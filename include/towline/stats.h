@@ -55,6 +55,8 @@ struct Stats {
   /// The same bytes by how they moved: "inline", "mapped", "attach", "cuda_ipc", "ring", "stream", "rdma" or
   /// "rdma_staged".
   Tally bytes_by_route;
+  /// The part of them whose checksum was compared.
+  std::uint64_t bytes_verified = 0;
   /// All that this node has read over RDMA, by its own NIC.
   Tally bytes_by_nic;
   /// Chains of READs that were in flight when their transfer was stopped, and the queue pairs that were

@@ -3,6 +3,7 @@
 from towline._core import Tensor
 from towline._errors import (
     Cancelled,
+    Corrupt,
     Error,
     Expired,
     InvalidArgument,
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Cancelled",
+    "Corrupt",
     "Error",
     "Event",
     "Expired",

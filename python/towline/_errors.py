@@ -41,6 +41,10 @@ class InvalidArgument(Error, ValueError):
     """The call is wrong, and changed nothing."""
 
 
+class Corrupt(Error):
+    """With `checksum=True`: the destination does not hold what the source had."""
+
+
 class Unfenced(Error):
     """A copy could not be stopped. The only error that does not free the buffer."""
 

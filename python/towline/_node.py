@@ -31,6 +31,7 @@ class Node:
         token: str | None = None,
         allow_anonymous: bool | None = None,
         isolate: bool | None = None,
+        checksum: bool | None = None,
         peer_timeout: float | None = None,
         ranks: Addresses | None = None,
         ranks_later: bool | None = None,

@@ -5,7 +5,9 @@
 #include <openssl/rand.h>
 #include <openssl/sha.h>
 
+#include <array>
 #include <cstring>
+#include <memory>
 
 #include "base/error.h"
 
@@ -34,6 +36,27 @@ std::string hmac_sha256(std::string_view key, std::string_view message) {
     fail(Code::kUnavailable, "OpenSSL cannot compute HMAC-SHA256");
   }
   return mac;
+}
+
+std::uint64_t gmac(std::uint64_t key, std::string_view message) {
+  const std::unique_ptr<EVP_CIPHER_CTX, void (*)(EVP_CIPHER_CTX*)> context(::EVP_CIPHER_CTX_new(),
+                                                                           ::EVP_CIPHER_CTX_free);
+  std::array<unsigned char, 16> whole_key{};
+  std::memcpy(whole_key.data(), &key, sizeof key);
+  std::array<unsigned char, 16> zeros{};
+  std::uint64_t tag = 0;
+  int length = 0;
+  if (!context ||
+      ::EVP_EncryptInit_ex(context.get(), ::EVP_aes_128_gcm(), nullptr, whole_key.data(), zeros.data()) !=
+          1 ||
+      ::EVP_EncryptUpdate(context.get(), nullptr, &length,
+                          reinterpret_cast<const unsigned char*>(message.data()),
+                          static_cast<int>(message.size())) != 1 ||
+      ::EVP_EncryptFinal_ex(context.get(), zeros.data(), &length) != 1 ||
+      ::EVP_CIPHER_CTX_ctrl(context.get(), EVP_CTRL_GCM_GET_TAG, sizeof tag, &tag) != 1) {
+    fail(Code::kUnavailable, "OpenSSL cannot compute AES-GMAC, which checksum=True needs");
+  }
+  return tag;
 }
 
 bool same_secret(std::string_view left, std::string_view right) {

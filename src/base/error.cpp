@@ -6,9 +6,9 @@
 namespace towline {
 
 std::string_view name(Code code) {
-  static constexpr std::array<std::string_view, 12> kNames = {
-      "Error",    "Timeout", "Cancelled",   "Expired",         "NotFound", "PeerLost",
-      "PoolFull", "Refused", "Unavailable", "InvalidArgument", "Unfenced", "Pending"};
+  static constexpr std::array<std::string_view, 13> kNames = {
+      "Error",   "Timeout",     "Cancelled",       "Expired",  "NotFound", "PeerLost", "PoolFull",
+      "Refused", "Unavailable", "InvalidArgument", "Unfenced", "Pending",  "Corrupt"};
   const auto index = static_cast<std::size_t>(code);
   return kNames[index < kNames.size() ? index : 0];
 }

@@ -29,6 +29,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"token", &Options::token},
     {"allow_anonymous", &Options::allow_anonymous},
     {"isolate", &Options::isolate},
+    {"checksum", &Options::checksum},
     {"peer_timeout", &Options::peer_timeout},
     {"ranks", &Options::ranks},
     {"ranks_later", &Options::ranks_later},

@@ -84,6 +84,7 @@ nb::dict to_python(const Stats& stats) {
   all["bytes_by_route"] = stats.bytes_by_route;
   all["bytes_by_nic"] = stats.bytes_by_nic;
   all["rdma_reads_abandoned"] = stats.rdma_reads_abandoned;
+  all["bytes_verified"] = stats.bytes_verified;
   all["rdma_pairs_fenced"] = stats.rdma_pairs_fenced;
   all["rdma"] = lenient_text(stats.rdma);
   all["cuda"] = lenient_text(stats.cuda);

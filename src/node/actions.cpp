@@ -1,4 +1,5 @@
 // How the runtime carries out each action of the protocol.
+#include "memory/checksum.h"
 #include "memory/copy.h"
 #include "node/runtime.h"
 
@@ -24,27 +25,18 @@ void Runtime::perform(protocol::Reserved& action) {
 }
 
 void Runtime::perform(protocol::Lend& action) {
-  const protocol::Claim claim = action.claim;
-  if (!engine_.is_lent(claim, action.item) || hold(entries_.at(action.item), action)) return;
-  const auto on_recalled = [weak = weak_from_this(), claim] {
-    enter(weak, [claim](Runtime& self) { self.engine_.recalled(claim); });
-  };
-  const auto on_failure = [weak = weak_from_this(), claim](const Error& why) {
-    enter(weak, [&](Runtime& self) {
-      self.engine_.decline(claim, make_error(why.code(), "at the peer, ", why.what()));
-    });
-  };
+  if (!engine_.is_lent(action.claim, action.item) || hold(entries_.at(action.item), action)) return;
   const Outcome problem = attempt([&] {
     const Entry& entry = entries_.at(action.item);
-    const Source source = entry.memory.select(entry.tensors, action.select);
-    network_->send(claim.session, network_->lender().lend(action, source, network_->has_room(claim.session),
-                                                          {on_recalled, on_failure}));
+    Source source = entry.memory.select(entry.tensors, action.select);
+    const bool needs_sum = source.checksum == 0 && (options_.checksum || action.abilities.verify);
+    needs_sum ? sum_and_grant(action, std::move(source)) : grant(action, source);
   });
-  if (problem) engine_.decline(claim, *problem);
+  if (problem) engine_.decline(action.claim, *problem);
 }
 
 void Runtime::perform(protocol::Recall& action) {
-  if (network_->lender().recall(action.claim)) engine_.recalled(action.claim);
+  if (stop_sum(action.claim) && network_->lender().recall(action.claim)) engine_.recalled(action.claim);
 }
 
 void Runtime::perform(protocol::StartPull& action) {
@@ -54,7 +46,7 @@ void Runtime::perform(protocol::StartPull& action) {
 
 void Runtime::perform(protocol::StopPull& action) {
   const Entry& entry = entries_.at(action.op);
-  if (!entry.transfer || entry.transfer->stop()) {
+  if (entry.summing ? entry.summing->stop() : !entry.transfer || entry.transfer->stop()) {
     engine_.pull_ended(action.op, Error(Code::kCancelled, "stopped"));
   }
 }
@@ -62,7 +54,7 @@ void Runtime::perform(protocol::StopPull& action) {
 void Runtime::perform(protocol::Fill& action) {
   std::vector<Tensor> tensors =
       action.manifest->place(pool_->data() + action.slot.offset, pool_device_, pool_);
-  Source memory{action.manifest, std::make_shared<Layout>(Layout::of(tensors))};
+  Source memory{action.manifest, std::make_shared<Layout>(Layout::of(tensors)), action.checksum};
   entries_.emplace(action.op,
                    Entry{.verb = "parcel", .tensors = std::move(tensors), .memory = std::move(memory)});
 }
@@ -74,6 +66,7 @@ void Runtime::perform(protocol::Hand& action) {
         own(action.slot, [parcel = action.parcel](protocol::Engine& engine) { engine.let_go(parcel); });
   if (hold(entry, action)) return;
   entry.result.item.metadata = std::move(action.metadata);
+  entry.checksum = action.checksum;
   report_start(action.op, [&] {
     Layout destination = destination_of(entry, *action.manifest);
     for (Tensor& tensor : entry.tensors) tensor.read_only = entry.into_pool && action.is_shared;
@@ -100,7 +93,7 @@ void Runtime::perform(protocol::SendWrite& action) {
   const Entry& entry = entries_.at(action.write.request);
   const Layout& source = *entry.memory.layout;
   if (source.size() <= wire::kMaxInlineBytes && source.device() == kHost && !entry.wait &&
-      network_->has_room(action.session)) {
+      !options_.checksum && network_->has_room(action.session)) {
     action.write.payload = packed(source);
   }
   network_->send(action.session, std::move(action.write));
@@ -133,6 +126,20 @@ void Runtime::perform(protocol::Forget& action) {
   aftermath_.forgotten.push_back(std::move(entry));
 }
 
+void Runtime::grant(const protocol::Lend& lend, const Source& source) {
+  const protocol::Claim claim = lend.claim;
+  const auto on_recalled = [weak = weak_from_this(), claim] {
+    enter(weak, [claim](Runtime& self) { self.engine_.recalled(claim); });
+  };
+  const auto on_failure = [weak = weak_from_this(), claim](const Error& why) {
+    enter(weak, [&](Runtime& self) {
+      self.engine_.decline(claim, make_error(why.code(), "at the peer, ", why.what()));
+    });
+  };
+  network_->send(claim.session, network_->lender().lend(lend, source, network_->has_room(claim.session),
+                                                        {on_recalled, on_failure}));
+}
+
 void Runtime::count(const Entry& entry) {
   const char* rerouted = entry.transfer ? entry.transfer->rerouted() : nullptr;
   const std::string route(rerouted != nullptr ? rerouted : entry.route);
@@ -140,6 +147,7 @@ void Runtime::count(const Entry& entry) {
                            : route == "stream" ? "tcp"
                                                : entry.transport] += entry.bytes;
   counters_.bytes_by_route[route] += entry.bytes;
+  if (entry.checksum != 0) counters_.bytes_verified += entry.bytes;
 }
 
 // An item of no bytes has no slot, and is not worth one.
@@ -184,7 +192,7 @@ void Runtime::copy_here(protocol::OpId op, Layout destination, std::shared_ptr<c
   job.transfer = entry.transfer = std::make_shared<Transfer>(
       std::move(destination),
       [weak = weak_from_this(), op](const Outcome& outcome) {
-        enter(weak, [&](Runtime& self) { self.engine_.pull_ended(op, outcome); });
+        enter(weak, [&](Runtime& self) { self.on_copy_ended(op, outcome); });
       },
       std::move(permit));
   submit(entry, std::make_shared<CopyJob>(std::move(job)));
@@ -215,6 +223,7 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
   entry.result.item.metadata = std::move(grant.manifest.metadata);
   entry.transport = link.transport();
   entry.bytes = destination.size();
+  entry.checksum = grant.checksum;
 
   if (grant.route == wire::Route::kInline || entry.bytes == 0) {
     if (grant.payload.size() != entry.bytes || entry.bytes > wire::kMaxInlineBytes) {
@@ -231,6 +240,7 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
     }
     if (entry.needs_permit && !link.permit()->holds()) throw Permit::lapsed();
     scatter(grant.payload.data(), destination, {0, entry.bytes});
+    if (entry.checksum != 0) Checksum::compare(entry.checksum, Checksum::of(destination));
     return false;
   }
 
@@ -257,7 +267,7 @@ void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& gra
 void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, const Outcome& outcome) {
   if (!outcome || !engine_.is_copying(op) ||
       !network_->link(session).fall_back(entries_.at(op).route, *outcome)) {
-    return engine_.pull_ended(op, outcome);
+    return on_copy_ended(op, outcome);
   }
   const Outcome problem = attempt([&] {
     start_transfer(session, {.request = op, .route = wire::Route::kLane},

@@ -38,6 +38,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Runtime& usable();
   Copiers& copiers() { return *copiers_; }
   int pool_device() const { return pool_device_; }
+  const Options& options() const { return options_; }
 
   struct Started {
     protocol::OpId id;
@@ -99,6 +100,17 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   bool poll();
 
  private:
+  using OnSummed = std::function<void(Runtime&, const Outcome&, std::uint64_t checksum)>;
+  /// The reading of memory for its checksum. `then` runs in a turn, at most once, and only while this is
+  /// kept.
+  struct Summing {
+    OnSummed then;
+    std::shared_ptr<Transfer> transfer{};
+
+    /// True if no thread is reading. Otherwise `then` follows.
+    bool stop() const { return !transfer || transfer->stop(); }
+  };
+
   /// All that the node holds for one operation.
   struct Entry {
     /// These three name it in errors.
@@ -126,6 +138,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     /// The pool memory that was reserved for it, or that it copies from.
     std::shared_ptr<void> slot{};
     std::shared_ptr<Transfer> transfer{};
+    /// What the destination must add up to, or zero; and the reading of it that follows the transfer.
+    std::uint64_t checksum = 0;
+    std::shared_ptr<Summing> summing{};
     std::shared_ptr<EventQueue> events{};
     Result result{};
     /// What came from a peer, and how.
@@ -178,6 +193,13 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     return entry.wait != nullptr;
   }
 
+  // In checksums.cpp.
+  void start_sum(const Layout& layout, const std::shared_ptr<Summing>& summing);
+  void sum_and_grant(const protocol::Lend& lend, Source source);
+  /// True if no thread is reading the source for that reader's checksum.
+  bool stop_sum(protocol::Claim claim);
+  void on_copy_ended(protocol::OpId op, const Outcome& outcome);
+
   // In actions.cpp.
   void perform(protocol::Dial& action);
   void perform(protocol::Send& action);
@@ -196,6 +218,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::Notify& action);
   void perform(protocol::Finish& action);
   void perform(protocol::Forget& action);
+  void grant(const protocol::Lend& lend, const Source& source);
   Error blame(const Entry& entry, const Error& error);
   void shelve(const std::string& content, Item& item);
   std::shared_ptr<void> own(Range slot, std::function<void(protocol::Engine&)> give_back);
@@ -230,6 +253,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   protocol::Engine engine_;
   Registrations registrations_;
   std::unordered_map<protocol::OpId, Entry> entries_;
+  /// The leases whose grants wait for a checksum.
+  std::map<protocol::Claim, std::shared_ptr<Summing>> summing_;
   Aftermath aftermath_;
   Stats counters_;
 

@@ -4,6 +4,7 @@
 
 #include "base/backoff.h"
 #include "base/sentry.h"
+#include "memory/checksum.h"
 #include "memory/copy.h"
 
 namespace towline {
@@ -73,16 +74,20 @@ void await_copiers(Transfer& transfer, const std::future<Outcome>& outcome, cons
   }
 }
 
-// Copies tensors into `room`, once the work in `backlog` has ended.
+// Copies tensors into `room`, once the work in `backlog` has ended, and adds them to `sum` if there is one.
 void fill(Copiers& copiers, const std::vector<Tensor>& tensors, const Layout& source,
-          const Layout& destination, const Room& room, cuda::Backlog backlog, const Staging& how) {
+          const Layout& destination, const Room& room, cuda::Backlog backlog, const Staging& how,
+          const std::shared_ptr<Checksum>& sum = nullptr) {
   if (source.size() == 0) return;
   if (!backlog.empty()) await_backlog(backlog, how);
   const auto ended = std::make_shared<std::promise<Outcome>>();
   auto outcome = ended->get_future();
   const auto job = std::make_shared<CopyJob>(
       CopyJob{std::make_shared<Transfer>(destination, [ended](const Outcome& end) { ended->set_value(end); }),
-              [source](const Layout& to, Range chunk) { copy(source, to, chunk); },
+              [source, sum](const Layout& to, Range chunk) {
+                copy(source, to, chunk);
+                if (sum) sum->add(source, chunk);
+              },
               {},
               source.device()});
   if (const Outcome problem = attempt([&] { copiers.submit(job, job->suits_a_caller()); }))
@@ -138,8 +143,9 @@ Op stage(Runtime& runtime, Item item, const Staging& how, const std::function<Op
   Room room = make_room(runtime, *manifest, protocol::Use::kOffer, how);
   try {
     const auto copied = std::make_shared<Layout>(Layout::of(room.tensors));
-    fill(runtime.copiers(), item.tensors, *original, *copied, room, std::move(backlog), how);
-    return offer({std::move(room.tensors), {manifest, copied}, room.id});
+    const auto sum = runtime.options().checksum ? std::make_shared<Checksum>() : nullptr;
+    fill(runtime.copiers(), item.tensors, *original, *copied, room, std::move(backlog), how, sum);
+    return offer({std::move(room.tensors), {manifest, copied, sum ? sum->value() : 0}, room.id});
   } catch (...) {
     runtime.cancel(room.id);
     throw;

@@ -30,6 +30,10 @@ constexpr Duration kLongestPush = std::chrono::hours(1);
 /// Caps each kind of request that one session has under way.
 constexpr std::size_t kMaxRequestsPerSession = std::size_t{1} << 18U;
 
+/// Caps what a node's own callers have under way, so that a program that never waits fails before its memory
+/// does.
+constexpr std::size_t kMaxOperations = std::size_t{1} << 20U;
+
 /// A request of a peer.
 struct Claim {
   SessionId session = 0;
@@ -90,6 +94,8 @@ struct Fill {
   OpId op;
   Range slot;
   std::shared_ptr<const Manifest> manifest;
+  /// That which a full parcel came with, or zero.
+  std::uint64_t checksum = 0;
 };
 
 /// Give a take or a lookup the parcel in `slot`, or copy it to the take's `out`. Answer as for `StartPull`,
@@ -102,6 +108,8 @@ struct Hand {
   std::string metadata;
   /// Others may be given the same bytes.
   bool is_shared;
+  /// As in `Fill`.
+  std::uint64_t checksum = 0;
 };
 
 /// Makes `op` an operation of the node's own on exposed memory. A `Lend` follows, or for a peer's write a

@@ -44,7 +44,7 @@ class Deliveries {
 
   // From this node.
   void on_room(OpId parcel);
-  void on_pull_ended(OpId op, const Outcome& outcome);
+  void on_pull_ended(const Pulls::Ended& ended);
   /// A deadline of now takes only what is ready.
   void take(OpId op, Takes::Take take);
   void fail_take(OpId op, const Error& why);

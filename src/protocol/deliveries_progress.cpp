@@ -29,7 +29,8 @@ bool Deliveries::step(const std::function<Error(OpId)>& shortage) {
 
 void Deliveries::on_room(OpId parcel) { mark(fillings_.at(parcel)); }
 
-void Deliveries::on_pull_ended(OpId op, const Outcome& outcome) {
+void Deliveries::on_pull_ended(const Pulls::Ended& ended) {
+  const auto& [op, outcome, checksum] = ended;
   const Copy copy = std::move(copies_.extract(op).mapped());
   const auto leader = senders_.find(copy.leader);
   if (leader != senders_.end()) {
@@ -51,7 +52,7 @@ void Deliveries::on_pull_ended(OpId op, const Outcome& outcome) {
   mark(filling);
   if (!outcome || filling.keys.empty()) fillings_.erase(copy.parcel);
   if (!outcome) {
-    shelf_.on_full(copy.parcel);
+    shelf_.on_full(copy.parcel, checksum);
   } else if (leader != senders_.end()) {
     refuse(copy.leader, *outcome);
     drop(copy.leader, Trigger::kFail, outcome);
@@ -124,7 +125,7 @@ void Deliveries::hand_over(const std::string& key, const Delivery& delivery) {
   shelf_.hold(delivery.parcel);
   const Shelf::Parcel& parcel = shelf_.at(delivery.parcel);
   context_.emit(Hand{*take, delivery.parcel, parcel.slot, parcel.manifest, delivery.manifest->metadata,
-                     !delivery.content.empty()});
+                     !delivery.content.empty(), parcel.checksum});
   end(key, Trigger::kTake, std::nullopt);
 }
 

@@ -14,7 +14,7 @@ Engine::Engine(const Options& options)
       peers_(context_),
       admission_(options.pool, options.receive_share),
       offers_(to_duration(options.max_lease, "max_lease"), context_),
-      pulls_(peer_timeout_, to_duration(options.max_lease, "max_lease"), admission_, peers_, context_),
+      pulls_(options, admission_, peers_, context_),
       pushes_(to_duration(options.max_lease, "max_lease"), offers_, peers_, context_),
       remote_cancels_(peers_, context_),
       watches_(peer_timeout_, peers_, context_),
@@ -66,7 +66,7 @@ void Engine::tick() {
 }
 
 void Engine::reserve(OpId op, Admission::Request request) {
-  check_open();
+  check_room();
   // A put must not wait for the room that its own earlier version holds, nor miss it once that is let go.
   const std::uint64_t held = request.replaces ? offers_.copied_bytes(request.tag.key) : 0;
   if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes())) {
@@ -88,13 +88,13 @@ void Engine::push(OpId op, Offers::Offer offer, Pushes::Request request, OpId dr
 }
 
 void Engine::get(OpId op, Pulls::Request request) {
-  check_open();
+  check_room();
   tags_.add(op, request.tag);
   pulls_.get(op, std::move(request));
 }
 
 void Engine::take(OpId op, Takes::Take take) {
-  check_open();
+  check_room();
   tags_.add(op, {take.key});
   deliveries_.take(op, std::move(take));
 }
@@ -171,6 +171,14 @@ void Engine::check_open() const {
   if (closing_) fail(Code::kUnavailable, "the node is closed");
 }
 
+void Engine::check_room() const {
+  check_open();
+  if (tags_.size() >= kMaxOperations) {
+    fail(Code::kUnavailable, "the node has ", tags_.size(), " operations under way; the limit is ",
+         kMaxOperations, ", so wait for some or cancel them");
+  }
+}
+
 void Engine::report(Stats& stats) const {
   stats.pool_bytes = admission_.allocator().capacity();
   stats.pool_bytes_used = admission_.pinned().used();
@@ -191,7 +199,7 @@ void Engine::report(Stats& stats) const {
 }
 
 void Engine::publish(OpId op, const Tag& tag, OpId draft) {
-  check_open();
+  draft == 0 ? check_room() : check_open();
   if (draft != 0 && !drop_draft(draft)) fail(Code::kCancelled, "cancelled while it was being copied");
   tags_.add(op, tag);
 }
@@ -204,8 +212,8 @@ bool Engine::drop_draft(OpId draft) {
 
 void Engine::settle() {
   do {
-    for (const auto& [op, outcome] : pulls_.take_ended()) {
-      if (!raw_requests_.on_pull_ended(op, outcome)) deliveries_.on_pull_ended(op, outcome);
+    for (const Pulls::Ended& ended : pulls_.take_ended()) {
+      if (!raw_requests_.on_pull_ended(ended.op, ended.outcome)) deliveries_.on_pull_ended(ended);
     }
     settle_admission();
   } while (deliveries_.step([this](OpId parcel) {

@@ -46,7 +46,7 @@ class Engine {
   Time next_deadline() const;
   void tick();
 
-  // Operations, each with an id from `new_id`. They throw kUnavailable once the node closes.
+  // Operations, each with an id from `new_id`. They throw kUnavailable once the node closes, or has too many.
   OpId new_id() { return context_.new_id(); }
   /// Answered by `Reserved` or by `Finish`.
   void reserve(OpId op, Admission::Request request);
@@ -119,6 +119,7 @@ class Engine {
     wire::Abilities abilities;
   };
 
+  void check_room() const;
   void route(SessionId session, wire::Message& message);
   void on_get(SessionId session, wire::Get get);
   const Pusher& pusher(SessionId session) const;

@@ -123,7 +123,8 @@ void Engine::on_get(SessionId session, wire::Get get) {
   offers_.check_unused({session, get.request});
   const OpId op = new_id();
   shelf_.hold_for(op, *parcel);
-  context_.emit(Fill{op, shelf_.at(*parcel).slot, shelf_.at(*parcel).manifest});
+  const Shelf::Parcel& held = shelf_.at(*parcel);
+  context_.emit(Fill{op, held.slot, held.manifest, held.checksum});
   offers_.lend_once(op, {session, get.request}, get.abilities, std::move(get.select));
 }
 

@@ -15,13 +15,13 @@ void Engine::withdraw(OpId op, std::uint64_t address) {
 }
 
 void Engine::read(OpId op, std::shared_ptr<const Layout> destination, Pulls::Request request) {
-  check_open();
+  check_room();
   regions_.use(op, std::move(destination), Regions::Access::kWrite, "this process");
   get(op, std::move(request));
 }
 
 void Engine::write(OpId op, std::shared_ptr<const Layout> source, Writes::Request request) {
-  check_open();
+  check_room();
   regions_.use(op, std::move(source), Regions::Access::kRead, "this process");
   tags_.add(op, {});
   writes_.write(op, std::move(request));

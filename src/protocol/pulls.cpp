@@ -68,10 +68,14 @@ void Pulls::on_grant(SessionId session, wire::Grant grant) {
     return;
   }
   Pull& pull = found->second;
+  pull.checksum = grant.checksum;
   pull.grant = std::move(grant);
   if (!pull.waits()) timers_.set(op, context_.now + max_lease_);
   const Outcome problem = attempt([&] {
     pull.grant.manifest.check();
+    if (verifies_ && pull.checksum == 0) {
+      throw Error(Code::kRefused, "this node has checksum=True, but the peer gives no checksum; upgrade it");
+    }
     const std::uint64_t bytes = pull.request.into_pool ? pull.grant.manifest.placed_bytes() : 0;
     if (bytes == 0) return start(op);
     admission_.request(op, {Use::kReceived, bytes, pull.deadline, pull.request.tag});
@@ -116,6 +120,7 @@ void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
   Request& request = pull.request;
   pull.stage = Stage::kAsking;
   pull.session = session;
+  abilities.verify = verifies_;
   if (!request.pieces.empty())
     return context_.send(session, wire::Read{op, abilities, std::move(request.pieces)});
   context_.send(session, wire::Get{op, request.tag.key, pull.waits() && request.push == 0, abilities,
@@ -140,7 +145,7 @@ void Pulls::finish(OpId op, const Outcome& outcome) {
   context_.emit(Forget{op});
   admission_.withdraw(op);
   timers_.clear(op);
-  if (pull.request.push != 0) ended_.push_back({op, outcome});
+  if (pull.request.push != 0) ended_.push_back({op, outcome, pull.checksum});
   if (!pull.request.address.empty()) peers_.stop_using(pull.request.address, op);
   pulls_.erase(op);
 }

@@ -32,12 +32,15 @@ class Pulls {
   struct Ended {
     OpId op;
     Outcome outcome;
+    /// The grant's.
+    std::uint64_t checksum;
   };
 
   /// A get that does not wait has `peer_timeout` to be answered, and then `max_lease` to copy.
-  Pulls(Duration peer_timeout, Duration max_lease, Admission& admission, Peers& peers, Context& context)
-      : peer_timeout_(peer_timeout),
-        max_lease_(max_lease),
+  Pulls(const Options& options, Admission& admission, Peers& peers, Context& context)
+      : peer_timeout_(to_duration(options.peer_timeout, "peer_timeout")),
+        max_lease_(to_duration(options.max_lease, "max_lease")),
+        verifies_(options.checksum),
         admission_(admission),
         peers_(peers),
         context_(context) {}
@@ -66,6 +69,8 @@ class Pulls {
   void tick();
   Time next_deadline() const { return timers_.next(); }
 
+  /// Whether it takes only grants that have a checksum.
+  bool verifies() const { return verifies_; }
   bool contains(OpId op) const { return pulls_.contains(op); }
   bool is_copying(OpId op) const { return contains(op) && pulls_.at(op).stage == Stage::kCopying; }
 
@@ -87,6 +92,7 @@ class Pulls {
     Stage stage = Stage::kConnecting;
     SessionId session = 0;
     wire::Grant grant{};
+    std::uint64_t checksum = 0;
     Outcome outcome{};
 
     bool waits() const { return request.timeout != Duration::zero(); }
@@ -100,6 +106,7 @@ class Pulls {
 
   Duration peer_timeout_;
   Duration max_lease_;
+  bool verifies_;
   Admission& admission_;
   Peers& peers_;
   Context& context_;

@@ -70,7 +70,8 @@ void RawRequests::land(Claim claim, wire::Abilities abilities, wire::Write& writ
   const OpId op = open(write.pieces, Regions::Access::kWrite);
   landings_.emplace(claim, op);
   claims_.emplace(op, claim);
-  if (write.payload.empty()) {
+  // Only a grant can carry a checksum.
+  if (write.payload.empty() || pulls_.verifies()) {
     return pulls_.fetch(op, {.timeout = max_lease_, .into_pool = false, .push = claim.request}, claim.session,
                         abilities);
   }

@@ -26,6 +26,8 @@ class Shelf {
     std::size_t holders = 0;
     /// Its place in the order of eviction, while it is cached.
     std::uint64_t last_used = 0;
+    /// What its sender gave, or zero.
+    std::uint64_t checksum = 0;
   };
 
   Shelf(Admission& admission, Watches& watches, Context& context)
@@ -45,7 +47,10 @@ class Shelf {
   void release(OpId op);
 
   void on_room(OpId parcel, Range slot) { parcels_.at(parcel).slot = slot; }
-  void on_full(OpId parcel) { parcels_.at(parcel).is_full = true; }
+  void on_full(OpId parcel, std::uint64_t checksum) {
+    parcels_.at(parcel).is_full = true;
+    parcels_.at(parcel).checksum = checksum;
+  }
 
   /// Evicts the cached parcel that has been unused for longest. There must be one.
   void evict_oldest() { evict(cached_.begin()->second); }

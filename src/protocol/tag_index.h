@@ -26,6 +26,8 @@ class TagIndex {
     }
   }
 
+  std::size_t size() const { return tags_.size(); }
+
   std::vector<OpId> find(const Filter& filter) const {
     const std::optional<std::string>& name = filter.key ? filter.key : filter.group;
     const Names& names = filter.key ? by_key_ : by_group_;

@@ -60,7 +60,7 @@ void Lender::close_session(protocol::SessionId session) {
 wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool may_inline,
                          LaneServer::Callbacks callbacks) {
   const Layout& layout = *source.layout;
-  wire::Grant grant{.request = lend.claim.request, .manifest = *source.manifest};
+  wire::Grant grant{.request = lend.claim.request, .manifest = *source.manifest, .checksum = source.checksum};
   if (layout.size() <= (may_inline && layout.device() == kHost ? wire::kMaxInlineBytes : 0)) {
     grant.route = wire::Route::kInline;
     grant.payload = packed(layout);

@@ -18,6 +18,8 @@ namespace towline {
 struct Source {
   std::shared_ptr<const Manifest> manifest;
   std::shared_ptr<const Layout> layout;
+  /// Zero while it is not known.
+  std::uint64_t checksum = 0;
 
   /// The part that a reader asks for. `tensors` are the item's. Throws kInvalidArgument.
   Source select(const std::vector<Tensor>& tensors, const Selection& selection) const;

@@ -117,7 +117,10 @@ class Reader {
   void read(Event::Kind& kind) { kind = read_enum(Event::Kind::kReady, Event::Kind::kEvicted); }
   void read(Route& route) { route = read_enum(Route::kInline, Route::kRdma); }
   // A peer must not be able to say that a buffer is unfenced, or that an ended operation goes on.
-  void read(Code& code) { code = read_enum(Code::kTimeout, Code::kInvalidArgument); }
+  void read(Code& code) {
+    code = read_enum(Code::kTimeout, Code::kCorrupt);
+    if (code == Code::kUnfenced || code == Code::kPending) malformed("a code is unknown");
+  }
   void read(std::string& text) { text = take(read<std::uint32_t>()); }
 
   // Grows with the bytes that are there, not with the count that is claimed.

@@ -104,6 +104,8 @@ struct Heartbeat {
 struct Abilities {
   bool map = false;
   bool attach = false;
+  /// It wants the grant to have a checksum. This travels at the end of the request.
+  bool verify = false;
   auto fields() { return std::tie(map, attach); }
 };
 
@@ -116,6 +118,7 @@ struct Get {
   /// If not zero, the push to read, in the place of `key`.
   std::uint64_t push = 0;
   auto fields() { return std::tie(request, key, wait, abilities, select, push); }
+  auto extras() { return std::tie(abilities.verify); }
 };
 
 enum class Route : std::uint8_t {
@@ -138,8 +141,10 @@ struct Grant {
   std::uint32_t word = 0;
   std::uint64_t stamp = 0;
   Reach reach{};
+  /// Of the payload, as the source has it. Zero if there is none.
+  std::uint64_t checksum = 0;
   auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
-  auto extras() { return std::tie(reach); }
+  auto extras() { return std::tie(reach, checksum); }
 };
 
 /// Ends a request from the source's side, before or after its grant.
@@ -274,6 +279,7 @@ struct Read {
   Abilities abilities{};
   std::vector<Range> pieces{};
   auto fields() { return std::tie(request, abilities, pieces); }
+  auto extras() { return std::tie(abilities.verify); }
 };
 
 /// Asks the acceptor to fill pieces of its exposed memory: from `payload`, or by reading the push `request`.

@@ -2,6 +2,7 @@
 #include <limits>
 #include <numeric>
 
+#include "memory/checksum.h"
 #include "memory/copy.h"
 #include "memory/tensor.h"
 #include "support.h"
@@ -107,6 +108,24 @@ TEST(Layout, BoundsIncludeWhatLiesBelowTheBase) {
   EXPECT_TRUE(reversed.lies_within({60, 50}));
   EXPECT_FALSE(reversed.lies_within({61, 100}));
   EXPECT_FALSE(reversed.lies_within({60, 49}));
+}
+
+// The expected value is from `openssl mac`, by the rule of docs/wire-format.md.
+TEST(Checksum, IsWhatTheWireFormatSaysHoweverThePayloadLies) {
+  std::vector<char> payload(256 * kKiB, 'a');
+  payload.resize(payload.size() + 1000, 'b');
+  EXPECT_EQ(Checksum::of(Layout::of({view_of(payload)})), 0x7e2b70935c72decdU);
+
+  std::ranges::reverse(payload);
+  const Tensor backwards{.data = &payload.back(), .shape = {std::ssize(payload)}, .strides = {-1}};
+  EXPECT_EQ(Checksum::of(Layout::of({backwards})), 0x7e2b70935c72decdU);
+}
+
+TEST(Checksum, NoticesBlocksThatChangePlaces) {
+  std::vector<char> payload = pattern(512 * kKiB);
+  const std::uint64_t before = Checksum::of(Layout::of({view_of(payload)}));
+  std::ranges::rotate(payload, payload.begin() + std::ssize(payload) / 2);
+  EXPECT_NE(Checksum::of(Layout::of({view_of(payload)})), before);
 }
 
 }  // namespace

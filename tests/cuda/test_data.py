@@ -15,6 +15,15 @@ CUBE = pattern(48 * 40 * 64 * 4).view(np.uint32).reshape(48, 40, 64)
 
 
 class TestPlaces:
+    def test_a_checksum_reads_gpu_memory_at_both_ends(self, path, make_node, peer, place):
+        node = make_node(checksum=True)
+        peer.put("key", OnGpu(pattern(SIZE)), readers=2)
+        peer.put("small", pattern(KIB))
+        assert gpu.holds(node.get(peer.address, "key", out=place(gpu.host_canaries(SIZE))), pattern(SIZE))
+        assert gpu.holds(node.get(peer.address, "key"), pattern(SIZE))
+        assert gpu.holds(node.get(peer.address, "small"), pattern(KIB))
+        assert node.stats()["bytes_verified"] == 2 * SIZE + KIB
+
     def test_gpu_to_gpu(self, path, node, peer, place):
         peer.put("key", OnGpu(pattern(SIZE)), readers=2)
         out = place(gpu.host_canaries(SIZE))

@@ -7,6 +7,7 @@ QUICK = [
     r"tests/rdma/",
     r"test_(promises|push_faults|mooncake_faults|data|pages)\.py.*\[rdma",
     r"test_one_address_reaches_every_rank\[rdma-False",
+    r"test_damage_in_the_senders_pool\[rdma-3",
     r"test_a_write_and_a_read_are_exact\[rdma",
     r"(a_cancel_that_the_source_never_hears|withdrawn_and_overwritten|no_byte_lands_after_a_take).*\[staged",
     r"test_bytes_take_the_promised_route\[staged-False-9",

@@ -20,7 +20,7 @@ _NAMES = """host zmq_port protocol memory_pool_size memory_pool_device buffer_tt
     sender_host sender_zmq_port role stage_id from_stage to_stage rank_mapping readers put_timeout
     model_settings"""
 _NODE_OPTIONS = """token allow_anonymous advertise transport isolate socket_dir peer_timeout max_lease
-    receive_share prefault threads streams"""
+    receive_share prefault threads streams checksum"""
 # The models of vllm-omni 0.30 keep settings of their own among the connector's.
 _MODEL_PATTERNS = """audio8_* audiocodec_* cfm_* code2wav_* code_predictor_* codec_* connector_get_*
     crossfade_sec decode_* decoder_* enable_*_graph fish_speech_* hift_* initial_* latent_* native_talker

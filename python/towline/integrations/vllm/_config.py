@@ -11,7 +11,7 @@ from towline.integrations import _devices
 from towline.integrations._settings import RDMA_OPTIONS, check_names, seconds
 from towline.integrations.stores import Namespace, SharedStore
 
-_NODE_OPTIONS = ("transport", *RDMA_OPTIONS)
+_NODE_OPTIONS = ("transport", "checksum", *RDMA_OPTIONS)
 # The last four are named as for vLLM's own store, whose entries they then find.
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(_NODE_OPTIONS),

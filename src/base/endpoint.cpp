@@ -6,11 +6,14 @@
 #include <netinet/in.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstring>
 #include <fstream>
+#include <iterator>
 #include <memory>
+#include <sstream>
 
 #include "base/error.h"
 
@@ -23,12 +26,24 @@ Endpoint copy_of(const sockaddr* address, socklen_t length) {
   return endpoint;
 }
 
-std::string default_interface() {
-  std::ifstream routes("/proc/net/route");
-  std::string interface;
-  std::string destination;
-  for (std::string rest; routes >> interface >> destination && std::getline(routes, rest);) {
-    if (destination == "00000000") return interface;
+// A table of routes, and its columns.
+struct Routes {
+  const char* path;
+  std::size_t interface;
+  std::size_t prefix;
+};
+constexpr Routes kIpv4Routes{"/proc/net/route", 0, 7};
+constexpr Routes kIpv6Routes{"/proc/net/ipv6_route", 9, 1};
+
+// The kernel lists the lowest metric first. Routes that only refuse have no interface of their own.
+std::string default_interface(const Routes& routes) {
+  std::ifstream table(routes.path);
+  for (std::string line; std::getline(table, line);) {
+    std::istringstream words(line);
+    const std::vector<std::string> row{std::istream_iterator<std::string>(words), {}};
+    if (row.size() <= std::max(routes.interface, routes.prefix)) continue;
+    const std::string& name = row[routes.interface];
+    if (to_integer(row[routes.prefix]) == 0U && name != "lo" && name != "*") return name;
   }
   return {};
 }
@@ -40,10 +55,14 @@ std::vector<Endpoint> Endpoint::resolve(const Address& address) {
   hints.ai_flags = AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
+  errno = 0;
   const int status =
       ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
   if (status != 0) {
-    fail(Code::kUnavailable, "cannot resolve ", quote(address.host), ": ", ::gai_strerror(status));
+    // A resolver that cannot open its files may report that the name is unknown.
+    const std::string why =
+        status == EAI_SYSTEM || errno == EMFILE ? errno_text(errno) : ::gai_strerror(status);
+    fail(Code::kUnavailable, "cannot resolve ", quote(address.host), ": ", why);
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
   std::vector<Endpoint> endpoints;
@@ -106,19 +125,27 @@ std::string own_host(bool allow_ipv6) {
     fail_errno(Code::kUnavailable, "cannot list the interfaces; set advertise");
   }
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(interfaces, ::freeifaddrs);
-  const std::string preferred = default_interface();
+  const std::string ipv4_default = default_interface(kIpv4Routes);
+  const std::string ipv6_default = default_interface(kIpv6Routes);
   std::string best = allow_ipv6 ? "::1" : "127.0.0.1";
-  int best_score = 0;
+  std::array<bool, 6> best_merits{};
   for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
     const bool ipv4 = entry->ifa_addr->sa_family == AF_INET;
     if (!ipv4 && !(allow_ipv6 && entry->ifa_addr->sa_family == AF_INET6)) continue;
     const std::string host =
         copy_of(entry->ifa_addr, ipv4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6)).address().host;
-    const int score = 1 + (ipv4 ? 1 : 0) + (entry->ifa_name == preferred ? 2 : 0);
-    if (score > best_score && !host.starts_with("fe80:")) {
+    // The weightiest first. Pods of an IPv6 cluster may have a link-local IPv4 address, with a default route
+    // that only leads out.
+    const std::array merits{!host.starts_with("169.254."),
+                            entry->ifa_name == ipv4_default,
+                            entry->ifa_name == ipv6_default,
+                            (entry->ifa_flags & IFF_RUNNING) != 0,
+                            ipv4,
+                            true};
+    if (merits > best_merits && !host.starts_with("fe80:")) {
       best = host;
-      best_score = score;
+      best_merits = merits;
     }
   }
   return best;

@@ -30,7 +30,7 @@ struct Endpoint {
 };
 
 /// The address of the interface that has the default route, else of any other that is up, else loopback.
-/// Reads the kernel's tables and sends nothing.
+/// IPv4 goes before IPv6. Reads the kernel's tables and sends nothing.
 std::string own_host(bool allow_ipv6);
 
 }  // namespace towline

@@ -1,5 +1,7 @@
 #include "base/error.h"
 
+#include <sys/resource.h>
+
 #include <array>
 #include <system_error>
 
@@ -13,7 +15,13 @@ std::string_view name(Code code) {
   return kNames[index < kNames.size() ? index : 0];
 }
 
-std::string errno_text(int number) { return std::generic_category().message(number); }
+std::string errno_text(int number) {
+  const std::string text = std::generic_category().message(number);
+  if (rlimit files{}; number == EMFILE && ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    return cat(text, "; raise the limit of ", files.rlim_cur, " open files (ulimit -n)");
+  }
+  return number == ENFILE ? text + "; raise fs.file-max" : text;
+}
 
 void fail_errno(Code code, std::string_view what, int number) { fail(code, what, ": ", errno_text(number)); }
 

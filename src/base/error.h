@@ -23,6 +23,7 @@ template <class... Parts>
   throw make_error(code, parts...);
 }
 
+/// With the cure, if it is the same wherever the error arises.
 std::string errno_text(int number);
 
 /// Throws "`what`: the text of errno".

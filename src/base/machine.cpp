@@ -5,36 +5,123 @@
 #include <algorithm>
 #include <fstream>
 #include <limits>
-#include <string>
+#include <optional>
+#include <sstream>
 #include <thread>
+#include <vector>
 
 #include "base/text.h"
 
 namespace towline {
+namespace {
+
+bool lists(const std::string& names, const std::string& name) {
+  return (',' + names + ',').find(',' + name + ',') != std::string::npos;
+}
+
+struct Membership {
+  std::string path;
+  bool is_v1 = false;
+};
+
+// Lines are "id:controllers:path". A controller that no hierarchy of version 1 names belongs to version 2.
+Membership membership(const std::string& controller) {
+  Membership unified;
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string id, names, path;
+       std::getline(file, id, ':') && std::getline(file, names, ':') && std::getline(file, path);) {
+    if (lists(names, controller)) return {path, true};
+    if (names.empty()) unified.path = path;
+  }
+  return unified;
+}
+
+// The folder of this process's cgroup, and those of the ancestors that it can see. A container's mount may
+// start anywhere in the hierarchy.
+std::vector<std::string> cgroup_folders(const std::string& controller) {
+  const Membership member = membership(controller);
+  std::vector<std::string> folders;
+  std::ifstream mounts("/proc/self/mountinfo");
+  for (std::string line; std::getline(mounts, line);) {
+    const std::size_t dash = line.find(" - cgroup");
+    if (dash == std::string::npos) continue;
+    std::string skipped;
+    std::string root;
+    std::string folder;
+    std::string type;
+    std::string options;
+    std::istringstream(line) >> skipped >> skipped >> skipped >> root >> folder;
+    std::istringstream(line.substr(dash)) >> skipped >> type >> skipped >> options;
+    if (member.is_v1 ? type != "cgroup" || !lists(options, controller) : type != "cgroup2") continue;
+    if (root == "/") root.clear();
+    if (!(member.path + '/').starts_with(root + '/')) continue;
+    folders.push_back(folder);
+    std::istringstream below(member.path.substr(root.size()));
+    for (std::string name; std::getline(below, name, '/') && name != "..";) {
+      if (!name.empty()) folders.push_back(folders.back() + '/' + name);
+    }
+  }
+  return folders;
+}
+
+// Nothing for "max" and -1, which mean that there is no limit.
+std::optional<std::uint64_t> number_in(const std::string& path, int position = 0) {
+  std::ifstream file(path);
+  std::string word;
+  for (int read = 0; read <= position; ++read) {
+    if (!(file >> word)) return std::nullopt;
+  }
+  return to_integer(word);
+}
+
+// What the kernel cannot drop; shared memory is on these lists too. Version 1 has the sums over a cgroup's
+// descendants under names of their own.
+std::uint64_t held_in(const std::string& folder) {
+  std::uint64_t own = 0;
+  std::uint64_t total = 0;
+  std::ifstream stat(folder + "/memory.stat");
+  std::string name;
+  for (std::uint64_t bytes = 0; stat >> name >> bytes;) {
+    if (name.ends_with("active_anon") || name.ends_with("unevictable")) {
+      (name.starts_with("total_") ? total : own) += bytes;
+    }
+  }
+  return std::max(own, total);
+}
+
+}  // namespace
 
 unsigned usable_cores() {
   cpu_set_t mask;
   std::uint64_t cores = ::sched_getaffinity(0, sizeof mask, &mask) == 0
                             ? static_cast<unsigned>(CPU_COUNT(&mask))
                             : std::thread::hardware_concurrency();
-  std::uint64_t quota = 0;
-  std::uint64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, (quota + period - 1) / period);
+  const auto cap = [&](std::optional<std::uint64_t> quota, std::optional<std::uint64_t> period) {
+    if (quota && period && *period > 0) cores = std::min(cores, (*quota + *period - 1) / *period);
+  };
+  for (const std::string& folder : cgroup_folders("cpu")) {
+    cap(number_in(folder + "/cpu.max"), number_in(folder + "/cpu.max", 1));
+    cap(number_in(folder + "/cpu.cfs_quota_us"), number_in(folder + "/cpu.cfs_period_us"));
   }
   return std::max(1U, static_cast<unsigned>(cores));
 }
 
-std::uint64_t usable_memory() {
-  std::uint64_t bytes = std::numeric_limits<std::uint64_t>::max();
+UsableMemory usable_memory() {
+  UsableMemory usable{std::numeric_limits<std::uint64_t>::max()};
   std::ifstream meminfo("/proc/meminfo");
   for (std::string word; meminfo >> word;) {
-    if (std::uint64_t kib = 0; word == "MemAvailable:" && meminfo >> kib) bytes = kib * kKiB;
+    if (std::uint64_t kib = 0; word == "MemAvailable:" && meminfo >> kib) usable.bytes = kib * kKiB;
   }
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (std::uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  // Past memory.high nothing is killed, but a process that cannot give pages back all but stops.
+  for (const std::string& folder : cgroup_folders("memory")) {
+    for (const char* name : {"/memory.max", "/memory.high", "/memory.limit_in_bytes"}) {
+      const auto limit = number_in(folder + name);
+      if (!limit) continue;
+      const std::uint64_t left = *limit - std::min(*limit, held_in(folder));
+      if (left < usable.bytes) usable = {left, folder + name, *limit};
+    }
   }
-  return bytes;
+  return usable;
 }
 
 }  // namespace towline

@@ -2,13 +2,22 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace towline {
 
-/// The cores in the affinity mask, capped by the cgroup's quota. At least one.
+/// The cores in the affinity mask, capped by the quotas of this process's cgroup and its ancestors. At least
+/// one.
 unsigned usable_cores();
 
-/// The memory that is available, capped by the cgroup's limit.
-std::uint64_t usable_memory();
+struct UsableMemory {
+  std::uint64_t bytes = 0;
+  /// The cgroup's file that leaves no more than `bytes`. Empty if the machine itself has no more.
+  std::string limit_file{};
+  std::uint64_t limit = 0;
+};
+
+/// What this process can still take. Cached files count as free, as the kernel gives them up.
+UsableMemory usable_memory();
 
 }  // namespace towline

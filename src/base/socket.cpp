@@ -37,6 +37,52 @@ void tune_tcp(int fd, const Endpoint& endpoint) {
   if (endpoint.is_loopback()) skip_pacing(fd);
 }
 
+std::string_view cure_for_listening(int problem, const Endpoint& endpoint) {
+  if (endpoint.is_local()) return "";
+  if (problem == EADDRINUSE) {
+    return endpoint.address().port == 0
+               ? "; this host has no free port, so widen net.ipv4.ip_local_port_range or name a port"
+               : "; choose another port or a wider range, or port 0 for any free one";
+  }
+  if (problem == EADDRNOTAVAIL) {
+    return "; no interface has that address. If it is that of a NAT or a service, give it as advertise, and "
+           "listen on \":port\"";
+  }
+  return problem == EACCES ? "; choose a port from 1024 up" : "";
+}
+
+constexpr std::string_view kCureForNoWay =
+    "; if the peer is behind a firewall or NAT, or on several networks, open its port and set its advertise "
+    "to "
+    "an address that this host reaches";
+
+[[noreturn]] void fail_to_connect(int problem, const Endpoint& endpoint) {
+  const std::string cause = "cannot connect: " + errno_text(problem);
+  switch (problem) {
+    case ECONNREFUSED:
+      throw Socket::Unreachable(Code::kUnavailable,
+                                cat("nobody listens there (connection refused)",
+                                    endpoint.is_local() || endpoint.is_loopback()
+                                        ? ""
+                                        : "; if the peer runs, check its listen, which is loopback by "
+                                          "default, and any port mapping"));
+    case ENETUNREACH:
+    case EHOSTUNREACH:
+    case ETIMEDOUT:
+      throw Socket::Unreachable(Code::kUnavailable, cat(cause, kCureForNoWay));
+    case ENOENT:
+    case ECONNRESET:
+    case EPIPE:
+      throw Socket::Unreachable(Code::kUnavailable, cause);
+    case EADDRNOTAVAIL:
+      fail(Code::kUnavailable, cause,
+           "; this host has no free port to call from (widen net.ipv4.ip_local_port_range), or no address of "
+           "that IP version");
+    default:
+      fail(Code::kUnavailable, cause);
+  }
+}
+
 std::size_t moved(ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
   if (errno == EAGAIN || errno == EINTR) return 0;
@@ -64,7 +110,8 @@ Socket Socket::listen(const Endpoint& endpoint) {
   set_option(socket.fd(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (endpoint.storage.ss_family == AF_INET6) set_option(socket.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.fd(), endpoint.get(), endpoint.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
-    throw Error(Code::kUnavailable, errno_text(errno));
+    const int problem = errno;
+    fail(Code::kUnavailable, errno_text(problem), cure_for_listening(problem, endpoint));
   }
   return socket;
 }
@@ -73,7 +120,9 @@ Socket Socket::connect(const Endpoint& endpoint, const Patience& patience) {
   Socket socket = open(endpoint);
   int problem = ::connect(socket.fd(), endpoint.get(), endpoint.length) == 0 ? 0 : errno;
   if (problem == EINPROGRESS) {
-    socket.await_writable(patience);
+    if (const Outcome silence = attempt([&] { socket.await_writable(patience); })) {
+      fail(silence->code(), silence->what(), silence->code() == Code::kTimeout ? kCureForNoWay : "");
+    }
     socklen_t length = sizeof problem;
     ::getsockopt(socket.fd(), SOL_SOCKET, SO_ERROR, &problem, &length);
   }
@@ -84,8 +133,7 @@ Socket Socket::connect(const Endpoint& endpoint, const Patience& patience) {
     ::setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
     problem = ECONNREFUSED;
   }
-  if (problem == ECONNREFUSED) fail(Code::kUnavailable, "nobody listens there (connection refused)");
-  if (problem != 0) fail_errno(Code::kUnavailable, "cannot connect", problem);
+  if (problem != 0) fail_to_connect(problem, endpoint);
   return socket;
 }
 
@@ -135,6 +183,7 @@ std::size_t Socket::receive_some(std::span<iovec> pieces, std::vector<Fd>* files
       files->emplace_back(number);
     }
   }
+  if (result > 0 && files != nullptr && (message.msg_flags & MSG_CTRUNC) != 0) files->emplace_back();
   return moved(result);
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/endpoint.h"
+#include "base/error.h"
 #include "base/fd.h"
 #include "base/poller.h"
 
@@ -23,6 +24,12 @@ struct Patience {
 /// A non-blocking stream socket, TCP or Unix. A broken connection throws kPeerLost.
 class Socket {
  public:
+  /// The kUnavailable of a `connect` that failed at the far end or on the way, and not for want of anything
+  /// here.
+  struct Unreachable : Error {
+    using Error::Error;
+  };
+
   Socket() = default;
   /// These two throw kUnavailable.
   static Socket listen(const Endpoint& endpoint);
@@ -37,6 +44,7 @@ class Socket {
   pid_t peer_pid() const;
 
   /// These two return the bytes moved, and 0 where they would block. `files` travel on Unix sockets only.
+  /// If the kernel had to drop some, the last that is received is empty.
   std::size_t send_some(std::span<iovec> pieces, int flags = 0, std::span<const int> files = {}) const;
   std::size_t receive_some(std::span<iovec> pieces, std::vector<Fd>* files = nullptr) const;
 

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <csignal>
+#include <system_error>
+
+#include "base/error.h"
 
 namespace towline {
 namespace {
@@ -36,15 +39,20 @@ void Threads::spawn(const char* name, std::function<void()> work) {
   reap();
   const BlockedSignals blocked;
   std::list<Worker> added(1);
-  added.front().thread =
-      std::thread([name, shared = shared_, self = added.begin(), work = std::move(work)]() mutable {
-        ::pthread_setname_np(::pthread_self(), name);
-        work();
-        work = nullptr;
-        const std::lock_guard finishing(shared->mutex);
-        self->finished = true;
-        shared->changed.notify_all();
-      });
+  auto body = [name, shared = shared_, self = added.begin(), work = std::move(work)]() mutable {
+    ::pthread_setname_np(::pthread_self(), name);
+    work();
+    work = nullptr;
+    const std::lock_guard finishing(shared->mutex);
+    self->finished = true;
+    shared->changed.notify_all();
+  };
+  try {
+    added.front().thread = std::thread(std::move(body));
+  } catch (const std::system_error& error) {
+    fail(Code::kUnavailable, "cannot start a thread: ", error.what(),
+         "; raise the limit on threads (ulimit -u, or the cgroup's pids.max)");
+  }
   shared_->workers.splice(shared_->workers.end(), added);
 }
 

@@ -17,6 +17,7 @@ class Threads {
  public:
   ~Threads();
   /// `name` shows in top and gdb, and has at most 15 characters. `work` must not throw.
+  /// Throws kUnavailable if no thread can be had.
   void spawn(const char* name, std::function<void()> work);
   /// Waits for all threads but the caller's.
   void join(Time deadline);

@@ -1,5 +1,7 @@
 #include "memory/pool.h"
 
+#include <algorithm>
+
 #include "base/machine.h"
 #include "base/options.h"
 #include "base/threads.h"
@@ -8,6 +10,22 @@
 #include "memory/cuda/pinned.h"
 
 namespace towline {
+namespace {
+
+// The kernel would map any size, and kill the process when it is filled.
+void check_fits(std::uint64_t pool) {
+  const UsableMemory usable = usable_memory();
+  // For the pool's page tables, and the node's stacks and buffers.
+  const std::uint64_t overhead = std::min(usable.bytes, usable.bytes / 128 + 16 * kMiB);
+  if (pool <= usable.bytes - overhead) return;
+  fail(Code::kUnavailable, "pool is ", format_size(pool), ", but this process may use only ",
+       format_size(usable.bytes - overhead), " more for it; lower pool (TOWLINE_POOL)",
+       usable.limit_file.empty()
+           ? ""
+           : cat(", or raise the memory limit of ", format_size(usable.limit), " in ", usable.limit_file));
+}
+
+}  // namespace
 
 Pool::Pool(const Options& options) {
   const std::uint64_t bytes = Allocator::rounded(options.pool);
@@ -24,11 +42,7 @@ Pool::Pool(const Options& options) {
     if (problem) fail(problem->code(), "device: ", problem->what());
     return;
   }
-  // The kernel would map any size, and kill the process when it is filled.
-  if (const std::uint64_t usable = usable_memory(); options.pool > usable) {
-    fail(Code::kUnavailable, "pool is ", format_size(options.pool), ", but this process may use only ",
-         format_size(usable), " more; lower pool (TOWLINE_POOL)");
-  }
+  if (options.pool > 0) check_fits(options.pool);
   shared_ = SharedMemory::create("towline-pool", bytes);
   addresses_ = shared_->addresses();
 }

@@ -44,6 +44,7 @@ std::shared_ptr<SharedMemory> SharedMemory::create(const char* name, std::uint64
 }
 
 std::shared_ptr<SharedMemory> SharedMemory::open(const Fd& file) {
+  if (!file) fail_errno(Code::kUnavailable, "the peer's shared memory did not arrive", EMFILE);
   // Reading a file that has shrunk would raise SIGBUS.
   const int seals = ::fcntl(file.get(), F_GET_SEALS);
   struct stat status{};

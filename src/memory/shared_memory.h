@@ -13,7 +13,7 @@ namespace towline {
 class SharedMemory {
  public:
   static std::shared_ptr<SharedMemory> create(const char* name, std::uint64_t bytes);
-  /// Maps a peer's memory for reading.
+  /// Maps a peer's memory for reading. An empty `file` is one that the kernel dropped on its way here.
   static std::shared_ptr<SharedMemory> open(const Fd& file);
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;

@@ -63,7 +63,8 @@ Dialer::Greeted Dialer::greet(const Endpoint& endpoint, Purpose purpose, const S
                                               .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
                                               .address = own_address_,
                                               .serves = purpose.serves});
-  socket.send_all(transcript.hello, patience);
+  // A peer that turns this node away may have hung up already, and what it said is still to be read.
+  attempt([&] { socket.send_all(transcript.hello, patience); });
   if (const Outcome problem = attempt([&] { transcript.challenge = receive_frame(socket, patience); })) {
     const bool is_foreign = problem->code() == Code::kPeerLost || problem->code() == Code::kRefused;
     fail(problem->code(), problem->what(),
@@ -77,6 +78,14 @@ Dialer::Greeted Dialer::greet(const Endpoint& endpoint, Purpose purpose, const S
   auto welcome = expect<wire::Welcome>(receive_frame(socket, patience, &files, wire::kMaxWelcome));
   protocol::check(welcome, transcript, options_.token);
   return {std::move(socket), endpoint, challenge.incarnation, std::move(welcome), std::move(files)};
+}
+
+Dialer::Greeted Dialer::open_lane(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const {
+  try {
+    return greet(endpoint, purpose, stop);
+  } catch (const Socket::Unreachable& error) {
+    fail(Code::kPeerLost, error.what());
+  }
 }
 
 Dialer::Greeted Dialer::greet_any(const std::vector<Endpoint>& endpoints, const Signal& stop) const {
@@ -102,15 +111,20 @@ Dialer::Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop)
 
   std::vector<Endpoint> endpoints{Endpoint::local("", name)};
   if (!options_.socket_dir.empty()) endpoints.push_back(Endpoint::local(options_.socket_dir, name));
-  try {
-    Greeted local = greet_any(endpoints, stop);
-    if (local.incarnation == remote.incarnation) return local;
-  } catch (const Error& error) {
-    if (error.code() != Code::kUnavailable) throw;
+  std::string why =
+      "is out of reach: it is on another host, or in another network namespace with no shared socket_dir";
+  for (const Endpoint& endpoint : endpoints) {
+    try {
+      Greeted local = greet(endpoint, {}, stop);
+      if (local.incarnation == remote.incarnation) return local;
+    } catch (const Socket::Unreachable&) {
+      continue;
+    } catch (const Error& error) {
+      if (error.code() != Code::kUnavailable) throw;
+      why = cat("cannot be used: ", error.what());
+    }
   }
-  fail(Code::kUnavailable,
-       "the peer's Unix socket is out of reach: it is on another host, or in another network namespace with "
-       "no shared socket_dir");
+  fail(Code::kUnavailable, "the peer's Unix socket ", why);
 }
 
 // The peer already counts the session's silence, and a probe that fails takes seconds.

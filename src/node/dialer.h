@@ -51,9 +51,11 @@ class Dialer {
     std::uint64_t ticket = 0;
     bool serves = false;
   };
-  Greeted greet(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const;
+  /// Throws kUnavailable only for what one of the two ends lacks, such as a descriptor, a port or a thread.
+  Greeted open_lane(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const;
 
  private:
+  Greeted greet(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const;
   Greeted greet_any(const std::vector<Endpoint>& endpoints, const Signal& stop) const;
   /// The same node on its Unix socket. Throws kUnavailable, with the reason, if it cannot be reached there.
   Greeted greet_locally(const Greeted& remote, const Signal& stop) const;

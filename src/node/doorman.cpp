@@ -13,12 +13,21 @@ constexpr Duration kWarningPause = std::chrono::minutes(1);
 
 }  // namespace
 
-Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, Warn warn)
+Doorman::Warn Doorman::seldom(Warn warn) {
+  return [warn = std::move(warn), next = Time()](std::string warning) mutable {
+    if (Clock::now() < next) return;
+    next = Clock::now() + kWarningPause;
+    warn(std::move(warning));
+  };
+}
+
+Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, const Warn& warn)
     : token_(options.token),
       patience_(to_duration(options.peer_timeout, "peer_timeout")),
       incarnation_(incarnation),
       poller_(poller),
-      warn_(std::move(warn)),
+      warn_of_mooncake_(seldom(warn)),
+      warn_of_shortage_(seldom(warn)),
       listeners_(options, incarnation) {
   for (const Socket& socket : listeners_.sockets()) poller_.watch(socket.fd(), next_id_++);
 }
@@ -32,14 +41,14 @@ std::optional<Doorman::Guest> Doorman::on_ready(std::uint64_t id, Time now) {
   if (found == strangers_.end()) return std::nullopt;
   bool proved = false;
   if (const Outcome problem = attempt([&] { proved = advance(found->second); })) {
-    warn_of(found->second, now);
-    found->second.connection.queue(wire::Goodbye{problem->code(), problem->what()});
-    found->second.connection.flush();
+    warn_of(found->second);
+    turn_away(found->second.connection.socket(), *problem);
     reject(id);
   }
   if (!proved) return std::nullopt;
   Stranger known = remove(id);
-  return Guest{known.connection.take_socket(), std::move(known.hello), known.transcript.acceptor_mac(token_)};
+  return Guest{std::make_shared<Socket>(known.connection.take_socket()), std::move(known.hello),
+               known.transcript.acceptor_mac(token_)};
 }
 
 void Doorman::tick(Time now) {
@@ -58,18 +67,35 @@ const Socket* Doorman::listener(std::uint64_t id) const {
 
 void Doorman::accept(std::uint64_t id, const Socket& listener, Time now) {
   const Outcome problem = attempt([&] {
+    if (!spare_) spare_.emplace();
     Socket socket = listener.accept();
     if (!socket) return;
-    if (strangers_.size() >= kMaxStrangers) reject(strangers_.begin()->first);
+    if (strangers_.size() >= kMaxStrangers) evict_oldest();
     poller_.watch(socket.fd(), next_id_);
     timers_.set(next_id_, now + patience_);
     strangers_.emplace(next_id_++, Stranger{Connection(std::move(socket), wire::kMaxSmallFrame)});
   });
-  if (problem) {
-    // Out of descriptors: the listener would stay ready, and spin the loop.
+  if (!problem) return;
+  warn_of_shortage_(cat(listeners_.address(), " turns peers away: ", problem->what()));
+  spare_.reset();
+  const Outcome untold = attempt([&] {
+    if (const Socket socket = listener.accept()) turn_away(socket, *problem);
+  });
+  attempt([this] { spare_.emplace(); });
+  if (untold) {
+    // The listener would stay ready, and spin the loop.
     poller_.forget(listener.fd());
     timers_.set(id, now + kAcceptPause);
   }
+}
+
+void Doorman::evict_oldest() {
+  const auto& [id, oldest] = *strangers_.begin();
+  if (!oldest.transcript.hello.empty()) {
+    turn_away(oldest.connection.socket(), make_error(Code::kUnavailable, "more than ", kMaxStrangers,
+                                                     " handshakes are under way; try again"));
+  }
+  reject(id);
 }
 
 bool Doorman::advance(Stranger& stranger) const {
@@ -97,12 +123,11 @@ bool Doorman::advance(Stranger& stranger) const {
 }
 
 // Other strangers are only counted, or every port scan would fill the log.
-void Doorman::warn_of(const Stranger& stranger, Time now) {
-  if (!stranger.is_mooncake || now < next_warning_) return;
-  next_warning_ = now + kWarningPause;
-  warn_(cat("what looks like a Mooncake engine at ",
-            Endpoint::far_end(stranger.connection.socket().fd()).address().host, " called ",
-            listeners_.address(), ", which runs Towline; both ends must switch to Towline"));
+void Doorman::warn_of(const Stranger& stranger) const {
+  if (!stranger.is_mooncake) return;
+  warn_of_mooncake_(cat("what looks like a Mooncake engine at ",
+                        Endpoint::far_end(stranger.connection.socket().fd()).address().host, " called ",
+                        listeners_.address(), ", which runs Towline; both ends must switch to Towline"));
 }
 
 Doorman::Stranger Doorman::remove(std::uint64_t id) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -19,15 +20,18 @@ class Doorman {
  public:
   /// A connection that has proved the token and waits for its welcome.
   struct Guest {
-    Socket socket;
+    /// Shared, so that it is still here if a thread that was to take it cannot start.
+    std::shared_ptr<Socket> socket;
     wire::Hello hello;
     /// This node's own proof.
     std::string mac;
   };
 
   using Warn = std::function<void(std::string)>;
+  /// Passes on at most one warning a minute.
+  static Warn seldom(Warn warn);
 
-  Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, Warn warn);
+  Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, const Warn& warn);
 
   /// Whether a poller id is one of the doorman's.
   static bool owns(std::uint64_t id) { return id >= kFirstId; }
@@ -49,8 +53,9 @@ class Doorman {
 
   const Socket* listener(std::uint64_t id) const;
   void accept(std::uint64_t id, const Socket& listener, Time now);
+  void evict_oldest();
   bool advance(Stranger& stranger) const;
-  void warn_of(const Stranger& stranger, Time now);
+  void warn_of(const Stranger& stranger) const;
   Stranger remove(std::uint64_t id);
   void reject(std::uint64_t id);
 
@@ -58,9 +63,11 @@ class Doorman {
   Duration patience_;
   std::uint64_t incarnation_;
   const Poller& poller_;
-  Warn warn_;
-  Time next_warning_{};
+  Warn warn_of_mooncake_;
+  Warn warn_of_shortage_;
   Listeners listeners_;
+  /// A descriptor to give up when there is no other, so that a caller can be told why it is turned away.
+  std::optional<Signal> spare_{std::in_place};
   std::map<std::uint64_t, Stranger> strangers_;
   Timers<std::uint64_t> timers_;
   std::uint64_t next_id_ = kFirstId;

@@ -31,6 +31,31 @@ Socket listen_in_range(const Endpoint& endpoint, const Address& range) {
   }
 }
 
+bool is_ipv6(const std::string& host) { return host.find(':') != std::string::npos; }
+
+// What `advertise` says of the host, or else "0.0.0.0".
+std::string advertised_host(const Options& options) {
+  const bool names_one = !options.advertise.empty() && !to_integer(options.advertise);
+  return names_one ? setting("advertise", options.advertise).host : "0.0.0.0";
+}
+
+// A `listen` that names no host means IPv4, unless peers will come by IPv6.
+Address listened_on(const Options& options) {
+  Address listen = setting("listen", options.listen);
+  if (listen.host != "0.0.0.0") return listen;
+  std::string own;
+  attempt([&] { own = own_host(true); });
+  const std::string told = advertised_host(options);
+  if (options.listen.find(listen.host) == std::string::npos) {
+    if (is_ipv6(told) || (is_ipv6(own) && own != "::1")) listen.host = "::";
+  } else if (is_ipv6(own) && own != "::1" && told == listen.host && options.log) {
+    options.log(LogLevel::kWarning,
+                cat("listen is ", listen.text(), ", which is IPv4 only, but this host's address is ", own,
+                    "; set listen to \":", listen.port, "\", which includes it"));
+  }
+  return listen;
+}
+
 // `bound` is numeric. A name given to `listen` is kept, as it may be how peers know the host.
 std::string advertised(const Options& options, const Address& listen, const Address& bound) {
   Address address{listen.host, bound.port};
@@ -58,7 +83,7 @@ Listeners::~Listeners() {
 }
 
 void Listeners::listen_on_port(const Options& options) {
-  const Address listen = setting("listen", options.listen);
+  const Address listen = listened_on(options);
   Outcome problem;
   for (const Endpoint& endpoint : Endpoint::resolve(listen)) {
     if (!endpoint.is_loopback() && options.token.empty() && !options.allow_anonymous) {

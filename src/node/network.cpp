@@ -1,6 +1,7 @@
 #include "node/network.h"
 
 #include "base/crypto.h"
+#include "transport/frame_io.h"
 
 namespace towline {
 namespace {
@@ -10,20 +11,25 @@ namespace {
 constexpr std::size_t kInlineBacklog = kMiB;
 constexpr std::size_t kMaxBacklog = 256 * kMiB;
 
+Error lane_failed(const Error& why) {
+  return make_error(Code::kPeerLost, "a data connection failed: ", why.what());
+}
+
 }  // namespace
 
 Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
                  protocol::Engine& engine, const Poller& poller, Threads& threads, Enter enter,
-                 Doorman::Warn warn)
+                 const Doorman::Warn& warn)
     : options_(options),
       incarnation_(random_id()),
       engine_(engine),
       poller_(poller),
       threads_(threads),
       enter_(std::move(enter)),
+      warn_(Doorman::seldom(warn)),
       ranks_(options.ranks),
       ranks_later_(options.ranks_later),
-      doorman_(options, incarnation_, poller, std::move(warn)),
+      doorman_(options, incarnation_, poller, warn),
       lender_(std::move(pool), anchors, incarnation_, options.isolate),
       fabric_(open_fabric()),
       dialer_(std::make_shared<Dialer>(options, address(), fabric_, why_no_rdma_)) {}
@@ -41,11 +47,9 @@ void Network::on_ready(std::uint64_t id, Time now) {
   auto guest = doorman_.on_ready(id, now);
   if (!guest) return;
   const Outcome problem = attempt([&] { guest->hello.ticket == 0 ? admit(*guest) : admit_lane(*guest); });
-  if (problem && guest->socket) {
-    Connection farewell(std::move(guest->socket), 0);
-    farewell.queue(wire::Goodbye{problem->code(), problem->what()});
-    farewell.flush();
-  }
+  if (!problem) return;
+  if (problem->code() == Code::kUnavailable) warn_(cat(address(), " turns peers away: ", problem->what()));
+  turn_away(*guest->socket, *problem);
 }
 
 void Network::set_ranks(std::vector<std::string> ranks) {
@@ -99,18 +103,47 @@ void Network::hang_up(protocol::SessionId session) {
 void Network::report(Stats& stats) const {
   stats.connections_rejected = doorman_.rejected();
   for (const auto& [id, session] : sessions_) {
-    if (session.link) stats.peers.push_back(session.link->stats());
+    if (!session.link) continue;
+    PeerStats& peer = stats.peers.emplace_back(session.link->stats());
+    if (!session.lane_trouble.empty())
+      peer.reason += ". It has fewer streams than were wanted: " + session.lane_trouble;
   }
 }
 
+void Network::give_up(protocol::SessionId session, const Error& why) {
+  send(session, wire::Goodbye{why.code(), cat(address(), " reports: ", why.what())});
+  engine_.closed(session, why);
+}
+
+void Network::lose_lane(protocol::SessionId id, bool serves, const Error& why) {
+  if (!engine_.is_open(id)) return;
+  Session& session = sessions_.at(id);
+  session.lane_trouble = why.what();
+  const bool is_shortage = why.code() == Code::kUnavailable;
+  if (is_shortage) warn_(cat("cannot open all data connections to ", session.address, ": ", why.what()));
+  if (--session.lanes[serves] > 0) return;
+  give_up(id, is_shortage ? make_error(Code::kUnavailable, "cannot open a data connection: ", why.what())
+                          : lane_failed(why));
+}
+
 LaneReader::OnBroken Network::on_broken(protocol::SessionId session) {
-  return [this, enter = enter_, session](const Error& error) {
+  return after_last_words(session,
+                          [this, session](const Error& why) { engine_.closed(session, lane_failed(why)); });
+}
+
+LaneReader::OnBroken Network::on_lost(protocol::SessionId session, bool serves) {
+  return after_last_words(session,
+                          [this, session, serves](const Error& why) { lose_lane(session, serves, why); });
+}
+
+LaneReader::OnBroken Network::after_last_words(protocol::SessionId session, LaneReader::OnBroken react) {
+  return [this, enter = enter_, session, react = std::move(react)](const Error& error) {
     enter([&] {
       // If the peer ended the session, its goodbye gives the true reason.
       constexpr int kMostReads = 64;
       int reads = 0;
       while (reads < kMostReads && receive(session)) ++reads;
-      engine_.closed(session, make_error(Code::kPeerLost, "a data connection failed: ", error.what()));
+      react(error);
     });
   };
 }
@@ -152,7 +185,8 @@ bool Network::receive(protocol::SessionId session) {
     engine_.heard(session);
     while (const auto frame = connection.next_frame()) dispatch(session, wire::decode(*frame));
   });
-  if (problem) engine_.closed(session, *problem);
+  if (problem)
+    problem->code() == Code::kUnavailable ? give_up(session, *problem) : engine_.closed(session, *problem);
   return heard && !problem;
 }
 

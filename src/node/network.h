@@ -24,7 +24,8 @@ class Network {
   using Enter = std::function<void(const std::function<void()>&)>;
 
   Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
-          protocol::Engine& engine, const Poller& poller, Threads& threads, Enter enter, Doorman::Warn warn);
+          protocol::Engine& engine, const Poller& poller, Threads& threads, Enter enter,
+          const Doorman::Warn& warn);
   ~Network() { stop_dialing_->raise(); }
 
   const std::string& address() const { return doorman_.listeners().address(); }
@@ -65,20 +66,35 @@ class Network {
     std::shared_ptr<rdma::Path> rdma{};
     bool introduced = false;
     bool awaits_room = false;
+    /// A dialer's lanes that are open or opening, by whether it serves on them.
+    std::map<bool, std::uint32_t> lanes{};
+    /// Why one of them was given up.
+    std::string lane_trouble{};
   };
 
   bool receive(protocol::SessionId session);
   void dispatch(protocol::SessionId session, wire::Message message);
+  /// Ends the session for a reason that the peer cannot know.
+  void give_up(protocol::SessionId session, const Error& why);
+  /// The session goes on while it has another lane in that direction.
+  void lose_lane(protocol::SessionId id, bool serves, const Error& why);
+  /// These three are for a lane's thread to call.
   LaneReader::OnBroken on_broken(protocol::SessionId session);
+  LaneReader::OnBroken on_lost(protocol::SessionId session, bool serves);
+  LaneReader::OnBroken after_last_words(protocol::SessionId session, LaneReader::OnBroken react);
 
   // In network_setup.cpp.
   std::shared_ptr<rdma::Fabric> open_fabric();
   void on_use_rdma(protocol::SessionId id, const wire::UseRdma& use);
   void on_dialed(Dialer::Path& path);
-  protocol::SessionId add_session(Socket socket, std::uint64_t ticket, std::string address);
+  /// Takes the socket, unless it throws.
+  protocol::SessionId add_session(Socket& socket, std::uint64_t ticket, std::string address);
   void admit(Doorman::Guest& guest);
   void admit_lane(Doorman::Guest& guest);
-  void welcome(const Doorman::Guest& guest, std::uint64_t ticket, const std::vector<int>& files) const;
+  wire::Welcome welcome(const Doorman::Guest& guest, std::uint64_t ticket) const;
+  std::function<Socket(const Signal&)> welcome_lane(const Doorman::Guest& guest,
+                                                    std::shared_ptr<SharedMemory> ring) const;
+  void want_lanes(protocol::SessionId id, LaneReader& lanes);
   void introduce(Session& session);
   void on_introduce(protocol::SessionId id, const wire::Introduce& introduce);
   void on_want_lanes(protocol::SessionId id, const wire::WantLanes& want);
@@ -90,6 +106,7 @@ class Network {
   const Poller& poller_;
   Threads& threads_;
   Enter enter_;
+  Doorman::Warn warn_;
   std::vector<std::string> ranks_;
   bool ranks_later_;
   Doorman doorman_;

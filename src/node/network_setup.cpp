@@ -6,6 +6,15 @@
 #include "node/network.h"
 
 namespace towline {
+namespace {
+
+void send_welcome(const Socket& socket, const std::string& frame, const std::vector<int>& files) {
+  iovec piece = to_iovec(frame);
+  if (socket.send_some({&piece, 1}, 0, files) != frame.size())
+    fail(Code::kPeerLost, "the welcome was not sent");
+}
+
+}  // namespace
 
 // Under auto, only a choice of NICs shows that RDMA was expected.
 std::shared_ptr<rdma::Fabric> Network::open_fabric() {
@@ -52,8 +61,11 @@ void Network::dial(const std::string& address) {
 
 void Network::on_dialed(Dialer::Path& path) {
   wire::Welcome& welcome = path.connection.welcome;
-  const protocol::SessionId id =
-      add_session(std::move(path.connection.socket), welcome.ticket, path.peer.address);
+  // Before the session, which must not be left half made if this takes the last descriptor.
+  auto lanes = std::make_shared<LaneReader>(
+      threads_, [this, id = next_session_](LaneReader& self) { want_lanes(id, self); },
+      on_broken(next_session_), path.rdma);
+  const protocol::SessionId id = add_session(path.connection.socket, welcome.ticket, path.peer.address);
   Session& session = sessions_.at(id);
   session.endpoint = path.connection.endpoint;
   session.rdma = std::move(path.rdma);
@@ -61,25 +73,14 @@ void Network::on_dialed(Dialer::Path& path) {
     lender_.use_rdma(id);
     send(id, wire::UseRdma{session.rdma->is_required()});
   }
-  const auto open = [dialer = dialer_, endpoint = path.connection.endpoint, ticket = welcome.ticket](
-                        const Signal& stop, std::vector<Fd>& files) {
-    Dialer::Greeted lane = dialer->greet(endpoint, {ticket}, stop);
-    files = std::move(lane.files);
-    return std::move(lane.socket);
-  };
-  const auto want = [open, count = options_.streams](LaneReader& lanes) {
-    while (lanes.size() < count) lanes.add_lane(open);
-  };
-  session.link =
-      std::make_unique<Link>(path.peer, std::move(path.neighbour),
-                             std::make_shared<LaneReader>(threads_, want, on_broken(id), session.rdma));
+  session.link = std::make_unique<Link>(path.peer, std::move(path.neighbour), std::move(lanes));
   engine_.opened(path.peer.address,
                  {id, session.link->abilities(), path.peer.incarnation, std::move(welcome.ranks),
                   welcome.ranks_later, welcome.clock},
                  std::chrono::milliseconds(welcome.peer_timeout_ms));
 }
 
-protocol::SessionId Network::add_session(Socket socket, std::uint64_t ticket, std::string address) {
+protocol::SessionId Network::add_session(Socket& socket, std::uint64_t ticket, std::string address) {
   const protocol::SessionId id = next_session_++;
   lender_.open_session(id, socket.is_local(), fabric_);
   if (const Outcome problem = attempt([&] { poller_.watch(socket.fd(), id); })) {
@@ -91,51 +92,73 @@ protocol::SessionId Network::add_session(Socket socket, std::uint64_t ticket, st
 }
 
 void Network::admit(Doorman::Guest& guest) {
-  const bool local = guest.socket.is_local();
-  if (!local && options_.transport == Transport::kShm) return welcome(guest, 0, {});
+  const bool local = guest.socket->is_local();
+  if (!local && options_.transport == Transport::kShm) {
+    return send_welcome(*guest.socket, wire::encode(welcome(guest, 0)), {});
+  }
   const std::uint64_t ticket = random_id();
-  welcome(guest, ticket, local ? lender_.files() : std::vector<int>());
-  engine_.accepted(add_session(std::move(guest.socket), ticket, printable(guest.hello.address)),
-                   std::chrono::milliseconds(guest.hello.peer_timeout_ms));
+  wire::Welcome greeting = welcome(guest, ticket);
+  const protocol::SessionId id = add_session(*guest.socket, ticket, printable(guest.hello.address));
+  if (local) sessions_.at(id).connection.attach(lender_.files());
+  send(id, std::move(greeting));
+  engine_.accepted(id, std::chrono::milliseconds(guest.hello.peer_timeout_ms));
 }
 
 void Network::admit_lane(Doorman::Guest& guest) {
-  const bool local = guest.socket.is_local();
+  const bool local = guest.socket->is_local();
   const auto found = std::ranges::find_if(sessions_, [&](const auto& entry) {
     const Session& session = entry.second;
     return !session.endpoint && session.ticket == guest.hello.ticket &&
            session.connection.socket().is_local() == local;
   });
-  if (found == sessions_.end()) fail(Code::kPeerLost, "the peer has ended the session, or has restarted");
+  if (found == sessions_.end()) {
+    fail(Code::kPeerLost,
+         "the peer has ended the session or has restarted, or a load balancer shares its address among "
+         "several nodes");
+  }
   if (guest.hello.serves) return adopt_lane(found->second, guest);
   LaneServer& lanes = lender_.lanes(found->first);
   lanes.check_room();
-  auto ring = local ? create_ring() : nullptr;
-  welcome(guest, guest.hello.ticket, ring ? std::vector{ring->file()} : std::vector<int>());
-  lanes.serve(
-      threads_,
-      [socket = std::make_shared<Socket>(std::move(guest.socket))](const Signal& /*stop*/) {
-        return std::move(*socket);
-      },
-      std::move(ring), [](const Error& /*seen by the dialer*/) {});
+  const auto ring = local ? create_ring() : nullptr;
+  lanes.serve(threads_, welcome_lane(guest, ring), ring, [](const Error& /*seen by the dialer*/) {});
 }
 
-void Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket,
-                      const std::vector<int>& files) const {
-  const std::string frame =
-      wire::encode(wire::Welcome{.mac = guest.mac,
-                                 .ticket = ticket,
-                                 .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
-                                 .has_socket = doorman_.listeners().has_unix_socket(),
-                                 .board_address = guest.socket.is_local() ? lender_.board_address() : 0,
-                                 .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
-                                 .ranks_later = ranks_later_,
-                                 .clock = protocol::to_wire(Clock::now()),
-                                 .why_no_rdma = why_no_rdma_,
-                                 .needs_rdma = options_.transport == Transport::kRdma});
-  iovec piece = to_iovec(frame);
-  if (guest.socket.send_some({&piece, 1}, 0, files) != frame.size()) {
-    fail(Code::kPeerLost, "the welcome was not sent");
+wire::Welcome Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket) const {
+  return {.mac = guest.mac,
+          .ticket = ticket,
+          .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
+          .has_socket = doorman_.listeners().has_unix_socket(),
+          .board_address = guest.socket->is_local() ? lender_.board_address() : 0,
+          .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
+          .ranks_later = ranks_later_,
+          .clock = protocol::to_wire(Clock::now()),
+          .why_no_rdma = why_no_rdma_,
+          .needs_rdma = options_.transport == Transport::kRdma};
+}
+
+// The lane's own thread sends the welcome, so a lane that has been welcomed has a thread.
+std::function<Socket(const Signal&)> Network::welcome_lane(const Doorman::Guest& guest,
+                                                           std::shared_ptr<SharedMemory> ring) const {
+  return [socket = guest.socket, frame = wire::encode(welcome(guest, guest.hello.ticket)),
+          ring = std::move(ring)](const Signal& /*stop*/) {
+    send_welcome(*socket, frame, ring ? std::vector{ring->file()} : std::vector<int>());
+    return std::move(*socket);
+  };
+}
+
+void Network::want_lanes(protocol::SessionId id, LaneReader& lanes) {
+  Session& session = sessions_.at(id);
+  if (!session.endpoint) return send(id, wire::WantLanes{options_.streams});
+  const auto open = [dialer = dialer_, endpoint = *session.endpoint, ticket = session.ticket](
+                        const Signal& stop, std::vector<Fd>& files) {
+    Dialer::Greeted lane = dialer->open_lane(endpoint, {ticket}, stop);
+    files = std::move(lane.files);
+    return std::move(lane.socket);
+  };
+  session.lanes[false] = options_.streams;
+  for (unsigned lane = 0; lane < options_.streams; ++lane) {
+    if (const Outcome problem = attempt([&] { lanes.add_lane(open, on_lost(id, false)); }))
+      lose_lane(id, false, *problem);
   }
 }
 
@@ -174,27 +197,31 @@ void Network::on_introduce(protocol::SessionId id, const wire::Introduce& introd
                        : session.rdma ? "rdma"
                                       : "tcp",
                        "the peer chose TCP; its own stats say why"};
-  const auto want = [this, id](LaneReader& /*lanes*/) { send(id, wire::WantLanes{options_.streams}); };
+  const auto want = [this, id](LaneReader& lanes) { want_lanes(id, lanes); };
   session.link = std::make_unique<Link>(
       peer, std::move(neighbour), std::make_shared<LaneReader>(threads_, want, on_broken(id), session.rdma));
   engine_.introduced(id, session.address, session.link->abilities());
 }
 
 void Network::on_want_lanes(protocol::SessionId id, const wire::WantLanes& want) {
-  const Session& session = sessions_.at(id);
-  if (!session.endpoint) fail(Code::kRefused, "a request for lanes came out of turn");
+  Session& session = sessions_.at(id);
+  if (!session.endpoint || want.count > kMaxStreams)
+    fail(Code::kRefused, "a request for lanes came out of turn, or is for too many");
   LaneServer& lanes = lender_.lanes(id);
+  session.lanes[true] += want.count;
   for (std::uint32_t lane = 0; lane < want.count; ++lane) {
     lanes.check_room();
-    auto ring = session.endpoint->is_local() ? create_ring() : nullptr;
-    const auto open = [dialer = dialer_, endpoint = *session.endpoint, ticket = session.ticket,
-                       ring](const Signal& stop) {
-      Socket socket = dialer->greet(endpoint, {ticket, true}, stop).socket;
-      iovec carrier = to_iovec("r");
-      if (ring) socket.send_some({&carrier, 1}, 0, std::array{ring->file()});
-      return socket;
-    };
-    lanes.serve(threads_, open, ring, on_broken(id));
+    const Outcome problem = attempt([&, endpoint = *session.endpoint] {
+      const auto ring = endpoint.is_local() ? create_ring() : nullptr;
+      const auto open = [dialer = dialer_, endpoint, ticket = session.ticket, ring](const Signal& stop) {
+        Socket socket = dialer->open_lane(endpoint, {ticket, true}, stop).socket;
+        iovec carrier = to_iovec("r");
+        if (ring) socket.send_some({&carrier, 1}, 0, std::array{ring->file()});
+        return socket;
+      };
+      lanes.serve(threads_, open, ring, on_lost(id, true));
+    });
+    if (problem) lose_lane(id, true, *problem);
   }
 }
 
@@ -202,13 +229,14 @@ void Network::adopt_lane(Session& session, Doorman::Guest& guest) {
   if (!session.link || session.link->lanes().size() >= kMaxStreams) {
     fail(Code::kRefused, "this lane was not asked for");
   }
-  welcome(guest, guest.hello.ticket, {});
-  session.link->lanes().add_lane([socket = std::make_shared<Socket>(std::move(guest.socket))](
-                                     const Signal& stop, std::vector<Fd>& files) {
-    char carrier = 0;
-    if (socket->is_local()) socket->receive_all({&carrier, 1}, {stop}, &files);
-    return std::move(*socket);
-  });
+  session.link->lanes().add_lane(
+      [welcomed = welcome_lane(guest, nullptr)](const Signal& stop, std::vector<Fd>& files) {
+        Socket socket = welcomed(stop);
+        char carrier = 0;
+        if (socket.is_local()) socket.receive_all({&carrier, 1}, {stop}, &files);
+        return socket;
+      },
+      [](const Error& /*seen by the dialer*/) {});
 }
 
 }  // namespace towline

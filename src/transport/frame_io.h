@@ -20,6 +20,15 @@ inline std::string receive_frame(const Socket& socket, const Patience& patience,
   return frame;
 }
 
+/// Tells the other end why it gets no further, if the socket takes that at once.
+inline void turn_away(const Socket& socket, const Error& why) {
+  // It must not take this node's shortage for its own.
+  const char* where = why.code() == Code::kUnavailable ? "at the peer, " : "";
+  const std::string frame = wire::encode(wire::Goodbye{why.code(), cat(where, why.what())});
+  iovec piece = to_iovec(frame);
+  attempt([&] { socket.send_some({&piece, 1}); });
+}
+
 /// Throws a goodbye's error, or kRefused for any other message than `Expected`.
 template <class Expected>
 Expected expect(std::string_view frame) {

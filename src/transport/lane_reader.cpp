@@ -2,15 +2,25 @@
 
 #include <deque>
 
+#include "transport/frame_io.h"
 #include "transport/rdma/reader.h"
 #include "wire/frame.h"
 
 namespace towline {
 
-void LaneReader::add_lane(Open open) {
-  threads_.spawn("towline-fetch", [self = shared_from_this(), open = std::move(open)] {
-    const Outcome problem = attempt([&] { self->run(open); });
-    if (problem && problem->code() != Code::kCancelled) self->on_broken_(*problem);
+void LaneReader::add_lane(Open open, OnBroken on_unopened) {
+  threads_.spawn("towline-fetch", [this, self = shared_from_this(), open = std::move(open),
+                                   on_unopened = std::move(on_unopened)] {
+    bool is_open = false;
+    const Outcome problem = attempt([&] {
+      std::vector<Fd> files;
+      const Socket socket = open(stop_, files);
+      const auto carrier = path_ ? nullptr : carrier_for(socket, std::exchange(files, {}));
+      is_open = true;
+      carrier ? run(socket, *carrier) : rdma::run_errands(errands_, *path_, socket, stop_);
+    });
+    if (problem && problem->code() != Code::kCancelled)
+      (is_open || !on_unopened ? on_broken_ : on_unopened)(*problem);
   });
   ++started_;
 }
@@ -26,17 +36,16 @@ void LaneReader::stop() {
   errands_.stop();
 }
 
-void LaneReader::run(const Open& open) {
-  std::vector<Fd> files;
-  const Socket socket = open(stop_, files);
-  if (path_) return rdma::run_errands(errands_, *path_, socket, stop_);
-  if (socket.is_local() && files.empty()) {
-    fail(Code::kUnavailable, "the peer's ring did not arrive; raise the limit on open files");
+std::unique_ptr<Carrier> LaneReader::carrier_for(const Socket& socket, const std::vector<Fd>& files) const {
+  if (!socket.is_local()) return stream_carrier(socket, stop_);
+  if (files.empty()) fail(Code::kRefused, "the peer sent no ring");
+  try {
+    return ring_carrier(socket, stop_, SharedMemory::open(files[0]));
+  } catch (const Error& error) {
+    // If the source opened this lane, it takes it for open.
+    turn_away(socket, error);
+    throw;
   }
-  const auto carrier = socket.is_local() ? ring_carrier(socket, stop_, SharedMemory::open(files[0]))
-                                         : stream_carrier(socket, stop_);
-  files.clear();
-  run(socket, *carrier);
 }
 
 void LaneReader::run(const Socket& socket, Carrier& carrier) {

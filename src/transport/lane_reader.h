@@ -28,8 +28,9 @@ class LaneReader : public std::enable_shared_from_this<LaneReader> {
   LaneReader(Threads& threads, Want want, OnBroken on_broken, std::shared_ptr<rdma::Path> path)
       : threads_(threads), want_(std::move(want)), on_broken_(std::move(on_broken)), path_(std::move(path)) {}
 
-  /// This and `fetch` must not be called at the same time.
-  void add_lane(Open open);
+  /// This and `fetch` must not be called at the same time. A lane that fails before it can carry anything
+  /// has harmed no transfer, and calls `on_unopened` instead, if that is set.
+  void add_lane(Open open, OnBroken on_unopened = nullptr);
   unsigned size() const { return started_; }
   const rdma::Path* path() const { return path_.get(); }
 
@@ -37,7 +38,7 @@ class LaneReader : public std::enable_shared_from_this<LaneReader> {
   void stop();
 
  private:
-  void run(const Open& open);
+  std::unique_ptr<Carrier> carrier_for(const Socket& socket, const std::vector<Fd>& files) const;
   void run(const Socket& socket, Carrier& carrier);
 
   Threads& threads_;

@@ -15,7 +15,6 @@ void LaneServer::check_room() const {
 
 void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> open,
                        std::shared_ptr<SharedMemory> ring, std::function<void(const Error&)> on_broken) {
-  ++lanes_;
   threads.spawn("towline-serve", [self = shared_from_this(), open = std::move(open), ring = std::move(ring),
                                   on_broken = std::move(on_broken)] {
     const Outcome problem = attempt([&] {
@@ -24,6 +23,7 @@ void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> op
     });
     if (problem && problem->code() != Code::kCancelled) on_broken(*problem);
   });
+  ++lanes_;
 }
 
 void LaneServer::lend(wire::RequestId request, std::shared_ptr<const Layout> source, Callbacks callbacks) {
@@ -59,6 +59,7 @@ void LaneServer::run(const Socket& socket, Carrier& carrier) {
         const auto loan = find(stage.request, stage.range);
         answer(over_rdma().stage(stage, loan->guarded));
       },
+      [](const wire::Goodbye& goodbye) { throw Error(goodbye.code, printable(goodbye.reason)); },
       [](const auto& /*other*/) { fail(Code::kRefused, "a message came out of turn"); },
   };
   while (true) std::visit(handlers, wire::decode(receive_frame(socket, {stop_})));

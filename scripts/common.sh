@@ -41,7 +41,12 @@ need_build() {
 }
 
 need_test_build() {
-  need_packages libgtest-dev espeak-ng git iproute2 util-linux
+  need_packages libgtest-dev espeak-ng git iproute2 mount nftables util-linux
   need_build TOWLINE_TESTS=ON
   uv pip install --quiet --group test
+}
+
+# What tests/chaos needs beside the tests' packages, to delay a link.
+need_chaos() {
+  need_packages vde-switch vde-wirefilter
 }

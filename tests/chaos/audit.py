@@ -1,0 +1,90 @@
+"""Between rounds, with no load and no faults: all must have been given back."""
+
+import collections
+import contextlib
+import time
+
+from cluster import OPTIONS
+from support import KIB, MIB
+
+_SETTLING = 30
+# What the allocators keep, of C and of Python.
+_SLACK = 2 * MIB
+# Its buffer and its stack.
+_BYTES_OF_A_LANE = 256 * KIB
+# docs/push.md: a node remembers how its last 65,536 deliveries ended, and as many cancels.
+_MOST_REMEMBERED, _BYTES_TO_REMEMBER = 65536, 512
+
+
+class Auditor:
+    def __init__(self, cluster, players, ledger):
+        self._cluster = cluster
+        self._players = players
+        self._ledger = ledger
+        self._at_start = {member: member.life.remote.footprint() for member in cluster.survivors}
+        self._warm = {}
+
+    def audit(self):
+        """Leaves the mortals dead. Returns a line on each survivor."""
+        for member in self._cluster.members:
+            member.life.remote.let_go()
+        for member in self._cluster.members:
+            self._settles(f"accounts stay open on {member.name}", member.life.remote.open_accounts)
+            for player in self._players:
+                player.inspect(member.life)
+        routes = [member.life.remote.stats()["bytes_by_route"] for member in self._cluster.survivors]
+        for route, size in sum(map(collections.Counter, routes), collections.Counter()).items():
+            self._ledger.record("bytes", route, amount=size)
+        connected = {member: member.life.remote.footprint() for member in self._cluster.survivors}
+
+        # Sessions and lanes open on demand, so only a node without peers has one right footprint.
+        for member in self._cluster.mortals:
+            member.life.kill()
+        with contextlib.ExitStack() as cuts:
+            for member in self._cluster.survivors:
+                cuts.enter_context(self._cluster.filtered(member.host, "drop"))
+            for member in self._cluster.survivors:
+                self._settles(f"{member.name} has more than at its start", lambda m=member: self._surplus(m))
+        return [self._weigh(member, connected[member]) for member in self._cluster.survivors]
+
+    def resume(self):
+        for member in self._cluster.mortals:
+            member.start()
+        for member in self._cluster.survivors:
+            member.life.remote.expose()
+
+    def _settles(self, complaint, leftovers):
+        deadline = time.monotonic() + _SETTLING
+        while left := leftovers():
+            if time.monotonic() > deadline:
+                return self._ledger.violate(f"{complaint}: {left}")
+            time.sleep(0.2)
+        return None
+
+    def _surplus(self, member):
+        first, now = self._at_start[member], member.life.remote.footprint()
+        threads = {**first.threads, "towline-copy": OPTIONS["threads"]}
+        surplus = {name: count - threads.get(name, 0) for name, count in now.threads.items()}
+        surplus |= {
+            "descriptors": now.descriptors - first.descriptors,
+            "mappings": now.mappings - first.mappings,
+        }
+        return {name: count for name, count in surplus.items() if count > 0}
+
+    def _weigh(self, member, connected):
+        alone = member.life.remote.footprint()
+        remembered = min(self._ledger["remembered", member.name], 2 * _MOST_REMEMBERED)
+        warm_bytes, warm_remembered = self._warm.setdefault(member, (alone.private_bytes, remembered))
+        growth = alone.private_bytes - warm_bytes
+        if growth > _SLACK + (remembered - warm_remembered) * _BYTES_TO_REMEMBER:
+            self._ledger.violate(f"the memory of {member.name} has grown by {growth // KIB} KiB")
+        # What leaks within a session would be given back with it. A lane has a thread, a socket and a ring.
+        sessions = 2 * (len(self._cluster.members) - 1)
+        lanes = 2 * OPTIONS["streams"] * sessions
+        if (
+            connected.descriptors - alone.descriptors > 3 * sessions + 2 * lanes
+            or sum(connected.threads.values()) - sum(alone.threads.values()) > lanes
+            or connected.private_bytes - alone.private_bytes > _SLACK + lanes * _BYTES_OF_A_LANE
+        ):
+            self._ledger.violate(f"{member.name} has {connected}, which its sessions do not explain")
+        return f"{member.name}: {connected} with peers; {alone} without"

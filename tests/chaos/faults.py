@@ -1,0 +1,89 @@
+"""Does harm, one fault at a time, and mostly at a moment when it meets a transfer in flight."""
+
+import contextlib
+import time
+from random import Random
+
+PROCESS_FAULTS = ["kill", "freeze"]
+NETWORK_FAULTS = ["partition", "reset", "loss", "delay"]
+
+_LONGEST_AIM = 1.5
+
+
+class Saboteur:
+    def __init__(self, kinds, cluster, players, ledger, seed):
+        self._kinds = kinds
+        self._cluster = cluster
+        self._players = players
+        self._ledger = ledger
+        self._random = Random(f"{seed}/{kinds}")
+        self._deck = []
+
+    def play(self, stop):
+        while not stop.wait(self._random.uniform(0.3, 1.5)):
+            # From a deck, so that a short run has every kind.
+            self._deck = self._deck or self._random.sample(self._kinds, len(self._kinds))
+            kind = self._deck.pop()
+            victim = self._aim(kind)
+            with getattr(self, f"_{kind}")(victim):
+                self._ledger.count("fault", kind)
+                self._ledger.count("hit", kind, amount=victim in self._exposed(kind))
+                # On both sides of peer_timeout, and of a raw write's permit.
+                stop.wait(self._random.uniform(0.05, 0.5 if kind in ("kill", "reset") else 2.5))
+
+    def _aim(self, kind):
+        """The rest of the faults fall where they may, as on a handshake."""
+        on_one_host = kind in PROCESS_FAULTS and self._random.random() < 0.4
+        deadline = time.monotonic() + (_LONGEST_AIM if self._random.random() < 0.85 else 0)
+        while time.monotonic() < deadline:
+            if exposed := self._exposed(kind, on_one_host):
+                return self._random.choice(exposed)
+            time.sleep(0.001)
+        return self._random.choice(self._cluster.mortals if kind == "kill" else self._cluster.members).life
+
+    def _exposed(self, kind, on_one_host=False):
+        """The processes at either end of a transfer in flight that this kind of fault would hit."""
+        lives = []
+        for flight in (flight for player in self._players for flight in player.flights):
+            ends = flight.source, flight.destination
+            is_local = flight.source.member.host is flight.destination.member.host
+            if (is_local and kind in NETWORK_FAULTS) or (on_one_host and not is_local):
+                continue
+            if flight.is_under_way():
+                lives += [life for life in ends if life.member.is_mortal or kind != "kill"]
+        return [life for life in lives if life is life.member.life]
+
+    @contextlib.contextmanager
+    def _kill(self, life):
+        life.kill()
+        yield
+        life.member.start()
+
+    def _freeze(self, life):
+        return life.frozen()
+
+    def _partition(self, life):
+        other = self._random.choice(
+            [member for member in self._cluster.survivors if member.ip != life.member.ip]
+        )
+        incoming, outgoing = self._random.choice(
+            [
+                ("drop", "drop"),
+                ("drop", ""),
+                ("", "drop"),
+                (f"ip saddr {other.ip} drop", f"ip daddr {other.ip} drop"),
+            ]
+        )
+        return self._cluster.filtered(life.member.host, incoming, outgoing)
+
+    def _reset(self, life):
+        """Breaks some connections and leaves others, as a NAT that forgets does."""
+        rule = "meta l4proto tcp numgen random mod 20 == 0 reject with tcp reset"
+        return self._cluster.filtered(life.member.host, rule)
+
+    def _loss(self, life):
+        rule = f"numgen random mod 100 < {self._random.choice([2, 10, 30])} drop"
+        return self._cluster.filtered(life.member.host, rule)
+
+    def _delay(self, life):
+        return self._cluster.delayed(life.member.host)

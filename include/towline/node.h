@@ -88,8 +88,9 @@ class Node {
   Stats stats() const;
 
   /// Refuses new work, cancels what has not started to move, gives the rest and all pushes `timeout` to
-  /// finish, and cancels what is left. Idempotent. Tensors in the pool stay valid.
-  void close(Seconds timeout = Seconds{5});
+  /// finish, and cancels what is left. An interrupt, or a close with less patience, cuts that wait short.
+  /// Idempotent. Tensors in the pool stay valid.
+  void close(Seconds timeout = Seconds{5}, const Interrupt& interrupt = {});
 
  private:
   Runtime& usable() const;

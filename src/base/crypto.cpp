@@ -2,21 +2,26 @@
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
-#include <openssl/rand.h>
 #include <openssl/sha.h>
+#include <sys/random.h>
 
 #include <array>
+#include <cerrno>
 #include <cstring>
 #include <memory>
 
 #include "base/error.h"
+#include "base/fd.h"
 
 namespace towline {
 
+// From the kernel, as OpenSSL keeps a generator for each thread, and takes locks when that thread ends.
 std::string random_bytes(std::size_t count) {
   std::string bytes(count, '\0');
-  if (::RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(count)) != 1) {
-    fail(Code::kUnavailable, "OpenSSL cannot give random numbers");
+  for (std::size_t done = 0; done < count;) {
+    const ssize_t more = ::getrandom(bytes.data() + done, count - done, 0);
+    if (more < 0 && errno != EINTR) fail_errno(Code::kUnavailable, "the kernel gives no random numbers");
+    if (more > 0) done += static_cast<std::size_t>(more);
   }
   return bytes;
 }
@@ -30,6 +35,7 @@ std::uint64_t random_id() {
 std::string hmac_sha256(std::string_view key, std::string_view message) {
   const std::string stored(key);  // OpenSSL reads a null key as "reuse the last one".
   std::string mac(SHA256_DIGEST_LENGTH, '\0');
+  const auto no_fork = hold_off_forks();
   if (::HMAC(::EVP_sha256(), stored.data(), static_cast<int>(stored.size()),
              reinterpret_cast<const unsigned char*>(message.data()), message.size(),
              reinterpret_cast<unsigned char*>(mac.data()), nullptr) == nullptr) {
@@ -46,9 +52,11 @@ std::uint64_t gmac(std::uint64_t key, std::string_view message) {
   std::array<unsigned char, 16> zeros{};
   std::uint64_t tag = 0;
   int length = 0;
-  if (!context ||
-      ::EVP_EncryptInit_ex(context.get(), ::EVP_aes_128_gcm(), nullptr, whole_key.data(), zeros.data()) !=
-          1 ||
+  const auto start = [&] {
+    const auto no_fork = hold_off_forks();
+    return ::EVP_EncryptInit_ex(context.get(), ::EVP_aes_128_gcm(), nullptr, whole_key.data(), zeros.data());
+  };
+  if (!context || start() != 1 ||
       ::EVP_EncryptUpdate(context.get(), nullptr, &length,
                           reinterpret_cast<const unsigned char*>(message.data()),
                           static_cast<int>(message.size())) != 1 ||

@@ -12,12 +12,24 @@ namespace towline {
 namespace {
 
 struct OpenFiles {
+  // A child takes a new one, as only the thread that has locked it may unlock it.
+  std::shared_mutex* forking = new std::shared_mutex;
   std::mutex mutex;
   std::vector<bool> open;
   std::atomic<unsigned> generation = 0;
 };
 
 OpenFiles& open_files();
+
+void before_fork() {
+  open_files().forking->lock();
+  open_files().mutex.lock();
+}
+
+void after_fork_in_parent() {
+  open_files().mutex.unlock();
+  open_files().forking->unlock();
+}
 
 void close_all_in_child() {
   OpenFiles& files = open_files();
@@ -26,14 +38,14 @@ void close_all_in_child() {
   }
   files.open.clear();
   ++files.generation;
+  files.forking = new std::shared_mutex;
   files.mutex.unlock();
 }
 
 OpenFiles& open_files() {
   // Never destroyed: threads may outlive the destructors of statics.
   static OpenFiles* const files = [] {
-    ::pthread_atfork([] { open_files().mutex.lock(); }, [] { open_files().mutex.unlock(); },
-                     close_all_in_child);
+    ::pthread_atfork(before_fork, after_fork_in_parent, close_all_in_child);
     return new OpenFiles;
   }();
   return *files;
@@ -42,6 +54,8 @@ OpenFiles& open_files() {
 }  // namespace
 
 unsigned fork_generation() { return open_files().generation; }
+
+std::shared_lock<std::shared_mutex> hold_off_forks() { return std::shared_lock(*open_files().forking); }
 
 Fd::Fd(int number) : number_(number) {
   if (number < 0) return;

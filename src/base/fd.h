@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shared_mutex>
 #include <utility>
 
 namespace towline {
@@ -29,5 +30,9 @@ class Fd {
 
 /// Grows by one in each forked child. What was made in an earlier generation belongs to another process.
 unsigned fork_generation();
+
+/// For a call into a library with locks of its own. A child that was forked meanwhile would find them held
+/// for ever, so a fork waits until the result is destroyed.
+[[nodiscard]] std::shared_lock<std::shared_mutex> hold_off_forks();
 
 }  // namespace towline

@@ -51,8 +51,11 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const Fd& file) {
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) {
     fail(Code::kUnavailable, "the peer's shared memory is not sealed");
   }
-  return std::shared_ptr<SharedMemory>(
+  std::shared_ptr<SharedMemory> memory(
       new SharedMemory(file, static_cast<std::uint64_t>(status.st_size), PROT_READ));
+  // A forked child has no use for it, and would keep a dead peer's memory for as long as it lives.
+  ::madvise(memory->data_, memory->size_, MADV_DONTFORK);
+  return memory;
 }
 
 void SharedMemory::prefault() {

@@ -137,8 +137,8 @@ void Node::unregister_memory(const std::vector<Tensor>& tensors) { usable().unre
 Raw Node::raw() const { return Raw(runtime_); }
 Stats Node::stats() const { return usable().stats(); }
 
-void Node::close(Seconds timeout) {
-  if (!runtime_->is_inherited()) runtime_->close(to_duration(timeout, "timeout"));
+void Node::close(Seconds timeout, const Interrupt& interrupt) {
+  if (!runtime_->is_inherited()) runtime_->close(to_duration(timeout, "timeout"), interrupt);
 }
 
 Runtime& Node::usable() const { return runtime_->usable(); }

@@ -62,18 +62,24 @@ Runtime& Runtime::usable() {
   return *this;
 }
 
-void Runtime::close(Duration timeout) {
-  const std::lock_guard one_at_a_time(closing_);
-  const auto step = [this](void (protocol::Engine::*event)(), Duration patience) {
-    {
-      const Turn turn(*this);
-      (engine_.*event)();
-    }
-    std::unique_lock lock(mutex_);
-    idle_.wait_for(lock, patience, [this] { return engine_.is_idle(); });
+void Runtime::close(Duration timeout, const Interrupt& interrupt) {
+  const auto report = [this](void (protocol::Engine::*event)()) {
+    const Turn turn(*this);
+    (engine_.*event)();
   };
-  step(&protocol::Engine::drain, timeout);
-  step(&protocol::Engine::abort, protocol::kFenceTimeout + kJoinTimeout);
+  const auto is_idle_by = [this](Time deadline) {
+    std::unique_lock lock(mutex_);
+    return idle_.wait_until(lock, deadline, [this] { return engine_.is_idle() || !network_; });
+  };
+  // This wait holds no lock, as the exit or a signal handler may close with less patience.
+  report(&protocol::Engine::drain);
+  for (const Time deadline = Clock::now() + timeout; Clock::now() < deadline;) {
+    if (is_idle_by(interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline)) break;
+    if (interrupt && interrupt()) break;
+  }
+  const std::lock_guard one_at_a_time(closing_);
+  report(&protocol::Engine::abort);
+  is_idle_by(Clock::now() + protocol::kFenceTimeout + kJoinTimeout);
   std::shared_ptr<Pool> pool;
   {
     const Turn turn(*this);
@@ -82,6 +88,7 @@ void Runtime::close(Duration timeout) {
     settle();
     aftermath_.released = {std::make_shared<Cover>(anchors_.clear()), network_->fabric()};
     network_.reset();
+    idle_.notify_all();
     std::ranges::move(registrations_.clear(), std::back_inserter(aftermath_.released));
     pool = std::move(pool_);
     std::exchange(poller_, nullptr)->wake();

@@ -94,7 +94,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::vector<Note> take_notes();
   bool is_connected(const std::string& address);
 
-  void close(Duration timeout);
+  void close(Duration timeout, const Interrupt& interrupt);
 
   /// Handles the sockets that are ready now, for a caller that would otherwise sleep. False if none was.
   bool poll();

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstring>
 
+#include "base/fd.h"
 #include "transport/rdma/verbs.h"
 
 namespace towline::rdma {
@@ -259,6 +260,7 @@ void fail_to_allocate(std::string_view what, int number) {
 }
 
 Nics open_nics(const Options& options) {
+  const auto no_fork = hold_off_forks();
   int count = 0;
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(verbs().get_device_list(&count),
                                                                   verbs().free_device_list);

@@ -1,6 +1,7 @@
 // Passes what the network reports to the parts of the engine that it concerns.
 #include "base/overloaded.h"
 #include "protocol/engine.h"
+#include "protocol/handshake.h"
 
 namespace towline::protocol {
 namespace {
@@ -74,7 +75,10 @@ void Engine::route(SessionId session, wire::Message& message) {
   const Overloaded handlers{
       [&](wire::Heartbeat& beat) { writes_.on_heartbeat(session, beat.clock); },
       [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
-      [&](wire::Roster& roster) { on_contact(peers_.set_ranks(session, std::move(roster.ranks))); },
+      [&](wire::Roster& roster) {
+        check_roster(roster.ranks);
+        on_contact(peers_.set_ranks(session, std::move(roster.ranks)));
+      },
       [&](wire::Get& get) { on_get(session, std::move(get)); },
       [&](wire::Release& release) { offers_.on_release(session, release); },
       [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant)); },

@@ -4,6 +4,7 @@
 
 #include "base/crypto.h"
 #include "base/error.h"
+#include "base/options.h"
 
 namespace towline::protocol {
 
@@ -47,10 +48,17 @@ void check(const wire::Proof& proof, const Transcript& transcript, std::string_v
   }
 }
 
+void check_roster(const std::vector<std::string>& ranks) {
+  if (const Outcome problem = attempt([&] { checked_ranks(ranks); })) {
+    fail(Code::kRefused, "a node's ranks are malformed: ", problem->what());
+  }
+}
+
 void check(const wire::Welcome& welcome, const Transcript& transcript, std::string_view token) {
   if (!same_secret(welcome.mac, transcript.acceptor_mac(token))) {
     fail(Code::kRefused, "the peer could not prove that it has the token");
   }
+  check_roster(welcome.ranks);
 }
 
 }  // namespace towline::protocol

@@ -26,6 +26,8 @@ wire::Challenge challenge(const wire::Hello& hello, bool local, std::string_view
 
 void check(const wire::Challenge& challenge);
 void check(const wire::Proof& proof, const Transcript& transcript, std::string_view token);
+/// Each of a peer's ranks will be dialled.
+void check_roster(const std::vector<std::string>& ranks);
 void check(const wire::Welcome& welcome, const Transcript& transcript, std::string_view token);
 
 }  // namespace towline::protocol

@@ -13,26 +13,34 @@ void Watches::watch_here(OpId op, const std::vector<Event>& ready) {
 void Watches::on_subscribe(SessionId session, const wire::Subscribe& subscribe,
                            const std::vector<Event>& ready) {
   const Claim subscriber{session, subscribe.request};
+  std::set<wire::RequestId>& requests = subscribers_[session];
   if (!subscribe.on) {
-    subscribers_.erase(subscriber);
+    requests.erase(subscribe.request);
+    if (requests.empty()) subscribers_.erase(session);
     return;
   }
-  subscribers_.insert(subscriber);
+  if (requests.size() >= kMaxWatches)
+    fail(Code::kRefused, "a node may have at most ", kMaxWatches, " watches here");
+  requests.insert(subscribe.request);
   for (const Event& event : ready) tell(subscriber, event);
   context_.send(session, wire::Ack{subscribe.request});
 }
 
-void Watches::on_session_closed(SessionId session) {
-  subscribers_.erase(subscribers_.lower_bound({session, 0}), subscribers_.lower_bound({session + 1, 0}));
-}
+void Watches::on_session_closed(SessionId session) { subscribers_.erase(session); }
 
 void Watches::publish(const Event& event) {
   for (const OpId op : here_) context_.emit(Notify{op, event});
   if (event.kind == Event::Kind::kPeerLost) return;
-  for (const Claim subscriber : subscribers_) tell(subscriber, event);
+  for (const auto& [session, requests] : subscribers_) {
+    for (const wire::RequestId request : requests) tell({session, request}, event);
+  }
 }
 
 void Watches::watch(OpId op, const std::vector<std::string>& addresses) {
+  if (elsewhere_.size() >= kMaxWatches) {
+    fail(Code::kUnavailable, "the node has too many watches of other nodes; the limit is ", kMaxWatches,
+         ", so close some");
+  }
   Watch& watch = elsewhere_[op];
   for (const std::string& address : addresses) watch.rosters[address] = {};
   dial_only(op, {addresses.begin(), addresses.end()});
@@ -106,6 +114,9 @@ void Watches::on_ack(SessionId session, const wire::Ack& ack) {
 }
 
 void Watches::on_notice(SessionId session, const wire::Notice& notice) {
+  if (std::max({notice.key.size(), notice.group.size(), notice.content.size()}) > wire::kMaxKeyBytes) {
+    fail(Code::kRefused, "a notice is malformed");
+  }
   const auto found = elsewhere_.find(notice.request);
   if (found == elsewhere_.end() || !found->second.subscribed.contains(session)) return;
   Event event{notice.kind, found->second.subscribed.at(session), notice.key, notice.group, notice.content};

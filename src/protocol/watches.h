@@ -17,6 +17,9 @@ namespace towline::protocol {
 /// stopped.
 class Watches {
  public:
+  /// Caps a node's watches of others, and so those that one peer has here: each is sent every event.
+  static constexpr std::size_t kMaxWatches = 1024;
+
   /// `patience` bounds the wait for the first subscriptions.
   Watches(Duration patience, Peers& peers, Context& context)
       : patience_(patience), peers_(peers), context_(context) {}
@@ -63,7 +66,7 @@ class Watches {
   Peers& peers_;
   Context& context_;
   std::set<OpId> here_;
-  std::set<Claim> subscribers_;
+  std::map<SessionId, std::set<wire::RequestId>> subscribers_;
   std::map<OpId, Watch> elsewhere_;
   Timers<OpId> timers_;
 };

@@ -228,6 +228,29 @@ TEST_F(EngineTest, ATakeKeepsItsDeadlineWhileItCopiesOutOfThePool) {
   EXPECT_EQ(taken<StopPull>().size(), 1U);
 }
 
+TEST_F(EngineTest, WatchesAreBoundedAtBothEnds) {
+  engine.accepted(kFirst, 5s);
+  for (wire::RequestId request = 1; request <= Watches::kMaxWatches; ++request) {
+    engine.received(kFirst, wire::Subscribe{request});
+    engine.watch(engine.new_id(), {"peer:1"});
+  }
+  EXPECT_TRUE(engine.is_open(kFirst));
+  engine.received(kFirst, wire::Subscribe{0});
+  EXPECT_EQ(sent<wire::Goodbye>().at(0).reason, "a node may have at most 1024 watches here");
+  EXPECT_TRUE(fails_with(Code::kUnavailable, "the limit is 1024",
+                         [&] { engine.watch(engine.new_id(), {"peer:1"}); }));
+}
+
+TEST_F(EngineTest, APeersRanksAndNoticesAreCheckedAsACallersWouldBe) {
+  for (const wire::Message& message : {wire::Message(wire::Roster{{"no address"}}),
+                                       wire::Message(wire::Roster{std::vector<std::string>(1025, "rank:1")}),
+                                       wire::Message(wire::Notice{.key = std::string(4097, 'k')})}) {
+    engine.accepted(kFirst, 5s);
+    engine.received(kFirst, message);
+    EXPECT_EQ(sent<wire::Goodbye>().at(0).code, Code::kRefused);
+  }
+}
+
 TEST_F(EngineTest, OneSessionCannotQueueWithoutBound) {
   engine.accepted(kFirst, 5s);
   for (wire::RequestId request = 0; request <= kMaxRequestsPerSession; ++request) {

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "base/overloaded.h"
 #include "protocol/handshake.h"
 #include "support.h"
 #include "wire/frame.h"
@@ -74,8 +75,10 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const bool is_welcome = std::holds_alternative<wire::Welcome>(message);
-    EXPECT_EQ(whole_without_extras, is_welcome ? 2 : std::holds_alternative<wire::Grant>(message) ? 1 : 0);
+    const Overloaded extras{[](const wire::Welcome&) { return 2U; }, [](const wire::Grant&) { return 2U; },
+                            [](const wire::Get&) { return 1U; }, [](const wire::Read&) { return 1U; },
+                            [](const auto&) { return 0U; }};
+    EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }
 

@@ -21,7 +21,9 @@ struct Host {
   std::vector<Time> cut_off_until{};
 
   /// It answers under two names.
-  std::string address(bool alias = false) const { return std::to_string(index) + (alias ? ":2" : ":1"); }
+  std::string address(bool alias = false) const {
+    return "h" + std::to_string(index) + (alias ? ":2" : ":1");
+  }
   void trouble(Time until) { troubled_until = std::max(troubled_until, until); }
   bool was_calm_with(const Host& other, Time since) const {
     return std::max({troubled_until, other.troubled_until, link_troubled_until[other.index]}) < since;
@@ -57,7 +59,7 @@ class Network {
 
   Host& add_host(const Options& options);
   std::deque<Host>& hosts() { return hosts_; }
-  Host& host_at(const std::string& address) { return hosts_.at(std::stoul(address)); }
+  Host& host_at(const std::string& address) { return hosts_.at(std::stoul(address.substr(1))); }
   /// The longest that a frame takes on a sound link.
   Duration latency() const { return latency_; }
 

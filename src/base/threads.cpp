@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 
@@ -30,47 +31,46 @@ class BlockedSignals {
 
 Threads::~Threads() {
   const std::lock_guard lock(shared_->mutex);
-  reap();
-  for (Worker& worker : shared_->workers) worker.thread.detach();
+  shared_->reap();
+  for (std::thread& thread : shared_->running) thread.detach();
 }
 
 void Threads::spawn(const char* name, std::function<void()> work) {
   const std::lock_guard lock(shared_->mutex);
-  reap();
   const BlockedSignals blocked;
-  std::list<Worker> added(1);
+  std::list<std::thread> added(1);
   auto body = [name, shared = shared_, self = added.begin(), work = std::move(work)]() mutable {
     ::pthread_setname_np(::pthread_self(), name);
     work();
     work = nullptr;
-    const std::lock_guard finishing(shared->mutex);
-    self->finished = true;
+    std::unique_lock finishing(shared->mutex);
+    std::thread earlier = std::exchange(shared->last_ended, std::move(*self));
+    shared->running.erase(self);
     shared->changed.notify_all();
+    finishing.unlock();
+    if (earlier.joinable()) earlier.join();
   };
   try {
-    added.front().thread = std::thread(std::move(body));
+    added.front() = std::thread(std::move(body));
   } catch (const std::system_error& error) {
     fail(Code::kUnavailable, "cannot start a thread: ", error.what(),
          "; raise the limit on threads (ulimit -u, or the cgroup's pids.max)");
   }
-  shared_->workers.splice(shared_->workers.end(), added);
+  shared_->running.splice(shared_->running.end(), added);
 }
 
 void Threads::join(Time deadline) {
   std::unique_lock lock(shared_->mutex);
   shared_->changed.wait_until(lock, deadline, [this] {
-    return std::ranges::all_of(shared_->workers, [](const Worker& worker) {
-      return worker.finished || worker.thread.get_id() == std::this_thread::get_id();
+    return std::ranges::all_of(shared_->running, [](const std::thread& thread) {
+      return thread.get_id() == std::this_thread::get_id();
     });
   });
-  reap();
+  shared_->reap();
 }
 
-void Threads::reap() {
-  shared_->workers.remove_if([](Worker& worker) {
-    if (worker.finished) worker.thread.join();
-    return worker.finished;
-  });
+void Threads::Shared::reap() {
+  if (last_ended.joinable()) last_ended.join();
 }
 
 void release_in_background(std::shared_ptr<const void> owner) {

@@ -23,16 +23,15 @@ class Threads {
   void join(Time deadline);
 
  private:
-  struct Worker {
-    std::thread thread;
-    bool finished = false;
-  };
   struct Shared {
     std::mutex mutex;
     std::condition_variable changed;
-    std::list<Worker> workers;
+    std::list<std::thread> running;
+    /// Each thread joins the one that ended before it, so only the last keeps its stack.
+    std::thread last_ended;
+
+    void reap();
   };
-  void reap();
 
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };

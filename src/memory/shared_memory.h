@@ -27,6 +27,8 @@ class SharedMemory {
   Range addresses() const { return {reinterpret_cast<std::uint64_t>(data_), size_}; }
   /// The file to give to peers; -1 if the kernel cannot seal it against their writes.
   int file() const { return file_.get(); }
+  /// Saves a descriptor once no further peer needs it.
+  void close_file() { file_ = Fd(); }
 
  private:
   SharedMemory(const Fd& file, std::uint64_t bytes, int protection);

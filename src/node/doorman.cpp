@@ -1,15 +1,28 @@
 #include "node/doorman.h"
 
+#include <sys/resource.h>
+
+#include <algorithm>
+
 #include "base/crypto.h"
 #include "transport/frame_io.h"
 
 namespace towline {
 namespace {
 
-// Past this the oldest gives way, so silent connections cannot keep a real peer out.
-constexpr std::size_t kMaxStrangers = 256;
+// Past either the oldest gives way, so strangers cannot keep a real peer out. The second lets hundreds of
+// peers open all their lanes at once.
+constexpr std::size_t kMaxSilent = 256;
+constexpr std::size_t kMaxStrangers = 4096;
 constexpr Duration kAcceptPause = std::chrono::milliseconds(100);
 constexpr Duration kWarningPause = std::chrono::minutes(1);
+
+// Strangers must leave the process most of its descriptors.
+std::size_t most_strangers() {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return std::clamp<std::size_t>(files.rlim_cur / 4, kMaxSilent, kMaxStrangers);
+}
 
 }  // namespace
 
@@ -24,6 +37,7 @@ Doorman::Warn Doorman::seldom(Warn warn) {
 Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, const Warn& warn)
     : token_(options.token),
       patience_(to_duration(options.peer_timeout, "peer_timeout")),
+      most_strangers_(most_strangers()),
       incarnation_(incarnation),
       poller_(poller),
       warn_of_mooncake_(seldom(warn)),
@@ -40,7 +54,9 @@ std::optional<Doorman::Guest> Doorman::on_ready(std::uint64_t id, Time now) {
   const auto found = strangers_.find(id);
   if (found == strangers_.end()) return std::nullopt;
   bool proved = false;
-  if (const Outcome problem = attempt([&] { proved = advance(found->second); })) {
+  const Outcome problem = attempt([&] { proved = advance(found->second); });
+  if (!found->second.transcript.hello.empty()) silent_.erase(id);
+  if (problem) {
     warn_of(found->second);
     turn_away(found->second.connection.socket(), *problem);
     reject(id);
@@ -70,9 +86,11 @@ void Doorman::accept(std::uint64_t id, const Socket& listener, Time now) {
     if (!spare_) spare_.emplace();
     Socket socket = listener.accept();
     if (!socket) return;
-    if (strangers_.size() >= kMaxStrangers) evict_oldest();
+    if (silent_.size() >= kMaxSilent) evict(*silent_.begin());
+    if (strangers_.size() >= most_strangers_) evict(strangers_.begin()->first);
     poller_.watch(socket.fd(), next_id_);
     timers_.set(next_id_, now + patience_);
+    silent_.insert(next_id_);
     strangers_.emplace(next_id_++, Stranger{Connection(std::move(socket), wire::kMaxSmallFrame)});
   });
   if (!problem) return;
@@ -89,10 +107,10 @@ void Doorman::accept(std::uint64_t id, const Socket& listener, Time now) {
   }
 }
 
-void Doorman::evict_oldest() {
-  const auto& [id, oldest] = *strangers_.begin();
+void Doorman::evict(std::uint64_t id) {
+  const Stranger& oldest = strangers_.at(id);
   if (!oldest.transcript.hello.empty()) {
-    turn_away(oldest.connection.socket(), make_error(Code::kUnavailable, "more than ", kMaxStrangers,
+    turn_away(oldest.connection.socket(), make_error(Code::kUnavailable, "more than ", most_strangers_,
                                                      " handshakes are under way; try again"));
   }
   reject(id);
@@ -134,6 +152,7 @@ Doorman::Stranger Doorman::remove(std::uint64_t id) {
   Stranger stranger = std::move(strangers_.extract(id).mapped());
   poller_.forget(stranger.connection.socket().fd());
   timers_.clear(id);
+  silent_.erase(id);
   return stranger;
 }
 

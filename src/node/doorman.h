@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "base/timers.h"
@@ -53,7 +54,7 @@ class Doorman {
 
   const Socket* listener(std::uint64_t id) const;
   void accept(std::uint64_t id, const Socket& listener, Time now);
-  void evict_oldest();
+  void evict(std::uint64_t id);
   bool advance(Stranger& stranger) const;
   void warn_of(const Stranger& stranger) const;
   Stranger remove(std::uint64_t id);
@@ -61,6 +62,7 @@ class Doorman {
 
   std::string token_;
   Duration patience_;
+  std::size_t most_strangers_;
   std::uint64_t incarnation_;
   const Poller& poller_;
   Warn warn_of_mooncake_;
@@ -69,6 +71,8 @@ class Doorman {
   /// A descriptor to give up when there is no other, so that a caller can be told why it is turned away.
   std::optional<Signal> spare_{std::in_place};
   std::map<std::uint64_t, Stranger> strangers_;
+  /// Those that have not sent a hello.
+  std::set<std::uint64_t> silent_;
   Timers<std::uint64_t> timers_;
   std::uint64_t next_id_ = kFirstId;
   std::uint64_t rejected_ = 0;

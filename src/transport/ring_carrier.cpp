@@ -15,6 +15,7 @@ class RingCarrier final : public Carrier {
   RingCarrier(const Socket& socket, const Signal& stop, std::shared_ptr<SharedMemory> ring)
       : socket_(socket), patience_{stop}, ring_(std::move(ring)) {
     if (ring_->size() != kSlots * kSlotBytes) fail(Code::kRefused, "the peer's ring has the wrong size");
+    ring_->close_file();
   }
 
   std::uint64_t chunk_bytes() const override { return kSlotBytes; }

@@ -7,6 +7,7 @@ an operation held, and wakes coroutines.
 import atexit
 import os
 import threading
+import time
 import weakref
 from typing import Protocol
 
@@ -19,7 +20,7 @@ class _Closable(Protocol):
 
 class _Process:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # A signal handler or a finaliser may make a node too.
         self.nodes: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self.courier: threading.Thread | None = None
 
@@ -32,8 +33,9 @@ def adopt(node: _Closable) -> None:
     with _process.lock:
         _process.nodes.add(node)
         if _process.courier is None:
-            _process.courier = threading.Thread(target=_core.run_courier, name="towline-courier", daemon=True)
-            _process.courier.start()
+            courier = threading.Thread(target=_core.run_courier, name="towline-courier", daemon=True)
+            courier.start()
+            _process.courier = courier
 
 
 def _forget_parent() -> None:
@@ -46,8 +48,13 @@ def _close_all() -> None:
     _core.begin_exit()
     with _process.lock:
         nodes = list(_process.nodes)
-    for node in nodes:
-        node.close(timeout=_EXIT_DRAIN_SECONDS)
+    deadline = time.monotonic() + _EXIT_DRAIN_SECONDS
+    while nodes:
+        try:
+            nodes[-1].close(timeout=max(deadline - time.monotonic(), 0))
+            nodes.pop()
+        except (KeyboardInterrupt, SystemExit):  # From a signal handler, which can only hurry the exit.
+            deadline = 0
     _core.stop_courier()
     if _process.courier is not None:
         _process.courier.join()

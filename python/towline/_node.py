@@ -1,6 +1,7 @@
 """The node: all that a program calls."""
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,6 +20,9 @@ class Node:
     An option that is left out comes from its variable, such as TOWLINE_TOKEN, or else has its default.
     docs/settings.md explains them all.
     """
+
+    # A finaliser may close a node after Python has emptied the modules.
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(
         self,
@@ -252,7 +256,7 @@ class Node:
 
     def close(self, timeout: float = 5) -> None:
         """Gives pushes and copies under way `timeout`, and cancels the rest. Tensors stay valid."""
-        self._core.close(_arguments.seconds(timeout, "timeout"))
+        self._core.close(0 if self._is_finalizing() else _arguments.seconds(timeout, "timeout"))
 
     def __enter__(self) -> "Node":
         return self

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
 from towline import _arguments, _core, _nesting
-from towline._errors import Error
+from towline._errors import Error, Unavailable
 
 
 class Op(Coroutine[Any, Any, Any]):
@@ -23,7 +23,7 @@ class Op(Coroutine[Any, Any, Any]):
         self._receives = receives
         self._out = out
         self._value: object = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler or a finaliser may ask for the result too.
 
     def done(self) -> bool:
         core = self._core
@@ -87,7 +87,8 @@ class Op(Coroutine[Any, Any, Any]):
 
     def throw(self, error: Any, *legacy: Any) -> NoReturn:
         """A task that stops waiting cancels the operation, so its buffers are free when it ends."""
-        self.cancel()
+        with contextlib.suppress(Unavailable):  # In a forked child.
+            self.cancel()
         raise error
 
     def close(self) -> None:

@@ -1,41 +1,37 @@
+// Waiting without the GIL, and Ctrl-C.
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
 #include <exception>
 #include <optional>
 
+#include "bindings/gil.h"
 #include "towline/op.h"
 #include "towline/options.h"
 
 namespace towline::bindings {
 
-/// While Python shuts down, it ends a daemon thread that asks for the GIL by unwinding its stack, which
-/// aborts the process at the first C++ frame that cannot pass the unwinding on. Such a thread sleeps here
-/// instead.
-inline void take_gil(PyThreadState* state) {
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    while (true) ::pause();
-  }
-}
+/// Starts to find out which thread runs Python's signal handlers.
+void find_main_thread();
+/// False if this is known to be another thread.
+bool may_handle_signals();
 
 /// Runs `work(interrupt)` without the GIL. The interrupt runs Python's signal handlers, and an exception from
 /// one of them, such as KeyboardInterrupt, takes the place of the work's own result.
 template <class Work>
 auto without_gil(const Work& work) {
   PyThreadState* state = PyEval_SaveThread();
+  const auto run_handlers = [&state] {
+    take_gil(state);
+    const bool raised = PyErr_Occurred() != nullptr || into_python(PyErr_CheckSignals) != 0;
+    state = PyEval_SaveThread();
+    return raised;
+  };
   std::exception_ptr thrown;
   std::optional<decltype(work(Interrupt()))> result;
   try {
-    result = work(Interrupt([&state] {
-      take_gil(state);
-      const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
-      state = PyEval_SaveThread();
-      return raised;
-    }));
+    result = work(may_handle_signals() ? Interrupt(run_handlers) : Interrupt());
   } catch (...) {
     thrown = std::current_exception();
   }
@@ -45,13 +41,26 @@ auto without_gil(const Work& work) {
   return std::move(*result);
 }
 
-/// An interrupt that also cancels `op`, so that its buffers are free when KeyboardInterrupt is raised.
-inline Interrupt cancelling(const Op& op, const Interrupt& interrupt) {
-  return [&op, &interrupt] {
-    const bool interrupted = interrupt();
-    if (interrupted) op.cancel();
-    return interrupted;
-  };
+/// Runs the signal handlers once more. If one of them raises, now or earlier in this call, `op` has been
+/// cancelled and its buffers are free when the exception leaves.
+void cancel_if_interrupted(const Op& op);
+
+/// `op.result(timeout)`, which an exception from a signal handler turns into a cancel.
+Item wait_for(const Op& op, std::optional<Seconds> timeout);
+
+/// Runs `start(interrupt)` without the GIL. An exception from a signal handler would keep the operation from
+/// the caller, and so cancels it.
+template <class Start>
+Op start_without_gil(const Start& start) {
+  std::optional<Op> op;
+  try {
+    without_gil([&](const Interrupt& interrupt) { return op.emplace(start(interrupt)), true; });
+  } catch (nanobind::python_error& error) {
+    if (!op) throw;
+    error.restore();
+  }
+  cancel_if_interrupted(op.value());
+  return std::move(op.value());
 }
 
 }  // namespace towline::bindings

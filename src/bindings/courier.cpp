@@ -8,61 +8,97 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/gil.h"
+
 namespace towline::bindings::courier {
 namespace {
+
+using Tasks = std::vector<std::function<void()>>;
 
 struct Queue {
   std::mutex mutex;
   std::condition_variable filled;
-  std::vector<std::function<void()>> tasks;
+  Tasks releases;
+  Tasks calls;
   bool stopped = false;
 };
 
+thread_local bool is_courier = false;
+
 // Never destroyed, as threads may outlive statics. A forked child starts afresh, as the lock may be held.
-Queue* queue() {
+Queue& queue() {
   static Queue* current = [] {
     ::pthread_atfork(nullptr, nullptr, [] { current = new Queue; });
     return new Queue;
   }();
-  return current;
+  return *current;
+}
+
+void add(Tasks Queue::* kind, std::function<void()> task) {
+  const std::lock_guard lock(queue().mutex);
+  (queue().*kind).push_back(std::move(task));
+  queue().filled.notify_one();
+}
+
+// False if there was none.
+bool run_all(Tasks Queue::* kind) {
+  std::unique_lock lock(queue().mutex);
+  const Tasks tasks = std::exchange(queue().*kind, {});
+  lock.unlock();
+  for (const auto& task : tasks) into_python(task);
+  return !tasks.empty();
+}
+
+// False once the courier has been stopped and nothing is left.
+bool await_tasks() {
+  const auto has_tasks = [] { return !queue().releases.empty() || !queue().calls.empty(); };
+  std::unique_lock lock(queue().mutex);
+  queue().filled.wait(lock, [&] { return queue().stopped || has_tasks(); });
+  return has_tasks();
 }
 
 }  // namespace
 
-void defer(std::function<void()> task) {
-  const std::lock_guard lock(queue()->mutex);
-  queue()->tasks.push_back(std::move(task));
-  queue()->filled.notify_one();
+void defer(std::function<void()> call) { add(&Queue::calls, std::move(call)); }
+
+void release(std::function<void()> deleter) {
+  // PyGILState_Check says yes to all threads once a subinterpreter has existed, or Python has shut down.
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  if (own == nullptr || own != _PyThreadState_UncheckedGet())
+    return add(&Queue::releases, std::move(deleter));
+  const nanobind::error_scope keep_pending_exception;
+  into_python(deleter);
 }
 
-void drain() {
-  while (true) {
-    std::unique_lock lock(queue()->mutex);
-    const auto tasks = std::exchange(queue()->tasks, {});
-    lock.unlock();
-    if (tasks.empty()) return;
-    for (const auto& task : tasks) task();
+void finish_releases() {
+  const nanobind::error_scope keep_pending_exception;
+  while (run_all(&Queue::releases)) {
   }
 }
 
-bool wait() {
-  std::unique_lock lock(queue()->mutex);
-  queue()->filled.wait(lock, [] { return queue()->stopped || !queue()->tasks.empty(); });
-  return !queue()->stopped;
+void run() {
+  is_courier = true;
+  while (true) {
+    PyThreadState* state = PyEval_SaveThread();
+    const bool has_tasks = await_tasks();
+    take_gil(state);
+    if (!has_tasks) return;
+    finish_releases();
+    run_all(&Queue::calls);
+  }
 }
 
 void stop() {
-  const std::lock_guard lock(queue()->mutex);
-  queue()->stopped = true;
-  queue()->filled.notify_all();
+  const std::lock_guard lock(queue().mutex);
+  queue().stopped = true;
+  queue().filled.notify_all();
 }
 
-void run_with_gil(std::function<void()> task) {
-  // PyGILState_Check says yes to all threads once a subinterpreter has existed, or Python has shut down.
-  const PyThreadState* own = PyGILState_GetThisThreadState();
-  if (own == nullptr || own != _PyThreadState_UncheckedGet()) return defer(std::move(task));
-  const nanobind::error_scope keep_pending_exception;
-  task();
+bool has_stopped() {
+  const std::lock_guard lock(queue().mutex);
+  return queue().stopped;
 }
+
+bool is_this_thread() { return is_courier; }
 
 }  // namespace towline::bindings::courier

@@ -5,17 +5,20 @@
 
 namespace towline::bindings::courier {
 
-/// Queues `task`, from any thread. It must not throw.
-void defer(std::function<void()> task);
+/// Queues `call` for the courier's own thread, from any thread. On a caller's thread it could swallow a
+/// KeyboardInterrupt, or need a lock that the caller holds. It must not throw.
+void defer(std::function<void()> call);
 
-/// Runs `task` at once if this thread has the GIL, and defers it otherwise.
-void run_with_gil(std::function<void()> task);
+/// Lets go of a Python object: at once if this thread has the GIL, and else on the next that comes by.
+void release(std::function<void()> deleter);
+/// Runs the releases that are queued, so that a caller who sees a final status finds its buffers unpinned.
+/// Needs the GIL.
+void finish_releases();
 
-/// Runs what is queued. Needs the GIL.
-void drain();
-
-/// Sleeps until there is something to drain. False once `stop` has been called. Needs no GIL.
-bool wait();
+/// The courier's thread, until `stop`. Needs the GIL.
+void run();
 void stop();
+bool has_stopped();
+bool is_this_thread();
 
 }  // namespace towline::bindings::courier

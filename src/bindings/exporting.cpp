@@ -104,7 +104,7 @@ std::string download(const Tensor& tensor) {
   return without_gil([&](const Interrupt& interrupt) {
     cuda::Backlog backlog = cuda::Backlog::of({tensor});
     for (Backoff backoff; !backlog.has_finished(); backoff.pause()) {
-      if (interrupt()) fail(Code::kCancelled, "interrupted");
+      if (interrupt && interrupt()) fail(Code::kCancelled, "interrupted");
     }
     return packed(Layout::of({tensor}));
   });
@@ -146,7 +146,7 @@ nb::object to_dlpack(Tensor tensor, std::optional<std::int64_t> stream, std::opt
 }
 
 nb::object convert(const char* function, nb::handle tensor) {
-  return nb::module_::import_("towline._frameworks").attr(function)(tensor);
+  return call_python("towline._frameworks", function, tensor);
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ Tensor from_buffer(nb::handle exporter, bool writable) {
     fail(Code::kInvalidArgument, "cannot read a buffer: ", nb::str(cause.value()).c_str());
   }
   const std::shared_ptr<Py_buffer> buffer(taken.release(), [](Py_buffer* held) {
-    courier::run_with_gil([held] { PyBuffer_Release(std::unique_ptr<Py_buffer>(held).get()); });
+    courier::release([held] { PyBuffer_Release(std::unique_ptr<Py_buffer>(held).get()); });
   });
   if (writable && buffer->readonly != 0) read_only();
   Tensor tensor{.data = buffer->buf, .dtype = dtype_of(*buffer), .owner = buffer};
@@ -90,7 +90,7 @@ Tensor from_capsule(nb::handle capsule, bool writable) {
                 .owner = std::shared_ptr<Managed>(managed,
                                                   [](Managed* held) {
                                                     if (held->deleter != nullptr)
-                                                      courier::run_with_gil([held] { held->deleter(held); });
+                                                      courier::release([held] { held->deleter(held); });
                                                   }),
                 .device = view.device_type == dlpack::kCuda ? view.device_id : kHost};
   for (std::int32_t axis = 0; view.strides != nullptr && axis < view.ndim; ++axis) {

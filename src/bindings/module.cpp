@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "base/error.h"
 #include "bindings/blocking.h"
 #include "bindings/courier.h"
 #include "bindings/node.h"
@@ -27,25 +28,29 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     // A daemon thread whose call was ended by the exit has nothing to report, and SystemExit ends it quietly.
     const unsigned long exiting = exiting_thread;
-    if (exiting != 0 && exiting != PyThread_get_thread_ident()) return PyErr_SetNone(PyExc_SystemExit);
+    if (exiting != 0 && exiting != PyThread_get_thread_ident() && !courier::is_this_thread()) {
+      return PyErr_SetNone(PyExc_SystemExit);
+    }
     const nb::object exception = to_python(error);
     PyErr_SetObject(exception.type().ptr(), exception.ptr());
   }
 }
 
 nb::tuple result_of(const Op& op, std::optional<double> timeout, bool with_tensors) {
-  Item item = without_gil([&](const Interrupt& interrupt) {
-    return op.result(timeout ? std::optional(Seconds(*timeout)) : std::nullopt, cancelling(op, interrupt));
-  });
-  courier::drain();
+  Item item = wait_for(op, timeout ? std::optional(Seconds(*timeout)) : std::nullopt);
+  courier::finish_releases();
   return to_python(std::move(item), with_tensors);
 }
 
 void call_when_done(const Op& op, nb::callable callback) {
+  std::ignore = op.done();  // In a forked child this throws, before the callback is held.
+  if (courier::has_stopped()) {
+    fail(Code::kUnavailable, "Python is exiting, so nothing can call back or wake a task; use result()");
+  }
   op.on_done([held = callback.release()] {
     courier::defer([held] {
-      const nb::object function = nb::steal(held);
-      if (!nb::steal(PyObject_CallNoArgs(function.ptr())).is_valid()) PyErr_WriteUnraisable(function.ptr());
+      if (!nb::steal(PyObject_CallNoArgs(held.ptr())).is_valid()) PyErr_WriteUnraisable(held.ptr());
+      held.dec_ref();
     });
   });
 }
@@ -59,15 +64,16 @@ nb::list poll(const Watch& watch, double timeout) {
   return events;
 }
 
-void run_courier() {
-  for (bool running = true; running; courier::drain()) {
-    running = without_gil([](const Interrupt& /*unused*/) { return courier::wait(); });
-  }
+bool cancel(const Op& op) {
+  const bool cancelled = without_gil([&](const Interrupt& /*unused*/) { return op.cancel(); });
+  courier::finish_releases();
+  return cancelled;
 }
 
 void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // Daemon threads hold their nodes past the end.
   error_classes();
+  find_main_thread();
   nb::register_exception_translator(translate);
   define_tensor(module);
   define_imports(module);
@@ -76,8 +82,7 @@ void define_module(nb::module_& module) {
       .def("result", result_of, nb::arg().none(), nb::arg())
       .def("ranks", [](const Op& op) { return to_python(op.ranks()); })
       .def("cancelled_count", &Op::cancelled_count)
-      .def("cancel",
-           [](const Op& op) { return without_gil([&](const Interrupt& /*unused*/) { return op.cancel(); }); })
+      .def("cancel", cancel)
       .def("cancel_async", &Op::cancel_async)
       .def("on_done", call_when_done);
   nb::class_<Watch>(module, "Watch")
@@ -90,7 +95,7 @@ void define_module(nb::module_& module) {
   module.def("format_size", format_size);
   module.def("item_size", [](std::string_view dtype) { return DType::parse(dtype).size(); });
   module.def("begin_exit", [] { exiting_thread = PyThread_get_thread_ident(); });
-  module.def("run_courier", run_courier);
+  module.def("run_courier", courier::run);
   module.def("stop_courier", courier::stop);
 }
 

@@ -8,10 +8,12 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "bindings/blocking.h"
 #include "bindings/courier.h"
 #include "bindings/results.h"
 #include "bindings/tensors.h"
+#include "node/operation.h"
 
 namespace nb = nanobind;
 
@@ -23,6 +25,18 @@ namespace {
 using Text = const std::string&;
 using MaybeText = const std::optional<std::string>&;
 using Addresses = const std::vector<std::string>&;
+
+// Closing waits for threads and unmaps the pool, which must not stop the rest of Python.
+class PythonNode : public Node {
+ public:
+  using Node::Node;
+  ~PythonNode() {
+    PyThreadState* state = PyEval_SaveThread();
+    attempt([this] { close(Seconds{0}); });
+    take_gil(state);
+    courier::finish_releases();
+  }
+};
 
 Item item_of(const nb::bytes& metadata, const nb::list& leaves) {
   return {import_tensors(leaves, false), {metadata.c_str(), metadata.size()}};
@@ -55,12 +69,17 @@ nb::tuple received(Options options, const Receive& receive) {
   return to_python(std::move(item), !options.out);
 }
 
-// Starting takes microseconds, unless it has to wait for CUDA.
+// Starting takes microseconds, unless it has to wait for CUDA. Python keeps `out` itself: the collector
+// cannot see a reference from the result, which would make a cycle through `out` immortal.
 template <class Options, class Start>
 Op started(const Options& options, const Start& start) {
   const auto is_on_host = [](const Tensor& tensor) { return tensor.device == kHost; };
-  if (!options.out || std::ranges::all_of(*options.out, is_on_host)) return start(options);
-  return without_gil([&](const Interrupt& /*unused*/) { return start(options); });
+  if (!options.out) return start(options);
+  Op op = std::ranges::all_of(*options.out, is_on_host)
+              ? start(options)
+              : start_without_gil([&](const Interrupt& /*unused*/) { return start(options); });
+  Operation::of(op).disown_tensors();
+  return op;
 }
 
 void log_to_python(LogLevel level, Text message) {
@@ -74,73 +93,74 @@ void log_to_python(LogLevel level, Text message) {
   });
 }
 
-void construct(Node* self, const std::map<std::string, std::string>& settings) {
+void construct(PythonNode* self, const std::map<std::string, std::string>& settings) {
   std::vector<std::string> given;
   given.reserve(settings.size());
   for (const auto& [name, value] : settings) given.push_back(name);
   Options options = Options::from_environment(given);
   for (const auto& [name, value] : settings) options.set(name, value);
   options.log = log_to_python;
-  without_gil([&](const Interrupt& /*unused*/) { return new (self) Node(options); });
+  without_gil([&](const Interrupt& /*unused*/) { return new (self) PythonNode(options); });
 }
 
-nb::object empty(Node& node, const Shape& shape, std::string_view dtype, double timeout) {
+nb::object empty(PythonNode& node, const Shape& shape, std::string_view dtype, double timeout) {
   return export_tensor(without_gil([&](const Interrupt& interrupt) {
     return node.empty(shape, DType::parse(dtype), Seconds(timeout), interrupt);
   }));
 }
 
-Op put(Node& node, Text key, const nb::bytes& metadata, const nb::list& leaves, std::int64_t readers,
+Op put(PythonNode& node, Text key, const nb::bytes& metadata, const nb::list& leaves, std::int64_t readers,
        double ttl, bool copy, double timeout, Text group) {
   const Item item = item_of(metadata, leaves);
-  return without_gil([&](const Interrupt& interrupt) {
+  return start_without_gil([&](const Interrupt& interrupt) {
     return node.put(key, item, {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt});
   });
 }
 
-Op push(Node& node, Addresses addresses, Text key, const nb::bytes& metadata, const nb::list& leaves,
+Op push(PythonNode& node, Addresses addresses, Text key, const nb::bytes& metadata, const nb::list& leaves,
         Text content, bool copy, double timeout, Text group) {
   const Item item = item_of(metadata, leaves);
-  return without_gil([&](const Interrupt& interrupt) {
+  return start_without_gil([&](const Interrupt& interrupt) {
     return node.push(addresses, key, item, {content, copy, Seconds(timeout), group, interrupt});
   });
 }
 
-nb::tuple get(Node& node, Text address, Text key, const nb::tuple& call) {
+nb::tuple get(PythonNode& node, Text address, Text key, const nb::tuple& call) {
   return received(get_options(call),
                   [&](const GetOptions& options) { return node.get(address, key, options); });
 }
 
-nb::tuple take(Node& node, Text key, const nb::tuple& call) {
+nb::tuple take(PythonNode& node, Text key, const nb::tuple& call) {
   return received(take_options(call), [&](const TakeOptions& options) { return node.take(key, options); });
 }
 
-Op get_async(Node& node, Text address, Text key, const nb::tuple& call) {
+Op get_async(PythonNode& node, Text address, Text key, const nb::tuple& call) {
   return started(get_options(call),
                  [&](const GetOptions& options) { return node.get_async(address, key, options); });
 }
 
-Op take_async(Node& node, Text key, const nb::tuple& call) {
+Op take_async(PythonNode& node, Text key, const nb::tuple& call) {
   return started(take_options(call),
                  [&](const TakeOptions& options) { return node.take_async(key, options); });
 }
 
 template <void (Node::*kChange)(const std::vector<Tensor>&)>
-void change_registration(Node& node, const nb::list& leaves) {
+void change_registration(PythonNode& node, const nb::list& leaves) {
   const std::vector<Tensor> tensors = import_tensors(leaves, false);
   without_gil([&](const Interrupt& /*unused*/) {
     (node.*kChange)(tensors);
     return true;
   });
-  courier::drain();
+  courier::finish_releases();
 }
 
-nb::object lookup(Node& node, Text content) {
+nb::object lookup(PythonNode& node, Text content) {
   std::optional<Item> item = node.lookup(content);
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
 }
 
-nb::tuple keep(Node& node, Text content, const nb::bytes& metadata, const nb::list& leaves, double timeout) {
+nb::tuple keep(PythonNode& node, Text content, const nb::bytes& metadata, const nb::list& leaves,
+               double timeout) {
   const Item item = item_of(metadata, leaves);
   return to_python(without_gil([&](const Interrupt& interrupt) {
                      return node.keep(content, item, Seconds(timeout), interrupt);
@@ -148,35 +168,35 @@ nb::tuple keep(Node& node, Text content, const nb::bytes& metadata, const nb::li
                    true);
 }
 
-Watch watch(Node& node, const std::optional<std::vector<std::string>>& addresses) {
+Watch watch(PythonNode& node, const std::optional<std::vector<std::string>>& addresses) {
   return without_gil([&](const Interrupt& interrupt) {
     return addresses ? node.watch(*addresses, interrupt) : node.watch();
   });
 }
 
-std::size_t cancel(Node& node, MaybeText key, MaybeText group) {
+std::size_t cancel(PythonNode& node, MaybeText key, MaybeText group) {
   const std::size_t count = without_gil([&](const Interrupt& /*unused*/) { return node.cancel(key, group); });
-  courier::drain();
+  courier::finish_releases();
   return count;
 }
 
-Op cancel_at(Node& node, Addresses addresses, MaybeText key, MaybeText group, double timeout) {
+Op cancel_at(PythonNode& node, Addresses addresses, MaybeText key, MaybeText group, double timeout) {
   return node.cancel_at(addresses, key, group, Seconds(timeout));
 }
 
-void close(Node& node, double timeout) {
-  without_gil([&](const Interrupt& /*unused*/) {
-    node.close(Seconds(timeout));
+void close(PythonNode& node, double timeout) {
+  without_gil([&](const Interrupt& interrupt) {
+    node.close(Seconds(timeout), interrupt);
     return true;
   });
-  courier::drain();
+  courier::finish_releases();
 }
 
 }  // namespace
 
 void define_node(nb::module_& module) {
   const auto maybe = nb::arg().none();
-  nb::class_<Node>(module, "Node")
+  nb::class_<PythonNode>(module, "Node")
       .def("__init__", construct)
       .def_prop_ro("address", &Node::address)
       .def_prop_rw("ranks", &Node::ranks, &Node::set_ranks)
@@ -189,7 +209,7 @@ void define_node(nb::module_& module) {
       .def("take_async", take_async)
       .def("lookup", lookup)
       .def("keep", keep)
-      .def("status", [](const Node& node, Text key) { return name(node.status(key)); })
+      .def("status", [](const PythonNode& node, Text key) { return name(node.status(key)); })
       .def("clear_cache", &Node::clear_cache)
       .def("watch", watch, maybe)
       .def("cancel", cancel, maybe, maybe)
@@ -197,7 +217,7 @@ void define_node(nb::module_& module) {
       .def("register", change_registration<&Node::register_memory>)
       .def("unregister", change_registration<&Node::unregister_memory>)
       .def("raw", &Node::raw)
-      .def("stats", [](const Node& node) { return to_python(node.stats()); })
+      .def("stats", [](const PythonNode& node) { return to_python(node.stats()); })
       .def("close", close);
 }
 

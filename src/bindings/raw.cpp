@@ -11,6 +11,7 @@
 #include "bindings/blocking.h"
 #include "bindings/results.h"
 #include "memory/region.h"
+#include "node/operation.h"
 
 namespace nb = nanobind;
 
@@ -45,14 +46,16 @@ Numbers numbers_of(nb::handle given) {
 Op transfer(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle there, nb::handle lengths,
             double timeout, bool waits, std::optional<std::uintptr_t> stream) {
   const std::array<Numbers, 3> lists{numbers_of(here), numbers_of(there), numbers_of(lengths)};
-  return without_gil([&](const Interrupt& interrupt) {
+  Op op = start_without_gil([&](const Interrupt& interrupt) {
     const Pieces pieces{lists[0], lists[1], lists[2]};
     const RawOptions options{.timeout = Seconds(timeout),
                              .after = stream ? std::optional(Stream{*stream}) : std::nullopt};
-    Op op = writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
-    if (waits) op.result(std::nullopt, cancelling(op, interrupt));
-    return op;
+    Op started = writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
+    if (waits) Operation::of(started).wait(kNever, interrupt);
+    return started;
   });
+  if (waits) op.result();
+  return op;
 }
 
 void expose(const Raw& raw, nb::handle addresses, nb::handle lengths) {

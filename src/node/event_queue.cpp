@@ -32,15 +32,11 @@ void EventQueue::end() {
 }
 
 std::vector<Event> EventQueue::poll(Time deadline, const Interrupt& interrupt) {
-  if (generation_ != fork_generation()) {
-    fail(Code::kUnavailable, "the watch belongs to the parent of this forked process");
-  }
+  check_process();
   std::unique_lock lock(mutex_);
   while (events_.empty() && !ended_ && Clock::now() < deadline) {
-    if (changed_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod)) ==
-        std::cv_status::no_timeout) {
-      continue;
-    }
+    const Time until = interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline;
+    if (changed_.wait_until(lock, until) == std::cv_status::no_timeout) continue;
     lock.unlock();
     if (interrupt && interrupt()) return {};
     lock.lock();
@@ -50,7 +46,18 @@ std::vector<Event> EventQueue::poll(Time deadline, const Interrupt& interrupt) {
   return std::exchange(events_, {});
 }
 
+int EventQueue::fileno() const {
+  check_process();
+  return readable_.fd();
+}
+
 void EventQueue::stop() const { stop_(); }
+
+void EventQueue::check_process() const {
+  if (generation_ != fork_generation()) {
+    fail(Code::kUnavailable, "the watch belongs to the parent of this forked process");
+  }
+}
 
 std::string_view name(Event::Kind kind) {
   static constexpr std::array<std::string_view, 5> kNames = {"ready", "failed", "evicted", "peer-lost",

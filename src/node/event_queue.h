@@ -22,10 +22,12 @@ class EventQueue {
   void end();
 
   std::vector<Event> poll(Time deadline, const Interrupt& interrupt);
-  int fileno() const { return readable_.fd(); }
+  int fileno() const;
   void stop() const;
 
  private:
+  void check_process() const;
+
   const unsigned generation_ = fork_generation();
   std::function<void()> stop_;
   Signal readable_;

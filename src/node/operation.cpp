@@ -33,6 +33,11 @@ bool Operation::lend_waiter(std::shared_ptr<const CopyJob> job) {
 
 void Operation::finish(Outcome outcome, Result result) {
   std::unique_lock lock(mutex_);
+  if (!keeps_tensors_ && waiters_ == 0) {
+    lock.unlock();  // An owner may run the caller's code.
+    result.item.tensors.clear();
+    lock.lock();
+  }
   outcome_ = std::move(outcome);
   if (!abandoned_) std::swap(result_, result);
   done_ = true;
@@ -41,6 +46,13 @@ void Operation::finish(Outcome outcome, Result result) {
   lock.unlock();
   changed_.notify_all();
   for (const auto& callback : callbacks) callback();
+}
+
+void Operation::disown_tensors() {
+  std::vector<Tensor> dropped;
+  const std::lock_guard lock(mutex_);
+  keeps_tensors_ = false;
+  std::swap(dropped, result_.item.tensors);
 }
 
 bool Operation::wait(Time deadline, const Interrupt& interrupt) {

@@ -39,6 +39,9 @@ class Operation {
   /// Hands `job` to a thread that waits for this operation. False if there is none.
   bool lend_waiter(std::shared_ptr<const CopyJob> job);
   void finish(Outcome outcome, Result result);
+  /// For a caller that needs no tensors in the result, as they are its own. They then go when the operation
+  /// ends, unless a thread waits that will take the result at once.
+  void disown_tensors();
 
   bool done() const { return done_; }
   /// False if `deadline` or `interrupt` came first.
@@ -67,6 +70,7 @@ class Operation {
   std::condition_variable changed_;
   unsigned waiters_ = 0;
   bool abandoned_ = false;
+  bool keeps_tensors_ = true;
   std::shared_ptr<const CopyJob> job_;
   Outcome outcome_;
   Result result_;

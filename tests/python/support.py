@@ -42,8 +42,13 @@ def wait_for_stats(node, **expected):
     wait_until(lambda: expected.items() <= node.stats().items())
 
 
-def run_script(code, *arguments, prefix=()):
-    """Runs Python in a fresh process, which must exit cleanly and silently. Returns what it printed."""
+def with_helpers(code):
+    """A script that can import the modules of this folder."""
+    return f"import sys; sys.path.append({os.path.dirname(__file__)!r})\n{textwrap.dedent(code)}"
+
+
+def run_script(code, *arguments, prefix=(), status=0):
+    """Runs Python in a fresh process, which must exit with `status` and silently. Returns what it printed."""
     command = [
         *prefix,
         sys.executable,
@@ -54,7 +59,7 @@ def run_script(code, *arguments, prefix=()):
         *arguments,
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (0, ""), f"status {done.returncode}: {done.stderr}"
+    assert (done.returncode, done.stderr) == (status, ""), f"status {done.returncode}: {done.stderr}"
     return done.stdout.strip()
 
 

@@ -148,9 +148,11 @@ def _serve(pipe, kind, options):
 class Remote:
     """An `Agent` in another process. Its methods are called as if it were here."""
 
-    def __init__(self, kind=Agent, **options):
-        self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs, kind, options), daemon=True)
+    def __init__(self, kind=Agent, *, afresh=False, **options):
+        """`afresh` starts a new interpreter, which is slower, but sees the present environment."""
+        context = multiprocessing.get_context("spawn") if afresh else _CONTEXT
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, kind, options), daemon=True)
         self._process.start()
         theirs.close()
         self.pid = self._process.pid

@@ -1,4 +1,5 @@
-"""Runs Towline beside Mooncake and NIXL, and measures the footprint of a node and its costs at scale.
+"""Runs Towline beside Mooncake and NIXL, and measures a node's footprint, and its costs at scale and beside a
+frozen peer.
 
 Exits with 0 if all was measured, 1 if an engine is missing or failed, and 2 if the run could not start.
 """
@@ -9,13 +10,13 @@ import math
 import sys
 from collections.abc import Callable
 
-from benchmarks import backlog, footprint, machine, namespace, results, scatter, speed, tables
+from benchmarks import backlog, footprint, frozen, growth, machine, namespace, results, scatter, speed, tables
 from benchmarks.errors import BenchmarkError
 from benchmarks.lineup import CONTENDERS
 from benchmarks.workloads import MIB, WORKLOADS
 
 _INSIDE = "--inside-namespace"
-_PARTS = ("speed", "footprint", "scale")
+_PARTS = ("speed", "footprint", "scale", "frozen", "growth")
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -34,7 +35,7 @@ def _parse() -> tuple[argparse.Namespace, speed.Plan]:
         ("--workloads", [workload.key for workload in WORKLOADS]),
     ):
         parser.add_argument(flag, nargs="+", choices=keys, default=keys, metavar="KEY", help=", ".join(keys))
-    parser.add_argument("--only", choices=_PARTS, help="run one part")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to run")
     for flag, kind, default, meaning in (
         ("--memory", int, 1024, "MiB that tensors walk through in each process"),
         ("--rounds", int, 3, "turns of each engine, and repeats at scale"),
@@ -42,6 +43,8 @@ def _parse() -> tuple[argparse.Namespace, speed.Plan]:
         ("--idle", float, 5, "seconds to watch an idle node"),
         ("--deliveries", int, backlog.MANY, "deliveries outstanding while pushes are timed"),
         ("--pages", int, scatter.PAGES, "scattered pages in one transfer"),
+        ("--calls", int, frozen.TIMED, "calls of each kind that are timed beside a frozen peer"),
+        ("--usual", float, 1, "share of the usual items, pages and peers from which growth is measured"),
     ):
         parser.add_argument(
             flag, type=_positive(kind), default=default, help=f"{meaning} (default {default})"
@@ -67,7 +70,7 @@ def _announce(text: str) -> None:
 
 def _run(options: argparse.Namespace, plan: speed.Plan) -> results.Record:
     facts = machine.describe()
-    parts = (options.only,) if options.only else _PARTS
+    parts = options.only
     contenders = [each for each in CONTENDERS if each.key in options.engines and "speed" in parts]
     outcomes = speed.measure(contenders, plan, _announce)
     footprints = {}
@@ -82,6 +85,16 @@ def _run(options: argparse.Namespace, plan: speed.Plan) -> results.Record:
             scatters[f"{pairing.key}-{layers}"] = results.scatter_record(
                 pairing, options.pages, layers, plan.rounds
             )
+    frozens, growths = {}, {}
+    for pairing in footprint.PAIRINGS if "frozen" in parts else ():
+        _announce(f"Frozen peer: {pairing.label}")
+        frozens[pairing.key] = results.frozen_record(pairing, options.calls)
+    for pairing in (footprint.TCP, footprint.HOST) if "growth" in parts else ():
+        for load in growth.LOADS:
+            _announce(f"Growth of {load}: {pairing.label}")
+            growths[f"{pairing.key}-{load}"] = results.growth_record(
+                pairing, load, options.usual, plan.rounds
+            )
     return {
         "machine": facts,
         "plan": {"memory in MiB": options.memory, "rounds": plan.rounds, "passes": plan.passes},
@@ -90,6 +103,8 @@ def _run(options: argparse.Namespace, plan: speed.Plan) -> results.Record:
         "footprint": footprints,
         "backlog": backlogs,
         "scatter": scatters,
+        "frozen": frozens,
+        "growth": growths,
     }
 
 

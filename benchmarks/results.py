@@ -1,10 +1,11 @@
 """All that one run found, as the plain data that `--json` prints and the tables are made from."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from benchmarks import backlog, footprint, scatter, speed
+from benchmarks import backlog, footprint, frozen, growth, scatter, speed
 from benchmarks.errors import BenchmarkError
 from benchmarks.lineup import COMPARISONS, Contender
 
@@ -83,8 +84,31 @@ def scatter_record(pairing: footprint.Pairing, pages: int, layers: int, rounds: 
     return {**record, **asdict(found), "extra_bytes": found.extra_bytes, "met": met}
 
 
+def frozen_record(pairing: footprint.Pairing, calls: int) -> Record:
+    """A run with fewer calls than the default is not judged."""
+    try:
+        found = frozen.measure(pairing, calls)
+    except BenchmarkError as error:
+        return {"label": pairing.label, "error": f"frozen peer: {error}"}
+    met = max(found.ratios.values()) < frozen.MAX_RATIO if calls >= frozen.TIMED else None
+    return {"label": pairing.label, **asdict(found), "ratios": found.ratios, "met": met}
+
+
+def growth_record(pairing: footprint.Pairing, load: str, share: float, rounds: int) -> Record:
+    """A run of a smaller `share` of the usual counts is not judged."""
+    record = {"label": pairing.label, "load": load}
+    try:
+        costs = growth.measure(pairing, load, math.ceil(share * growth.LOADS[load].usual), rounds)
+    except BenchmarkError as error:
+        return {**record, "error": f"growth of {load}: {error}"}
+    few, many = map(asdict, costs)
+    # A tiny run may not grow by a single page.
+    ratios = {name: many[name] / (few[name] or 1) for name in ("seconds", "cpu_seconds", "extra_bytes")}
+    met = max(ratios.values()) <= growth.MAX_RATIO if share >= 1 else None
+    return {**record, "few": few, "many": many, "ratios": ratios, "met": met}
+
+
 def failures(results: Record) -> list[str]:
-    records = [
-        record for part in ("speed", "footprint", "backlog", "scatter") for record in results[part].values()
-    ]
+    parts = "speed", "footprint", "backlog", "scatter", "frozen", "growth"
+    records = [record for part in parts for record in results[part].values()]
     return [f"{record['label']}: {record['error']}" for record in records if "error" in record]

@@ -1,10 +1,7 @@
 """The two processes of a pair that moves scattered pages. Neither has a pool to stage them in."""
 
-import ctypes
-import re
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,18 +9,13 @@ from numpy.typing import NDArray
 
 import towline
 from benchmarks import memory, routes
+from benchmarks.meter import Metered
 from benchmarks.scatter import PAGE_BYTES
 
 _SOURCE_SEED, _DESTINATION_SEED = 1, 2
-_RESET_PEAK = "5"
 
 
-def _status_bytes(field: str) -> int:
-    (kib,) = re.findall(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
-    return int(kib) * 1024
-
-
-class _Side:
+class _Side(Metered):
     def __init__(self, options: Mapping[str, Any], layers: int, listed: int) -> None:
         self._node = towline.Node(pool=0, **options)
         self._listed = listed
@@ -31,16 +23,6 @@ class _Side:
         self._slots = listed + listed // 4
         self._memory = memory.ordinary(layers * self._slots * PAGE_BYTES)
         self._layers = list(self._memory.reshape(layers, self._slots, PAGE_BYTES))
-        self._level = 0
-
-    def mark_level(self) -> None:
-        # Growth could otherwise hide in heap that is free but still resident.
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
-        self._level = _status_bytes("VmRSS")
-
-    def peak_growth(self) -> int:
-        return _status_bytes("VmHWM") - self._level
 
     def _choose(self, seed: int) -> NDArray[np.int64]:
         return np.random.default_rng(seed).permutation(self._slots)[: self._listed]

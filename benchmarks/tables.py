@@ -7,7 +7,7 @@ import rich.box
 import rich.console
 import rich.table
 
-from benchmarks import backlog, scatter
+from benchmarks import backlog, frozen, growth, scatter
 from benchmarks.footprint import MAX_ADDED_BYTES, MAX_IDLE_SHARE
 from benchmarks.results import Record
 from benchmarks.workloads import MIB, Workload
@@ -72,6 +72,22 @@ def _tables(results: Record, workloads: Sequence[Workload]) -> Iterator[Table]:
             for record in results["scatter"].values()
         ],
     )
+    yield Table(
+        "The other peers' calls, without and with a frozen peer. The target is a ratio under "
+        f"{frozen.MAX_RATIO} at p99:",
+        ["Path", "Call", "Median, us", "p99, us", "Ratio", "Server's CPU, s", "Target"],
+        [
+            [record["label"], call, *_frozen(record, call)]
+            for record in results["frozen"].values()
+            for call in frozen.CALLS
+        ],
+    )
+    yield Table(
+        f"The usual work and {growth.FACTOR} times as much, with the ratio. The target is {growth.FACTOR}, "
+        f"and up to {growth.MAX_RATIO:g} passes for noise:",
+        ["Path", "Work", "Time, s", "CPU, s", "Memory, MiB", "Target"],
+        [[record["label"], *_growth(record)] for record in results["growth"].values()],
+    )
 
 
 def _speed(record: Record, workload: Workload) -> str:
@@ -109,6 +125,32 @@ def _scatter(record: Record) -> list[str]:
         f"{record['gb_per_second']:.2f}",
         _VERDICTS[record["met"]],
     ]
+
+
+def _frozen(record: Record, call: str) -> list[str]:
+    if "error" in record:
+        return ["failed", "failed", "-", "failed", _VERDICTS[None]]
+    both, ratio = (record["healthy"], record["frozen"]), record["ratios"][call]
+    return [
+        *(
+            " / ".join(f"{each[f'{kind}_microseconds'][call]:.0f}" for each in both)
+            for kind in ("median", "p99")
+        ),
+        f"{ratio:.2f}",
+        " / ".join(f"{each['server_cpu_seconds']:.2f}" for each in both),
+        _VERDICTS[None if record["met"] is None else ratio < frozen.MAX_RATIO],
+    ]
+
+
+def _growth(record: Record) -> list[str]:
+    if "error" in record:
+        return [record["load"], "failed", "failed", "failed", _VERDICTS[None]]
+    few, many = record["few"], record["many"]
+    figures = [
+        f"{few[name] / unit:.{digits}f} / {many[name] / unit:.{digits}f} ({record['ratios'][name]:.1f})"
+        for name, unit, digits in (("seconds", 1, 3), ("cpu_seconds", 1, 3), ("extra_bytes", MIB, 1))
+    ]
+    return [f"{few['count']:,} / {many['count']:,} {record['load']}", *figures, _VERDICTS[record["met"]]]
 
 
 def _print_markdown(table: Table) -> None:

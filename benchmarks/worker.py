@@ -1,5 +1,6 @@
 """An object in a fresh process of its own, whose methods are called with a deadline."""
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -53,8 +55,17 @@ class Worker:
         self._pipe.send((factory, arguments))
 
     def call(self, method: str, *arguments: object) -> Any:
-        try:
+        self.start(method, *arguments)
+        return self.answer()
+
+    def start(self, method: str, *arguments: object) -> None:
+        self._method = method
+        with contextlib.suppress(ConnectionError):  # `answer` finds that the process has ended.
             self._pipe.send((method, arguments))
+
+    def answer(self) -> Any:
+        method = self._method
+        try:
             if not self._pipe.poll(self._patience):
                 raise self._error(f"{method} did not return in {self._patience:g} s")
             failure, value = self._pipe.recv()
@@ -64,6 +75,17 @@ class Worker:
         if failure:
             raise self._error(failure)
         return value
+
+    def await_stop(self) -> None:
+        """For a call that stops its own process."""
+        deadline = time.monotonic() + self._patience
+        while not os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if self._pipe.poll(0.001) or time.monotonic() > deadline:
+                self.answer()
+                raise self._error(f"{self._method} did not stop its process")
+
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
 
     def _error(self, message: str) -> BenchmarkError:
         size = os.fstat(self._log.fileno()).st_size

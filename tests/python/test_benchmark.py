@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ["--memory", "40", "--workloads", "4KiB", "18.4MiB", "--rounds", "1", "--passes", "1", "--idle", "0.3"]
-TINY_SCALE = ["--deliveries", "500", "--pages", "1024"]
+TINY_SCALE = ["--deliveries", "500", "--pages", "1024", "--usual", "0.01", "--calls", "20"]
 SIZES = {"4KiB": 4096, "18.4MiB": 19_289_088}
 PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
 DROP_INS = {"drop-in-tcp", "drop-in-host"}
@@ -84,7 +84,7 @@ def failure_of_towline_with(**changes):
 
 
 def test_every_engine_gives_checked_results():
-    run = benchmark("--json")
+    run = benchmark("--json", "--only", "speed", "footprint")
     assert run.returncode == 0, run.stderr
     results = json.loads(run.stdout)
 
@@ -112,8 +112,6 @@ def test_every_engine_gives_checked_results():
     assert results["footprint"].keys() == {"tcp", "host", "ring"}
     for record in results["footprint"].values():
         assert 0 < record["added_bytes"] < 1 << 30, "a pool of 1 GiB must not be counted"
-    assert results["backlog"]
-    assert results["scatter"]
 
 
 def test_the_scale_part_gives_checked_results(capsys):
@@ -144,6 +142,37 @@ def test_the_scale_part_gives_checked_results(capsys):
     tables.show(results, [], markdown=True)
     markdown = capsys.readouterr().out
     assert markdown.count(" us with 500 |") == markdown.count("| 64 x 16 |") == 2
+
+
+def test_the_frozen_and_growth_parts_give_checked_results(capsys):
+    from benchmarks import tables
+
+    run = benchmark("--json", "--only", "frozen", "growth")
+    assert run.returncode == 0, run.stderr
+    results = json.loads(run.stdout)
+
+    assert results["frozen"].keys() == {"tcp", "host", "ring"}
+    for record in results["frozen"].values():
+        healthy, frozen = record["healthy"], record["frozen"]
+        assert healthy["calls"] == frozen["calls"] == 20
+        assert record["checked_bytes"] > 2 * (128 << 20) + 2 * 20 * 2 * (256 << 10)
+        for call, ratio in record["ratios"].items():
+            assert ratio == pytest.approx(
+                frozen["p99_microseconds"][call] / healthy["p99_microseconds"][call]
+            )
+        assert record["met"] is None, "a small run says nothing about the target"
+
+    unit_bytes = {"items": 2 * 4096, "pages": 2048, "peers": 2 << 20}
+    assert results["growth"].keys() == {f"{path}-{load}" for path in ("tcp", "host") for load in unit_bytes}
+    for record in results["growth"].values():
+        few, many = record["few"], record["many"]
+        assert many["checked_bytes"] == 10 * few["count"] * unit_bytes[record["load"]]
+        assert record["ratios"]["cpu_seconds"] == pytest.approx(many["cpu_seconds"] / few["cpu_seconds"])
+        assert record["met"] is None
+
+    tables.show(results, [], markdown=True)
+    markdown = capsys.readouterr().out
+    assert (markdown.count("| push, 256 KiB |"), markdown.count("| 100 / 1,000 items |")) == (3, 2)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ class Process {
   protocol::Engine& engine() { return engine_; }
   Time clock() const;
   bool is_alive() const { return is_alive_; }
-  bool is_closing() const { return is_closing_; }
+
   bool is_frozen() const { return schedule_.now() < thaws_at_; }
 
   /// Runs `event` unless the process has died. One that is frozen runs it when it thaws.

@@ -146,16 +146,15 @@ void World::strike() {
 void World::restart_later(Host& host) {
   const Duration delay = 1ms + schedule_.any_scale(1s);
   host.trouble(schedule_.now() + delay);
-  schedule_.after(delay, [this, &host] {
+  schedule_.after(delay, [this, &host, leaving = host.process] {
     if (host.process == nullptr) return boot(host);
-    if (host.process->is_closing() || host.process->is_frozen()) restart_later(host);
+    if (host.process == leaving) restart_later(host);
   });
 }
 
 void World::await_rest(std::string_view rule) {
-  const auto is_at_rest = [](const Host& host) {
-    return host.process != nullptr && !host.process->is_frozen() && !host.process->is_closing() &&
-           host.process->is_at_rest();
+  const auto is_at_rest = [this](const Host& host) {
+    return host.process != nullptr && host.troubled_until < schedule_.now() && host.process->is_at_rest();
   };
   for (const Time limit = schedule_.now() + 60s; !std::ranges::all_of(network_.hosts(), is_at_rest);) {
     require(schedule_.now() < limit, rule);

@@ -74,6 +74,16 @@ TEST(Fence, WaitsForTheChunkUnderWayAndAdmitsNoOther) {
   EXPECT_EQ(chunks, 1);
 }
 
+TEST(Fence, AdmitsNoThreadThatHasItsChunkButIsNotYetInside) {
+  Destination destination;
+  int chunks = 0;
+  const CopyJob job{.transfer = destination.transfer,
+                    .copy = [&](const Layout&, Range) { ++chunks; },
+                    .prepare = [&] { EXPECT_TRUE(destination.transfer->stop()); }};
+  job.step();
+  EXPECT_EQ(chunks, 0);
+}
+
 // A source and its reader in one process. The parameter picks the pool or caller memory, or Unix or TCP
 // lanes.
 class Lending : public testing::TestWithParam<bool> {

@@ -1,11 +1,13 @@
 """What goes wrong on Mooncake's engine, and must not on the drop-in."""
 
 import socket
+import struct
 import time
 
 import numpy as np
 import pytest
 
+import wire
 from flight import CANARY, SIZE, SMALL, Missed, until_caught
 from processes import Buffer
 from support import KIB, MIB, pattern, run_script, same, wait_for_stats, wait_until
@@ -37,6 +39,21 @@ def give_up(engine, batch_id):
 
 
 class TestNothingLandsAfterAFailure:
+    @pytest.mark.parametrize("is_late", [False, True])
+    def test_of_a_write_that_the_network_delivers_late_and_without_its_revoke(self, make_engine, is_late):
+        write, written = 24, 27
+        target, destination = make_engine(), np.zeros(4, np.uint8)
+        piece = struct.pack("<IQQ", 1, target.hold(destination), 4)
+        permit = time.monotonic_ns() + (0 if is_late else 60 * 10**9)
+        writer = wire.Wire.to(target.address).handshake(b"")
+        with writer.socket:
+            writer.send(wire.INTRODUCE, struct.pack("<QQ", 7, 0))
+            writer.send(
+                write, struct.pack("<QQ", 1, permit) + piece + struct.pack("<I", 0) + wire.text(b"data")
+            )
+            assert writer.expect(written).startswith(struct.pack("<Q?", 1, not is_late))
+        assert destination.tobytes() == (bytes(4) if is_late else b"data")
+
     @pytest.mark.parametrize("size", [4 * KIB, 2 * SMALL])
     @pytest.mark.parametrize("call", ["transfer_sync_write", "transfer_sync_read"])
     def test_on_a_frozen_peer_that_resumes(self, path, make_engine, spawn_engine, call, size):

@@ -6,6 +6,7 @@ must stay flat. A seed repeats the choices, but not the timing.
 
 import argparse
 import math
+import os
 import pathlib
 import random
 import sys
@@ -20,6 +21,7 @@ from faults import NETWORK_FAULTS, PROCESS_FAULTS, Saboteur
 from hosts import Site
 from ledger import Ledger
 from load import Player
+from worker import ENVIRONMENT
 
 _LONGEST_ROUND = 180
 # On a busy machine less happens in the same time, so the run may take this many more rounds.
@@ -75,6 +77,7 @@ def main():
         parser.error("--minutes must be more than 0")
     print(f"{options.minutes:g} minutes with seed {options.seed}", flush=True)
 
+    os.environ.update(ENVIRONMENT)
     ledger = Ledger()
     with tempfile.TemporaryDirectory() as folder, Site() as site:
         run(Cluster(site, pathlib.Path(folder)), ledger, options.minutes, options.seed)

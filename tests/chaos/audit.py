@@ -8,8 +8,8 @@ from cluster import OPTIONS
 from support import KIB, MIB
 
 _SETTLING = 30
-# What the allocators keep, of C and of Python.
-_SLACK = 2 * MIB
+# For tables and free lists that have grown with a peak of load: in pages, in malloc's bytes, and in objects.
+_SLACK, _HEAP_SLACK, _PYTHON_SLACK = 4 * MIB, MIB, 3000
 # Its buffer and its stack.
 _BYTES_OF_A_LANE = 256 * KIB
 # docs/push.md: a node remembers how its last 65,536 deliveries ended, and as many cancels.
@@ -74,15 +74,19 @@ class Auditor:
     def _weigh(self, member, connected):
         alone = member.life.remote.footprint()
         remembered = min(self._ledger["remembered", member.name], 2 * _MOST_REMEMBERED)
-        warm_bytes, warm_remembered = self._warm.setdefault(member, (alone.private_bytes, remembered))
-        growth = alone.private_bytes - warm_bytes
-        if growth > _SLACK + (remembered - warm_remembered) * _BYTES_TO_REMEMBER:
-            self._ledger.violate(f"the memory of {member.name} has grown by {growth // KIB} KiB")
-        # What leaks within a session would be given back with it. A lane has a thread, a socket and a ring.
+        warm, warm_remembered = self._warm.setdefault(member, (alone, remembered))
+        explained = (remembered - warm_remembered) * _BYTES_TO_REMEMBER
+        if (
+            alone.heap_bytes - warm.heap_bytes > _HEAP_SLACK + explained
+            or alone.private_bytes - warm.private_bytes > _SLACK + explained
+            or alone.python_blocks - warm.python_blocks > _PYTHON_SLACK
+        ):
+            self._ledger.violate(f"{member.name} has grown from {warm!r} to {alone!r}")
+        # What leaks within a session would be given back with it. A lane has a thread and a socket.
         sessions = 2 * (len(self._cluster.members) - 1)
         lanes = 2 * OPTIONS["streams"] * sessions
         if (
-            connected.descriptors - alone.descriptors > 3 * sessions + 2 * lanes
+            connected.descriptors - alone.descriptors > 3 * sessions + lanes
             or sum(connected.threads.values()) - sum(alone.threads.values()) > lanes
             or connected.private_bytes - alone.private_bytes > _SLACK + lanes * _BYTES_OF_A_LANE
         ):

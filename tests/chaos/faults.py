@@ -4,10 +4,17 @@ import contextlib
 import time
 from random import Random
 
-PROCESS_FAULTS = ["kill", "freeze"]
+PROCESS_FAULTS = ["kill", "freeze", "withdraw"]
 NETWORK_FAULTS = ["partition", "reset", "loss", "delay"]
 
 _LONGEST_AIM = 1.5
+
+
+def _moments(seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(0.0005)
 
 
 class Saboteur:
@@ -24,6 +31,9 @@ class Saboteur:
             # From a deck, so that a short run has every kind.
             self._deck = self._deck or self._random.sample(self._kinds, len(self._kinds))
             kind = self._deck.pop()
+            if kind == "withdraw":
+                self._withdraw_offers()
+                continue
             victim = self._aim(kind)
             with getattr(self, f"_{kind}")(victim):
                 self._ledger.count("fault", kind)
@@ -34,24 +44,41 @@ class Saboteur:
     def _aim(self, kind):
         """The rest of the faults fall where they may, as on a handshake."""
         on_one_host = kind in PROCESS_FAULTS and self._random.random() < 0.4
-        deadline = time.monotonic() + (_LONGEST_AIM if self._random.random() < 0.85 else 0)
-        while time.monotonic() < deadline:
+        for _ in _moments(_LONGEST_AIM if self._random.random() < 0.85 else 0):
             if exposed := self._exposed(kind, on_one_host):
                 return self._random.choice(exposed)
-            time.sleep(0.001)
         return self._random.choice(self._cluster.mortals if kind == "kill" else self._cluster.members).life
 
     def _exposed(self, kind, on_one_host=False):
         """The processes at either end of a transfer in flight that this kind of fault would hit."""
-        lives = []
-        for flight in (flight for player in self._players for flight in player.flights):
-            ends = flight.source, flight.destination
-            is_local = flight.source.member.host is flight.destination.member.host
-            if (is_local and kind in NETWORK_FAULTS) or (on_one_host and not is_local):
-                continue
-            if flight.is_under_way():
-                lives += [life for life in ends if life.member.is_mortal or kind != "kill"]
-        return [life for life in lives if life is life.member.life]
+        return [
+            life
+            for flight in self._flights()
+            if (kind not in NETWORK_FAULTS if flight.is_on_one_host else not on_one_host)
+            and flight.is_under_way()
+            for life in (flight.source, flight.destination)
+            if life is life.member.life and (life.member.is_mortal or kind != "kill")
+        ]
+
+    def _flights(self):
+        return [flight for player in self._players for flight in player.flights]
+
+    def _withdraw_offers(self):
+        """Holds readers still while their sources take their pages back, which chance seldom brings about."""
+        for _ in _moments(_LONGEST_AIM):
+            for flight in self._flights():
+                ends = flight.source, flight.destination
+                if (
+                    flight.key
+                    and flight.is_on_one_host
+                    and flight.is_under_way()
+                    and all(end.is_up for end in ends)
+                ):
+                    with flight.destination.frozen():
+                        self._ledger.count("fault", "withdraw")
+                        self._ledger.count("hit", "withdraw", amount=flight.is_under_way())
+                        flight.source.remote.cancel(flight.key)
+                        time.sleep(0.05)  # For the source to overwrite them.
 
     @contextlib.contextmanager
     def _kill(self, life):

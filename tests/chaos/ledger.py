@@ -12,7 +12,7 @@ _ERRORS = {"Timeout", "Cancelled", "Expired", "PeerLost", "PoolFull"}
 _RAW_ERRORS = _ERRORS | {"Unavailable", "InvalidArgument"}
 
 VERBS = ["put", "get", "push", "take", "read", "write"]
-FAULTS = ["kill", "freeze", "partition", "reset", "loss", "delay"]
+FAULTS = ["kill", "freeze", "withdraw", "partition", "reset", "loss", "delay"]
 ROUTES = ["inline", "mapped", "attach", "ring", "stream"]
 
 
@@ -79,4 +79,4 @@ class Ledger:
 
 
 def _row(title, *cells):
-    return f"{title:<10}" + "".join(f"{cell:>{16 if len(cells) > 6 else 11}}" for cell in cells)
+    return f"{title:<10}" + "".join(f"{cell:>{16 if len(cells) > len(FAULTS) else 11}}" for cell in cells)

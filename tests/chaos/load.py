@@ -26,6 +26,12 @@ class Flight:
     destination: object
     place: Place
     bay: np.ndarray
+    # None for a raw transfer.
+    key: str | None
+
+    @property
+    def is_on_one_host(self):
+        return self.source.member.host is self.destination.member.host
 
     def is_under_way(self):
         return self.place.is_partly_filled(self.bay)
@@ -51,8 +57,8 @@ class Player:
         """Nothing may have landed in this player's bay since its last final status."""
         if late := strays(life.bays[self._number]):
             self._ledger.violate(
-                f"{late} bytes landed on {life.member.name} after a final status, or out of bounds;  "
-                f"its last use was {life.last_uses[self._number]}"
+                f"{late} bytes landed on {life.member.name} after a final status, or out of bounds. "
+                f"Its last use was {life.last_uses[self._number]}"
             )
 
     def _get(self, key):
@@ -60,7 +66,7 @@ class Player:
         cargo = Cargo.draw(self._random)
         select = self._selection(cargo)
         out = self._place(cargo.array[select or ...].shape, in_pool=0.3)
-        self._watch(source, reader, out)
+        self._watch(source, reader, out, key)
         plan = self._plan()
         got, put = self._together(
             (reader, "get", source.member.address, key, select, cargo, out, plan),
@@ -84,7 +90,7 @@ class Player:
         plan, takes = self._plan(), []
         for rank in ranks:
             out = self._place(cargo.array.shape, in_pool=0.4)
-            self._watch(sender, rank, None if content else out)
+            self._watch(sender, rank, None if content else out, key)
             takes.append((rank, "take", key, content, cargo, out, self._plan(min(plan.timeout, 1))))
         addresses = [member.address for member in named]
         self._together(*takes, (sender, "push", addresses, key, content, cargo, *self._source(cargo), plan))
@@ -214,6 +220,9 @@ class Player:
     def _aim(self, target, there):
         return target.member.address, there.addresses(target.base + self._number * BAY)
 
-    def _watch(self, source, destination, place):
+    def _watch(self, source, destination, place, key=None):
         if place and place.nbytes > 64 * KIB:
-            self.flights = [*self.flights, Flight(source, destination, place, destination.bays[self._number])]
+            self.flights = [
+                *self.flights,
+                Flight(source, destination, place, destination.bays[self._number], key),
+            ]

@@ -8,6 +8,7 @@ import mmap
 import os
 import pathlib
 import re
+import sys
 import threading
 import time
 import traceback
@@ -17,9 +18,11 @@ import numpy as np
 
 import towline
 from cargo import BAY, spoil, strays
+from support import KIB
 
 _FIXED_UNLESS_TAKEN = 0x100000
-_ARENA_MAX = -8
+# So that a footprint has no memory that is free: threads cache none, and malloc_trim reaches all.
+ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"}
 ACCOUNTS = [
     "pool_bytes_used",
     "pool_waiters",
@@ -65,16 +68,18 @@ class Footprint:
     # Of pools, rings and lease boards.
     mappings: int
     private_bytes: int
+    # What malloc has handed out, which unlike the above does not depend on how it lies in pages.
+    heap_bytes: int
+    python_blocks: int
 
     def __str__(self):
         threads = sum(self.threads.values())
-        return f"{self.descriptors} descriptors, {threads} threads, {self.private_bytes // 1024} KiB"
+        memory = f"{self.private_bytes // KIB} KiB, heap {self.heap_bytes // KIB} KiB"
+        return f"{self.descriptors} descriptors, {threads} threads, {memory}"
 
 
 class Worker:
     def __init__(self, options):
-        # malloc_trim gives back all that is free only in the first arena.
-        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
         connections, arena, address = (options.pop(name) for name in ("connections", "arena", "at"))
         self._node = towline.Node(**options)
         self.address = self._node.address
@@ -97,6 +102,9 @@ class Worker:
         stats = self._node.stats()
         return {name: stats[name] for name in ACCOUNTS if stats[name]}
 
+    def cancel(self, key):
+        self._node.cancel(key)
+
     def stats(self):
         return self._node.stats()
 
@@ -112,7 +120,9 @@ class Worker:
             len(os.listdir(own / "fd")),
             dict(threads),
             (own / "maps").read_text().count("memfd:towline"),
-            int(re.search(r"RssAnon:\s*(\d+)", (own / "status").read_text())[1]) * 1024,
+            int(re.search(r"RssAnon:\s*(\d+)", (own / "status").read_text())[1]) * KIB,
+            _heap_bytes(),
+            sys.getallocatedblocks(),
         )
 
 
@@ -130,11 +140,13 @@ class Hand:
     def serve(self, connection):
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                name, arguments = connection.recv()
-                try:
-                    connection.send(getattr(self, name)(*arguments))
-                except Exception:
-                    connection.send(AssertionError(traceback.format_exc()))
+                connection.send(self._do(*connection.recv()))
+
+    def _do(self, name, arguments):
+        try:
+            return getattr(self, name)(*arguments)
+        except Exception:
+            return AssertionError(traceback.format_exc())
 
     def put(self, key, cargo, place, copy, plan):
         def start(data):
@@ -274,6 +286,16 @@ class Hand:
         with contextlib.suppress(towline.PoolFull):
             return self._node.empty(shape, "uint8", timeout=0).numpy()
         return None
+
+
+def _heap_bytes():
+    class Mallinfo(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = Mallinfo
+    mapped, in_arenas = (ask().counts[index] for index in (4, 7))
+    return mapped + in_arenas
 
 
 def _raw_deadline(place, plan):

@@ -9,7 +9,7 @@ from support import KIB, MIB
 
 _SETTLING = 30
 # For tables and free lists that have grown with a peak of load: in pages, in malloc's bytes, and in objects.
-_SLACK, _HEAP_SLACK, _PYTHON_SLACK = 4 * MIB, MIB, 3000
+_SLACK, _HEAP_SLACK, _PYTHON_SLACK = 2 * MIB, 256 * KIB, 3000
 # Its buffer and its stack.
 _BYTES_OF_A_LANE = 256 * KIB
 # docs/push.md: a node remembers how its last 65,536 deliveries ended, and as many cancels.

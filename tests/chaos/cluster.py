@@ -25,7 +25,7 @@ OPTIONS = {
     "streams": 2,
 }
 # Slow enough that a transfer between hosts is there to be hit, at little cost in CPU.
-_RATE = "tbf rate 800mbit burst 512k latency 40ms"
+_RATE = "tbf rate 500mbit burst 512k latency 40ms"
 _DELAY_MS = "20+10"
 # A raw address that outlives its process must mean nothing in the next, so each maps its bays elsewhere.
 _ADDRESSES = itertools.count(0x2000_0000_0000, 2 * PLAYERS * BAY)

@@ -36,10 +36,22 @@ class Saboteur:
                 continue
             victim = self._aim(kind)
             with getattr(self, f"_{kind}")(victim):
-                self._ledger.count("fault", kind)
-                self._ledger.count("hit", kind, amount=victim in self._exposed(kind))
                 # On both sides of peer_timeout, and of a raw write's permit.
-                stop.wait(self._random.uniform(0.05, 0.5 if kind in ("kill", "reset") else 2.5))
+                ends = time.monotonic() + self._random.uniform(
+                    0.05, 0.5 if kind in ("kill", "reset") else 2.5
+                )
+                has_hit = self._hits(kind, victim)
+                while time.monotonic() < ends and not stop.wait(0.02):
+                    has_hit = has_hit or self._hits(kind, victim)
+            self._ledger.count("fault", kind)
+            self._ledger.count("hit", kind, amount=has_hit)
+
+    def _hits(self, kind, victim):
+        """A fault of the network harms both workers of its host."""
+        exposed = self._exposed(kind)
+        if kind in NETWORK_FAULTS:
+            return any(life.member.host is victim.member.host for life in exposed)
+        return victim in exposed
 
     def _aim(self, kind):
         """The rest of the faults fall where they may, as on a handshake."""

@@ -58,10 +58,16 @@ class Ledger:
     def lacks(self, minutes):
         """What the run has not had enough of. Each floor is a small share of what an idle machine reaches."""
         floors = {(verb, "done"): 20 for verb in VERBS}
-        floors |= {("hit", fault): 0.5 for fault in FAULTS}
+        floors |= {("fault", fault): 0.5 for fault in FAULTS}
         floors |= {("bytes", route): 100_000 for route in ROUTES}
-        floors |= {("torn",): 5, ("get", "PeerLost"): 0.5, ("get", "Cancelled"): 0.5}
-        return [" ".join(what) for what, floor in floors.items() if self[what] < floor * minutes]
+        floors |= {("torn",): 5, ("get", "Cancelled"): 1}
+        short = [" ".join(what) for what, floor in floors.items() if self[what] < floor * minutes]
+        short += [f"hits by {fault}" for fault in FAULTS if self["hit", fault] < minutes // 2]
+        if sum(self["hit", fault] for fault in FAULTS) < 10 * minutes:
+            short.append("hits in all")
+        if sum(self[verb, "PeerLost"] for verb in VERBS) < minutes:
+            short.append("lost peers")
+        return short
 
     def report(self):
         statuses = ["done", *sorted(_RAW_ERRORS), "killed"]

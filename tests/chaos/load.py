@@ -16,6 +16,8 @@ from worker import Ending, Plan
 _MEAN_PAUSE = 0.15
 # docs/guarantees.md: what a raw write may still land on a target that was frozen, at 1 MiB for each thread.
 _LATE_CHUNKS = max(OPTIONS["threads"], OPTIONS["streams"]) * MIB
+# A writer that is killed gives no status, and what it has sent may land for this long.
+_PERMIT = 1.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +108,7 @@ class Player:
         else:
             (written,) = self._together(job)
             if written is None:
-                # A writer that has died gives no status, so only the target can free the memory.
+                time.sleep(_PERMIT)
                 self._fence(target)
             is_whole = written and written.status == "done" and np.array_equal(there.read(bay), cargo.array)
             self._ledger.count("torn", amount=bool(written) and there.is_partly_filled(bay))
@@ -130,6 +132,8 @@ class Player:
 
     def _with_reclaim(self, job, target, cargo, there):
         is_whole, ending = self._together((target, "reclaim", self._moment(), cargo, there), job)
+        if ending is None:
+            time.sleep(_PERMIT)
         self._together((target, "expose"))
         if is_whole is None:
             there.spoil(target.bays[self._number])

@@ -442,6 +442,9 @@ class TestFewPorts:
             stage.make_node(listen="127.0.0.1:7000-7001", pool=0)
         with pytest.raises(towline.Unavailable, match=r"widen net\.ipv4\.ip_local_port_range or name a port"):
             stage.make_node(pool=0)
+        with pytest.raises(AssertionError):
+            stage.start_engine("127.0.0.1", MC_MIN_RPC_PORT=7000, MC_MAX_RPC_PORT=7001)
+        assert "MC_MIN_RPC_PORT and MC_MAX_RPC_PORT set the range" in stage.log()
 
 
 class TestFewDescriptors:

@@ -84,7 +84,9 @@ class TransferEngine:
             options = settings.node_options(device_name or "")
             self._station.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
         except towline.Error as error:
-            self._station.complain(error)
+            is_crowded = f"{settings.ports()}: Address already in use" in str(error)
+            cure = ". MC_MIN_RPC_PORT and MC_MAX_RPC_PORT set the range" if is_crowded else ""
+            self._station.complain(type(error)(f"{error}{cure}"))
             return _FAILED
         return 0
 

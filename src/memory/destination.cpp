@@ -15,6 +15,8 @@ namespace {
 
 using PageList = const std::vector<std::int64_t>*;
 
+constexpr std::uint64_t kMostCompared = 2 * kMaxPositions;
+
 // Layers that share their lists are checked once.
 void check_pages(const std::vector<Tensor>& out) {
   std::map<std::tuple<void*, std::size_t, std::int64_t>, std::vector<PageList>> by_storage;
@@ -27,7 +29,11 @@ void check_pages(const std::vector<Tensor>& out) {
   for (const auto& [storage, lists] : by_storage) {
     if (!checked.insert(lists).second) continue;
     std::vector<std::int64_t> pages;
-    for (const PageList list : lists) pages.insert(pages.end(), list->begin(), list->end());
+    std::set<PageList> seen;
+    for (const PageList list : lists) {
+      // Of a list that comes again, one page is proof enough.
+      pages.insert(pages.end(), list->begin(), seen.insert(list).second ? list->end() : list->begin() + 1);
+    }
     std::ranges::sort(pages);
     if (const auto twice = std::ranges::adjacent_find(pages); twice != pages.end()) {
       fail(Code::kInvalidArgument, "out names page ", *twice, " twice");
@@ -35,17 +41,18 @@ void check_pages(const std::vector<Tensor>& out) {
   }
 }
 
-// Adds the first run of the segment, or of each of its pages.
-void add_first_runs(const Segment& segment, std::vector<Range>& runs) {
+// Adds the first run of the segment, or of each of its first `most` pages.
+void add_first_runs(const Segment& segment, std::uint64_t most, std::vector<Range>& runs) {
   const auto paged =
       std::ranges::find_if(segment.axes, [](const Axis& axis) { return axis.list != nullptr; });
   if (paged == segment.axes.end()) return runs.push_back({segment.first(), segment.run});
-  for (std::uint64_t page = 0; page < paged->count; ++page) {
+  for (std::uint64_t page = 0; page < std::min(paged->count, most); ++page) {
     runs.push_back({segment.first() - paged->offset(0) + paged->offset(page), segment.run});
   }
 }
 
-// Tensors whose extents meet may rightly interleave, so their runs are compared.
+// Tensors whose extents meet may rightly interleave, so their runs are compared: a bounded number, as layers
+// times pages may be far more than memory holds.
 bool repeats_memory(const Layout& layout) {
   const std::vector<Range>& extents = layout.extents();
   std::vector<std::size_t> order(extents.size());
@@ -56,7 +63,8 @@ bool repeats_memory(const Layout& layout) {
   for (std::size_t at = 0; at < order.size(); ++at) {
     const Range extent = extents[order[at]];
     const bool meets_next = at + 1 < order.size() && extents[order[at + 1]].offset < extent.end();
-    if (extent.offset < reached || meets_next) add_first_runs(layout.segments()[order[at]], runs);
+    if (extent.offset < reached || meets_next)
+      add_first_runs(layout.segments()[order[at]], kMostCompared / order.size(), runs);
     reached = std::max(reached, extent.end());
   }
   std::ranges::sort(runs, {}, &Range::offset);

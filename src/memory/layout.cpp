@@ -135,6 +135,14 @@ std::size_t Layout::listed_positions() const {
   return count;
 }
 
+bool Layout::fits_in_a_grant() const {
+  std::size_t entries = segments_.size();
+  for (const Segment& segment : segments_) entries += segment.axes.size();
+  // By address there are no names and no lists, which leaves room for more.
+  const std::size_t most = entries == segments_.size() ? kMaxPieces : kMaxPieces / 2;
+  return entries <= most && listed_positions() <= kMaxPositions;
+}
+
 bool Layout::lies_within(Range addresses) const {
   return std::ranges::all_of(extents_, [&](Range extent) { return addresses.contains(extent); });
 }

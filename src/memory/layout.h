@@ -70,14 +70,17 @@ class Layout {
   bool is_fine() const;
   /// True if system calls cannot or should not be given its addresses.
   bool needs_packing() const { return device_ != kHost || is_fine(); }
-  /// The length of its lists of positions, each counted once.
-  std::size_t listed_positions() const;
+  /// False if its segments, beside the largest manifest, could make a frame too long. A lane needs none.
+  bool fits_in_a_grant() const;
   bool lies_within(Range addresses) const;
   /// The same layout with `from` moved to `to`.
   Layout rebased(std::uint64_t from, std::uint64_t to) const;
 
  private:
   friend class Cursor;
+  /// The length of its lists of positions, each counted once.
+  std::size_t listed_positions() const;
+
   std::vector<Segment> segments_;
   std::vector<Range> extents_;
   std::vector<std::uint64_t> starts_;

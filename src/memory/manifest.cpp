@@ -49,8 +49,9 @@ void Manifest::check() const {
     described += spec.name.size() + spec.shape.size() * sizeof(std::int64_t);
   }
   if (described > kMaxManifestBytes) {
-    fail(Code::kInvalidArgument, "the item's plain values, names and shapes take ", format_size(described),
-         "; the limit is ", format_size(kMaxManifestBytes), ", so send large values as tensors or bytes");
+    fail(Code::kInvalidArgument, "the item's plain values, names and shapes take ", described,
+         " bytes; the limit is ", format_size(kMaxManifestBytes),
+         ", so send large values as tensors or bytes");
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <utility>
 
 #include "base/error.h"
@@ -135,7 +134,8 @@ bool may_overlap_itself(const Tensor& tensor) {
   std::vector<std::pair<std::uint64_t, std::uint64_t>> axes;
   const auto strides = strides_of(tensor);
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
-    if (tensor.shape[axis] > 1) axes.emplace_back(std::abs(strides[axis]), tensor.shape[axis]);
+    const auto stride = static_cast<std::uint64_t>(strides[axis]);
+    if (tensor.shape[axis] > 1) axes.emplace_back(strides[axis] < 0 ? -stride : stride, tensor.shape[axis]);
   }
   std::ranges::sort(axes);
   std::uint64_t span = tensor.dtype.size();

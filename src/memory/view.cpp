@@ -69,6 +69,11 @@ class Viewer {
       if (axis.count > std::numeric_limits<std::uint32_t>::max()) {
         fail(Code::kInvalidArgument, "a dimension is too long for pages");
       }
+      listed_ += count;
+      if (listed_ > kMaxListedPositions) {
+        fail(Code::kInvalidArgument, "the tensors' lists of pages are too long together; the limit is ",
+             kMaxListedPositions, ", and tensors share a list only if they are equally long along it");
+      }
       std::vector<std::uint32_t> values(count);
       for (std::uint64_t index = 0; index < count; ++index) {
         const std::uint64_t picked = pick(index);
@@ -137,6 +142,7 @@ class Viewer {
   }
 
   const Selection& selection_;
+  std::uint64_t listed_ = 0;
   std::map<std::tuple<const void*, const Positions*, std::uint64_t>, SharedPositions> lists_;
 };
 
@@ -173,12 +179,14 @@ void check_selection(const Selection& selection) {
     fail(Code::kInvalidArgument, "select may have one list, one ellipsis and ", kMaxDimensions,
          " indices at most");
   }
+  std::size_t listed = 0;
   for (const Index& index : selection) {
+    listed += index.list.size();
     if (index.step == 0 || index.step == Index::kOpen) {
       fail(Code::kInvalidArgument, "a slice cannot have the step ", index.step);
     }
-    if (index.list.size() > kMaxPositions) {
-      fail(Code::kInvalidArgument, "a list has ", index.list.size(), " pages; the limit is ", kMaxPositions);
+    if (listed > kMaxPositions) {
+      fail(Code::kInvalidArgument, "a list has ", listed, " pages; the limit is ", kMaxPositions);
     }
   }
 }

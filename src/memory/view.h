@@ -11,6 +11,10 @@ namespace towline {
 /// Caps the positions in one list, and in all the lists of a grant, so that it fits in a frame.
 constexpr std::size_t kMaxPositions = std::size_t{1} << 22U;
 
+/// Caps the positions that one call lists for all its tensors. A short request must not make a source build a
+/// long list for each.
+constexpr std::size_t kMaxListedPositions = 4 * kMaxPositions;
+
 /// Positions along an axis. All the layers of a cache share one list.
 struct Positions {
   explicit Positions(std::vector<std::uint32_t> positions);

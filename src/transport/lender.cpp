@@ -68,8 +68,7 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, bool 
   }
 
   Session& session = sessions_.at(lend.claim.session);
-  Opening opening =
-      layout.listed_positions() <= kMaxPositions ? open(session, lend.abilities, layout) : Opening{};
+  Opening opening = layout.fits_in_a_grant() ? open(session, lend.abilities, layout) : Opening{};
   if (const auto lease = opening.route != wire::Route::kLane ? board_.post() : std::nullopt) {
     leases_.emplace(lend.claim, *lease);
     if (!opening.cover.empty()) session.covers.emplace(grant.request, std::move(opening.cover));

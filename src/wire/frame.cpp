@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "base/error.h"
+#include "towline/options.h"
 
 namespace towline::wire {
 namespace {
@@ -33,6 +34,9 @@ template <class T>
 constexpr std::size_t kMostElements = std::is_arithmetic_v<T>                                  ? kMaxPositions
                                       : std::is_same_v<T, Range> || std::is_same_v<T, Segment> ? kMaxPieces
                                                                                                : kMaxTensors;
+
+// Each tensor may have pages, and a selection's list. A list takes far more room in memory than in a frame.
+constexpr std::size_t kMostLists = 2 * kMaxTensors;
 
 [[noreturn]] void malformed(std::string_view why) { fail(Code::kRefused, "a frame is malformed: ", why); }
 
@@ -127,13 +131,16 @@ class Reader {
   template <class T>
   void read(std::vector<T>& list) {
     const auto count = read<std::uint32_t>();
-    if (count > kMostElements<T>) malformed("a list is too long");
+    if (count > kMostElements<T>)
+      malformed(cat("a list has ", count, " elements; the limit is ", kMostElements<T>));
     while (list.size() < count) list.push_back(read<T>());
   }
 
   void read(std::shared_ptr<const Positions>& list) {
     const auto number = read<std::uint32_t>();
     if (number == lists_.size() + 1) {
+      if (number > kMostLists)
+        malformed(cat("it has too many lists of positions; the limit is ", kMostLists));
       lists_.push_back(std::make_shared<Positions>(read<std::vector<std::uint32_t>>()));
     }
     if (number > lists_.size()) malformed("a list of positions is missing");
@@ -195,7 +202,8 @@ std::optional<std::size_t> frame_size(std::string_view bytes, std::size_t limit)
   if (bytes.size() < kLengthBytes) return std::nullopt;
   const std::size_t size = kLengthBytes + Reader(bytes).read<std::uint32_t>();
   if (size > limit) {
-    fail(Code::kRefused, "the other end does not speak Towline's protocol (a frame is too long)");
+    fail(Code::kRefused, "the other end does not speak Towline's protocol (a frame has ", size,
+         " bytes; the limit is ", format_size(limit), ")");
   }
   return size;
 }

@@ -6,6 +6,7 @@ import logging
 import os
 from typing import Any
 
+from towline._arguments import whole_number
 from towline._errors import InvalidArgument
 from towline._node import Node
 
@@ -40,10 +41,10 @@ def split_host(name: str) -> tuple[str, int]:
         host, _, rest = name.rpartition(":")
     else:
         host, _, rest = name.partition(":")
-    port = rest.partition(":")[0].strip() or "0"
-    if not port.isdecimal() or int(port) > 65535:
+    port = whole_number(rest.partition(":")[0].strip() or "0")
+    if port is None or port > 65535:
         raise InvalidArgument(f"the port in {name!r} is not a number up to 65535")
-    return host.strip(), int(port)
+    return host.strip(), port
 
 
 def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:

@@ -1,11 +1,40 @@
 """Turns the arguments of a call into the types that the core takes. The core checks their values."""
 
+import itertools
+import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
+from towline import _limits
 from towline._errors import InvalidArgument
+
+
+def shown(value: object) -> str:
+    """A short `repr`, however large or deep the value is."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # It holds an integer of more digits than Python prints.
+        return f"a huge {type(value).__name__}"
+
+
+def listed(values: Iterable[Any], limit: int, name: str) -> list[Any]:
+    """Stops counting past the limit, as a range or a generator may go on for ever."""
+    entries = list(itertools.islice(values, limit + 1))
+    if len(entries) > limit:
+        raise too_many(name, limit)
+    return entries
+
+
+def too_many(name: str, limit: int) -> InvalidArgument:
+    return InvalidArgument(f"there are too many {name}; the limit is {limit}")
+
+
+def whole_number(digits: str) -> int | None:
+    """None unless the text is only digits, and few enough for the core's integers."""
+    return int(digits) if digits.isdecimal() and len(digits) <= 18 else None
 
 
 def text(value: object, name: str) -> str:
@@ -29,9 +58,13 @@ def optional(value: object, name: str) -> str:
 def address(value: object) -> str:
     """Takes "host:port", or (host, port) as sockets do."""
     if isinstance(value, tuple | list) and len(value) == 2:
-        host = str(value[0]).strip().strip("[]")
-        value = f"[{host}]:{value[1]}" if ":" in host else f"{host}:{value[1]}"
+        host, port = _address_part(value[0]).strip().strip("[]"), _address_part(value[1])
+        value = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     return text(value, "address")
+
+
+def _address_part(part: object) -> str:
+    return shown(part) if type(part) in (int, list, tuple, dict) else str(part)
 
 
 def addresses(value: object) -> list[str]:
@@ -39,28 +72,32 @@ def addresses(value: object) -> list[str]:
     if isinstance(value, str):
         return [part for part in text(value, "address").split(",") if part.strip()]
     is_pair = isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int)
-    return [address(one) for one in (value if isinstance(value, Iterable) and not is_pair else [value])]
+    given = value if isinstance(value, Iterable) and not is_pair else [value]
+    return [address(one) for one in listed(given, _limits.ADDRESSES, "addresses")]
 
 
 def seconds(value: object, name: str) -> float:
     if not isinstance(value, float | int | numbers.Real):
-        raise InvalidArgument(f"{name} must be a number of seconds, not {value!r}")
-    return float(value)
+        raise InvalidArgument(f"{name} must be a number of seconds, not {shown(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
 
 
 def integer(value: Any, name: str) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise InvalidArgument(f"{name} must be an integer, not {value!r}") from None
+        raise InvalidArgument(f"{name} must be an integer, not {shown(value)}") from None
     if abs(number) >= 2**63:
-        raise InvalidArgument(f"{name} is too large: {number}")
+        raise InvalidArgument(f"{name} is too large: {shown(number)}")
     return number
 
 
 def shape(value: Any) -> list[int]:
     try:
-        extents = list(value)
+        extents = listed(value, _limits.DIMENSIONS, "dimensions")
     except TypeError:
         extents = [value]
     return [integer(extent, "a dimension") for extent in extents]

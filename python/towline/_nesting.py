@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext
 
-from towline import _core, _frameworks
+from towline import _arguments, _core, _frameworks, _limits
 from towline._errors import InvalidArgument, Refused
 from towline._pages import Pages
 
@@ -20,7 +20,8 @@ _PREFIX = b"\xc1tree1"
 _TENSOR, _BYTES, _TUPLE = 1, 2, 3
 _TUPLE_MARK = Ext(_TUPLE, b"")
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_MAX_DEPTH = 64
+_NUMBERS = _PLAIN - {str}
+_WORTH_SHARING = 256
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "[": "%5B"})
 
 
@@ -32,6 +33,10 @@ class Flat:
         self.tensors: dict[str, object] = {}
         self.leaves: list[Leaf] = []
         self._borrowed = borrowed
+        # No more than the core will count. Data that repeats its parts can unfold to any size.
+        self._size = 0
+        # Large containers without tensors, by id and depth: each itself, its tree and its size.
+        self._shared: dict[tuple[int, int], tuple[object, object, int]] = {}
         try:
             self._tree = self._walk(data, (), None)
         except UnicodeEncodeError as error:
@@ -50,23 +55,58 @@ class Flat:
             if pages is not None:
                 raise InvalidArgument("pages cannot be made of other pages")
             return self._walk(value.tensors, path, value._list)
-        if isinstance(value, Mapping | list | tuple) and len(path) >= _MAX_DEPTH:
-            raise InvalidArgument(f"the data is nested more than {_MAX_DEPTH} deep, or contains itself")
-        if isinstance(value, list | tuple):
-            parts = [
-                part if type(part) in _PLAIN else self._walk(part, (*path, f"[{index}]"), pages)
-                for index, part in enumerate(value)
-            ]
-            return [_TUPLE_MARK, *parts] if isinstance(value, tuple) else parts
-        if isinstance(value, Mapping):
-            entries = ((_key(key), part) for key, part in value.items())
-            return {key: self._walk(part, (*path, _step(key)), pages) for key, part in entries}
+        if isinstance(value, list | tuple | Mapping):
+            return self._container(value, path, pages)
         if isinstance(value, None | int | float | str) and not _frameworks.is_numpy_scalar(value):
-            return _plain(value)
+            return self._counted(_plain(value))
+        if len(self.leaves) == _limits.TENSORS:
+            raise _arguments.too_many("tensors in the data", _limits.TENSORS)
         name = "/".join(path)
+        self._count(len(name))
         self.tensors[name] = value
         self.leaves.append((name, *_frameworks.exporter(value, borrowed=self._borrowed), pages))
         return Ext(_BYTES if isinstance(value, bytes) else _TENSOR, name.encode())
+
+    def _container(self, value: Any, path: tuple[str, ...], pages: _core.PageList | None) -> object:
+        if len(path) >= _limits.DEPTH:
+            raise InvalidArgument(f"the data is nested more than {_limits.DEPTH} deep, or contains itself")
+        if known := self._shared.get((id(value), len(path))):
+            self._count(known[2])
+            return known[1]
+        size, tensors = self._size, len(self.leaves)
+        self._count(len(value))
+        tree: object
+        if isinstance(value, list | tuple):
+            parts = self._elements(value, path, pages)
+            tree = [_TUPLE_MARK, *parts] if isinstance(value, tuple) else parts
+        else:
+            entries = ((self._counted(_key(key)), part) for key, part in value.items())
+            tree = {key: self._walk(part, (*path, _step(key)), pages) for key, part in entries}
+        if self._size - size >= _WORTH_SHARING and len(self.leaves) == tensors:
+            self._shared[id(value), len(path)] = value, tree, self._size - size
+        return tree
+
+    def _elements(self, values: Any, path: tuple[str, ...], pages: _core.PageList | None) -> list[object]:
+        if _NUMBERS.issuperset(map(type, values)):
+            return list(values)
+        self._count(sum([len(part) for part in values if type(part) is str]))
+        return [
+            part if type(part) in _PLAIN else self._walk(part, (*path, f"[{index}]"), pages)
+            for index, part in enumerate(values)
+        ]
+
+    def _counted(self, plain: object) -> object:
+        if type(plain) is str:
+            self._count(len(plain))
+        return plain
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > _limits.PLAIN_BYTES:
+            raise InvalidArgument(
+                "the data's plain values and names are too large; the limit is "
+                f"{_limits.PLAIN_BYTES >> 20} MiB, so send large values as tensors or bytes"
+            )
 
 
 def _plain(value: object) -> object:
@@ -83,6 +123,8 @@ def _key(key: Any) -> object:
         key = key.item()
     if not isinstance(key, None | int | float | str):
         raise InvalidArgument(f"a dict in the data has a key of type {type(key).__name__}; use str or int")
+    if isinstance(key, int) and key.bit_length() > 64:
+        raise InvalidArgument(f"a dict in the data has a key of more than 64 bits: {_arguments.shown(key)}")
     return _plain(key)
 
 
@@ -96,9 +138,10 @@ def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
         tensors = out.tensors
     if metadata.startswith(_PREFIX):
         try:
-            data = _build(msgspec.msgpack.decode(metadata[len(_PREFIX) :]), tensors, out is None)
-        except (msgspec.DecodeError, KeyError, RecursionError, ValueError) as error:
-            raise Refused(f"the peer's description of the item is malformed: {error!r}") from None
+            tree = _decode(memoryview(metadata)[len(_PREFIX) :])
+            data = _build(tree, dict(tensors), out is None, _limits.DEPTH)
+        except (msgspec.DecodeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            raise Refused(f"the peer's description of the item is malformed: {error!r:.300}") from None
         return data if out is None else _refill(out.data, data)
     if out is not None:
         return out.data
@@ -108,19 +151,28 @@ def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
     return {**tensors, "__metadata__": metadata} if metadata else dict(tensors)
 
 
-def _build(tree: object, tensors: Mapping[str, Any], restore_bytes: bool) -> object:
+def _decode(packed: memoryview) -> object:
+    # The decoder allocates a list for the length that it claims, so first see that its elements are there.
+    msgspec.msgpack.decode(packed, type=msgspec.Raw)
+    return msgspec.msgpack.decode(packed)
+
+
+def _build(tree: object, unused: dict[str, Any], restore_bytes: bool, depth: int) -> object:
+    """Works in place, and uses each tensor once, so that a short description cannot take much memory."""
     if isinstance(tree, Ext):
-        tensor = tensors[bytes(tree.data).decode()]
+        tensor = unused.pop(bytes(tree.data).decode())
         return bytes(tensor) if restore_bytes and tree.code == _BYTES else tensor
-    if isinstance(tree, dict):
-        return {key: _build(part, tensors, restore_bytes) for key, part in tree.items()}
-    if not isinstance(tree, list):
+    if not isinstance(tree, dict | list):
         return tree
-    is_tuple = tree[:1] == [_TUPLE_MARK]
-    parts = [
-        part if type(part) in _PLAIN else _build(part, tensors, restore_bytes) for part in tree[is_tuple:]
-    ]
-    return tuple(parts) if is_tuple else parts
+    if depth == 0:
+        raise ValueError(f"it is nested more than {_limits.DEPTH} deep")
+    is_tuple = isinstance(tree, list) and tree[:1] == [_TUPLE_MARK]
+    if is_tuple:
+        del tree[0]
+    for place, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if type(part) not in _PLAIN:
+            tree[place] = _build(part, unused, restore_bytes, depth - 1)
+    return tuple(tree) if is_tuple else tree
 
 
 def _refill(old: object, new: object) -> object:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towline import _arguments, _core
+from towline import _arguments, _core, _limits
 from towline._errors import InvalidArgument
 
 _SLICE, _AT, _LIST, _ELLIPSIS = range(4)
@@ -31,7 +31,13 @@ def pages(tensors: object, indices: object, dim: int = 0) -> Pages:
 def selection(select: object) -> list[Index]:
     if select is None:
         return []
-    return [_index(entry) for entry in (select if isinstance(select, tuple) else (select,))]
+    indices: list[Index] = []
+    # The core refuses a second list and an index too many, so the rest need not be unfolded.
+    for entry in select[: _limits.DIMENSIONS + 2] if isinstance(select, tuple) else (select,):
+        indices.append(_index(entry))
+        if indices[-1][0] == _LIST and any(earlier[0] == _LIST for earlier in indices[:-1]):
+            break
+    return indices
 
 
 def _index(entry: Any) -> Index:
@@ -57,7 +63,14 @@ def _bound(value: Any, default: int) -> int:
 def _integers(values: Any, name: str) -> list[int]:
     """A list, a range, or a one-dimensional array or tensor."""
     try:
-        entries = list(values.tolist() if hasattr(values, "tolist") else values)
+        # A broadcast view takes no memory until it is listed.
+        shape = getattr(values, "shape", ())
+        if len(shape) > 1:
+            raise InvalidArgument(f"{name} must hold integers in one dimension, not in {len(shape)}")
+        if any(extent > _limits.PAGES for extent in shape):
+            raise _arguments.too_many(f"pages in {name}", _limits.PAGES)
+        given = values.tolist() if hasattr(values, "tolist") else values
+        entries = _arguments.listed(given, _limits.PAGES, f"pages in {name}")
     except TypeError:
         raise InvalidArgument(f"{name} must be a sequence of integers, not {type(values).__name__}") from None
     kinds = set(map(type, entries))

@@ -6,6 +6,7 @@ from typing import Any
 
 import towline
 from towline._adapting import is_set, warn_once
+from towline._arguments import whole_number
 from towline.compat._station import log
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
@@ -46,8 +47,9 @@ def node_options(device_name: str) -> dict[str, Any]:
         if variable is None or is_set(f"TOWLINE_{setting.upper()}"):
             continue
         text = os.environ[variable].strip()
-        if text.isdecimal() and int(text) <= highest:
-            options[setting] = int(text)
+        number = whole_number(text)
+        if number is not None and number <= highest:
+            options[setting] = number
         elif text != "-1":
             warn_once(f"{variable}={text!r} is not a number from 0 to {highest}, and is ignored", log)
     return options

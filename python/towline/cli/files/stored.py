@@ -4,9 +4,8 @@ import math
 
 import msgspec
 
-from towline import _core
+from towline import _core, _limits
 
-_MAX_DIMENSIONS = 64
 _MAX_BYTES = 2**56
 
 
@@ -36,8 +35,8 @@ class Contents(msgspec.Struct, frozen=True):
 def checked_shape(extents: object, owner: str) -> tuple[int, ...]:
     if not isinstance(extents, list | tuple) or any(type(n) is not int or n < 0 for n in extents):
         raise BadFile(f"the shape of {owner} is not a list of whole numbers from 0 up")
-    if len(extents) > _MAX_DIMENSIONS:
-        raise BadFile(f"{owner} has {len(extents)} dimensions; the limit is {_MAX_DIMENSIONS}")
+    if len(extents) > _limits.DIMENSIONS:
+        raise BadFile(f"{owner} has {len(extents)} dimensions; the limit is {_limits.DIMENSIONS}")
     if math.prod(max(extent, 1) for extent in extents) > _MAX_BYTES:
         raise BadFile(f"the shape of {owner} is too large for any memory")
     return tuple(extents)

@@ -10,6 +10,7 @@ from vllm_omni.distributed.omni_connectors.utils.env import expand_env_value
 
 from towline import InvalidArgument
 from towline._adapting import warn_once
+from towline._arguments import whole_number
 from towline.integrations import _devices
 from towline.integrations._settings import RDMA_OPTIONS, check_names, seconds
 
@@ -89,10 +90,10 @@ class Config:
     def _integer(self, name: str, least: int) -> int | None:
         if name not in self._given:
             return None
-        text = self._text(name, "")
-        if not text.isdecimal() or int(text) < least:
+        number = whole_number(self._text(name, ""))
+        if number is None or number < least:
             raise self._invalid(name, f"a whole number from {least}")
-        return int(text)
+        return number
 
     def _port(self, name: str, default: int) -> int:
         port = self._integer(name, 0)

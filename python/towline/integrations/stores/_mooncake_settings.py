@@ -74,7 +74,7 @@ def _from_file() -> dict[str, Any]:
         return {}
     try:
         values = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, RecursionError, ValueError) as error:
         raise InvalidArgument(f"cannot read MOONCAKE_CONFIG_PATH, {path}: {error}") from None
     if not isinstance(values, dict):
         raise InvalidArgument(f"MOONCAKE_CONFIG_PATH, {path}, must hold a JSON object")

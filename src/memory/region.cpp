@@ -17,22 +17,22 @@ bool is_accelerator(std::string_view line) {
          line.find(" /dev/devmm") != std::string_view::npos;
 }
 
+std::optional<std::uint64_t> hexadecimal(std::string_view digits) {
+  std::uint64_t number = 0;
+  const auto [stop, problem] = std::from_chars(digits.begin(), digits.end(), number, 16);
+  return problem == std::errc{} && stop == digits.end() ? std::optional(number) : std::nullopt;
+}
+
 class Mappings {
  public:
-  // Lines look like "7f00-7f80 rw-p 00000000 00:00 0 path".
   Mappings() {
     std::ifstream maps("/proc/self/maps");
     if (!maps)
       fail_errno(Code::kUnavailable, "cannot read /proc/self/maps to tell host memory from a device's");
     for (std::string line; std::getline(maps, line);) {
-      const std::size_t dash = line.find('-');
-      const std::size_t space = line.find(' ');
-      if (dash > space || space == std::string::npos || is_accelerator(line)) continue;
-      const std::string_view text = line;
-      const std::uint64_t start = hexadecimal(text.substr(0, dash));
-      const Range range{start, hexadecimal(text.substr(dash + 1, space - dash - 1)) - start};
-      if (text.substr(space).starts_with(" r")) readable_.add(range);
-      if (text.substr(space).starts_with(" rw")) writable_.add(range);
+      const std::optional<Region> mapping = host_mapping(line);
+      if (mapping) readable_.add(mapping->range);
+      if (mapping && mapping->writable) writable_.add(mapping->range);
     }
   }
 
@@ -48,18 +48,23 @@ class Mappings {
   }
 
  private:
-  static std::uint64_t hexadecimal(std::string_view digits) {
-    std::uint64_t number = 0;
-    std::from_chars(digits.begin(), digits.end(), number, 16);
-    return number;
-  }
-
   cuda::Driver* cuda_ = cuda::started_driver();
   Registry readable_;
   Registry writable_;
 };
 
 }  // namespace
+
+std::optional<Region> host_mapping(std::string_view line) {
+  const std::size_t dash = line.find('-');
+  const std::size_t space = line.find(' ');
+  if (dash > space || space == std::string_view::npos || is_accelerator(line)) return std::nullopt;
+  const auto start = hexadecimal(line.substr(0, dash));
+  const auto end = hexadecimal(line.substr(dash + 1, space - dash - 1));
+  const std::string_view rights = line.substr(space + 1);
+  if (!start || !end || *end <= *start || !rights.starts_with('r')) return std::nullopt;
+  return Region{{*start, *end - *start}, rights.starts_with("rw")};
+}
 
 std::vector<Region> inspect(const std::vector<Range>& ranges) {
   const Mappings mappings;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "memory/layout.h"
@@ -12,6 +14,9 @@ struct Region {
   bool writable = false;
   int device = kHost;
 };
+
+/// The readable host memory, if any, in a line of /proc/self/maps: "7f00-7f80 rw-p 00000000 00:00 0 path".
+std::optional<Region> host_mapping(std::string_view line);
 
 /// Asks the kernel and CUDA what lies at each range, without touching it. Throws kInvalidArgument unless each
 /// is host memory that this process can read, or a GPU's: another accelerator's must never reach memcpy.

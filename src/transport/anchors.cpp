@@ -34,15 +34,6 @@ wire::Reach reach_of(const Cover& cover, std::uint32_t rdma::Key::* which) {
   return reach;
 }
 
-const wire::Window& window_at(const wire::Reach& reach, std::uint64_t address) {
-  const auto after = std::ranges::upper_bound(
-      reach.windows, address, {}, [](const wire::Window& window) { return window.addresses.offset; });
-  if (after == reach.windows.begin() || !after[-1].addresses.contains({address, 1})) {
-    fail(Code::kRefused, "the peer granted memory that is out of bounds");
-  }
-  return after[-1];
-}
-
 void Anchors::add(Anchor anchor) {
   anchor.id = ++last_id_;
   longest_ = std::max(longest_, anchor.addresses.length);

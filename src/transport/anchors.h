@@ -2,6 +2,7 @@
 // done once, for the pool and for what callers register. All other memory is staged.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <vector>
@@ -31,7 +32,14 @@ using Cover = std::vector<std::shared_ptr<const Anchor>>;
 /// What a NIC needs for `cover`, with keys of one kind: `&Key::local` or `&Key::remote`.
 wire::Reach reach_of(const Cover& cover, std::uint32_t rdma::Key::* which);
 /// The one among such windows that has `address` and reaches furthest. Throws kRefused if none has it.
-const wire::Window& window_at(const wire::Reach& reach, std::uint64_t address);
+inline const wire::Window& window_at(const wire::Reach& reach, std::uint64_t address) {
+  const auto after = std::ranges::upper_bound(
+      reach.windows, address, {}, [](const wire::Window& window) { return window.addresses.offset; });
+  if (after == reach.windows.begin() || !after[-1].addresses.contains({address, 1})) {
+    fail(Code::kRefused, "the peer granted memory that is out of bounds");
+  }
+  return after[-1];
+}
 
 /// A node's anchors. They may repeat and overlap. Not thread-safe.
 class Anchors {

@@ -1,0 +1,46 @@
+// The properties of scripts/fuzz, on the same damaged inputs in every run.
+#include "../fuzz/text_parsers.h"
+#include "../fuzz/wire_parsers.h"
+#include "support.h"
+
+namespace towline::fuzz {
+namespace {
+
+std::string damaged(const std::vector<std::string>& seeds, Dice& dice) {
+  std::string input = seeds[dice.below(seeds.size())];
+  for (std::uint64_t hits = 1 + dice.below(3); hits > 0; --hits) {
+    const std::size_t at = dice.below(input.size() + 1);
+    const std::string& other = seeds[dice.below(seeds.size())];
+    const std::uint64_t kind = dice.below(8);
+    if (kind == 0) {
+      input += other.substr(1);
+    } else if (kind == 1) {
+      input.insert(at, other.substr(dice.below(other.size()), 8));
+    } else {
+      // Small numbers are the likeliest to be a valid count, code or request.
+      input.replace(at, 1, kind == 2 ? 0 : 1, static_cast<char>(dice.below(kind < 6 ? 8 : 256)));
+    }
+  }
+  return input;
+}
+
+void check_under_damage(const Parsers& parsers, std::size_t rounds) {
+  for (const Parser& parser : parsers) {
+    const std::vector<std::string> seeds = parser.seeds();
+    Dice dice(1);
+    for (std::size_t round = 0; round < rounds; ++round) {
+      const std::string input = round < seeds.size() ? seeds[round] : damaged(seeds, dice);
+      try {
+        parser.check(input);
+      } catch (const Broken& broken) {
+        FAIL() << parser.name << ": " << broken.property << ", but not for " << testing::PrintToString(input);
+      }
+    }
+  }
+}
+
+TEST(Fuzz, TextIsReadOrRefused) { check_under_damage(text_parsers(), 2000); }
+TEST(Fuzz, FramesAreServedOrRefused) { check_under_damage(wire_parsers(), 2000); }
+
+}  // namespace
+}  // namespace towline::fuzz

@@ -1,0 +1,71 @@
+// What peers and strangers send, and all that consumes its values.
+#pragma once
+
+#include "wire_seeds.h"
+
+namespace towline::fuzz {
+
+/// A frame without its length.
+inline void check_frame(std::string_view body) {
+  wire::Message message;
+  if (!accepts(Code::kRefused, [&] { message = wire::decode("size" + std::string(body)); })) return;
+  const std::string frame = wire::encode(message);
+  require(wire::frame_size(frame, wire::kMaxFrame) == frame.size(), "a frame starts with its length");
+  require(wire::encode(wire::decode(frame)) == frame, "a message survives its encoding");
+  require(wire::encode(wire::decode(frame + "later")) == frame, "a field of a later release is ignored");
+  const Overloaded consumers{
+      [](const wire::Grant& grant) { check_grant(grant); },
+      [](const wire::Announce& announce) { check_manifest(announce.manifest); },
+      [](const wire::Get& get) { check_select(get.select); },
+      [](const wire::Read& read) { check_pieces(read.pieces); },
+      [](const wire::Write& write) { check_pieces(write.pieces); },
+      [](const auto& /*other*/) {},
+  };
+  std::visit(consumers, message);
+}
+
+/// The bytes of a stranger, in either role.
+inline void check_handshake(std::string_view bytes) {
+  constexpr std::string_view kToken = "the token";
+  protocol::Transcript transcript;
+  accepts(Code::kRefused, [&] {
+    while (const auto size = wire::frame_size(bytes, wire::kMaxSmallFrame)) {
+      require(*size >= wire::kLengthBytes && *size <= wire::kMaxSmallFrame, "a stranger's frame is small");
+      if (*size > bytes.size()) return;
+      const std::string_view frame = bytes.substr(0, *size);
+      bytes.remove_prefix(*size);
+      const Overloaded steps{
+          [&](const wire::Hello& hello) {
+            const wire::Challenge answer = protocol::challenge(hello, false, kToken, 7, "nonce");
+            require(answer.version >= hello.oldest_version && answer.version <= hello.newest_version &&
+                        accepts(Code::kRefused, [&] { protocol::check(answer); }),
+                    "both sides speak the chosen version");
+            transcript = {std::string(frame), wire::encode(answer)};
+          },
+          [&](const wire::Challenge& challenge) {
+            protocol::check(challenge);
+            transcript.challenge = frame;
+          },
+          [&](const auto& other) {
+            if constexpr (requires { protocol::check(other, transcript, kToken); }) {
+              protocol::check(other, transcript, kToken);
+              require(false, "a stranger cannot prove the token");
+            }
+          },
+      };
+      std::visit(steps, wire::decode(frame));
+    }
+  });
+}
+
+inline const Parsers& wire_parsers() {
+  static const Parsers kAll = {
+      {"frame", check_frame, seeds::frames},
+      {"handshake", check_handshake, seeds::handshakes},
+      {"tensors", check_tensors, seeds::tensors},
+      {"engine", check_script, seeds::scripts},
+  };
+  return kAll;
+}
+
+}  // namespace towline::fuzz

@@ -293,7 +293,7 @@ def test_streams_follow_a_quota_of_cores(make_cgroup, near, version):
 
 
 class TestBehindNat:
-    """`inner` reaches `far` through a router that hides it, and maps its own ports 9000 and 9001 to it."""
+    """`inner` reaches `far` through a router that hides it, and maps some of its own ports to it."""
 
     @pytest.fixture
     def inner(self, site):
@@ -308,6 +308,8 @@ class TestBehindNat:
                     iifname lan tcp dport 9000 dnat to 192.168.0.2:7000
                     iifname lan tcp dport 9001 dnat to 192.168.0.2:7001
                     iifname lan tcp dport 9002 drop
+                    iifname lan tcp dport 9003 numgen inc mod 2 == 0 dnat to 192.168.0.2:7000
+                    iifname lan tcp dport 9003 dnat to 192.168.0.2:7001
                 }
             }'
         """)
@@ -325,6 +327,11 @@ class TestBehindNat:
         assert gets(caller, peer)
         assert pushes(caller, peer)
         assert writes(caller, peer, "10.0.0.9", listen=":7001", advertise=9001)
+
+    def test_streams_that_a_load_balancer_sends_astray_are_done_without(self, inner, far):
+        caller, peer, _ = start(far), start(inner, listen=":7000"), start(inner, listen=":7001")
+        assert gets(caller, peer, "10.0.0.9:9003")
+        wait_until(lambda: "a load balancer shares its address" in reason(caller))
 
     def test_without_advertise_the_errors_ask_for_it(self, inner, far):
         caller, peer = start(far, peer_timeout=0.2), start(inner, listen=":7000")

@@ -16,7 +16,7 @@ BULK_BYTES = 256 << 10
 STALLED_BYTES = 128 * MIB
 CALLS = ("get, 4 KiB", "get, 256 KiB", "push, 256 KiB")
 # Calls of each kind: for each condition, and in one turn.
-TIMED = 4000
+TIMED = 3000
 CALLS_PER_TURN = 200
 
 _ATTEMPTS = 20

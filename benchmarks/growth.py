@@ -17,6 +17,9 @@ MAX_RATIO = 1.25 * FACTOR
 ITEM_BYTES = 4096
 PEER_BYTES = 1 << 20
 
+# Python's own allocator keeps a free arena, in which much of a small run's memory would go unseen.
+_VARIABLES = {"PYTHONMALLOC": "malloc"}
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -38,7 +41,9 @@ class _Load(ABC):
     def __init__(self, stack: ExitStack, pairing: Pairing, count: int) -> None:
         self.count, self.route = count, pairing.routes[0]
         self.first, self.second = (
-            stack.enter_context(Worker(f"benchmarks.{name}", pairing.options, *self.sizes(), variables={}))
+            stack.enter_context(
+                Worker(f"benchmarks.{name}", pairing.options, *self.sizes(), variables=_VARIABLES)
+            )
             for name in self.factories
         )
         self._rounds: list[tuple[float, float, int]] = []
@@ -74,7 +79,7 @@ class _Load(ABC):
 
 
 class _Items(_Load):
-    usual = 10_000
+    usual = 5_000
     factories = "growth_nodes:Sender", "growth_nodes:Receiver"
 
     def prepare(self) -> None:

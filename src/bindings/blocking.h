@@ -52,15 +52,19 @@ Item wait_for(const Op& op, std::optional<Seconds> timeout);
 /// the caller, and so cancels it.
 template <class Start>
 Op start_without_gil(const Start& start) {
-  std::optional<Op> op;
+  Op op(nullptr);
+  bool has_started = false;
   try {
-    without_gil([&](const Interrupt& interrupt) { return op.emplace(start(interrupt)), true; });
+    without_gil([&](const Interrupt& interrupt) {
+      op = start(interrupt);
+      return has_started = true;
+    });
   } catch (nanobind::python_error& error) {
-    if (!op) throw;
+    if (!has_started) throw;
     error.restore();
   }
-  cancel_if_interrupted(op.value());
-  return std::move(op.value());
+  cancel_if_interrupted(op);
+  return op;
 }
 
 }  // namespace towline::bindings

@@ -2,9 +2,10 @@
 // the process at the first C++ frame that cannot pass the unwinding on. With these, such a thread sleeps.
 #pragma once
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <unistd.h>
+
+#include <exception>
 
 namespace towline::bindings {
 
@@ -13,7 +14,8 @@ template <class Call>
 auto into_python(const Call& call) {
   try {
     return call();
-  } catch (const abi::__forced_unwind&) {
+  } catch (...) {
+    if (std::current_exception()) throw;  // The unwinding is no C++ exception.
     while (true) ::pause();
   }
 }

@@ -12,6 +12,8 @@ MIB = 1 << 20
 PATIENCE = 60
 # In scripts/rdma-guest, where all is tens of times slower.
 EMULATED = "RDMA_GUEST" in os.environ
+# Under scripts/sanitize --all.
+SANITIZED = "TSAN_OPTIONS" in os.environ
 
 
 def pattern(size, seed=0):

@@ -172,7 +172,7 @@ def test_the_frozen_and_growth_parts_give_checked_results(capsys):
 
     tables.show(results, [], markdown=True)
     markdown = capsys.readouterr().out
-    assert (markdown.count("| push, 256 KiB |"), markdown.count("| 100 / 1,000 items |")) == (3, 2)
+    assert (markdown.count("| push, 256 KiB |"), markdown.count("| 50 / 500 items |")) == (3, 2)
 
 
 @pytest.mark.parametrize(

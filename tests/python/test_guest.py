@@ -39,7 +39,9 @@ def test_a_node_leaves_no_thread_file_or_mapping(path, ending):
 
 def test_a_read_that_gets_no_thread_lands_nothing_later(path):
     script = f"""
-        import ctypes, towline
+        import ctypes, logging, towline
+
+        logging.disable()
 
         def set_default_stack(size):
             libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)

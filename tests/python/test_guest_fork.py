@@ -3,7 +3,7 @@
 import pytest
 
 from endless import ROUTES
-from support import run_script, with_helpers
+from support import SANITIZED, run_script, with_helpers
 
 
 def test_a_forked_child_gets_errors_and_harms_nothing():
@@ -87,6 +87,7 @@ def test_a_fork_in_mid_transfer_with_threads_in_every_call(route):
     assert run_script(with_helpers(script)) == "True True True"
 
 
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers' own allocators do not survive such a fork")
 def test_children_of_a_busy_parent_can_use_nodes_of_their_own():
     script = """
         import asyncio, os, signal, threading, towline

@@ -24,12 +24,24 @@ std::string damaged(const std::vector<std::string>& seeds, Dice& dice) {
   return input;
 }
 
-void check_under_damage(const Parsers& parsers, std::size_t rounds) {
+// The seeds, each with each byte one more and one less, and then damage at random.
+std::vector<std::string> inputs_of(const Parser& parser) {
+  const std::vector<std::string> seeds = parser.seeds();
+  std::vector<std::string> inputs = seeds;
+  for (const std::string& seed : seeds) {
+    for (std::size_t at = 0; at < seed.size(); ++at) {
+      ++inputs.emplace_back(seed)[at];
+      if (seed[at] != 0) --inputs.emplace_back(seed)[at];
+    }
+  }
+  Dice dice(1);
+  for (int round = 0; round < 1000; ++round) inputs.push_back(damaged(seeds, dice));
+  return inputs;
+}
+
+void check_under_damage(const Parsers& parsers) {
   for (const Parser& parser : parsers) {
-    const std::vector<std::string> seeds = parser.seeds();
-    Dice dice(1);
-    for (std::size_t round = 0; round < rounds; ++round) {
-      const std::string input = round < seeds.size() ? seeds[round] : damaged(seeds, dice);
+    for (const std::string& input : inputs_of(parser)) {
       try {
         parser.check(input);
       } catch (const Broken& broken) {
@@ -39,8 +51,8 @@ void check_under_damage(const Parsers& parsers, std::size_t rounds) {
   }
 }
 
-TEST(Fuzz, TextIsReadOrRefused) { check_under_damage(text_parsers(), 2000); }
-TEST(Fuzz, FramesAreServedOrRefused) { check_under_damage(wire_parsers(), 2000); }
+TEST(Fuzz, TextIsReadOrRefused) { check_under_damage(text_parsers()); }
+TEST(Fuzz, FramesAreServedOrRefused) { check_under_damage(wire_parsers()); }
 
 }  // namespace
 }  // namespace towline::fuzz

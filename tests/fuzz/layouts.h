@@ -55,6 +55,19 @@ inline std::uint64_t address_of(const Layout& layout, std::uint64_t offset) {
   }
 }
 
+/// As the kernel is given a short part of the payload.
+inline void check_listing(const Layout& layout, Range part) {
+  std::vector<iovec> pieces;
+  list_pieces(layout, part, pieces);
+  std::uint64_t offset = part.offset;
+  for (const iovec& piece : pieces) {
+    require(reinterpret_cast<std::uint64_t>(piece.iov_base) == address_of(layout, offset),
+            "a piece starts at its byte");
+    offset += piece.iov_len;
+  }
+  require(offset == part.end(), "pieces add up to their range");
+}
+
 /// Looks at the start, the middle and the end, as a layout may have 2^56 bytes.
 inline void check_layout(const Layout& layout) {
   const std::uint64_t size = layout.size();
@@ -73,9 +86,11 @@ inline void check_layout(const Layout& layout) {
               "a cursor gives the addresses that the segments define");
       cursor.skip_row(bytes);
     }
+    const Range part{start, std::min<std::uint64_t>(size - start, 48)};
+    check_listing(layout, part);
     if (!is_real) continue;
-    std::vector<char> copied(std::min<std::uint64_t>(size - start, 48));
-    host::gather(layout, {start, copied.size()}, copied.data());
+    std::vector<char> copied(part.length);
+    host::gather(layout, part, copied.data());
     for (std::size_t at = 0; at < copied.size(); ++at) {
       require(copied[at] == *reinterpret_cast<const char*>(address_of(layout, start + at)),
               "a copy is exact");

@@ -98,6 +98,7 @@ inline Seeds scripts() {
       move(Move::kWatch, 1) + move(Move::kAnswerDial, 4) + from(kPeer, wire::Roster{{"a:1", "b:1"}}) +
           from(kPeer, wire::Ack{1}) + from(kPeer, wire::Notice{1}) + move(Move::kHangUp, kPeer),
       move(Move::kCancelAt) + dial + from(kPeer, wire::Ack{1, 2}) + from(kPeer, wire::Ack{2, 2}),
+      from(0, wire::Announce{1, 9, "a", "", "", {{{"x", {}, {1}}, {"y", {}, {2}}}, ""}, 5000, true}),
       move(Move::kRead) + dial + granted(kPeer, 1),
       move(Move::kWrite) + dial + from(kPeer, wire::Heartbeat{99}) +
           from(kPeer, wire::Written{1, false, Code::kTimeout}) + move(Move::kCancel, 1) +

@@ -8,12 +8,12 @@ import numpy as np
 
 KIB = 1 << 10
 MIB = 1 << 20
-# Bounds a wait that only a broken build exhausts.
-PATIENCE = 60
-# In scripts/rdma-guest, where all is tens of times slower.
-EMULATED = "RDMA_GUEST" in os.environ
 # Under scripts/sanitize --all.
 SANITIZED = "TSAN_OPTIONS" in os.environ
+# Bounds a wait that only a broken build exhausts.
+PATIENCE = 180 if SANITIZED else 60
+# In scripts/rdma-guest, where all is tens of times slower.
+EMULATED = "RDMA_GUEST" in os.environ
 
 
 def pattern(size, seed=0):

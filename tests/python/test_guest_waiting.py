@@ -122,7 +122,9 @@ def test_no_byte_of_the_drop_in_lands_after_ctrl_c(make_engine, route, name):
     source, out = Endless(filled=True), Endless()
     mine, theirs = (out, source) if name == "read" else (source, out)
     call = there.address, here.hold(mine.array), there.hold(theirs.array), Endless.size
-    batches = [here.transfer_submit_write(*call) for _ in range(2 * (name == "batches"))]
+    half = Endless.size // 2
+    starts = (0, half) if name == "batches" else ()
+    batches = [here.transfer_submit_write(call[0], call[1], call[2] + start, half) for start in starts]
     calls = {
         "read": lambda: here.transfer_sync_read(*call),
         "write": lambda: here.transfer_sync_write(*call),

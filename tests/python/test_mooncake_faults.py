@@ -13,7 +13,7 @@ from processes import Buffer
 from support import KIB, MIB, pattern, run_script, same, wait_for_stats, wait_until
 
 # Far from where the kernel places mappings by itself.
-SAME_ADDRESS = 0x10_0000_0000
+SAME_ADDRESS = 0x5670_0000_0000  # Free under the sanitizers too.
 BRISK = {"peer_timeout": 1}
 
 

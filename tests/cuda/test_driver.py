@@ -11,13 +11,14 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.gpu_driver import Stream, ask, call, library, on
 
 import gpu
-from support import pattern, run_script
+from support import SANITIZED, pattern, run_script
 
 pytestmark = gpu.needs_knobs
 
 PEEK = "import ctypes, gpu; print(ctypes.string_at(gpu.canaries(1).address, 1))"
 
 
+@pytest.mark.skipif(SANITIZED, reason="it crashes on purpose, which the sanitizers report")
 def test_the_host_cannot_read_device_memory():
     assert subprocess.run([sys.executable, "-c", PEEK], check=False).returncode == -signal.SIGSEGV
 

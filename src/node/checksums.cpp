@@ -10,8 +10,7 @@ void Runtime::start_sum(const Layout& layout, const std::shared_ptr<Summing>& su
   summing->transfer = std::make_shared<Transfer>(
       layout, [weak = weak_from_this(), sum, wanted = std::weak_ptr(summing)](const Outcome& outcome) {
         enter(weak, [&](Runtime& self) {
-          const auto kept = wanted.lock();
-          if (kept && kept->then) std::exchange(kept->then, nullptr)(self, outcome, sum->value());
+          if (const auto kept = wanted.lock()) kept->then(self, outcome, sum->value());
         });
       });
   const auto add = [sum](const Layout& memory, Range chunk) { sum->add(memory, chunk); };
@@ -43,10 +42,9 @@ bool Runtime::stop_sum(protocol::Claim claim) {
   return true;
 }
 
-// A transfer may report its end twice.
 void Runtime::on_copy_ended(protocol::OpId op, const Outcome& outcome) {
   const auto found = entries_.find(op);
-  if (found == entries_.end() || found->second.summing) return;
+  if (found == entries_.end()) return;
   Entry& entry = found->second;
   if (outcome || entry.checksum == 0 || !engine_.is_copying(op)) return engine_.pull_ended(op, outcome);
   const auto compare = [op, expected = entry.checksum](Runtime& self, const Outcome& summed,

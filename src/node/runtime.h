@@ -101,7 +101,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
  private:
   using OnSummed = std::function<void(Runtime&, const Outcome&, std::uint64_t checksum)>;
-  /// The reading of memory for its checksum. `then` runs in a turn, at most once, and only while this is
+  /// The reading of memory for its checksum. `then` runs in a turn, and only while this is
   /// kept.
   struct Summing {
     OnSummed then;

@@ -31,6 +31,7 @@ void Transfer::end(Outcome outcome) {
 
 void Transfer::report() {
   std::unique_lock lock(mutex_);
+  if (std::exchange(reported_, true)) return;
   Outcome outcome = outcome_;
   if (!ended_)
     outcome = gate_.has_lapsed() ? Permit::lapsed() : Error(Code::kCancelled, "the copy was stopped");

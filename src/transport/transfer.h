@@ -14,8 +14,8 @@ namespace towline {
 /// One payload on its way into a destination, shared out in chunks among any number of threads.
 class Transfer {
  public:
-  /// Called with no lock held, once no thread writes to the destination or ever will. It may be called twice,
-  /// and not at all after a `stop` that returned true.
+  /// Called with no lock held, once no thread writes to the destination or ever will. It is called once at
+  /// most, and perhaps not at all after a `stop` that returned true.
   using OnEnd = std::function<void(const Outcome&)>;
 
   /// The destination must not be empty.
@@ -55,6 +55,7 @@ class Transfer {
   std::atomic<const char*> rerouted_ = nullptr;
   std::mutex mutex_;
   bool ended_ = false;
+  bool reported_ = false;
   Outcome outcome_;
 };
 

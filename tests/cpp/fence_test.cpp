@@ -84,6 +84,16 @@ TEST(Fence, AdmitsNoThreadThatHasItsChunkButIsNotYetInside) {
   EXPECT_EQ(chunks, 0);
 }
 
+// The first report may have started another transfer into the same destination, which a second would end.
+TEST(Fence, ATransferReportsOnce) {
+  int reports = 0;
+  Transfer transfer(
+      Layout::of_pieces({{1, 1}}), [&](const Outcome&) { ++reports; }, std::make_shared<Permit>());
+  EXPECT_FALSE(Gate::Pass(transfer.gate()));
+  transfer.end(Error(Code::kUnavailable, "attach is forbidden"));
+  EXPECT_EQ(reports, 1);
+}
+
 // A source and its reader in one process. The parameter picks the pool or caller memory, or Unix or TCP
 // lanes.
 class Lending : public testing::TestWithParam<bool> {
@@ -118,13 +128,14 @@ class Lending : public testing::TestWithParam<bool> {
     auto near = std::make_shared<Socket>(Socket::connect(Endpoint::near_end(listener.fd()), {never}));
     listener.await_readable({never});
     const auto ring = GetParam() ? create_ring() : nullptr;
+    const auto file = std::make_shared<Fd>(ring ? ::dup(ring->file()) : -1);
     lender.lanes(kClaim.session)
         .serve(
             threads,
             [far = std::make_shared<Socket>(listener.accept())](const Signal&) { return std::move(*far); },
             ring, [](const Error&) {});
-    const auto open = [near, ring](const Signal&, std::vector<Fd>& files) {
-      if (ring) files.emplace_back(::dup(ring->file()));
+    const auto open = [near, file](const Signal&, std::vector<Fd>& files) {
+      if (*file) files.push_back(std::move(*file));
       return std::move(*near);
     };
     reader = std::make_shared<LaneReader>(threads, nullptr, [](const Error&) {}, nullptr);

@@ -179,6 +179,8 @@ struct Context {
   }
 };
 
+inline bool is_corrupt(const Outcome& outcome) { return outcome && outcome->code() == Code::kCorrupt; }
+
 /// The keys of a table, for a loop that changes the table.
 template <class Table>
 std::vector<typename Table::key_type> keys_of(const Table& table) {

@@ -123,6 +123,7 @@ void Deliveries::hand_over(const std::string& key, const Delivery& delivery) {
   const Duration left = takes_.remove(*take).deadline - context_.now;
   pulls_.adopt(*take, left == Duration::zero() ? left : std::max(left, kFenceTimeout));
   shelf_.hold(delivery.parcel);
+  shelf_.hold_for(*take, delivery.parcel);
   const Shelf::Parcel& parcel = shelf_.at(delivery.parcel);
   context_.emit(Hand{*take, delivery.parcel, parcel.slot, parcel.manifest, delivery.manifest->metadata,
                      !delivery.content.empty(), parcel.checksum});

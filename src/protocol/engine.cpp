@@ -30,6 +30,9 @@ std::optional<Action> Engine::next_action() {
   if (context_.actions.empty()) return std::nullopt;
   Action action = std::move(context_.actions.front());
   context_.actions.pop_front();
+  if (const auto* finish = std::get_if<Finish>(&action); finish != nullptr && is_corrupt(finish->outcome)) {
+    shelf_.distrust(finish->op);
+  }
   if (const auto* forget = std::get_if<Forget>(&action)) {
     tags_.remove(forget->op);
     regions_.release(forget->op);

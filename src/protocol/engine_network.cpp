@@ -80,7 +80,10 @@ void Engine::route(SessionId session, wire::Message& message) {
         on_contact(peers_.set_ranks(session, std::move(roster.ranks)));
       },
       [&](wire::Get& get) { on_get(session, std::move(get)); },
-      [&](wire::Release& release) { offers_.on_release(session, release); },
+      [&](wire::Release& release) {
+        if (release.corrupt) shelf_.distrust(offers_.item_of({session, release.request}));
+        offers_.on_release(session, release);
+      },
       [&](wire::Grant& grant) { pulls_.on_grant(session, std::move(grant)); },
       [&](wire::Deny& deny) { pulls_.on_deny(session, deny); },
       [&](wire::Announce& announce) {

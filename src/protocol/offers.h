@@ -57,6 +57,8 @@ class Offers {
   bool is_lent(Claim claim, OpId item) const {
     return items_.contains(item) && items_.at(item).leases.contains(claim);
   }
+  /// What a reader has leased, or zero.
+  OpId item_of(Claim claim) const { return readers_.contains(claim) ? readers_.at(claim).item : 0; }
   /// The items whose operations have not ended.
   std::size_t size() const { return items_.size() - unfenced_; }
   std::size_t leases() const { return lease_count_; }

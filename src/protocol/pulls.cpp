@@ -70,7 +70,6 @@ void Pulls::on_grant(SessionId session, wire::Grant grant) {
   Pull& pull = found->second;
   pull.checksum = grant.checksum;
   pull.grant = std::move(grant);
-  if (!pull.waits()) timers_.set(op, context_.now + max_lease_);
   const Outcome problem = attempt([&] {
     pull.grant.manifest.check();
     if (verifies_ && pull.checksum == 0) {
@@ -121,6 +120,8 @@ void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
   pull.stage = Stage::kAsking;
   pull.session = session;
   abilities.verify = verifies_;
+  // A live source may hold its grant back for a checksum, or for its GPU.
+  if (!pull.waits()) timers_.set(op, context_.now + max_lease_);
   if (!request.pieces.empty())
     return context_.send(session, wire::Read{op, abilities, std::move(request.pieces)});
   context_.send(session, wire::Get{op, request.tag.key, pull.waits() && request.push == 0, abilities,
@@ -136,7 +137,7 @@ void Pulls::start(OpId op) {
 // The release goes first, so that the source hears of it even if the caller exits on seeing the status.
 void Pulls::finish(OpId op, const Outcome& outcome) {
   const Pull& pull = pulls_.at(op);
-  if (pull.session != 0) context_.send(pull.session, wire::Release{op, !outcome});
+  if (pull.session != 0) context_.send(pull.session, wire::Release{op, !outcome, is_corrupt(outcome)});
   if (pull.stage == Stage::kUnfenced) {
     --unfenced_;
   } else {
@@ -156,6 +157,7 @@ Error Pulls::timeout_of(const Pull& pull) const {
   if (pull.stage == Stage::kAsking) {
     why = pull.request.tag.key.empty() ? "the peer does not answer"
                                        : "the peer was reached, but did not offer the key";
+    if (verifies_) why += ", or is still computing its checksum";
   }
   return make_error(Code::kTimeout, "timed out after ", format_duration(pull.request.timeout), ": ", why);
 }

@@ -36,7 +36,7 @@ class Pulls {
     std::uint64_t checksum;
   };
 
-  /// A get that does not wait has `peer_timeout` to be answered, and then `max_lease` to copy.
+  /// A get that does not wait has `peer_timeout` to reach its peer, and then `max_lease`.
   Pulls(const Options& options, Admission& admission, Peers& peers, Context& context)
       : peer_timeout_(to_duration(options.peer_timeout, "peer_timeout")),
         max_lease_(to_duration(options.max_lease, "max_lease")),

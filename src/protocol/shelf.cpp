@@ -45,6 +45,11 @@ void Shelf::release(OpId op) {
   if (const auto parcel = held_for_.extract(op)) let_go(parcel.mapped());
 }
 
+void Shelf::distrust(OpId op) {
+  const auto held = held_for_.find(op);
+  if (held != held_for_.end() && !at(held->second).content.empty()) evict(held->second);
+}
+
 void Shelf::hold(OpId parcel) {
   Parcel& held = parcels_.at(parcel);
   if (held.holders++ > 0) return;

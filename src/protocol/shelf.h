@@ -45,6 +45,8 @@ class Shelf {
   /// Holds the parcel until `release` is called for `op`, as it is for every operation.
   void hold_for(OpId op, OpId parcel);
   void release(OpId op);
+  /// Evicts the parcel that is held for `op`, if there is one: its bytes may be damaged.
+  void distrust(OpId op);
 
   void on_room(OpId parcel, Range slot) { parcels_.at(parcel).slot = slot; }
   void on_full(OpId parcel, std::uint64_t checksum) {

@@ -160,7 +160,10 @@ struct Release {
   RequestId request = 0;
   /// True if the reader has the whole item, which uses up one of the offer's readers.
   bool consumed = false;
+  /// True if its checksum differed, which may be the fault of the source's copy.
+  bool corrupt = false;
   auto fields() { return std::tie(request, consumed); }
+  auto extras() { return std::tie(corrupt); }
 };
 
 /// On a lane: asks for a range of a leased payload.

@@ -228,6 +228,15 @@ TEST_F(EngineTest, ATakeKeepsItsDeadlineWhileItCopiesOutOfThePool) {
   EXPECT_EQ(taken<StopPull>().size(), 1U);
 }
 
+TEST_F(EngineTest, AGetThatDoesNotWaitLetsALiveSourcePrepareItsGrant) {
+  engine.get(1, {"peer:1", {"key"}, 0s, false});
+  engine.opened("peer:1", {kFirst}, 5s);
+  pass(59s);
+  EXPECT_TRUE(taken<Finish>().empty());
+  pass(1s);
+  EXPECT_TRUE(is_error(finished(1), Code::kTimeout));
+}
+
 TEST_F(EngineTest, WatchesAreBoundedAtBothEnds) {
   engine.accepted(kFirst, 5s);
   for (wire::RequestId request = 1; request <= Watches::kMaxWatches; ++request) {

@@ -76,8 +76,8 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
     const Overloaded extras{[](const wire::Welcome&) { return 2U; }, [](const wire::Grant&) { return 2U; },
-                            [](const wire::Get&) { return 1U; }, [](const wire::Read&) { return 1U; },
-                            [](const auto&) { return 0U; }};
+                            [](const wire::Get&) { return 1U; },     [](const wire::Read&) { return 1U; },
+                            [](const wire::Release&) { return 1U; }, [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }

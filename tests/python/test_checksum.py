@@ -141,7 +141,7 @@ def test_damage_in_the_senders_pool(path, make_node, size):
 
 
 @pytest.mark.parametrize("read", ["take", "store"])
-def test_damage_in_the_receivers_pool(make_node, source, reader, read):
+def test_damage_in_the_receivers_pool_is_evicted(make_node, source, reader, read):
     rank = make_node(checksum=True, store=read == "store")
     damage = pool_damager(rank)
     source.push(rank.address, "key", pattern(MIB), content="content").result(PATIENCE)
@@ -149,6 +149,9 @@ def test_damage_in_the_receivers_pool(make_node, source, reader, read):
     out = np.zeros(MIB, np.uint8)
     with pytest.raises(towline.Corrupt):
         rank.take("key", out=out) if read == "take" else reader.get(rank.address, "content", out=out)
+    wait_for_stats(rank, evictions=1)
+    source.push(rank.address, "key", pattern(MIB), content="content").result(PATIENCE)
+    assert same(rank.lookup("content"), pattern(MIB))
 
 
 @until_caught

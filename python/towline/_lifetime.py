@@ -53,7 +53,9 @@ def _close_all() -> None:
         try:
             nodes[-1].close(timeout=max(deadline - time.monotonic(), 0))
             nodes.pop()
-        except (KeyboardInterrupt, SystemExit):  # From a signal handler, which can only hurry the exit.
+        except BaseException:  # From a signal handler, which can only hurry the exit.
+            if deadline == 0:
+                nodes.pop()
             deadline = 0
     _core.stop_courier()
     if _process.courier is not None:

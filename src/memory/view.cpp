@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "base/error.h"
@@ -52,12 +53,17 @@ class Viewer {
     }
     if (tensor.pages) {
       Axis& paged = whole.axes[paged_axis(tensor)];
-      paged = listed(paged, *tensor.pages, false);
+      paged = listed(paged, first_equal(*tensor.pages), false);
     }
     return selection_.empty() ? whole : selected(whole);
   }
 
  private:
+  using Indices = std::vector<std::int64_t>;
+
+  // Callers often make the same list anew for each layer.
+  const Indices& first_equal(const Indices& pages) { return **distinct_.insert(&pages).first; }
+
   // The part of `axis` that `source` names. `pick(i)` is the ith position, of `count`.
   template <class Pick>
   Axis derived(const Axis& axis, const void* source, std::uint64_t count, const Pick& pick) {
@@ -72,7 +78,7 @@ class Viewer {
       listed_ += count;
       if (listed_ > kMaxListedPositions) {
         fail(Code::kInvalidArgument, "the tensors' lists of pages are too long together; the limit is ",
-             kMaxListedPositions, ", and tensors share a list only if they are equally long along it");
+             kMaxListedPositions, ", and equal lists count once if the tensors are equally long along them");
       }
       std::vector<std::uint32_t> values(count);
       for (std::uint64_t index = 0; index < count; ++index) {
@@ -142,6 +148,10 @@ class Viewer {
   }
 
   const Selection& selection_;
+  static constexpr auto kByContent = [](const Indices* left, const Indices* right) {
+    return left != right && *left < *right;
+  };
+  std::set<const Indices*, std::remove_const_t<decltype(kByContent)>> distinct_;
   std::uint64_t listed_ = 0;
   std::map<std::tuple<const void*, const Positions*, std::uint64_t>, SharedPositions> lists_;
 };

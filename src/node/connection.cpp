@@ -38,7 +38,14 @@ void Connection::flush() {
   if (backlog() == 0) return;
   const std::size_t before = sent_;
   iovec piece = to_iovec(std::string_view(outbox_).substr(sent_));
-  if (attempt([&] { sent_ += socket_.send_some({&piece, 1}, 0, outgoing_files_); })) sent_ = outbox_.size();
+  if (const Outcome problem = attempt([&] { sent_ += socket_.send_some({&piece, 1}, 0, outgoing_files_); })) {
+    sent_ = outbox_.size();
+    // The socket may be sound: the kernel counts the files in flight against the sender's limit.
+    if (!std::exchange(outgoing_files_, {}).empty()) {
+      queue(wire::Goodbye{Code::kUnavailable, cat("the peer cannot pass its shared memory (", problem->what(),
+                                                  "); raise its ulimit -n")});
+    }
+  }
   if (sent_ > before) {
     moved_at_ = Clock::now();
     outgoing_files_.clear();

@@ -107,10 +107,11 @@ void Doorman::accept(std::uint64_t id, const Socket& listener, Time now) {
   }
 }
 
+// After kUnavailable, a neighbour would settle for TCP and not try again.
 void Doorman::evict(std::uint64_t id) {
   const Stranger& oldest = strangers_.at(id);
   if (!oldest.transcript.hello.empty()) {
-    turn_away(oldest.connection.socket(), make_error(Code::kUnavailable, "more than ", most_strangers_,
+    turn_away(oldest.connection.socket(), make_error(Code::kTimeout, "more than ", most_strangers_,
                                                      " handshakes are under way; try again"));
   }
   reject(id);

@@ -3,9 +3,12 @@
 
 #include <mutex>
 
+#include "base/crypto.h"
 #include "base/options.h"
+#include "node/connection.h"
 #include "support.h"
 #include "towline/node.h"
+#include "transport/frame_io.h"
 
 namespace towline {
 namespace {
@@ -47,6 +50,20 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   }
   ASSERT_EQ(permits.size(), 2U);
   EXPECT_LE(permits.back(), Clock::now() + protocol::Writes::kPermit);
+}
+
+TEST(Connection, SaysWhyItsFilesCannotBeSent) {
+  const Endpoint endpoint = Endpoint::local("", wire::socket_name(random_id()));
+  const Socket listener = Socket::listen(endpoint);
+  const Signal stop;
+  const Socket peer = Socket::connect(endpoint, {stop});
+  Connection connection(listener.accept(), wire::kMaxFrame);
+  connection.attach({-1});
+  connection.queue(wire::Welcome{});
+  while (connection.backlog() > 0) connection.flush();
+  EXPECT_TRUE(fails_with(Code::kUnavailable, "cannot pass its shared memory", [&] {
+    expect<wire::Welcome>(receive_frame(peer, {stop, Clock::now() + std::chrono::seconds(10)}));
+  }));
 }
 
 }  // namespace

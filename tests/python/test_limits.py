@@ -20,10 +20,9 @@ from towline import _nesting
 
 PAGES = 1 << 22
 REQUESTS = 1 << 18
-CPU_SECONDS = 20
 
 
-def capped(mebibytes):
+def capped(mebibytes, cpu_seconds=20):
     """Runs a test with two nodes in a process that may take only so much more memory, and little time."""
 
     def decorate(body):
@@ -37,7 +36,7 @@ def capped(mebibytes):
             with towline.Node(**options) as source, towline.Node(**options) as reader:
                 taken = int(re.search(r"VmData:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
                 resource.setrlimit(resource.RLIMIT_DATA, (taken * KIB + mebibytes * MIB,) * 2)
-                resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + CPU_SECONDS,) * 2)
+                resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + cpu_seconds,) * 2)
                 body(source, reader)
 
         test.run = run
@@ -300,6 +299,29 @@ def test_pushes_of_one_peer(source, reader):
     assert reader.stats()["deliveries"] == REQUESTS
     source.push(reader.address, "key", 7).result()
     assert reader.take("key") == 7
+
+
+@pytest.mark.slow
+@capped(2048, cpu_seconds=120)
+def test_operations_of_one_node(source, reader):
+    source.put("key", 7)
+    first = reader.take_async("0", timeout=600)
+    for number in range(1, 1 << 20):
+        reader.take_async(str(number), timeout=600)
+    for call in (lambda: reader.get(source.address, "key"), lambda: reader.put("key", b"data")):
+        with refused(1 << 20, towline.Unavailable):
+            call()
+    first.cancel()
+    assert reader.get(source.address, "key") == 7
+    os._exit(0)  # Ending them all would take longer than the test.
+
+
+@capped(512)
+def test_equal_lists_of_pages_count_once(source, reader):
+    layers = np.zeros((5, PAGES), np.uint8)
+    out = [towline.pages(layer, np.arange(PAGES)[::-1]) for layer in layers]
+    moved(source, reader, list(np.ones_like(layers)), out=out)
+    assert layers.all()
 
 
 @capped(128)

@@ -112,6 +112,7 @@ class Cluster:
             ]
         _, _, _, b2, c1, c2 = self.members
         b2.options = {"isolate": True}
+        c2.options = {"checksum": True}
         c1.options = {"ranks": [c1.address, c2.address]}
         self._lay_slow_line(folder)
         for member in self.members:

@@ -334,7 +334,7 @@ class TestBehindNat:
         wait_until(lambda: "a load balancer shares its address" in reason(caller))
 
     def test_without_advertise_the_errors_ask_for_it(self, inner, far):
-        caller, peer = start(far, peer_timeout=0.2), start(inner, listen=":7000")
+        caller, peer = start(far, peer_timeout=1), start(inner, listen=":7000")
         with pytest.raises(towline.Timeout, match=r"192.168.0.2:7000.*unreachable.*set its advertise"):
             gets(caller, peer, timeout=0)
         with pytest.raises(towline.Timeout, match=r"does not answer.*open its port"):

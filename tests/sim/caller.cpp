@@ -78,6 +78,20 @@ std::uint64_t Caller::version_of(const std::string& name, std::uint64_t pages, b
   return latest;
 }
 
+std::function<bool(const std::string&)> Caller::readiness_from_now(const std::string& key) {
+  std::set<std::size_t> already;
+  for (const Host& host : process_.network().hosts()) {
+    const bool is_ready =
+        host.process != nullptr && host.process->engine().state(key) == DeliveryState::kReady;
+    if (is_ready) already.insert(host.index);
+  }
+  return [this, key, already, start = schedule_.now()](const std::string& address) {
+    const std::size_t host = process_.network().host_at(address).index;
+    const auto latest = catalogue_.ready.find({key, host});
+    return already.contains(host) || (latest != catalogue_.ready.end() && latest->second >= start);
+  };
+}
+
 // The latest are the likeliest to be in mid-transfer.
 void Caller::cancel_one() {
   const std::vector<OpId> ops = process_.operations();
@@ -110,7 +124,7 @@ void Caller::watch() {
   const std::vector<std::string> addresses = any_addresses();
   const auto on_event = [this](const Event& event) {
     const std::size_t host = process_.network().host_at(event.address).index;
-    require(event.kind != Event::Kind::kReady || catalogue_.ready[event.key].contains(host),
+    require(event.kind != Event::Kind::kReady || catalogue_.ready.contains({event.key, host}),
             "a watch hears only of what has happened");
   };
   const OpId op = process_.begin({.verb = "watch", .allowed = peer_timeout_, .on_event = on_event},
@@ -122,7 +136,7 @@ void Caller::watch() {
 void Caller::on_event(const Event& event) {
   if (event.kind == Event::Kind::kEvicted) schedule_.saw("content was evicted");
   if (event.kind != Event::Kind::kReady) return;
-  catalogue_.ready[event.key].insert(process_.host().index);
+  catalogue_.ready[{event.key, process_.host().index}] = schedule_.now();
   for (const protocol::Filter& filter : cancelled_) {
     require(!filter.matches({event.key, event.group}), "a push that comes after its cancel is refused");
   }

@@ -19,8 +19,8 @@ struct Catalogue {
   std::vector<Version> versions{{}};
   /// The latest version of each name.
   std::map<std::string, std::uint64_t> latest{};
-  /// The hosts where each key has been ready.
-  std::map<std::string, std::set<std::size_t>> ready{};
+  /// When each key last became ready at each host.
+  std::map<std::pair<std::string, std::size_t>, Time> ready{};
   /// Cancelled keys and groups stay so, and callers move on to new ones.
   std::uint64_t first_key = 0;
   std::uint64_t first_group = 0;
@@ -63,6 +63,8 @@ class Caller {
   std::vector<std::string> any_addresses();
   Duration any_timeout();
   std::uint64_t version_of(const std::string& name, std::uint64_t pages, bool is_new);
+  /// Gives a test of whether `key` is ready now at an address, or has become so since.
+  std::function<bool(const std::string& address)> readiness_from_now(const std::string& key);
   void cancel_one();
   void cancel_many();
   void watch();

@@ -83,11 +83,11 @@ void Caller::push() {
   stage("push", {name.key, any_group()}, version, [=, this](Staged staged) {
     const protocol::Pushes::Request request{any_addresses(), content, staged.entry.manifest, any_timeout()};
     staged.entry.allowed = request.timeout == 0s ? max_lease_ : request.timeout;
-    staged.entry.on_finish = [=, this](const Outcome& outcome, Entry& entry) {
+    staged.entry.on_finish = [this, was_ready = readiness_from_now(name.key)](const Outcome& outcome,
+                                                                              Entry& entry) {
       require(outcome || !entry.ranks.empty(), "a push that is done has ranks");
       for (const RankResult& rank : entry.ranks) {
-        const std::size_t host = process_.network().host_at(rank.address).index;
-        require(rank.error ? outcome.has_value() : catalogue_.ready[name.key].contains(host),
+        require(rank.error ? outcome.has_value() : was_ready(rank.address),
                 "promise 2: a push is done only where it has been ready");
         if (!rank.error && !rank.copied) schedule_.saw("a push was shared");
       }
@@ -133,7 +133,7 @@ void Caller::get() {
   if (schedule_.one_in(8)) name.key = any_content(name.pages);
   const protocol::Pulls::Request request{
       any_address(), {name.key, any_group()}, any_timeout(), schedule_.one_in(2)};
-  const Duration allowed = request.timeout == 0s ? peer_timeout_ + max_lease_ : request.timeout;
+  const Duration allowed = request.timeout == 0s ? peer_timeout_ : request.timeout;
   process_.begin(receiver("get", name, allowed, request.into_pool),
                  [&](OpId op) { engine_.get(op, request); });
 }

@@ -79,7 +79,7 @@ void Copy::land(Range page, std::optional<std::uint64_t> carried) {
   });
 }
 
-bool Copy::is_permitted() const { return !plan_.loan.write || plan_.process.clock() < plan_.end->permit; }
+bool Copy::is_permitted() const { return !plan_.needs_permit || plan_.process.clock() < plan_.end->permit; }
 
 void Copy::store(std::uint64_t page, std::uint64_t value, Time entered) {
   require(!is_over_ && !plan_.destination.buffer->is_reused,

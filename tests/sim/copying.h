@@ -41,6 +41,7 @@ class Copy : public std::enable_shared_from_this<Copy> {
     Span destination;
     /// Spent before each page, outside the gate.
     Duration pause;
+    bool needs_permit;
   };
 
   /// `on_end` runs as an event of the plan's process.

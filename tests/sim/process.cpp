@@ -106,6 +106,7 @@ std::vector<OpId> Process::operations() const {
 }
 
 void Process::freeze(Duration span) {
+  if (!is_frozen()) std::tie(thawed_before_, froze_at_) = std::pair(thaws_at_, schedule_.now());
   thaws_at_ = std::max(thaws_at_, schedule_.now() + span);
   host_.trouble(thaws_at_ + 1ms);
 }

@@ -27,6 +27,7 @@ struct Entry {
   std::shared_ptr<const Manifest> manifest{};
   bool receives = false;
   bool into_pool = false;
+  bool needs_permit = false;
   std::shared_ptr<Slot> slot{};
   std::shared_ptr<WriteFate> write{};
   std::function<void(const Event&)> on_event{};
@@ -148,7 +149,7 @@ class Process {
   void perform(protocol::Forget& action);
   template <class Action>
   bool hold(Entry& entry, Action& action);
-  void extend(Entry& entry) const;
+  void extend(Entry& entry, Duration most) const;
   std::string lend(Entry& entry, std::function<void()> on_recalled);
   bool find_destination(OpId op, Entry& entry, const Manifest& manifest);
   void start_copy(OpId op, Entry& entry, End* end, wire::Route route, Loan& loan);
@@ -156,6 +157,7 @@ class Process {
   // In process_checks.cpp.
 
   void check_message(const End& end, const wire::Message& message);
+  void check_verdict(const End& end) const;
   void check_unused(Range slot, OpId except = 0) const;
   void check_sessions() const;
   void check_accounts() const;
@@ -172,7 +174,10 @@ class Process {
   bool is_alive_ = true;
   bool is_closing_ = false;
   bool has_named_ranks_;
+  /// The latest freeze, and the end of the one before.
+  Time froze_at_{};
   Time thaws_at_{};
+  Time thawed_before_{};
   Duration next_stall_{};
   /// Until then a stalled thread may keep a status waiting.
   Time stalled_until_{};

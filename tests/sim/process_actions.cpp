@@ -23,7 +23,7 @@ void Process::perform(protocol::Lend& action) {
   const protocol::Claim claim = action.claim;
   if (!engine_.is_lent(claim, action.item)) return;
   Entry& entry = entries_.at(action.item);
-  if (entry.verb == "put") extend(entry);
+  if (entry.verb == "put") extend(entry, Duration::max());
   if (hold(entry, action)) return;
   require(sessions_.contains(claim.session), "promise 5: only an open session is lent anything");
   const Error unreadable(Code::kInvalidArgument, "the selection does not fit, or the GPU has failed");
@@ -74,7 +74,7 @@ void Process::perform(protocol::Fill& action) {
 void Process::perform(protocol::Hand& action) {
   Entry& entry = entries_.at(action.op);
   if (!entry.slot) entry.slot = slots_.emplace_back(std::make_shared<Slot>(Slot{action.slot, action.parcel}));
-  extend(entry);
+  extend(entry, entry.allowed == 0s ? Duration::max() : protocol::kFenceTimeout);
   if (hold(entry, action)) return;
   entry.metadata = action.metadata;
   if (!find_destination(action.op, entry, *action.manifest)) return;
@@ -91,7 +91,7 @@ void Process::perform(protocol::Open& action) {
   require(region != exposures_.end() && (region->is_writable || !action.is_write),
           "promise 6: a peer reaches only what is exposed to it");
   const Span memory{region->memory.buffer, (extent.offset - region->address) / kPage, extent.length / kPage};
-  entries_.emplace(action.op, Entry{.verb = "open", .memory = memory});
+  entries_.emplace(action.op, Entry{.verb = "open", .memory = memory, .needs_permit = action.is_write});
 }
 
 void Process::perform(protocol::SendWrite& action) {
@@ -132,8 +132,9 @@ void Process::perform(protocol::Forget& action) {
   entries_.erase(action.op);
 }
 
-void Process::extend(Entry& entry) const {
-  entry.extended_until = schedule_.now() + to_duration(host_.options.max_lease, "");
+void Process::extend(Entry& entry, Duration most) const {
+  const Duration span = std::min(most, to_duration(host_.options.max_lease, ""));
+  entry.extended_until = schedule_.now() + span + span / 1000;
 }
 
 std::string Process::lend(Entry& entry, std::function<void()> on_recalled) {
@@ -156,7 +157,7 @@ void Process::start_copy(OpId op, Entry& entry, End* end, wire::Route route, Loa
   if (entry.memory.size == 0) return engine_.pull_ended(op, std::nullopt);
   const Duration pause = entry.is_spared || !schedule_.one_in(3) ? entry.pause : schedule_.any_scale(400ms);
   const auto copy = std::make_shared<Copy>(
-      Copy::Plan{*this, end, route, loan, entry.memory, end != nullptr ? pause : 0s},
+      Copy::Plan{*this, end, route, loan, entry.memory, end != nullptr ? pause : 0s, entry.needs_permit},
       [this, op](const Outcome& outcome) { turn([&] { engine_.pull_ended(op, outcome); }); });
   if (route != wire::Route::kInline) return (entry.copy = copy)->start();
   if (const Outcome problem = attempt([&] { copy->land_inline(); })) {

@@ -46,18 +46,32 @@ void Process::check_message(const End& end, const wire::Message& message) {
   if (const auto* goodbye = std::get_if<wire::Goodbye>(&message)) {
     require(goodbye->code == Code::kPeerLost || goodbye->code == Code::kExpired,
             "honest nodes find no fault in each other, but one says: " + goodbye->reason);
+    if (goodbye->code == Code::kExpired) check_verdict(end);
   }
-  const OpId op = std::visit(Overloaded{[](const wire::Get& get) { return get.request; },
+  const OpId op = std::visit(Overloaded{[](const wire::Get& asked) { return asked.request; },
                                         [](const wire::Read& read) { return read.request; },
                                         [](const wire::Write& write) { return write.request; },
                                         [](const wire::Announce& announce) { return announce.push; },
                                         [](const auto& /*other*/) { return OpId{0}; }},
                              message);
   if (op == 0) return;
+  const auto* get = std::get_if<wire::Get>(&message);
+  if (get != nullptr && !get->wait && get->push == 0) extend(entries_.at(op), Duration::max());
   const Process& peer = *end.far->process;
   const auto first = entries_.at(op).asked.emplace(end.address, peer.incarnation()).first;
   require(first->second == peer.incarnation(),
           "promise 5: what was meant for one process reaches no later one");
+}
+
+// A peer is dropped for its silence. Of several freezes during one silence, only the first is an excuse.
+void Process::check_verdict(const End& end) const {
+  const Duration timeout = to_duration(host_.options.peer_timeout, "");
+  const Duration silence = clock() - end.heard;
+  require(silence >= timeout, "promise 4: a peer is not dropped before peer_timeout");
+  const bool has_excuse =
+      thaws_at_ - froze_at_ > timeout / 2 && schedule_.now() - silence > thawed_before_ + 10ms;
+  require(!has_excuse || schedule_.now() - thaws_at_ > 100ms,
+          "promise 4: a node that was frozen listens before it judges");
 }
 
 void Process::check_unused(Range slot, OpId except) const {

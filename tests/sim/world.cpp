@@ -59,7 +59,7 @@ void World::add_hosts() {
     options.token = schedule_.one_in(30) ? "a stranger's" : "shared";
     options.peer_timeout = kLongestPeerTimeout - schedule_.up_to(500ms);
     options.store = schedule_.one_in(6);
-    options.max_lease = 1500ms;
+    options.max_lease = schedule_.one_in(6) ? 15s : 1500ms;
     options.delivery_ttl = 50ms + schedule_.up_to(1s);
     options.receive_share = schedule_.one_in(2) ? 0.125 : 0.25;
     network_.add_host(options);
@@ -130,7 +130,7 @@ void World::strike() {
     network_.sever_any();
   } else if (roll < 78) {
     note("fault: stalled thread");
-    process->stall_a_thread(schedule_.one_in(3) ? protocol::kFenceTimeout + span : span);
+    process->stall_a_thread(schedule_.one_in(3) ? protocol::kFenceTimeout + 4 * span : span);
   } else if (roll < 92) {
     note("fault: kill");
     process->kill(schedule_.one_in(3));

@@ -44,3 +44,11 @@ def test_all_statistics_and_errors_are_explained(source):
     assert first_column("api.md", "Statistics") == set(source.stats())
     errors = {error.__name__ for error in towline.Error.__subclasses__()}
     assert first_column("api.md", "Errors") == errors | {"TimeoutError", "ValueError"}
+
+
+def test_the_tests_that_hold_the_promises_exist():
+    named = re.findall(r"`((?:Test[A-Z]|test_|tests/)[\w/.]+)`", (ROOT / "docs/guarantees.md").read_text())
+    defined = "".join(file.read_text() for file in (ROOT / "tests/python").glob("test_*.py"))
+    assert len(named) > 12
+    for name in named:
+        assert (ROOT / name).exists() or re.search(rf"(def|class) {name}\b", defined), name

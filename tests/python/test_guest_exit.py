@@ -136,15 +136,16 @@ def test_nodes_share_one_wait_at_exit():
     assert run_script(script) == "0"
 
 
-def test_ctrl_c_during_the_exit_still_closes_every_node():
-    script = """
+@pytest.mark.parametrize("handler", ["signal.default_int_handler", "lambda *_: 1 / 0"])
+def test_a_signal_during_the_exit_still_closes_every_node(handler):
+    script = f"""
         import atexit, signal, socket
         atexit.register(lambda: print([op.done() for op in ops]))
         import towline
         mute = socket.create_server(("127.0.0.1", 0))
         nodes = [towline.Node(pool=0, peer_timeout=600) for _ in range(3)]
         ops = [node.push(mute.getsockname(), "key", b"", timeout=600) for node in nodes]
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, {handler})
         atexit.register(signal.setitimer, signal.ITIMER_REAL, 0.3)
     """
     assert run_script(script) == "[True, True, True]"

@@ -299,7 +299,7 @@ def test_one_tensor_under_many_keys_takes_its_room_once(source):
 
 def test_many_items_with_large_plain_values(source, reader):
     text = "x" * 15 * MIB
-    ops = [reader.get_async(source.address, "key") for _ in range(20)]
+    ops = [reader.get_async(source.address, "key", timeout=PATIENCE) for _ in range(20)]
     wait_for_stats(source, waiting_readers=20)
     source.put("key", text, readers=20)
     while ops:

@@ -7,7 +7,7 @@ import pytest
 import towline
 from flight import SIZE, SMALL, Flight, Missed, until_caught
 from processes import Buffer
-from support import MIB, pattern, same, wait_for_stats, wait_until
+from support import MIB, SANITIZED, pattern, same, wait_for_stats, wait_until
 
 pytestmark = pytest.mark.usefixtures("path")
 both_sources = pytest.mark.parametrize("copy", [True, False], ids=["pool", "caller"])
@@ -190,7 +190,7 @@ class TestEveryOperationHasADeadline:
 class TestADeadPeersMemoryReturns:
     @until_caught
     def test_when_the_reader_is_killed(self, spawn):
-        flight = Flight(spawn, put={"copy": True, "ttl": 2})
+        flight = Flight(spawn, put={"copy": True, "ttl": 10 if SANITIZED else 2})
         flight.reader.kill()
         with pytest.raises(towline.Expired, match="ttl"):
             flight.source.result("big")

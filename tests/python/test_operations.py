@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import towline
-from support import KIB, MIB, pattern, same, wait_for_stats, wait_until
+from support import KIB, MIB, PATIENCE, pattern, same, wait_for_stats, wait_until
 
 pytestmark = pytest.mark.usefixtures("path")
 DATA = pattern(2 * MIB)

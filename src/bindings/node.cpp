@@ -148,7 +148,7 @@ template <void (Node::*kChange)(const std::vector<Tensor>&)>
 void change_registration(PythonNode& node, const nb::list& leaves) {
   const std::vector<Tensor> tensors = import_tensors(leaves, false);
   without_gil([&](const Interrupt& /*unused*/) {
-    (node.*kChange)(tensors);
+    (static_cast<Node&>(node).*kChange)(tensors);
     return true;
   });
   courier::finish_releases();

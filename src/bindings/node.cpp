@@ -8,6 +8,8 @@
 
 #include <algorithm>
 
+#include <functional>
+
 #include "base/error.h"
 #include "bindings/blocking.h"
 #include "bindings/courier.h"
@@ -148,7 +150,7 @@ template <void (Node::*kChange)(const std::vector<Tensor>&)>
 void change_registration(PythonNode& node, const nb::list& leaves) {
   const std::vector<Tensor> tensors = import_tensors(leaves, false);
   without_gil([&](const Interrupt& /*unused*/) {
-    (static_cast<Node&>(node).*kChange)(tensors);
+    std::invoke(kChange, node, tensors);
     return true;
   });
   courier::finish_releases();

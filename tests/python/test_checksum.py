@@ -28,7 +28,11 @@ def faulty_link(address):
     host, port = address.split(":")
     listener = socket.create_server(("127.0.0.1", 0))
     once = threading.Lock()
-    sockets = [listener]
+    sockets, threads = [], []
+
+    def start(work, *arguments):
+        threads.append(threading.Thread(target=work, args=arguments, daemon=True))
+        threads[-1].start()
 
     def relay(source, sink):
         with contextlib.suppress(OSError):
@@ -45,13 +49,19 @@ def faulty_link(address):
                 ends = [listener.accept()[0], socket.create_connection((host, int(port)))]
                 sockets.extend(ends)
                 for pair in (ends, ends[::-1]):
-                    threading.Thread(target=relay, args=pair, daemon=True).start()
+                    start(relay, *pair)
 
-    threading.Thread(target=serve, daemon=True).start()
+    start(serve)
     yield f"127.0.0.1:{listener.getsockname()[1]}"
+    listener.shutdown(socket.SHUT_RDWR)
+    threads[0].join()
     for one in sockets:
-        with contextlib.suppress(OSError), one:
+        with contextlib.suppress(OSError):
             one.shutdown(socket.SHUT_RDWR)
+    for thread in threads:
+        thread.join()
+    for one in (listener, *sockets):
+        one.close()
 
 
 def pool_damager(node):

@@ -29,7 +29,7 @@ def test_a_read_holds_both_buffers_for_as_long_as_it_runs_and_no_longer(make_nod
     source, reader = make_node(**ROUTES[route]), make_node(**ROUTES[route])
     data, out = Endless(filled=True), Endless()
     source.put("key", data.array, copy=False)
-    reader.get_async(source.address, "key", out=out.array)
+    reader.get_async(source.address, "key", out=out.array, timeout=600)
     held = weakref.ref(data.array), weakref.ref(out.array)
     del data.array, out.array
     out.await_bytes()
@@ -91,7 +91,7 @@ def test_a_source_that_is_collected_fails_its_reader_and_lets_its_buffer_go(make
     source, reader = towline.Node(**SMALL, **ROUTES[route]), make_node(**ROUTES[route])
     data, out = Endless(filled=True), Endless()
     offer = source.put("key", data.array, copy=False)
-    op = reader.get_async(source.address, "key", out=out.array)
+    op = reader.get_async(source.address, "key", out=out.array, timeout=600)
     held = weakref.ref(data.array)
     del source, data
     out.await_bytes()

@@ -187,7 +187,7 @@ def test_a_stale_or_repeated_word_from_a_sender_changes_nothing(guarded, connect
     sender.socket.sendall(
         wire.grant(read, [4], wire.INLINE, b"good") + wire.grant(read, [4], wire.INLINE, b"late")
     )
-    assert sender.expect(wire.RELEASE) == struct.pack("<Q?", read, True)
+    assert sender.expect(wire.RELEASE) == struct.pack("<Q??", read, True, False)
     assert sender.progress() == (2, wire.COPIED)
 
     for verdict in (wire.DELIVERED, wire.DELIVERED, wire.GIVEN_UP):
@@ -237,7 +237,7 @@ def test_a_grant_cannot_write_outside_the_destination(reader, impostor, shape, r
     with pytest.raises(error) if error else contextlib.nullcontext():
         op.result()
     assert memory.tobytes().strip(b"\0") == (b"" if error else payload)
-    assert peer.expect(wire.RELEASE) == struct.pack("<Q?", request, not error)
+    assert peer.expect(wire.RELEASE) == struct.pack("<Q??", request, not error, False)
 
 
 def test_another_kind_of_server_is_named_as_such(reader, impostor):

@@ -61,6 +61,11 @@ TEST_F(RawTest, APermitEndsOnTheTargetsClockAndIsRenewed) {
   }
 }
 
+TEST_F(RawTest, AnOldReadingOfAClockThatRunsSlowIsNotOvertaken) {
+  constexpr std::uint64_t kReading = 5;
+  EXPECT_LE(PeerClock(kReading, now).at_least(now + 1000s), kReading + to_wire(Time(999s)));
+}
+
 TEST_F(RawTest, ADelayedHeartbeatDoesNotShortenThePermit) {
   write(30s);
   engine.received(kFirst, wire::Heartbeat{target_clock(-10s)});

@@ -18,7 +18,7 @@ inline bool is_removed(std::string_view safeguard) {
   return removed != nullptr && safeguard == removed;
 }
 """
-SIMULATOR = ("build/tests/sim/towline_sim", "3000")
+SIMULATOR = ("build/tests/sim/towline_sim", "20000")
 
 
 def cpp(pattern):
@@ -142,7 +142,7 @@ SAFEGUARDS = [
         "protocol/writes.cpp",
         "targets_.at(write.session).lapses + kGrace",
         "@ ? context_.now : $",
-        (SIMULATOR, cpp("RawTest.*"), python("test_mooncake_faults", "NothingLands")),
+        (SIMULATOR, cpp("RawTest.*")),
     ),
     Safeguard(
         "write permits: they run on the target's clock",
@@ -260,9 +260,11 @@ def build(copy):
         subprocess.run(["cmake", *command], cwd=copy, check=True)
 
 
-def passes(test, copy, removed=""):
+def run(test, copy, removed=""):
     variables = {**os.environ, "PYTHONPATH": str(copy / "python"), "REMOVED_SAFEGUARD": removed}
-    return subprocess.run(test, cwd=copy, env=variables, capture_output=True, timeout=600).returncode == 0
+    return subprocess.run(
+        test, cwd=copy, env=variables, capture_output=True, text=True, errors="replace", timeout=600
+    )
 
 
 def describe(test):
@@ -276,13 +278,13 @@ def main(copy, *words):
         sys.exit(f"no safeguard's name has {' '.join(words)!r}")
     build(copy)
     for test in dict.fromkeys(test for safeguard in chosen for test in safeguard.tests):
-        if not passes(test, copy):
-            sys.exit(f"{describe(test)} fails even with all safeguards")
+        if (whole := run(test, copy)).returncode != 0:
+            sys.exit(f"{whole.stdout}{whole.stderr}{describe(test)} fails even with all safeguards")
     missed = 0
     for safeguard in chosen:
         print(safeguard.name)
         for test in safeguard.tests:
-            is_missed = passes(test, copy, safeguard.name)
+            is_missed = run(test, copy, safeguard.name).returncode == 0
             missed += is_missed
             print("  MISSED by" if is_missed else "  caught by", describe(test), flush=True)
     sys.exit(f"{missed} tests passed without their safeguard" if missed else 0)

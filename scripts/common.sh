@@ -24,7 +24,7 @@ need_packages() {
 
 # Activates .venv, which has uv to install the rest.
 need_environment() {
-  need_packages g++ libssl-dev libibverbs-dev
+  need_packages ccache g++ libssl-dev libibverbs-dev
   if ! python3 -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null; then
     need_packages python3 python3-dev python3-venv
   fi
@@ -33,9 +33,13 @@ need_environment() {
     .venv/bin/pip install --quiet uv
   fi
   export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+  # The cache serves every clone, and a build with -Werror reuses one without.
+  if command -v ccache >/dev/null; then
+    export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CCACHE_IGNOREOPTIONS=-Werror
+  fi
 }
 
-# Builds the library, the extension and any CMake options given in build/dev, and installs the package in place.
+# Builds the extension in build/dev, with any CMake options given, and installs the package in place.
 need_build() {
   need_environment
   # .ci/run builds once, as its scripts run side by side.
@@ -43,7 +47,7 @@ need_build() {
   uv pip install --quiet --group build
   echo "Building Towline..." >&2
   uv pip install --quiet --no-build-isolation --reinstall-package towline --editable . \
-    -Cbuild-dir=build/dev -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON "${@/#/-Ccmake.define.}"
+    -Cbuild-dir=build/dev -Cbuild.targets=_core "${@/#/-Ccmake.define.}"
 }
 
 # What the C++ and Python suites need of the system.
@@ -51,10 +55,12 @@ need_test_packages() {
   need_packages libgtest-dev espeak-ng git iproute2 mount nftables util-linux
 }
 
+# Builds what the Python suites need, and any further CMake targets given.
 need_test_build() {
   need_test_packages
   need_build TOWLINE_TESTS=ON
   uv pip install --quiet --group test
+  cmake --build build/dev --target test_cuda_driver idle_verbs "$@" -- --quiet
 }
 
 # What scripts/rdma-guest needs.

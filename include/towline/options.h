@@ -30,6 +30,7 @@ struct Options {
   std::string device = "cpu";
   Transport transport = Transport::kAuto;
   std::string token{};
+  std::string token_file{};
   bool allow_anonymous = false;
   bool isolate = false;
   bool checksum = false;

@@ -69,7 +69,7 @@ struct Stats {
   /// In seconds.
   double uptime = 0;
   std::vector<std::string> ranks;
-  /// True if it listens beyond loopback without a token.
+  /// True if it has `allow_anonymous` and no token.
   bool open_to_anyone = false;
   /// "cpu", or such as "cuda:0".
   std::string pool_device;

@@ -45,16 +45,9 @@ def split_host(name: str) -> tuple[str, int]:
 
 
 def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
-    """Like the engines that it stands for, it only warns of an open port, and of RDMA that it cannot have."""
-    is_chosen = options.get("allow_anonymous") is not None or variable("TOWLINE_ALLOW_ANONYMOUS")
-    node = Node(**options if is_chosen else options | {"allow_anonymous": True})
+    """Like the engines that it stands for, it only warns of RDMA that it cannot have."""
+    node = Node(**options)
     stats = node.stats()
-    if stats["open_to_anyone"] and not is_chosen:
-        _log.warning(
-            "any host that reaches %s can read and write what this process shares there; set the same "
-            "TOWLINE_TOKEN on all peers, or TOWLINE_ALLOW_ANONYMOUS=1 on a trusted network",
-            node.address,
-        )
     if expects_rdma and stats["rdma"].startswith("unavailable") and not _chooses_nics(options):
         warn_once(
             f"the protocol is rdma, but RDMA is {stats['rdma']}. Using shared memory on this host, else TCP"

@@ -35,6 +35,7 @@ class Node:
         device: object = None,
         transport: str | None = None,
         token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
         allow_anonymous: bool | None = None,
         isolate: bool | None = None,
         checksum: bool | None = None,

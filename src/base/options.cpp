@@ -1,6 +1,9 @@
 #include "base/options.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <memory>
+#include <utility>
 
 #include "base/address.h"
 #include "base/error.h"
@@ -13,6 +16,22 @@ void check_range(std::string_view name, double value, double least, double most)
   if (!(value >= least && value <= most)) {
     fail(Code::kInvalidArgument, name, " must be from ", least, " to ", most, ", not ", value);
   }
+}
+
+std::string read_token(const std::string& path) {
+  constexpr std::size_t kMaxBytes = 64 * kKiB;
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  std::string text(kMaxBytes + 1, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) {
+    const int problem = errno;
+    fail_errno(problem == EMFILE ? Code::kUnavailable : Code::kInvalidArgument, "it cannot be read", problem);
+  }
+  if (text.size() > kMaxBytes) fail(Code::kInvalidArgument, "it has more than ", format_size(kMaxBytes));
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  if (trim(text).empty()) fail(Code::kInvalidArgument, "it is empty");
+  return std::string(trim(text));
 }
 
 }  // namespace
@@ -55,6 +74,13 @@ Options resolved(Options options) {
   check_range("traffic_class", options.traffic_class, 0, 255);
   check_range("service_level", options.service_level, 0, 15);
   parse_device(options.device);
+  if (const std::string path = std::exchange(options.token_file, {}); !path.empty()) {
+    if (!options.token.empty()) {
+      fail(Code::kInvalidArgument,
+           "both token (TOWLINE_TOKEN) and token_file (TOWLINE_TOKEN_FILE) are set; keep one of them");
+    }
+    options.token = about(cat("token_file \"", printable(path), '"'), [&] { return read_token(path); });
+  }
 
   // The caps keep a node from taking over a large server that it shares with the model.
   const unsigned cores = usable_cores();

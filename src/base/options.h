@@ -12,8 +12,14 @@ constexpr std::size_t kMaxRankBytes = 32768;
 /// The addresses in their canonical form. Throws kInvalidArgument.
 std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses);
 
-/// Checks every option, and replaces those left to the node (`threads`, `streams`) by its choice.
+/// Checks every option, reads `token_file` into `token`, and replaces the options that are left to the node
+/// (`threads`, `streams`) by its choice.
 Options resolved(Options options);
+
+/// Whether the kernel, and not a token, says who gets in. The options must be resolved.
+inline bool admits_by_user(const Options& options) {
+  return options.token.empty() && !options.allow_anonymous;
+}
 
 /// A CUDA ordinal or `kHost`; nothing for "cuda", which means the GPU in use. Throws kInvalidArgument.
 std::optional<int> parse_device(std::string_view text);

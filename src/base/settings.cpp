@@ -33,8 +33,12 @@ constexpr auto kSettings = std::to_array<Setting>({
      "Where the pool lies: `cpu`, a GPU such as `cuda:1`, or `cuda` for the one in use"},
     {"transport", &Options::transport,
      "`auto`, `shm`, `tcp` or `rdma`. A named one is obeyed in both directions, or the read fails"},
-    {"token", &Options::token, "The secret that peers must prove. Use a long random one"},
-    {"allow_anonymous", &Options::allow_anonymous, "Allows listening beyond loopback without a token"},
+    {"token", &Options::token,
+     "The secret that peers must prove. Use a long random one. Without it, only the same user on the same "
+     "host gets in"},
+    {"token_file", &Options::token_file,
+     "A file that holds the token, such as a mounted secret. It is read when the node starts"},
+    {"allow_anonymous", &Options::allow_anonymous, "Without a token, lets anyone in. Set it at both ends"},
     {"isolate", &Options::isolate,
      "Uses only routes that copy, so that peers see no memory but the items that they read"},
     {"checksum", &Options::checksum,
@@ -180,9 +184,11 @@ void Options::set(std::string_view name, std::string_view value) {
 }
 
 Options Options::from_environment(const std::vector<std::string>& except) {
+  // The token is one setting with two names.
+  const auto meaning = [](std::string_view name) { return name == "token_file" ? "token" : name; };
   Options options;
   for (const Setting& setting : kSettings) {
-    if (std::ranges::find(except, setting.name) != except.end()) continue;
+    if (std::ranges::find(except, meaning(setting.name), meaning) != except.end()) continue;
     std::string variable = variable_of(setting);
     if (setting.name == "device_name" && value_of(variable).empty()) variable = "RDMA_DEVICE_NAME";
     if (const std::string_view value = value_of(variable); !value.empty())

@@ -13,17 +13,21 @@ namespace {
 // A READ that gets no answer fails after 2 to 4 s.
 constexpr Duration kProbeTimeout = std::chrono::seconds(8);
 
+Dialer::Path shm_path(Greeted local, const Home& home) {
+  auto link = shm_link(home);
+  link->meet(
+      {std::move(local.files), local.socket.peer_pid(), local.welcome.board_address, local.incarnation});
+  return {std::move(local), std::move(link)};
+}
+
 }  // namespace
 
 Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop) const {
   Greeted remote = greeter({}, stop).greet_any(Endpoint::resolve(Address::of_peer(address)));
+  if (remote.socket.is_local()) return shm_path(std::move(remote), home_);
   std::string reason;
   try {
-    Greeted local = greet_locally(remote, stop);
-    auto link = shm_link(home_);
-    link->meet(
-        {std::move(local.files), local.socket.peer_pid(), local.welcome.board_address, local.incarnation});
-    return {std::move(local), std::move(link)};
+    return shm_path(greet_locally(remote, stop), home_);
   } catch (const Error& error) {
     if (error.code() != Code::kUnavailable) throw;
     reason = error.what();
@@ -59,30 +63,13 @@ Greeted Dialer::open_lane(const Endpoint& endpoint, Purpose purpose, const Signa
 }
 
 Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop) const {
-  const std::string name = wire::socket_name(remote.incarnation);
   if (options_.transport == Transport::kTcp) fail(Code::kUnavailable, "this node has transport=tcp");
   if (options_.transport == Transport::kRdma) fail(Code::kUnavailable, "this node has transport=rdma");
   if (remote.welcome.needs_rdma) fail(Code::kUnavailable, "the peer has transport=rdma");
   if (!remote.welcome.has_socket) {
     fail(Code::kUnavailable, "the peer has transport=tcp, or cannot open a Unix socket");
   }
-
-  std::vector<Endpoint> endpoints{Endpoint::local("", name)};
-  if (!options_.socket_dir.empty()) endpoints.push_back(Endpoint::local(options_.socket_dir, name));
-  std::string why =
-      "is out of reach: it is on another host, or in another network namespace with no shared socket_dir";
-  for (const Endpoint& endpoint : endpoints) {
-    try {
-      Greeted local = greeter({}, stop).greet(endpoint);
-      if (local.incarnation == remote.incarnation) return local;
-    } catch (const Socket::Unreachable&) {
-      continue;
-    } catch (const Error& error) {
-      if (error.code() != Code::kUnavailable) throw;
-      why = cat("cannot be used: ", error.what());
-    }
-  }
-  fail(Code::kUnavailable, "the peer's Unix socket ", why);
+  return greeter({}, stop).greet_neighbour(remote.incarnation);
 }
 
 // The peer already counts the session's silence, and a probe that fails takes seconds.

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "base/credentials.h"
 #include "base/crypto.h"
+#include "base/options.h"
 #include "transport/frame_io.h"
 
 namespace towline {
@@ -44,6 +46,7 @@ Doorman::Warn Doorman::seldom(Warn warn) {
 
 Doorman::Doorman(const Options& options, std::uint64_t incarnation, const Poller& poller, const Warn& warn)
     : token_(options.token),
+      admits_by_user_(admits_by_user(options)),
       patience_(to_duration(options.peer_timeout, "peer_timeout")),
       most_strangers_(most_strangers()),
       incarnation_(incarnation),
@@ -139,6 +142,8 @@ bool Doorman::advance(Stranger& stranger) const {
   while (const auto frame = connection.next_frame()) {
     if (!stranger.transcript.hello.empty()) {
       protocol::check(from_stranger<wire::Proof>(*frame), stranger.transcript, token_);
+      const std::string why = admits_by_user_ ? why_stranger(connection.socket()) : "";
+      if (!why.empty()) protocol::refuse_stranger(why);
       return true;
     }
     stranger.hello = from_stranger<wire::Hello>(*frame);

@@ -15,11 +15,11 @@
 
 namespace towline {
 
-/// Accepts connections and holds them until they have proved the token. A stranger costs no thread, a bounded
-/// amount of memory, and no other peer's time.
+/// Accepts connections and holds them until they have proved the token, or without one until the kernel has
+/// vouched for them. A stranger costs no thread, a bounded amount of memory, and no other peer's time.
 class Doorman {
  public:
-  /// A connection that has proved the token and waits for its welcome.
+  /// A connection that may come in, and waits for its welcome.
   struct Guest {
     /// Shared, so that it is still here if a thread that was to take it cannot start.
     std::shared_ptr<Socket> socket;
@@ -61,6 +61,7 @@ class Doorman {
   void reject(std::uint64_t id);
 
   std::string token_;
+  bool admits_by_user_;
   Duration patience_;
   std::size_t most_strangers_;
   std::uint64_t incarnation_;

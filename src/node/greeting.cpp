@@ -1,6 +1,8 @@
 #include "node/greeting.h"
 
+#include "base/credentials.h"
 #include "base/crypto.h"
+#include "base/options.h"
 #include "protocol/handshake.h"
 #include "transport/frame_io.h"
 
@@ -32,11 +34,47 @@ Greeted Greeter::greet(const Endpoint& endpoint) {
   protocol::check(challenge);
 
   hurdle_ = Hurdle::kToken;
+  // Either end of a session can read the other's offers, so the caller checks too.
+  const std::string why = admits_by_user(options_) ? why_stranger(socket) : "";
+  if (!why.empty() && !socket.is_local() && may_move_to_unix_socket()) {
+    try {
+      return Greeter(*this).greet_neighbour(challenge.incarnation);
+    } catch (const Error& error) {
+      if (error.code() != Code::kUnavailable) throw;
+    }
+  }
+  // Also to a stranger: it proves nothing without a token, and lets both ends log the refusal.
   socket.send_all(wire::encode(wire::Proof{transcript.dialer_mac(options_.token)}), patience);
   std::vector<Fd> files;
   auto welcome = expect<wire::Welcome>(receive_frame(socket, patience, &files, wire::kMaxWelcome));
   protocol::check(welcome, transcript, options_.token);
+  if (!why.empty() && !hello_.inspects) protocol::refuse_stranger(why);
   return {std::move(socket), endpoint, challenge.incarnation, std::move(welcome), std::move(files)};
+}
+
+Greeted Greeter::greet_neighbour(std::uint64_t incarnation) {
+  const std::string name = wire::socket_name(incarnation);
+  std::vector<Endpoint> endpoints{Endpoint::local("", name)};
+  if (!options_.socket_dir.empty()) endpoints.push_back(Endpoint::local(options_.socket_dir, name));
+  std::string why =
+      "is out of reach: it is on another host, or in another network namespace with no shared socket_dir";
+  for (const Endpoint& endpoint : endpoints) {
+    try {
+      Greeted local = greet(endpoint);
+      if (local.incarnation == incarnation) return local;
+    } catch (const Socket::Unreachable&) {
+      continue;
+    } catch (const Error& error) {
+      if (error.code() != Code::kUnavailable) throw;
+      why = cat("cannot be used: ", error.what());
+    }
+  }
+  fail(Code::kUnavailable, "the peer's Unix socket ", why);
+}
+
+bool Greeter::may_move_to_unix_socket() const {
+  const bool allows_shm = options_.transport == Transport::kAuto || options_.transport == Transport::kShm;
+  return hello_.inspects || (hello_.ticket == 0 && allows_shm);
 }
 
 Greeted Greeter::greet_any(const std::vector<Endpoint>& endpoints) {

@@ -33,13 +33,17 @@ class Greeter {
   Greeter(const Options& options, wire::Hello purpose, const Signal& stop)
       : options_(options), hello_(std::move(purpose)), stop_(stop) {}
 
+  /// If the kernel vouches for the node only on its Unix socket, a session or an inspection moves there.
   Greeted greet(const Endpoint& endpoint);
+  /// On the Unix socket of that node. Throws kUnavailable, with the reason, if it cannot be reached there.
+  Greeted greet_neighbour(std::uint64_t incarnation);
   /// Tries them in order, until one answers.
   Greeted greet_any(const std::vector<Endpoint>& endpoints);
   /// Where the last one that threw had got to.
   Hurdle hurdle() const { return hurdle_; }
 
  private:
+  bool may_move_to_unix_socket() const;
   std::string hear_challenge(const Socket& socket, const Patience& patience) const;
 
   const Options& options_;

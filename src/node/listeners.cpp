@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/crypto.h"
+#include "base/options.h"
 #include "wire/messages.h"
 
 namespace towline {
@@ -52,6 +53,20 @@ Address listened_on(const Options& options) {
   return listen;
 }
 
+bool means_loopback(const std::string& host) {
+  const std::string name = fold(host);
+  const bool is_number = is_ipv6(name) || name.find_first_not_of("0123456789.") == std::string::npos;
+  return is_number || name.find("localhost") != std::string::npos || name == "ip6-loopback";
+}
+
+// Debian and Ubuntu resolve a host's own name to loopback, while its peers get one of its real addresses.
+std::vector<Endpoint> endpoints_for(const Address& listen) {
+  std::vector<Endpoint> endpoints = Endpoint::resolve(listen);
+  if (means_loopback(listen.host) || !endpoints.front().is_loopback()) return endpoints;
+  return {Endpoint::resolve({"::", listen.port}).front(),
+          Endpoint::resolve({"0.0.0.0", listen.port}).front()};
+}
+
 // `bound` is numeric. A name given to `listen` is kept, as it may be how peers know the host.
 std::string advertised(const Options& options, const Address& listen, const Address& bound) {
   Address address{listen.host, bound.port};
@@ -81,18 +96,19 @@ Listeners::~Listeners() {
 void Listeners::listen_on_port(const Options& options) {
   const Address listen = listened_on(options);
   Outcome problem;
-  for (const Endpoint& endpoint : Endpoint::resolve(listen)) {
-    is_open_to_anyone_ = !endpoint.is_loopback() && options.token.empty();
-    if (is_open_to_anyone_ && !options.allow_anonymous) {
-      fail(Code::kInvalidArgument, "listening on ", listen.text(),
-           " lets other hosts read this node; set token (TOWLINE_TOKEN), or allow_anonymous on a trusted "
-           "network");
-    }
+  for (const Endpoint& endpoint : endpoints_for(listen)) {
     problem = attempt([&] { sockets_.push_back(listen_in_range(endpoint, listen)); });
     if (!problem) break;
   }
   if (problem) fail(Code::kUnavailable, "cannot listen on ", listen.text(), ": ", problem->what());
-  address_ = advertised(options, listen, Endpoint::near_end(sockets_.front().fd()).address());
+  const Endpoint bound = Endpoint::near_end(sockets_.front().fd());
+  address_ = advertised(options, listen, bound.address());
+  if (!bound.is_loopback() && admits_by_user(options) && options.log) {
+    options.log(LogLevel::kWarning,
+                cat(address_,
+                    " has no token, so it refuses other hosts and other users; if it is to serve "
+                    "them, set the same TOWLINE_TOKEN on all nodes"));
+  }
 }
 
 void Listeners::listen_locally(const std::string& folder, const std::string& name) {
@@ -104,7 +120,7 @@ void Listeners::listen_locally(const std::string& folder, const std::string& nam
       fail(Code::kUnavailable, "cannot create a socket in socket_dir ", quote(folder), ": ", problem->what());
     }
     socket_path_ = folder + '/' + name;
-    // Pods often run as different users. The folder's permissions and the token decide who gets in.
+    // Pods often run as different users. The handshake decides who gets in.
     ::chmod(socket_path_.c_str(), 0666);
   }
 }

@@ -22,7 +22,6 @@ class Listeners {
   /// What to tell peers.
   const std::string& address() const { return address_; }
   bool has_unix_socket() const { return sockets_.size() > 1; }
-  bool is_open_to_anyone() const { return is_open_to_anyone_; }
 
  private:
   void listen_on_port(const Options& options);
@@ -31,7 +30,6 @@ class Listeners {
   std::vector<Socket> sockets_;
   std::string address_;
   std::string socket_path_;
-  bool is_open_to_anyone_ = false;
 };
 
 }  // namespace towline

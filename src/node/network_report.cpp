@@ -13,7 +13,7 @@ void Network::count(protocol::SessionId session, Payload moved) {
 void Network::report(Stats& stats) const {
   stats.incarnation = incarnation_;
   stats.ranks = ranks_;
-  stats.open_to_anyone = doorman_.listeners().is_open_to_anyone();
+  stats.open_to_anyone = options_.allow_anonymous && options_.token.empty();
   stats.connections_rejected = doorman_.rejected();
 
   // Two nodes that call each other have two sessions. The one that knows most about the path describes it.

@@ -44,6 +44,12 @@ void check(const wire::Proof& proof, const Transcript& transcript, std::string_v
        "; give both nodes the same token or TOWLINE_TOKEN");
 }
 
+void refuse_stranger(std::string_view why) {
+  fail(
+      Code::kRefused, "without a token only one user's nodes on one host connect, and these are ", why,
+      "; set the same TOWLINE_TOKEN at both ends, or on a trusted network TOWLINE_ALLOW_ANONYMOUS=1 at both");
+}
+
 void check_roster(const std::vector<std::string>& ranks) {
   if (const Outcome problem = attempt([&] { checked_ranks(ranks); })) {
     fail(Code::kRefused, "a node's ranks are malformed: ", problem->what());

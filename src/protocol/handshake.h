@@ -26,6 +26,8 @@ wire::Challenge challenge(const wire::Hello& hello, bool local, std::uint64_t in
 
 void check(const wire::Challenge& challenge);
 void check(const wire::Proof& proof, const Transcript& transcript, std::string_view token);
+/// For a node without a token, if the kernel does not vouch for its peer. `why` says what the two are.
+[[noreturn]] void refuse_stranger(std::string_view why);
 /// Each of a peer's ranks will be dialled.
 void check_roster(const std::vector<std::string>& ranks);
 void check(const wire::Welcome& welcome, const Transcript& transcript, std::string_view token);

@@ -16,7 +16,9 @@ _FIXED_UNLESS_TAKEN = 0x100000
 def variables(options):
     """An engine has no options, so they are set as its users would set them."""
     return {
-        name if name.isupper() else f"TOWLINE_{name.upper()}": str(value) for name, value in options.items()
+        name if name.isupper() else f"TOWLINE_{name.upper()}": str(value)
+        for name, value in options.items()
+        if value is not None
     }
 
 

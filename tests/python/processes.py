@@ -100,12 +100,21 @@ class Agent:
         self.node.close(timeout)
 
     def forbid_attach(self):
-        """Denies process_vm_readv to all threads, as a container's seccomp profile does."""
-        readv, seccomp = {"x86_64": (310, 317), "aarch64": (270, 277)}[platform.machine()]
-        load_number, jump_if_equal, give = 0x20, 0x15, 0x06
+        Agent.forbid("process_vm_readv")
+
+    @staticmethod
+    def forbid(call, first_argument=None):
+        """Denies a system call to all threads, as a container's seccomp profile does."""
+        numbers = {
+            "x86_64": {"process_vm_readv": 310, "socket": 41, "seccomp": 317},
+            "aarch64": {"process_vm_readv": 270, "socket": 198, "seccomp": 277},
+        }[platform.machine()]
+        load, jump_if_equal, give, seccomp = 0x20, 0x15, 0x06, numbers["seccomp"]
+        further = [] if first_argument is None else [(load, 0, 0, 16), (jump_if_equal, 0, 1, first_argument)]
         steps = [
-            (load_number, 0, 0, 0),
-            (jump_if_equal, 0, 1, readv),
+            (load, 0, 0, 0),
+            (jump_if_equal, 0, 1 + len(further), numbers[call]),
+            *further,
             (give, 0, 0, 0x50000 | errno.EPERM),
             (give, 0, 0, 0x7FFF0000),
         ]

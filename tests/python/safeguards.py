@@ -208,6 +208,30 @@ SAFEGUARDS = [
         (SIMULATOR, python("test_strangers", "token")),
     ),
     Safeguard(
+        "the acceptor's check of a peer's user and host",
+        "node/doorman.cpp",
+        "if (!why.empty()) protocol::refuse_stranger(why);",
+        "if (!@) { $ }",
+        (
+            python("test_who_gets_in", "refused_every_call and anonymous"),
+            python("test_who_gets_in", "drop_in"),
+        ),
+    ),
+    Safeguard(
+        "the dialer's check of a peer's user and host",
+        "node/greeting.cpp",
+        "if (!why.empty() && !hello_.inspects) protocol::refuse_stranger(why);",
+        "if (!@) { $ }",
+        (python("test_who_gets_in", "does_not_call_a_stranger"),),
+    ),
+    Safeguard(
+        "the check that the kernel has found a connection, and no listener",
+        "base/credentials.cpp",
+        "if (is_here && is_held)",
+        "if (@ ? answer.header.nlmsg_type == SOCK_DIAG_BY_FAMILY : is_here && is_held)",
+        (python("test_who_gets_in", "does_not_vouch"),),
+    ),
+    Safeguard(
         "the heartbeats' verdict on a silent peer",
         "protocol/sessions.cpp",
         "if (context_.now - session.heard >= timeout_)",

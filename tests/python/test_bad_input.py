@@ -141,8 +141,6 @@ def test_dtype_names_in_their_usual_forms(source):
         ({"token": b"bytes"}, towline.InvalidArgument, "token must be a str"),
         ({"listen": "127.0.0.1:http"}, towline.InvalidArgument, "listen: .* is not an address"),
         ({"advertise": "a b"}, towline.InvalidArgument, "advertise: .* is not an address"),
-        ({"listen": "0.0.0.0:0"}, towline.InvalidArgument, "set token"),
-        ({"listen": "0.0.0.0:0", "token": " "}, towline.InvalidArgument, "set token"),
         ({"socket_dir": "/no/such/folder"}, towline.Unavailable, "socket_dir.*No such file"),
     ],
 )

@@ -58,7 +58,10 @@ def test_the_figures_are_those_that_the_server_has_counted(direction, counter):
 def test_between_two_hosts_by_the_commands_in_the_help():
     with Site() as site:
         here, there = site.host(lan="10.0.0.1/24"), site.host(lan="10.0.0.2/24")
-        assert_one_line_error(command("bench", "--serve", prefix=there.inside), 2, "TOWLINE_TOKEN")
+        with running("bench", "--serve", prefix=there.inside) as server:
+            assert "TOWLINE_TOKEN" in server.stderr.readline()
+            server.stdout.readline()
+            assert_one_line_error(command("bench", "10.0.0.2", prefix=here.inside), 1, "TOWLINE_TOKEN")
         with running("bench", "--serve", prefix=there.inside, TOWLINE_TOKEN="secret") as server:
             hint = server.stdout.readline().partition("towline ")[2].split()
             assert hint == ["bench", "10.0.0.2:7200"]

@@ -78,10 +78,15 @@ def test_the_links_lead_somewhere(page):
             )
 
 
-def test_the_pod_of_the_kubernetes_guide_gets_ready_and_is_reached():
+def test_the_pod_of_the_kubernetes_guide_gets_ready_and_is_reached(tmp_path):
     service, workload = yaml.safe_load_all(*blocks("docs/kubernetes.md", "yaml"))
     (container,) = workload["spec"]["template"]["spec"]["containers"]
-    variables = {one["name"]: one.get("value", "a secret") for one in container["env"]}
+    variables = {one["name"]: one["value"] for one in container["env"]}
+    (mount,) = container["volumeMounts"]
+    (tmp_path / "token").write_text("a secret")
+    variables["TOWLINE_TOKEN_FILE"] = variables["TOWLINE_TOKEN_FILE"].replace(
+        mount["mountPath"], str(tmp_path)
+    )
     ports = {one["name"]: one["containerPort"] for one in container["ports"]}
     assert service["spec"]["ports"] == [{"name": "towline", "port": ports["towline"]}]
     with Site() as site:

@@ -339,7 +339,7 @@ class TestSettings:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         assert TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", nics) == 0
-        del given["listen"], given["pool"], given["device"], given["allow_anonymous"]
+        del given["listen"], given["pool"], given["device"]
         assert given == {"device_name": None, **expected}
 
     def test_the_topology_sorts_nics_by_numa_node(self, monkeypatch, tmp_path):
@@ -397,7 +397,7 @@ class TestSettings:
         code = """
             import logging, sys
             from towline.compat.mooncake import TransferEngine
-            logging.basicConfig(stream=sys.stdout, format="%(message).21s")
+            logging.basicConfig(stream=sys.stdout, format="%(message)s")
             engine, host = TransferEngine(), sys.argv[1]
             assert engine.initialize(host, "P2PHANDSHAKE", "tcp", "") == 0
             port, host = engine.get_rpc_port(), host.removesuffix(":23456").strip("[]")
@@ -405,4 +405,4 @@ class TestSettings:
             assert engine.send_probe(f"{host}:{port}") == engine.send_probe(f"[{host}]:{port}") == 0
         """
         own = in_namespace("ip address add fd00::5/128 dev lo nodad && ip address add 10.1.1.1/32 dev lo")
-        assert run_script(code, host, prefix=own) == ("" if "::1" in host else "any host that reaches")
+        assert ("refuses other hosts" in run_script(code, host, prefix=own)) == ("::1" not in host)

@@ -1,7 +1,7 @@
 """These tests run through scripts/test-rdma, in a guest whose network they may change."""
 
 import pytest
-from tests.python.conftest import PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
+from tests.python.conftest import DEFAULTS, PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
 
 from fabric import Cable, make_pod
 from support import EMULATED
@@ -40,6 +40,12 @@ def cables(cable, _laid):
 
 
 @pytest.fixture(scope="session")
-def pod():
-    """The options that `spawn` a node which, like one on another host, shares no Unix socket with ours."""
+def _pod():
     return make_pod()
+
+
+@pytest.fixture
+def pod(_pod, monkeypatch):
+    """The options that `spawn` a node which, like one on another host, shares no Unix socket with ours."""
+    monkeypatch.setitem(DEFAULTS, "allow_anonymous", True)
+    return _pod

@@ -171,7 +171,7 @@ def make_pod():
         "netns exec pod ip link set inside up",
         "netns exec pod ip link set lo up",
     )
-    return {"kind": InPod, "listen": "10.79.0.2:0", "allow_anonymous": True}
+    return {"kind": InPod, "listen": "10.79.0.2:0"}
 
 
 def destination(node, size, registered=True):

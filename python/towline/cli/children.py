@@ -35,5 +35,5 @@ def on_loopback() -> dict[str, Any]:
 
 
 def private() -> dict[str, Any]:
-    """The same for nodes that talk only to each other. Without a token, any local user could join."""
+    """The same for nodes that talk only to each other. Their token keeps all others out."""
     return {**on_loopback(), "token": secrets.token_hex(16)}

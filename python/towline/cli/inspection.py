@@ -12,12 +12,13 @@ CURES = {
     "name": "Check the name, and this machine's DNS. In Kubernetes, a pod has its name only once it is "
     "ready.",
     "refused": "Check the port, and that the node runs. It listens on loopback alone unless its listen "
-    "(TOWLINE_LISTEN) is such as :7000, which takes a token.",
+    "(TOWLINE_LISTEN) is such as :7000.",
     "unreachable": "Check the host and the route to it, and open the port in any firewall or network policy.",
     "silent": "The port is open, but nothing answers. The process may be frozen, or be another program.",
     "foreign": "Another program has that port. If it is Mooncake or MemFabric, start it with 'towline run'.",
     "version": "Upgrade Towline at the older end.",
-    "token": "Set TOWLINE_TOKEN here to the node's token, or unset it if the node has none.",
+    "token": "Give the node and this command the same TOWLINE_TOKEN. With none at either, run this as "
+    "the node's user on the node's host.",
     "other": "",
 }
 

@@ -20,7 +20,7 @@ _SLOT_ALIGNMENT = 4096
 
 def run(work: Workload, transport: str | None, rounds: int, on_progress: Callable[[float], None]) -> Report:
     """`on_progress` is given the share of the work that is done, never while a get is being timed."""
-    # Without a token, any other user of this machine could read the file through the sender's port.
+    # With TOWLINE_ALLOW_ANONYMOUS and no token, other users could read the file through the sender's port.
     token = None if variable("TOWLINE_TOKEN") else secrets.token_hex(16)
     start = messages.Start(_pool_bytes(work), transport, token)
     # Resolved here, as a name such as /dev/stdin means another file in the sender.

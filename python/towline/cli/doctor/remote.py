@@ -24,10 +24,13 @@ def check(address: str, timeout: float) -> list[Finding]:
         Finding("connection", "ok", f"Towline {stats.version}, up for {duration(stats.uptime)}"),
         _advertised(address, stats, timeout),
         *_ranks(stats, timeout),
-        _path(address, timeout),
+        _path(address, timeout, stats.open_to_anyone),
     ]
     if stats.open_to_anyone:
-        detail = "it has no token, so any host that reaches it can read and write what it shares"
+        detail = (
+            "it allows anonymous peers, so whoever reaches it can read and write what it shares; "
+            "other hosts and users that call it need TOWLINE_ALLOW_ANONYMOUS too"
+        )
         findings.append(Finding("token", "warning", detail, "Set the same TOWLINE_TOKEN on all nodes."))
     return findings
 
@@ -68,10 +71,12 @@ def _rank(address: str, timeout: float) -> Finding | None:
     return None
 
 
-def _path(address: str, timeout: float) -> Finding:
+def _path(address: str, timeout: float, is_open: bool) -> Finding:
     try:
+        patience = max(timeout, children.DIAL_SECONDS)
+        # It holds nothing that a stranger could read.
         with towline.Node(
-            **children.on_loopback(), pool=0, peer_timeout=max(timeout, children.DIAL_SECONDS)
+            **children.on_loopback(), pool=0, peer_timeout=patience, allow_anonymous=is_open
         ) as node:
             # Asking for a key that nobody has opens a session, and changes nothing there.
             with contextlib.suppress(towline.NotFound):

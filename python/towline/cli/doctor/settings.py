@@ -63,9 +63,9 @@ def _unknown_names(known: list[str]) -> Iterator[tuple[str, str]]:
 
 def _reasons_not_to_start(values: dict[str, str], changed: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Only warnings, as a program may give other options, and may already hold the memory."""
-    is_closed = {"TOWLINE_TOKEN", "TOWLINE_ALLOW_ANONYMOUS"}.isdisjoint(changed)
+    is_closed = {"TOWLINE_TOKEN", "TOWLINE_TOKEN_FILE", "TOWLINE_ALLOW_ANONYMOUS"}.isdisjoint(changed)
     if is_closed and not _arguments.is_loopback(_parse("TOWLINE_LISTEN")[0]):
-        yield "a node does not listen beyond loopback without a token", "Set TOWLINE_TOKEN on all nodes."
+        yield "a node without a token refuses other hosts", "Set TOWLINE_TOKEN on all nodes."
     if not values["TOWLINE_DEVICE"].strip().lower().startswith("cuda"):
         try:
             _open_node(prefault=False)  # An untouched pool takes no memory.

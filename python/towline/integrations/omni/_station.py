@@ -6,6 +6,7 @@ stage whether it will send too. Such a connector moves to its port at its first 
 
 import multiprocessing
 import os
+import secrets
 import threading
 import weakref
 from typing import Any
@@ -38,7 +39,8 @@ class Station:
             self.listen(0)
         else:
             # A wrong host still fails at the start.
-            self._open((config.host, 0), pool=0, device="cpu", transport="tcp", allow_anonymous=True).close()
+            # The token keeps this node from warning that it has none.
+            towline.Node(listen=(config.host, 0), pool=0, transport="tcp", token=secrets.token_hex()).close()
             self.node = self._open((_LOOPBACK, 0), prefault=False)
 
     @property

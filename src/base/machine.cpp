@@ -1,6 +1,7 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <fstream>
@@ -116,6 +117,16 @@ unsigned usable_cores() {
     cap(number_in(folder + "/cpu.cfs_quota_us"), number_in(folder + "/cpu.cfs_period_us"));
   }
   return std::max(1U, static_cast<unsigned>(cores));
+}
+
+void raise_descriptor_limit() {
+  // Children inherit it, and some programs close every number up to it, so it stops short of a hard limit
+  // that may be a billion.
+  constexpr rlim_t kEnough = 65536;
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= kEnough) return;
+  files.rlim_cur = std::min(files.rlim_max, kEnough);
+  ::setrlimit(RLIMIT_NOFILE, &files);
 }
 
 UsableMemory usable_memory() {

@@ -16,6 +16,9 @@ unsigned allowed_cores();
 /// Moves this thread to `core` if its affinity mask allows that, and leaves it free to move on.
 void hop_to(unsigned core);
 
+/// Raises the soft limit on descriptors toward the hard one. The usual 1,024 are enough for only 60 peers.
+void raise_descriptor_limit();
+
 struct UsableMemory {
   std::uint64_t bytes = 0;
   /// The cgroup's file that leaves no more than `bytes`. Empty if the machine itself has no more.

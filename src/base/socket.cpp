@@ -11,6 +11,9 @@ namespace towline {
 namespace {
 
 constexpr std::size_t kMaxFiles = 4;
+// The kernel cuts it to net.core.somaxconn. SOMAXCONN is only what the build's headers say, which may be 128.
+constexpr int kBacklog = 65535;
+constexpr int kRetryMilliseconds = 2;
 
 struct alignas(cmsghdr) FileBuffer {
   std::array<char, CMSG_SPACE(kMaxFiles * sizeof(int))> bytes;
@@ -29,6 +32,8 @@ void skip_pacing(int fd) {
 
 // Accepted sockets inherit these from their listener.
 void tune_tcp(int fd, const Endpoint& endpoint) {
+  // A caller's port is the kernel's choice. With this at both, a node can still listen on it.
+  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   // Data streams carry no heartbeats. Probes keep a NAT from forgetting them while they are idle.
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
@@ -83,6 +88,17 @@ constexpr std::string_view kCureForNoWay =
   }
 }
 
+// A Unix socket whose backlog is full turns the caller away, and has no event for when there is room.
+int start_connecting(int fd, const Endpoint& endpoint, const Patience& patience) {
+  while (::connect(fd, endpoint.get(), endpoint.length) != 0) {
+    if (errno != EAGAIN || !endpoint.is_local()) return errno;
+    if (Clock::now() >= patience.deadline) fail(Code::kTimeout, "the peer does not answer");
+    pollfd stop{patience.stop.fd(), POLLIN, 0};
+    if (::poll(&stop, 1, kRetryMilliseconds) > 0) fail(Code::kCancelled, "the connection was given up");
+  }
+  return 0;
+}
+
 std::size_t moved(ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
   if (errno == EAGAIN || errno == EINTR) return 0;
@@ -107,9 +123,8 @@ Socket Socket::open(const Endpoint& endpoint) {
 
 Socket Socket::listen(const Endpoint& endpoint) {
   Socket socket = open(endpoint);
-  set_option(socket.fd(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (endpoint.storage.ss_family == AF_INET6) set_option(socket.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  if (::bind(socket.fd(), endpoint.get(), endpoint.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
+  if (::bind(socket.fd(), endpoint.get(), endpoint.length) != 0 || ::listen(socket.fd(), kBacklog) != 0) {
     const int problem = errno;
     fail(Code::kUnavailable, errno_text(problem), cure_for_listening(problem, endpoint));
   }
@@ -118,7 +133,7 @@ Socket Socket::listen(const Endpoint& endpoint) {
 
 Socket Socket::connect(const Endpoint& endpoint, const Patience& patience) {
   Socket socket = open(endpoint);
-  int problem = ::connect(socket.fd(), endpoint.get(), endpoint.length) == 0 ? 0 : errno;
+  int problem = start_connecting(socket.fd(), endpoint, patience);
   if (problem == EINPROGRESS) {
     if (const Outcome silence = attempt([&] { socket.await_writable(patience); })) {
       fail(silence->code(), silence->what(), silence->code() == Code::kTimeout ? kCureForNoWay : "");

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/machine.h"
 #include "base/options.h"
 #include "node/inspection.h"
 #include "node/turn.h"
@@ -20,6 +21,7 @@ char* nowhere() {
 }
 
 std::shared_ptr<Runtime> Runtime::start(const Options& options) {
+  raise_descriptor_limit();
   auto runtime = std::make_shared<Runtime>(resolved(options));
   runtime->network_ = std::make_unique<Network>(
       runtime->options_, runtime->pool_, runtime->anchors_, runtime->engine_, *runtime->vigil_,

@@ -1,86 +1,15 @@
 """The situations of docs/deployment.md. Each works, or says what to change."""
 
-import contextlib
-import logging
 import os
 import pathlib
-import resource
 import time
 
-import numpy as np
 import pytest
 
 import towline
-from engines import Engine
 from hosts import Site
-from processes import Agent
-from support import ALWAYS_ATTACH, MIB, PATIENCE, pattern, same, wait_until
-
-# Enough chunks for every stream.
-SIZE = 6 * MIB
-OPTIONS = {"pool": "32MiB", "prefault": False, "peer_timeout": 60, "token": "secret", "streams": 4}
-OPTIONS |= ALWAYS_ATTACH
-
-
-class Stage(Agent):
-    """A process with a node, perhaps a drop-in engine too, and limits that a test sets."""
-
-    def __init__(self, options):
-        self._log = []
-        handler = logging.Handler()
-        handler.emit = lambda record: self._log.append(record.getMessage())
-        logging.getLogger("towline").addHandler(handler)
-        super().__init__(options)
-        self._options = options
-        self._hoard = []
-
-    def restart(self):
-        self.node.close(0)
-        self.node = towline.Node(**self._options)
-        return self.node.address
-
-    def log(self):
-        return "\n".join(self._log)
-
-    def has_taken(self, key):
-        return same(self.node.take(key, timeout=PATIENCE), pattern(SIZE))
-
-    def start_engine(self, host, **options):
-        """Returns its port, and the address of a region that holds zeros."""
-        self.engine = Engine({**OPTIONS, "host": host, **options})
-        self._region = np.zeros(SIZE, np.uint8)
-        return self.engine.get_rpc_port(), self.engine.hold(self._region)
-
-    def write(self, peer, address):
-        return self.engine.transfer_sync_write(peer, self.engine.hold_pattern(SIZE), address, SIZE)
-
-    def was_written(self):
-        return same(self._region, pattern(SIZE))
-
-    def engine_stats(self):
-        return self.engine.stats()
-
-    def leave_descriptors(self, count):
-        """Lowers the limit to 256, and takes all but `count` of those."""
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-        with contextlib.suppress(OSError):
-            while True:
-                self._hoard.append(os.dup(0))
-        for _ in range(count):
-            os.close(self._hoard.pop())
-
-    def free_descriptors(self):
-        while self._hoard:
-            os.close(self._hoard.pop())
-
-    def make_node(self, **options):
-        self.other = towline.Node(**options)
-
-    def take_memory(self, size):
-        self._taken = np.ones(size, np.uint8)
-
-    def threads(self):
-        return [(task / "comm").read_text().strip() for task in pathlib.Path("/proc/self/task").iterdir()]
+from stage import OPTIONS, SIZE, gets, pushes, reason, routes, start, writes
+from support import MIB, PATIENCE, pattern, run_script, same, wait_until
 
 
 @pytest.fixture
@@ -97,38 +26,6 @@ def near(site):
 @pytest.fixture
 def far(site):
     return site.host(lan="10.0.0.2/24")
-
-
-def start(host, **options):
-    return host.spawn(Stage, **{**OPTIONS, **options})
-
-
-def gets(caller, peer, address=None, timeout=PATIENCE, **options):
-    peer.offer("got", SIZE, **{"copy": False, **options})
-    return same(caller.read(address or peer.address, "got", timeout=timeout), pattern(SIZE))
-
-
-def pushes(caller, peer, address=None, timeout=PATIENCE, **options):
-    caller.push(address or peer.address, "pushed", SIZE, timeout=timeout, **{"copy": False, **options})
-    caller.result("pushed")
-    return peer.has_taken("pushed")
-
-
-def writes(caller, peer, host, both=None, **options):
-    """Through the drop-in, to an engine that peers know by `host`."""
-    caller.start_engine("127.0.0.1", **(both or {}))
-    port, region = peer.start_engine(host, **(both or {}), **options)
-    assert caller.write(f"{host}:{port}", region) == 0, caller.log()
-    return peer.was_written()
-
-
-def routes(stage):
-    return stage.stats()["bytes_by_route"]
-
-
-def reason(stage):
-    (peer,) = stage.stats()["peers"].values()
-    return peer["reason"]
 
 
 class TestPodsOnOneHost:
@@ -454,9 +351,69 @@ class TestFewPorts:
             stage.start_engine("127.0.0.1", MC_MIN_RPC_PORT=7000, MC_MAX_RPC_PORT=7001)
         assert "MC_MIN_RPC_PORT and MC_MAX_RPC_PORT set the range" in stage.log()
 
+    def test_a_port_that_a_connection_was_given_can_still_be_listened_on(self, near, far):
+        self.leave_ports(near, 1)
+        caller, peer = start(near, listen=7000), start(far, listen=":7000")
+        caller.push(peer.address, "small", 8)
+        caller.result("small")
+        assert near.run("ss -Htn 'sport = :40000'")
+        assert gets(peer, start(near, listen=":40000"))
+
+
+class TestManyCallersAtOnce:
+    def test_the_backlog_is_the_most_that_the_host_allows(self, near):
+        near.run("echo 8192 >/proc/sys/net/core/somaxconn")
+        start(near)
+        backlogs = near.run("ss -Hlt | awk '{print $3}'; ss -Hlx | awk '{print $4}'")
+        assert backlogs.split() == ["8192", "8192"]
+
+    def test_a_neighbour_waits_for_room_in_it(self, near):
+        near.run("echo 1 >/proc/sys/net/core/somaxconn")
+        caller, peer = start(near, isolate=True, streams=8), start(near)
+        caller.start(peer.address, "got")
+        wait_until(lambda: peer.stats()["waiting_readers"])
+        caller.freeze()
+        peer.offer("got", SIZE)
+        wait_until(lambda: peer.stats()["leases"])
+        peer.freeze()
+        caller.thaw()
+        wait_until(lambda: near.run("ss -Hlx | awk '$3 > $4'"))
+        time.sleep(0.1)  # For the other streams to find it full.
+        peer.thaw()
+        assert caller.holds("got", SIZE, 0)
+        assert "fewer streams" not in reason(caller)
+        wait_until(lambda: peer.threads().count("towline-serve") == 8)
+
+
+class TestANameThatIsLoopbackOnItsOwnHost:
+    @staticmethod
+    def knowing(tmp_path, address):
+        (names := tmp_path / address).write_text(f"127.0.0.1 localhost\n{address} prefill-0\n")
+        return f"mount --bind {names} /etc/hosts"
+
+    def test_peers_reach_it(self, near, far, tmp_path):
+        peer = start(far, listen="prefill-0:7000", setup=self.knowing(tmp_path, "127.0.1.1"))
+        assert peer.address == "prefill-0:7000"
+        assert gets(start(near, setup=self.knowing(tmp_path, "10.0.0.2")), peer)
+        assert gets(start(far, setup=self.knowing(tmp_path, "127.0.1.1")), peer)
+
+    @pytest.mark.parametrize("listen", ["LocalHost:7000", "127.0.1.1:7000"])
+    def test_loopback_that_is_meant_stays_loopback(self, near, far, listen):
+        with pytest.raises(towline.Timeout, match="nobody listens"):
+            gets(start(near), start(far, listen=listen), "10.0.0.2:7000", timeout=0)
+
 
 class TestFewDescriptors:
     CURE = "raise the limit of 256 open files (ulimit -n)"
+
+    def test_the_soft_limit_is_raised_to_the_hard_one(self):
+        code = """
+            import resource, towline
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1000))
+            nodes = [towline.Node(pool=0) for _ in range(30)]
+            print(*resource.getrlimit(resource.RLIMIT_NOFILE))
+        """
+        assert run_script(code) == "1000 1000"
 
     @pytest.mark.parametrize(
         "options", [{"transport": "tcp"}, {}, {"isolate": True}], ids=["tcp", "shm", "ring"]

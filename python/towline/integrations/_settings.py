@@ -30,11 +30,12 @@ def check_names(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
 
 
 @contextlib.contextmanager
-def written_for(distribution: str, supported: str) -> Iterator[None]:
+def written_for(distribution: str, *releases: str) -> Iterator[None]:
     """Surrounds a connector's imports, which on another version fail with a message about its internals.
 
-    `supported` is the major and the minor number, as the frameworks may change their contracts with each.
+    `releases` ascend, and have the major and the minor number, as contracts may change with each.
     """
+    supported = " or ".join(releases)
     try:
         installed = importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -43,9 +44,9 @@ def written_for(distribution: str, supported: str) -> Iterator[None]:
         f"this connector supports {distribution} {supported}, not {installed}; install that, or keep the "
         "Mooncake connector and start it with towline run"
     )
-    if _release(installed) < _release(supported):
+    if _release(installed) < _release(releases[0]):
         raise mismatch
-    is_newer = _release(installed) > _release(supported)
+    is_newer = _release(installed) > _release(releases[-1])
     try:
         yield
     except ImportError as error:

@@ -12,7 +12,8 @@ class Relay:
         self.sockets, self._threads = [], []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self._start(self._accept, target, forward)
+        self.target = target
+        self._start(self._accept, forward)
 
     def close(self):
         # A descriptor is closed only once no thread can use it. The first thread adds to both lists.
@@ -28,9 +29,9 @@ class Relay:
         self._threads.append(thread)
         thread.start()
 
-    def _accept(self, target, forward):
+    def _accept(self, forward):
         while True:
-            client, server = self._listener.accept()[0], socket.create_connection(target)
+            client, server = self._listener.accept()[0], socket.create_connection(self.target)
             self.sockets += client, server
             self._start(forward, client, server, False)
             self._start(forward, server, client, True)

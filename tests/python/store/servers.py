@@ -1,6 +1,7 @@
 """The three real servers, on loopback, and a link that can be made slow."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import signal
@@ -30,6 +31,26 @@ def freeze(pid):
 
     os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: all(map(is_stopped, pathlib.Path(f"/proc/{pid}/task").iterdir())))
+
+
+@functools.cache
+def _redis():
+    """Only the slow tests have it, and some of them hide it from the store."""
+    import redis
+
+    return redis
+
+
+def overwrite(pid, stretch):
+    """Zeroes `stretch` wherever it lies in a child process's larger mappings, as faulty memory might."""
+    count = 0
+    with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
+        for line in pathlib.Path(f"/proc/{pid}/maps").read_text().splitlines():
+            start, end = (int(number, 16) for number in line.split()[0].split("-"))
+            if line.split()[1].startswith("rw") and end - start >= CAPACITY:
+                offset = os.pread(memory.fileno(), min(end - start, 4 * CAPACITY), start).find(stretch)
+                count += offset >= 0 and os.pwrite(memory.fileno(), bytes(len(stretch)), start + offset)
+    assert count
 
 
 class Server:
@@ -81,6 +102,9 @@ class Towline(Server):
         with towline.Node(pool=0) as node:
             node.push((HOST, self.port), key, value, content=key, copy=False).result(PATIENCE)
 
+    def spoil(self, store, key, stretch):
+        overwrite(self.process.pid, stretch)
+
 
 class Redis(Server):
     scheme = "redis"
@@ -90,12 +114,13 @@ class Redis(Server):
         return [program, "--bind", HOST, "--port", str(self.port), "--save", "", "--maxmemory", str(CAPACITY)]
 
     def client(self):
-        import redis
-
-        return redis.Redis(HOST, self.port)
+        return _redis().Redis(HOST, self.port, protocol=2)
 
     def plant(self, key, value):
         self.client().set(key, value)
+
+    def spoil(self, store, key, stretch):
+        self.plant(key, self.client().get(key).replace(stretch, bytes(len(stretch))))
 
 
 class Mooncake(Server):
@@ -117,6 +142,9 @@ class Mooncake(Server):
             os._exit(store.put(sys.argv[1], sys.stdin.buffer.read()))
         """
         subprocess.run([sys.executable, "-c", code, key], input=value, check=True, timeout=PATIENCE)
+
+    def spoil(self, store, key, stretch):
+        overwrite(store._backend._processes["keeper"]._child.pid, stretch)
 
 
 class Link(Relay):

@@ -122,30 +122,61 @@ def test_a_wrong_token_is_logged(idle_server, open_store, monkeypatch, caplog):
     assert "token" in log(caplog)[0]
 
 
-def test_a_device_tensor_is_copied_in_the_background_after_its_event(store, monkeypatch):
-    """A stand-in for a GPU, whose kernel fills the tensor only after `publish` has returned."""
-    filled, streams = threading.Event(), []
+def test_what_is_refused_is_not_copied(server, open_store):
+    store = open_store(server.url(), max_pending_items=2, max_pending_bytes=3 * embedding().nbytes)
+    small, large = embedding(), embedding(shape=(1024, 1024))
+    server.freeze()
+    with torch.profiler.profile() as profile:
+        taken = [store.publish(name, large if name == "large" else small) for name in ("large", *"aabc")]
+    assert taken == [False, True, False, True, False]
+    assert sum(event.name == "aten::copy_" for event in profile.events()) == 2
+
+
+def test_a_tensor_whose_storage_was_freed_is_dropped(store):
+    tensor = embedding()
+    tensor.untyped_storage().resize_(0)
+    assert not store.publish("a", tensor)
+    assert store.stats().items() >= {"errors": 1, "pending": 0, "pending_bytes": 0}.items()
+
+
+def test_a_device_tensor_is_copied_in_the_order_of_its_stream(store, monkeypatch):
+    """A stand-in for a GPU, which runs its queue only after `publish` has returned."""
+    queue, has_run, streams = [], threading.Event(), []
 
     class OnDevice(torch.Tensor):
         device = torch.device("cuda:1")
+
+        def copy_(self, source):
+            queue.append(lambda: torch.Tensor.copy_(self, source))
+            return self
 
         def cpu(self):
             assert streams == ["a side stream of cuda:1"]
             return self.as_subclass(torch.Tensor).clone()
 
+    def empty(shape, dtype, device):
+        memory = torch.zeros(shape, dtype=dtype)
+        return memory if device == "cpu" else memory.as_subclass(OnDevice)
+
+    def record_event():
+        assert len(queue) == 2, "the event must follow the copy"
+        return types.SimpleNamespace(synchronize=lambda: waiting.set() or has_run.wait())
+
     waiting = threading.Event()
-    event = types.SimpleNamespace(synchronize=lambda: waiting.set() or filled.wait())
     module = types.SimpleNamespace(
-        current_stream=lambda device: types.SimpleNamespace(record_event=lambda: event),
+        current_stream=lambda device: types.SimpleNamespace(record_event=record_event),
         Stream=lambda device: f"a side stream of {device}",
         stream=lambda stream: contextlib.nullcontext(streams.append(stream)),
     )
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
-    memory = torch.zeros(SHAPE, dtype=torch.bfloat16)
-    assert store.publish("a", memory.as_subclass(OnDevice))
+    monkeypatch.setattr(torch, "empty", empty)
+    buffer = empty(SHAPE, torch.bfloat16, OnDevice.device)
+    assert store.publish("a", buffer.copy_(embedding()))
+    buffer.copy_(embedding(1))
     wait_until(lambda: waiting.is_set() or not store.stats()["pending"])
-    memory.copy_(embedding())
-    filled.set()
+    for work in queue:
+        work()
+    has_run.set()
     assert settle(store)["published"] == 1
     assert holds(store, "a", embedding())
 

@@ -133,22 +133,43 @@ def test_a_damaged_entry_is_a_miss_and_spoils_no_other(server, store, caplog):
     assert r"@id:\x1b[2J\n5" in line
 
 
+def test_a_payload_that_changes_in_the_store_is_a_miss(server, store, caplog):
+    tensor = embedding(shape=(16, 1024))
+    assert put(store, "a", tensor)
+    assert put(store, "b", embedding(1))
+    server.spoil(store, NAMESPACE.key("a"), tensor[8].view(torch.uint8).numpy().tobytes())
+    assert not holds(store, "a", tensor)
+    assert "checksum" in log(caplog)[0]
+    assert holds(store, "b", embedding(1))
+    assert put(store, "a", tensor)
+    assert holds(store, "a", tensor)
+
+
+def test_a_buffer_may_be_reused_once_it_is_published(server, store):
+    server.freeze()
+    buffer = embedding()
+    assert all(store.publish(str(seed), buffer.copy_(embedding(seed))) for seed in range(4))
+    buffer.zero_()
+    server.thaw()
+    assert settle(store)["published"] == 4
+    assert all(holds(store, str(seed), embedding(seed)) for seed in range(4))
+
+
 def test_what_is_pending_is_bounded(server, open_store):
     size = embedding().nbytes
-    store = open_store(server.url(), max_pending_items=4, max_pending_bytes=f"{5 * size // 1024} KiB")
+    store = open_store(server.url(), max_pending_items=3, max_pending_bytes=f"{4 * size // 1024} KiB")
     server.freeze()
-    batch = embedding(shape=(3, *SHAPE))
+    batch = embedding(shape=(8, *SHAPE))
     assert store.publish("view", batch[0])
     assert not store.publish("view", batch[0])
-    assert not store.publish("view of another", batch.clone()[0])
-    assert store.publish("view of the same", batch[1])
+    assert not store.publish("too large", batch[:4].flatten(0, 1))
+    assert store.publish("second", batch[1])
     assert store.publish("third", embedding())
-    assert store.publish("fourth", batch[2])
-    assert not store.publish("fifth", batch[2])
-    assert store.stats().items() >= {"pending": 4, "pending_bytes": 4 * size, "dropped": 3}.items()
+    assert not store.publish("fourth", batch[2])
+    assert store.stats().items() >= {"pending": 3, "pending_bytes": 3 * size, "dropped": 3}.items()
     server.thaw()
-    assert settle(store).items() >= {"published": 4, "pending_bytes": 0}.items()
-    assert holds(store, "view of the same", batch[1])
+    assert settle(store).items() >= {"published": 3, "pending_bytes": 0}.items()
+    assert holds(store, "second", batch[1])
 
 
 def test_closing_waits_for_what_is_pending_but_not_for_a_frozen_store(server, open_store):

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from towline import InvalidArgument, Unavailable
+from towline import InvalidArgument, Unavailable, _arguments
+from towline._adapting import split_host
 from towline.integrations.stores._backend import Found, Rejected, Shape, bytes_of, empty
 from towline.integrations.stores._mooncake_process import Process
 from towline.integrations.stores._mooncake_settings import Settings
@@ -22,6 +23,7 @@ _DTYPES = {torch.float32: 0, torch.float16: 11, torch.bfloat16: 12}
 # After these codes no transfer is under way. After any other, one may be.
 _ABSENT = (-703, -704)
 _PRESENT = -705
+_CORRUPT = -801
 _UNREADABLE = {-600: "it is too large", -702: "it has no valid replica", -707: "its lease ran out"}
 _UNWRITABLE = {-200: "no segment has room for it", -1700: "the tenant's quota is used up"}
 
@@ -92,6 +94,9 @@ class MooncakeBackend:
         code = reader.call(self._patience, "get", key, len(buffer))
         if code in _ABSENT:
             return None
+        if code == _CORRUPT:
+            reader.call(self._patience, "remove", key)  # A put does not replace an entry.
+            raise Rejected("its checksum is wrong")
         if code in _UNREADABLE:
             raise Rejected(_UNREADABLE[code])
         if code < 0:
@@ -125,7 +130,11 @@ class MooncakeBackend:
         try:
             if is_new:
                 arguments = self._settings.setup_arguments(segment_bytes)
-                if code := process.call(_SETUP_SECONDS, "setup", arguments):
+                # Only a segment has callers, and they dial the address that it is announced with.
+                is_private = not segment_bytes or _arguments.is_loopback(
+                    split_host(str(arguments["local_hostname"]))[0]
+                )
+                if code := process.call(_SETUP_SECONDS, "setup", arguments, is_private):
                     raise Unavailable(f"Mooncake's setup gave {code}")
             yield process
         except Exception:

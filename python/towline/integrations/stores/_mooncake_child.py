@@ -3,6 +3,7 @@
 Each line on its socket is a call in JSON, and gets one line back. Values pass through a shared buffer.
 """
 
+import contextlib
 import ctypes
 import json
 import mmap
@@ -10,12 +11,21 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 import threading
 from typing import Any
 
 _UNMOUNT_SECONDS = 3
 _PR_SET_PDEATHSIG = 1
+_SO_ATTACH_FILTER = 26
+# A socket filter in classic BPF, which unlike SO_BINDTODEVICE needs no privilege on any kernel.
+_ONLY_LOOPBACK = (
+    (0x20, 0, 0, -0x1000 + 28),  # Load the type of the packet's interface: SKF_AD_OFF + SKF_AD_HATYPE.
+    (0x15, 0, 1, 772),  # If it is ARPHRD_LOOPBACK,
+    (0x06, 0, 0, -1),  # keep the whole packet,
+    (0x06, 0, 0, 0),  # and otherwise drop it.
+)
 
 
 class _Client:
@@ -25,7 +35,7 @@ class _Client:
         self._address = 0
         self.store: Any = None
 
-    def setup(self, arguments: dict[str, object]) -> Any:
+    def setup(self, arguments: dict[str, object], is_private: bool) -> Any:
         import mooncake.store  # noqa: PLC0415 - so that the parent hears why it does not load.
 
         self._replication = mooncake.store.ReplicateConfig()
@@ -33,6 +43,8 @@ class _Client:
         store = mooncake.store.MooncakeDistributedStore()
         code = store.setup(**arguments)
         self.store = store
+        if is_private:
+            _shut_out_other_hosts()
         return code
 
     def exist(self, keys: list[str]) -> Any:
@@ -46,6 +58,9 @@ class _Client:
             [key], [[self._map(size)]], [[size]], self._replication
         )[0]
 
+    def remove(self, key: str) -> Any:
+        return self.store.remove(key, force=True)  # This client's own get has leased it.
+
     def _map(self, size: int) -> int:
         if self._buffer is None or len(self._buffer) < size:
             if self._buffer is not None and (code := self.store.unregister_buffer(self._address)):
@@ -55,6 +70,22 @@ class _Client:
             if code := self.store.register_buffer(self._address, len(self._buffer)):
                 raise RuntimeError(f"register_buffer gave {code}")
         return self._address
+
+
+def _shut_out_other_hosts() -> None:
+    """Mooncake listens on every interface whatever it is told, and lets any caller at its memory."""
+    instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBi", *one) for one in _ONLY_LOOPBACK))
+    program = struct.pack("HP", len(_ONLY_LOOPBACK), ctypes.addressof(instructions))
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.ExitStack() as stack:
+            try:
+                one = socket.socket(fileno=int(name))
+                stack.callback(one.detach)
+                is_listening = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            except OSError:
+                continue  # It is no socket, or has just been closed.
+            if is_listening and one.family != socket.AF_UNIX:
+                one.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
 
 def _end_with_parent(channel: socket.socket, client: _Client, parent: int) -> None:

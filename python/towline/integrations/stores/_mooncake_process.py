@@ -19,6 +19,8 @@ from towline import Unavailable
 from towline.integrations.stores._report import log
 
 _PROGRAM = Path(__file__).with_name("_mooncake_child.py")
+# The master keeps them beside the values, which therefore stay as vLLM reads them.
+_CHECKSUMS = {"MOONCAKE_STORE_CHECKSUM": "1"}
 
 
 class Process:
@@ -34,7 +36,7 @@ class Process:
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, _PROGRAM, *map(str, (*descriptors, os.getpid()))],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**_CHECKSUMS, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

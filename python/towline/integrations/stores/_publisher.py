@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
+from towline import InvalidArgument
 from towline.integrations.stores._backend import Backend, Rejected
 from towline.integrations.stores._reader import Reader
 from towline.integrations.stores._report import Report
 
 
 @dataclass
-class _Entry:
+class _Snapshot:
+    """A contiguous copy, on the device of the original."""
+
     tensor: torch.Tensor
-    ready: Any  # For a tensor on a device: the event that follows the work that fills it.
-    storage: tuple[torch.device, int]
-    storage_bytes: int
+    ready: Any  # On a device: the event that follows the copy.
 
 
 class Publisher:
@@ -27,30 +28,30 @@ class Publisher:
         self._max_items = items
         self._max_bytes = size
         self._changed = threading.Condition()
-        self._pending: dict[str, _Entry] = {}  # The first is being written.
+        self._pending: dict[str, int] = {}  # The bytes of each entry, from before it is copied.
+        self._queue: dict[str, _Snapshot] = {}  # Those that have been copied. The first is being written.
         self._closed = False
         self.thread = threading.Thread(target=self._run, name="towline-store-write", daemon=True)
         self.thread.start()
 
     def add(self, key: str, tensor: torch.Tensor) -> bool:
-        storage = tensor.untyped_storage()
-        name = tensor.device, storage.data_ptr()
-        entry = _Entry(tensor.detach(), _record_event(tensor), name, storage.nbytes())
-        with self._changed:
-            if self._closed or key in self._pending or not self._reader.may_work:
-                return False
-            entries = [*self._pending.values(), entry]
-            if len(entries) <= self._max_items and _charge(entries) <= self._max_bytes:
-                self._pending[key] = entry
+        if not self._reserve(key, tensor.nbytes):
+            return False
+        snapshot = None
+        try:
+            snapshot = _take_snapshot(tensor)
+        finally:
+            with self._changed:
+                if snapshot is None or self._closed:
+                    self._pending.pop(key, None)
+                else:
+                    self._queue[key] = snapshot
                 self._changed.notify_all()
-                return True
-        bounds = f"{self._max_items} items and {self._max_bytes} bytes"
-        self._report.say("is not given an entry", f"{key!r}: at most {bounds} may be pending")
-        return False
+        return True
 
     def stats(self) -> dict[str, int]:
         with self._changed:
-            return {"pending": len(self._pending), "pending_bytes": _charge(list(self._pending.values()))}
+            return {"pending": len(self._pending), "pending_bytes": sum(self._pending.values())}
 
     def drain(self, timeout: float) -> None:
         with self._changed:
@@ -61,7 +62,19 @@ class Publisher:
             self._closed = True
             self._report.count("dropped", len(self._pending))
             self._pending.clear()
+            self._queue.clear()
             self._changed.notify_all()
+
+    def _reserve(self, key: str, size: int) -> bool:
+        with self._changed:
+            if self._closed or key in self._pending or not self._reader.may_work:
+                return False
+            if len(self._pending) < self._max_items and sum(self._pending.values(), size) <= self._max_bytes:
+                self._pending[key] = size
+                return True
+        bounds = f"{self._max_items} items and {self._max_bytes} bytes"
+        self._report.say("is not given an entry", f"{key!r}: at most {bounds} may be pending")
+        return False
 
     def _run(self) -> None:
         self._reader.await_start()
@@ -70,20 +83,21 @@ class Publisher:
 
     def _publish_one(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._pending or self._closed)
+            self._changed.wait_for(lambda: self._queue or self._closed)
             if self._closed:
                 return False
-            key, entry = next(iter(self._pending.items()))
-        written = self._reader.is_up and self._write(key, entry)
+            key, snapshot = next(iter(self._queue.items()))
+        written = self._reader.is_up and self._write(key, snapshot)
         with self._changed:
-            if self._pending.pop(key, None):
+            if self._queue.pop(key, None):
+                del self._pending[key]
                 self._report.count("published" if written else "dropped")
             self._changed.notify_all()
         return True
 
-    def _write(self, key: str, entry: _Entry) -> bool:
+    def _write(self, key: str, snapshot: _Snapshot) -> bool:
         try:
-            self._backend.write(key, _on_host(entry))
+            self._backend.write(key, _on_host(snapshot))
         except Rejected as error:
             self._report.error("did not take an entry", f"{key!r}: {error}")
         except Exception as error:
@@ -93,26 +107,28 @@ class Publisher:
         return False
 
 
-def _charge(entries: list[_Entry]) -> int:
-    """A view keeps all of its storage alive, and views of one storage do so once."""
-    return sum({entry.storage: entry.storage_bytes for entry in entries}.values())
+def _take_snapshot(tensor: torch.Tensor) -> _Snapshot:
+    """On a device the copy is only queued, ahead of whatever the caller queues next."""
+    device = tensor.device
+    stream = None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if last * tensor.itemsize >= tensor.untyped_storage().nbytes():  # Torch would read past its end.
+        raise InvalidArgument("its storage has been freed or shrunk")
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+    return _Snapshot(copy, None if stream is None else stream.record_event())
 
 
-def _record_event(tensor: torch.Tensor) -> Any:
-    if tensor.device.type == "cpu":
-        return None
-    return torch.get_device_module(tensor.device).current_stream(tensor.device).record_event()
-
-
-def _on_host(entry: _Entry) -> torch.Tensor:
-    tensor = entry.tensor
+def _on_host(snapshot: _Snapshot) -> torch.Tensor:
+    tensor = snapshot.tensor
+    if snapshot.ready is None:
+        return tensor
     try:
-        if entry.ready is not None:
-            entry.ready.synchronize()
-            device = torch.get_device_module(tensor.device)
-            # On the default stream the copy would queue behind the model's later work, and hold that up.
-            with device.stream(device.Stream(tensor.device)):
-                tensor = tensor.cpu()
-        return tensor.contiguous()
+        snapshot.ready.synchronize()
+        device = torch.get_device_module(tensor.device)
+        # On the default stream the copy would queue behind the model's later work, and hold that up.
+        with device.stream(device.Stream(tensor.device)):
+            return tensor.cpu()
     except Exception as error:
         raise Rejected(f"it cannot be copied to the host: {error}") from error

@@ -79,7 +79,7 @@ class SharedStore:
         return {identifiers[key]: tensor for key, tensor in hits.items()}
 
     def publish(self, identifier: str, tensor: torch.Tensor) -> bool:
-        """Queues `tensor`, which must not change afterwards. False if it is dropped instead."""
+        """Queues a copy of `tensor`, which the caller may then reuse. False if it is dropped instead."""
         try:
             _shape(tensor.shape)
             if tensor.dtype != self._namespace.dtype:

@@ -24,7 +24,8 @@ class TowlineBackend:
         self._dtype = dtype
         self._patience = patience
         # Nobody dials this node, and TOWLINE_LISTEN is meant for the process's other one.
-        self._node = towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", token=token)
+        # An entry lies in the store for long and serves many requests, so its checksum is worth the time.
+        self._node = towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", token=token, checksum=True)
 
     def connect(self) -> None:
         with contextlib.suppress(towline.NotFound):
@@ -44,7 +45,7 @@ class TowlineBackend:
                     yield key, self._finish(op)
                 except towline.NotFound:
                     pass
-                except (towline.InvalidArgument, towline.Expired) as error:
+                except (towline.InvalidArgument, towline.Expired, towline.Corrupt) as error:
                     yield key, Rejected(error)
         finally:
             for op in ops.values():
@@ -54,7 +55,7 @@ class TowlineBackend:
         try:
             delivery = str(uuid.uuid4())
             self._finish(self._node.push(self._address, delivery, tensor, content=key, copy=False, timeout=0))
-        except (towline.PoolFull, towline.InvalidArgument) as error:
+        except (towline.PoolFull, towline.InvalidArgument, towline.Corrupt) as error:
             raise Rejected(error) from error
 
     def close(self, timeout: float) -> None:

@@ -8,6 +8,7 @@ from towline import InvalidArgument, _arguments
 from towline.integrations._settings import suggestion
 
 _SCHEMES = ("towline", "mooncake", "redis", "rediss", "valkey", "valkeys", "unix")
+NO_SENTINEL = "Sentinel is not supported; give an address that follows the primary, or a node of a cluster"
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +52,8 @@ def parse(text: str) -> Url:
     scheme, has_scheme, rest = text.partition("://")
     scheme, rest = (scheme.lower(), rest) if has_scheme else ("towline", text)
     scheme = "towline" if scheme == "tcp" else scheme
+    if "sentinel" in scheme:
+        raise InvalidArgument(NO_SENTINEL)
     if scheme not in _SCHEMES:
         raise InvalidArgument(
             f"the store's URL must start with one of {', '.join(_SCHEMES)}{suggestion(scheme, _SCHEMES)}"

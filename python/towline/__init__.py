@@ -1,6 +1,6 @@
 """Towline moves tensors between processes, and a final status always frees the buffer."""
 
-from towline import _core
+from towline import _core, _log
 from towline._core import Tensor
 from towline._errors import (
     Cancelled,
@@ -23,6 +23,8 @@ from towline._pages import Pages, pages
 from towline._watch import Event, Watch
 
 __version__ = _core.VERSION
+
+_log.install_fallback()
 
 __all__ = [
     "Cancelled",

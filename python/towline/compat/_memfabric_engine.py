@@ -37,7 +37,7 @@ class TransferEngine:
     TransferOpcode = _Opcode
 
     def __init__(self) -> None:
-        self._station = Station()
+        self._station = Station("memfabric_hybrid")
         self._reserved: socket.socket | None = None
         self._no_vendor: towline.Error | None = None
         # Now, as callers may ask for the port before they name a protocol.

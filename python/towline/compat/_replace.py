@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import threading
 from importlib.machinery import ExtensionFileLoader
@@ -9,9 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from _towline_replace import is_replaced, original_spec
+from towline import __version__, _log
 
 _lock = threading.RLock()
 _originals: dict[str, ModuleType] = {}
+_announcements: dict[int, object] = {}  # By process, as a forked child speaks for itself.
 
 
 def original(name: str) -> ModuleType | None:
@@ -58,6 +61,13 @@ def forward(module: ModuleType, replacement_name: str) -> None:
         __getattr__=look_up,
         __dir__=lambda: dir(replacement),
     )
+
+
+def announce(name: str, address: str) -> None:
+    """Says once that the module is replaced, as the framework's own log goes on naming the vendor."""
+    ours = object()
+    if is_replaced(name) and _announcements.setdefault(os.getpid(), ours) is ours:
+        _log.notice("towline.run", f"Towline {__version__} replaces {name}, and listens on {address}")
 
 
 def _load_aside(name: str) -> ModuleType | None:

@@ -12,14 +12,16 @@ import towline
 from towline import _arguments, _core
 from towline._adapting import ip_address, open_node, split_host
 from towline._variables import variable
+from towline.compat._replace import announce
 
 log = logging.getLogger("towline.compat")
 
 
 class Station:
-    """The methods that return a bool log the cause of each False."""
+    """The methods that return a bool log the cause of each False. `module` is the vendor's."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
+        self._module = module
         self.port = 0
         self.last_error = ""
         self._node: towline.Node | None = None
@@ -48,6 +50,7 @@ class Station:
             log.warning("%s; listening on %s instead, which get_rpc_port() reports", error, node.address)
         self._node, self._raw = node, node._core.raw()
         self.port = split_host(node.address)[1]
+        announce(self._module, node.address)
 
     def close(self) -> None:
         node, self._node, self._raw, self.port = self._node, None, None, 0

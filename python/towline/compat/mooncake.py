@@ -51,7 +51,7 @@ class TransferEngine:
 
     def __init__(self) -> None:
         self._timeout = settings.timeout()
-        self._station = Station()
+        self._station = Station("mooncake.engine")
         self._batches = Batches(self._station)
         self._buffers = Buffers(self._station)
 

@@ -279,7 +279,7 @@ def test_the_process_and_its_status_are_the_commands():
         assert (pid, process.wait(PATIENCE)) == (process.pid, -signal.SIGTERM)
 
 
-@pytest.mark.parametrize("before", ["true", "trap '' HUP INT"])
+@pytest.mark.parametrize("before", ["true", "trap '' HUP INT TERM"])
 def test_signals_are_set_as_without_towline(before):
     shell = ("sh", "-c", f'{before}; exec "$@"', "sh")
     show = ("grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status")

@@ -53,13 +53,14 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     # An empty entry would put the working directory on the path.
     search_path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
     # Python ignores these two, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
         os.execvpe(
             command[0], command, {**os.environ, VARIABLE: arguments.replace, "PYTHONPATH": search_path}
         )
     except OSError as error:
+        for number, handler in before.items():
+            signal.signal(number, handler)
         status, reason = _explain(command[0], error)
         print(f"towline: cannot run {printable(command[0])}: {reason}", file=sys.stderr)
         return status

@@ -7,6 +7,7 @@ from typing import Any
 import towline
 from towline._adapting import serve_metrics
 from towline._variables import variable
+from towline.cli import streams
 
 _LISTEN = "127.0.0.1:7100"
 _ENDINGS = {signal.SIGINT, signal.SIGTERM}
@@ -17,7 +18,7 @@ def add_parser(subparsers: Any) -> None:
         "store",
         help="keep encoder outputs in memory, for encoders to share",
         description="Keeps encoder outputs in memory until SIGTERM or Ctrl-C, and evicts the least recently "
-        "used. Once it is ready it prints its URL, which clients take. To listen beyond loopback, give it "
+        "used. Once it is ready it prints its URL, which clients take. For other hosts or users, give it "
         "and its clients the same secret in TOWLINE_TOKEN. The other TOWLINE_ variables apply too.",
         epilog="Exit status: 0 after SIGTERM or Ctrl-C, 1 if the port or the memory cannot be had, "
         "2 for a wrong option.",
@@ -43,6 +44,6 @@ def _run(arguments: argparse.Namespace) -> int:
         if not node.stats()["pool_bytes"]:
             raise towline.InvalidArgument("a store needs a pool above 0, such as --pool 16GiB")
         serve_metrics()
-        print(f"towline://{node.address}", flush=True)
+        streams.start_serving(f"towline://{node.address}")
         signal.sigwait(_ENDINGS)
     return 0

@@ -10,7 +10,7 @@ import msgspec
 import towline
 from towline import _arguments, _core
 from towline._text import printable
-from towline.cli import options
+from towline.cli import options, streams
 from towline.cli.bench import client, orders, server
 from towline.cli.inspection import Obstacle
 
@@ -144,8 +144,8 @@ def _print_json(
 
 def _serve(arguments: argparse.Namespace) -> int:
     def announce(address: str) -> None:
-        hint = f"Serving. On the other machine, run: towline bench {address}"
-        print(json.dumps({"address": address}) if arguments.json else hint, flush=True)
+        hint = f"Serving. On the other machine, with the same TOWLINE_TOKEN, run: towline bench {address}"
+        streams.start_serving(json.dumps({"address": address}) if arguments.json else hint)
 
     # TOWLINE_LISTEN and TOWLINE_ADVERTISE are meant for the program that runs beside it.
     with contextlib.suppress(KeyboardInterrupt, SystemExit):

@@ -15,6 +15,8 @@ def start(module: str, function: str, *arguments: str, **options: Any) -> subpro
     end = len(arguments) + 1
     call = f"from {module} import {function}; {function}(*sys.argv[1:{end}])"
     program = f"import sys; sys.path[:] = sys.argv[{end}:]; {call}"
+    # By its number, so that the child gets the stand-in for a closed one too.
+    options.setdefault("stderr", 2)
     # In a session of its own, so that Ctrl-C reaches only this process, which ends the other.
     return subprocess.Popen(
         [sys.executable, "-c", program, *arguments, *sys.path], start_new_session=True, **options

@@ -9,6 +9,11 @@ set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
+# Each layer of the library, and each other target, compiles as one unit, in a fraction of the time. So private
+# names must differ within it. Turn this off for an editor that needs a compile command for each file.
+option(TOWLINE_UNITY "Compile many files as one" ON)
+set(CMAKE_UNITY_BUILD ${TOWLINE_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -46,16 +51,12 @@ target_include_directories(towline
 target_include_directories(towline SYSTEM PRIVATE ${TOWLINE_DEVICE_INCLUDES})
 target_link_libraries(towline PRIVATE OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 
-# Each layer compiles as one unit, in a fraction of the time. So private names must differ within a layer.
-# Tools that read the compile commands need one for each file.
-if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set_target_properties(towline PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  foreach(source IN LISTS TOWLINE_SOURCES)
-    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${source})
-    string(REGEX MATCH "^[a-z]+" layer ${path})
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
-  endforeach()
-endif()
+set_target_properties(towline PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS TOWLINE_SOURCES)
+  file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${source})
+  string(REGEX MATCH "^[a-z]+" layer ${path})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
+endforeach()
 
 if(TOWLINE_PYTHON)
   add_subdirectory(src/bindings)

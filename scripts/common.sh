@@ -39,7 +39,7 @@ need_environment() {
   fi
 }
 
-# Builds the extension in build/dev, with any CMake options given, and installs the package in place.
+# Builds the extension in build/dev, and installs the package in place. Arguments are settings of scikit-build-core.
 need_build() {
   need_environment
   # .ci/run builds once, as its scripts run side by side.
@@ -47,7 +47,7 @@ need_build() {
   uv pip install --quiet --group build
   echo "Building Towline..." >&2
   uv pip install --quiet --no-build-isolation --reinstall-package towline --editable . \
-    -Cbuild-dir=build/dev -Cbuild.targets=_core "${@/#/-Ccmake.define.}"
+    -Cbuild-dir=build/dev -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON -Cbuild.targets=_core "${@/#/-C}"
 }
 
 # What the C++ and Python suites need of the system.
@@ -58,9 +58,9 @@ need_test_packages() {
 # Builds what the Python suites need, and any further CMake targets given.
 need_test_build() {
   need_test_packages
-  need_build TOWLINE_TESTS=ON
+  local targets=(test_cuda_driver idle_verbs "$@")
+  need_build cmake.define.TOWLINE_TESTS=ON "${targets[@]/#/build.targets=}"
   uv pip install --quiet --group test
-  cmake --build build/dev --target test_cuda_driver idle_verbs "$@" -- --quiet
 }
 
 # What scripts/rdma-guest needs.

@@ -5,12 +5,6 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-# As in the core, and for the same reason: the bindings compile as one unit, and nanobind as another.
-if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-endif()
-
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS blocking.cpp courier.cpp exporting.cpp importing.cpp
   module.cpp node.cpp raw.cpp results.cpp settings.cpp)
 target_include_directories(_core PRIVATE ..)

@@ -12,8 +12,8 @@
 namespace towline {
 namespace {
 
-constexpr std::uint64_t kBytes = 6 * kMiB;
-constexpr protocol::Claim kClaim{1, 1};
+constexpr std::uint64_t kReadBytes = 6 * kMiB;
+constexpr protocol::Claim kReadClaim{1, 1};
 
 struct Faults {
   /// These concern payload, and let probes through.
@@ -114,10 +114,10 @@ class RdmaLane : public testing::Test {
       nics.usable.push_back(std::make_shared<TestNic>(shared_faults, nics.usable.size(), speed));
     fabric = std::make_shared<rdma::Fabric>(std::move(nics), lender.board(), Options{});
     for (const std::vector<char>* bytes : {&sent, &landed}) {
-      const Range addresses{reinterpret_cast<std::uint64_t>(bytes->data()), kBytes};
+      const Range addresses{reinterpret_cast<std::uint64_t>(bytes->data()), kReadBytes};
       anchors.add({.addresses = addresses, .enrolment = fabric->enrol(addresses, kHost, {true, true})});
     }
-    lender.open_session(kClaim.session);
+    lender.open_session(kReadClaim.session);
   }
 
   ~RdmaLane() override {
@@ -125,7 +125,7 @@ class RdmaLane : public testing::Test {
     // The reader goes first, as these NICs would go on reading memory that the source has freed.
     reader.reset();
     threads.join(kNever);
-    lender.close_session(kClaim.session);
+    lender.close_session(kReadClaim.session);
     source_threads.join(kNever);
   }
 
@@ -137,7 +137,7 @@ class RdmaLane : public testing::Test {
     listener.await_readable({never});
     const auto far = std::make_shared<Socket>(listener.accept());
     link = rdma_link(lender.home(), std::make_shared<rdma::Path>(fabric, "peer", required));
-    lender.lanes(kClaim.session)
+    lender.lanes(kReadClaim.session)
         .serve(
             source_threads, [far](const Signal&) { return std::move(*far); }, link->lane_source(),
             [](const Error&) {});
@@ -145,7 +145,7 @@ class RdmaLane : public testing::Test {
     reader->add_lane([near](const Signal&, std::vector<Fd>&) { return std::move(*near); });
 
     const Source source{std::make_shared<Manifest>(), std::make_shared<Layout>(Layout::of({view_of(sent)}))};
-    const wire::Grant grant = lender.lend({kClaim, 1, {}}, source, *link, true, {[] {}});
+    const wire::Grant grant = lender.lend({kReadClaim, 1, {}}, source, *link, true, {[] {}});
     ASSERT_EQ(grant.route, wire::Route::kRdma);
     transfer = std::make_shared<Transfer>(
         Layout::of({view_of(landed)}), [this](const Outcome& how) { ended.set_value(how); },
@@ -161,8 +161,8 @@ class RdmaLane : public testing::Test {
 
   std::shared_ptr<Faults> shared_faults = std::make_shared<Faults>();
   Faults& faults = *shared_faults;
-  std::vector<char> sent = pattern(kBytes);
-  std::vector<char> landed = std::vector<char>(kBytes);
+  std::vector<char> sent = pattern(kReadBytes);
+  std::vector<char> landed = std::vector<char>(kReadBytes);
   Anchors anchors;
   Lender lender{std::make_shared<Pool>(Options{.pool = 0}), anchors, 42, {}};
   std::shared_ptr<rdma::Fabric> fabric;
@@ -184,7 +184,7 @@ TEST_F(RdmaLane, CarriesWhatIsLent) {
 
 TEST_F(RdmaLane, ConfirmsTheLeaseAfterTheLastByte) {
   start_and_stall();
-  lender.recall(kClaim);
+  lender.recall(kReadClaim);
   faults.stalls = false;
   EXPECT_TRUE(is_error(outcome.get(), Code::kExpired));
 }
@@ -192,10 +192,10 @@ TEST_F(RdmaLane, ConfirmsTheLeaseAfterTheLastByte) {
 TEST_F(RdmaLane, KeysOutlastTheirRegistrationUntilTheReaderHasStopped) {
   start_and_stall();
   const std::weak_ptr<const Anchor> anchor =
-      anchors.remove({reinterpret_cast<std::uint64_t>(sent.data()), kBytes});
-  lender.recall(kClaim);
+      anchors.remove({reinterpret_cast<std::uint64_t>(sent.data()), kReadBytes});
+  lender.recall(kReadClaim);
   EXPECT_FALSE(anchor.expired());
-  lender.released(kClaim);
+  lender.released(kReadClaim);
   wait_until([&] { return anchor.expired(); });
   transfer->stop();
 }
@@ -247,7 +247,7 @@ TEST_F(RdmaLane, LeavesASlowNicAlone) {
 }
 
 TEST_F(RdmaLane, StagesMemoryThatRegistersButCannotBeRead) {
-  faults.unreachable_memory = {reinterpret_cast<std::uint64_t>(sent.data()), kBytes};
+  faults.unreachable_memory = {reinterpret_cast<std::uint64_t>(sent.data()), kReadBytes};
   start(true);
   EXPECT_FALSE(outcome.get());
   EXPECT_TRUE(landed == sent);

@@ -7,12 +7,12 @@ if(TOWLINE_FUZZ)
   add_link_options(-fsanitize=fuzzer)
 endif()
 
-# Only the layers that parse or consume input are built, each as one unit.
+# Only the layers that parse or consume input are built.
 function(towline_fuzzed name)
   list(TRANSFORM ARGN PREPEND ${src}/ OUTPUT_VARIABLE patterns)
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   add_library(fuzzed_${name} OBJECT EXCLUDE_FROM_ALL ${sources})
-  set_target_properties(fuzzed_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+  set_target_properties(fuzzed_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endfunction()
 
 towline_fuzzed(protocol protocol/*.cpp)

@@ -1,7 +1,5 @@
 file(GLOB sim_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(towline_sim ${sim_sources})
-get_target_property(is_unity towline UNITY_BUILD)
-set_target_properties(towline_sim PROPERTIES UNITY_BUILD ${is_unity} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(towline_sim PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(towline_sim PRIVATE ${TOWLINE_WARNINGS} -O1)
 target_link_libraries(towline_sim PRIVATE towline)

@@ -14,6 +14,7 @@ from benchmarks.memory import Bytes
 
 DLPACK_CUDA = 2
 _NO_STREAM = -1
+_VERSIONED_HEADER_BYTES = 32
 _BOUNCE_BYTES = 4 << 20
 
 
@@ -31,9 +32,13 @@ class DLTensor(ctypes.Structure):
 
 
 def tensor_in(capsule: object) -> DLTensor:
-    """Valid for as long as the capsule, which must be of DLPack's unversioned kind."""
+    """Valid for as long as the capsule."""
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(
+        capsule
+    )
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return DLTensor.from_address(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
+    start = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return DLTensor.from_address(start + (_VERSIONED_HEADER_BYTES if name == b"dltensor_versioned" else 0))
 
 
 def _bytes_at(address: int, size: int) -> Bytes:
@@ -128,12 +133,12 @@ class Array:
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self.allocation.device
 
-    def __dlpack__(self, *, stream: int | None = None, max_version: object = None) -> object:
+    def __dlpack__(self, *, stream: int | None = None, max_version: tuple[int, int] | None = None) -> object:
         if stream == 0:
             raise ValueError("DLPack forbids stream=0, which is ambiguous")
         if self.stream is not None and stream != _NO_STREAM:
             self.stream.precede(stream or LEGACY_STREAM)
-        capsule = self._layout.__dlpack__()
+        capsule = self._layout.__dlpack__(max_version=max_version)
         tensor = tensor_in(capsule)
         tensor.device_type, tensor.device = self.__dlpack_device__()
         return capsule

@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from towline import _limits
+from towline import _frameworks, _limits
 from towline._errors import InvalidArgument
 
 # A union that is written in a call is built anew each time.
@@ -17,10 +17,17 @@ _SEQUENCES = tuple, list
 _REALS = float, int, numbers.Real
 
 
+class _Repr(reprlib.Repr):
+    def repr_instance(self, value: object, level: int) -> str:
+        """An array's own `repr` reads its memory, which may be gone."""
+        is_array = hasattr(value, "__dlpack__") and not _frameworks.is_numpy_scalar(value)
+        return f"a {type(value).__name__}" if is_array else super().repr_instance(value, level)
+
+
 def shown(value: object) -> str:
     """A short `repr`, however large or deep the value is."""
     try:
-        return reprlib.repr(value)
+        return _Repr().repr(value)
     except ValueError:  # It holds an integer of more digits than Python prints.
         return f"a huge {type(value).__name__}"
 
@@ -100,6 +107,8 @@ def seconds(value: object, name: str) -> float:
 
 
 def integer(value: Any, name: str) -> int:
+    if type(value) is not int:
+        _frameworks.check(name, value)
     try:
         number = operator.index(value)
     except TypeError:
@@ -110,6 +119,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def shape(value: Any) -> list[int]:
+    _frameworks.check("shape", value)
     try:
         extents = listed(value, _limits.DIMENSIONS, "dimensions")
     except TypeError:

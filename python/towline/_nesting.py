@@ -14,8 +14,6 @@ from towline import _arguments, _core, _frameworks, _limits
 from towline._errors import InvalidArgument, Refused
 from towline._pages import Pages
 
-Leaf = tuple[str, object, str | None, _core.PageList | None]
-
 _PREFIX = b"\xc1tree1"
 _TENSOR, _BYTES, _TUPLE = 1, 2, 3
 _TUPLE_MARK = Ext(_TUPLE, b"")
@@ -30,25 +28,41 @@ _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "[": "%5B"})
 
 
 class Flat:
-    """The tensors of some data, by their paths in it, and the data with a mark in the place of each."""
+    """The tensors of some data, by their paths in it, and the data with a mark in the place of each.
 
-    def __init__(self, data: object, *, borrowed: bool) -> None:
+    Tensors that are `borrowed` are used in place. With `is_out`, entries that could be no destination are the
+    caller's own, and are passed over. With `has_content`, ranks keep the tensors of an earlier push, so the
+    bytes and NumPy scalars in a container go with the plain values instead.
+    """
+
+    def __init__(
+        self, data: object, *, borrowed: bool, is_out: bool = False, has_content: bool = False
+    ) -> None:
         self.data = data
-        self.tensors: dict[str, object] = {}
-        self.leaves: list[Leaf] = []
+        if type(data) in _TENSOR_TYPES:
+            # Small calls take this way, so it does no more than one tensor needs.
+            leaf, conversion = _frameworks.leaf("", data, None, borrowed)
+            if conversion is None:
+                self.tensors: dict[str, object] = {"": data}
+                self.leaves: list[_frameworks.Leaf] = [leaf]
+                self.torch_tensors: list[Any] = [] if leaf[5] is None else [data]
+                self._tree: object = _LONE_TENSOR
+                return
+        self.tensors, self.leaves, self.torch_tensors = {}, [], []
         self._borrowed = borrowed
+        self._is_out = is_out
+        self._has_content = has_content
+        self._conversions: dict[str, _frameworks.Conversion] = {}
         # No more than the core will count. Data that repeats its parts can unfold to any size.
         self._size = 0
         # Large containers without tensors, by id and depth: each itself, its tree and its size.
         self._shared: dict[tuple[int, int], tuple[object, object, int]] = {}
         try:
-            if type(data) in _TENSOR_TYPES:
-                self._tree: object = _LONE_TENSOR
-                self._add("", data, None)
-            else:
-                self._tree = self._walk(data, (), None)
+            self._tree = self._walk(data, (), None)
         except UnicodeEncodeError as error:
             raise InvalidArgument(f"a key in the data is not valid Unicode: {error}") from None
+        if self._conversions:
+            self._convert()
 
     def metadata(self) -> bytes:
         if isinstance(self._tree, Ext):
@@ -57,6 +71,15 @@ class Flat:
             return _PREFIX + msgspec.msgpack.encode(self._tree)
         except (OverflowError, UnicodeEncodeError) as error:
             raise InvalidArgument(f"a plain value in the data cannot be sent: {error}") from None
+
+    def _convert(self) -> None:
+        """Copies the tensors that cannot be sent as they lie, once it is sure that none is refused."""
+        exporters = _core.checked(self.metadata(), self.leaves)
+        for index, (name, _, _, pages, kind, _, _) in enumerate(self.leaves):
+            if conversion := self._conversions.get(name):
+                self.leaves[index] = _frameworks.leaf(name, conversion(), pages, False)[0]
+            else:
+                self.leaves[index] = name, exporters[index], None, pages, kind, None, False
 
     def _walk(self, value: object, path: tuple[str, ...], pages: _core.PageList | None) -> object:
         if isinstance(value, Pages):
@@ -67,9 +90,15 @@ class Flat:
             return self._container(value, path, pages)
         if isinstance(value, None | int | float | str) and not _frameworks.is_numpy_scalar(value):
             return self._counted(_plain(value))
+        name = "/".join(path)
+        if path and pages is None and (self._is_out or self._has_content):
+            is_value = isinstance(value, bytes) or _frameworks.is_numpy_scalar(value)
+            if self._is_out and (is_value or not _frameworks.is_tensor(value)):
+                return None
+            if is_value:
+                return self._own_value(name, value)
         if len(self.leaves) == _limits.TENSORS:
             raise _arguments.too_many("tensors in the data", _limits.TENSORS)
-        name = "/".join(path)
         self._count(len(name))
         self._add(name, value, pages)
         if len(_TENSOR_TYPES) < _MOST_TENSOR_TYPES:
@@ -78,8 +107,25 @@ class Flat:
 
     def _add(self, name: str, tensor: object, pages: _core.PageList | None) -> None:
         self.tensors[name] = tensor
-        exporter, dtype = _frameworks.exporter(tensor, borrowed=self._borrowed)
-        self.leaves.append((name, exporter, dtype, pages))
+        leaf, conversion = _frameworks.leaf(name, tensor, pages, self._borrowed)
+        self.leaves.append(leaf)
+        if leaf[5] is not None:  # Only torch has a storage.
+            self.torch_tensors.append(tensor)
+        if conversion is not None:
+            self._conversions[name] = conversion
+
+    def _own_value(self, name: str, value: object) -> object:
+        if not isinstance(value, bytes):
+            return _frameworks.plain_number(name, value)
+        self._size += len(value)
+        if self._size > _limits.PLAIN_BYTES:
+            problem = (
+                "belongs to this delivery, not to its content, and takes the plain values past their limit "
+                f"of {_limits.PLAIN_BYTES >> 20} MiB; wrap it in a memoryview if it is part of the content, "
+                "or else push it without content"
+            )
+            _core.refuse(name, type(value), problem, False)
+        return memoryview(value)
 
     def _container(self, value: Any, path: tuple[str, ...], pages: _core.PageList | None) -> object:
         if len(path) >= _limits.DEPTH:
@@ -93,6 +139,8 @@ class Flat:
         if isinstance(value, list | tuple):
             parts = self._elements(value, path, pages)
             tree = [_TUPLE_MARK, *parts] if isinstance(value, tuple) else parts
+        elif type(value) is not dict and hasattr(type(value), "toarray"):  # One of SciPy's is a dict.
+            _core.refuse("/".join(path), type(value), "would lose its shape; send its .toarray()", False)
         else:
             entries = ((self._counted(_key(key)), part) for key, part in value.items())
             tree = {key: self._walk(part, (*path, _step(key)), pages) for key, part in entries}
@@ -133,7 +181,7 @@ def _plain(value: object) -> object:
 
 
 def _key(key: Any) -> object:
-    if _frameworks.is_numpy_scalar(key):
+    if _frameworks.is_numpy_scalar(key) and key.dtype.kind in "biuf":
         key = key.item()
     if not isinstance(key, None | int | float | str):
         raise InvalidArgument(f"a dict in the data has a key of type {type(key).__name__}; use str or int")
@@ -192,13 +240,17 @@ def _build(tree: object, unused: dict[str, Any], restore_bytes: bool, depth: int
 
 
 def _refill(old: object, new: object) -> object:
-    """Makes the containers of `old` hold what those of `new` do. A tuple that must change is replaced."""
+    """Makes the containers of `old` hold what those of `new` do, and a dict its other entries too.
+
+    A tuple that must change is replaced.
+    """
     if isinstance(old, Pages):
+        old.tensors = _refill(old.tensors, new)
         return old
-    if isinstance(old, MutableMapping) and isinstance(new, dict):
+    if isinstance(old, Mapping) and isinstance(new, dict):
         entries = {key: _refill(old.get(key), part) for key, part in new.items()}
-        for stale in old.keys() - entries.keys():
-            del old[stale]
+        if not isinstance(old, MutableMapping):
+            return {**old, **entries}
         for key, part in entries.items():
             old[key] = part
         return old
@@ -209,4 +261,8 @@ def _refill(old: object, new: object) -> object:
         elif list(map(id, old)) != list(map(id, parts)):
             return tuple(parts)
         return old
-    return old if type(new) in _PLAIN and type(old) is type(new) and old == new else new
+    return old if type(new) in _PLAIN and type(old) is type(new) and _is_same(old, new) else new
+
+
+def _is_same(old: object, new: object) -> bool:
+    return old == new and (type(old) is not float or repr(old) == repr(new))  # 0.0 equals -0.0.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towline import _arguments, _core, _limits
+from towline import _arguments, _core, _frameworks, _limits
 from towline._errors import InvalidArgument
 
 _SLICE, _AT, _LIST, _ELLIPSIS = range(4)
@@ -45,6 +45,7 @@ def _index(entry: Any) -> Index:
         return _SLICE, _bound(entry.start, _OPEN), _bound(entry.stop, _OPEN), _bound(entry.step, 1), []
     if entry is None or isinstance(entry, bool):
         raise InvalidArgument(f"select takes slices, integers, one list and ..., not {entry!r}")
+    _frameworks.check("select", entry)
     if isinstance(entry, list | tuple | range) or len(getattr(entry, "shape", ())) > 0:
         return _LIST, 0, 0, 1, _integers(entry, "the list in select")
     return _AT, _arguments.integer(entry, "an index in select"), 0, 1, []
@@ -60,6 +61,7 @@ def _bound(value: Any, default: int) -> int:
 
 def _integers(values: Any, name: str) -> list[int]:
     """A list, a range, or a one-dimensional array or tensor."""
+    _frameworks.check(name, values)
     try:
         # A broadcast view takes no memory until it is listed.
         shape = getattr(values, "shape", ())

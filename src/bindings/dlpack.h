@@ -10,6 +10,7 @@ constexpr std::int32_t kCuda = 2;
 constexpr std::int32_t kCudaPinnedHost = 3;
 constexpr std::int32_t kRocmPinnedHost = 11;
 constexpr std::uint64_t kReadOnly = 1;
+constexpr std::uint64_t kIsCopied = 2;
 
 struct View {
   void* data;

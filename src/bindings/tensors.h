@@ -9,9 +9,20 @@
 
 namespace towline::bindings {
 
-/// Reads a list of (name, exporter, dtype, pages). An exporter is a Tensor, a DLPack capsule (bare or on a
-/// stream) or an object with the buffer protocol, and is held by the result. A dtype other than None replaces
-/// the exporter's own.
+/// A `towline.Tensor`. torch ignores that memory is read-only, so Python sees cached content through a view
+/// of its own.
+struct PythonTensor {
+  Tensor tensor;
+  /// Made when the first view is asked for.
+  std::shared_ptr<char> private_view{};
+  /// Whether DLPack has handed that out, after which it may differ from the cache.
+  bool may_have_changed = false;
+
+  /// What its views show.
+  Tensor current() const;
+};
+
+/// Reads a list of `Leaf`, as _frameworks.py describes it. The result holds each exporter and storage.
 std::vector<Tensor> import_tensors(const nanobind::list& leaves, bool writable);
 
 /// Reads a list of the fields of `Index`.

@@ -8,6 +8,7 @@
 #include "memory/allocator.h"
 #include "memory/cuda/driver.h"
 #include "memory/cuda/pinned.h"
+#include "memory/pool_mappings.h"
 
 namespace towline {
 namespace {
@@ -45,9 +46,11 @@ Pool::Pool(const Options& options) {
   if (options.pool > 0) check_fits(options.pool);
   shared_ = SharedMemory::create("towline-pool", bytes);
   addresses_ = shared_->addresses();
+  pool_mappings::add(addresses_, shared_->file());
 }
 
 Pool::~Pool() {
+  if (shared_) pool_mappings::remove(addresses_);
   if (hold_)
     attempt([this] {
       release_in_background(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(

@@ -1,6 +1,11 @@
 #include "memory/region.h"
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
 
 #include "base/error.h"
@@ -46,6 +51,16 @@ class Mappings {
   Registry writable_;
 };
 
+// A futex call has the kernel read a word, or atomically OR it with zero, and reports a fault as an error.
+bool can_touch(std::uint64_t address, bool writing) {
+  std::uint32_t unused = 0;
+  auto* word = reinterpret_cast<std::uint32_t*>(address / sizeof(unused) * sizeof(unused));
+  const long result = writing ? ::syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, nullptr, word,
+                                          FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 1))
+                              : ::syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, nullptr, &unused, 0);
+  return result >= 0 || errno != EFAULT;
+}
+
 }  // namespace
 
 std::optional<Region> host_mapping(std::string_view line) {
@@ -64,6 +79,14 @@ std::vector<Region> inspect(const std::vector<Range>& ranges) {
   std::vector<Region> regions(ranges.size());
   std::ranges::transform(ranges, regions.begin(), [&](Range range) { return mappings.region(range); });
   return regions;
+}
+
+bool is_accessible(Range range, bool writing) {
+  constexpr std::uint64_t kSmallestPage = 4096;
+  if (range.length == 0) return true;
+  const std::uint64_t last = range.offset + range.length - 1;
+  return can_touch(range.offset, writing) &&
+         (range.offset / kSmallestPage == last / kSmallestPage || can_touch(last, writing));
 }
 
 }  // namespace towline

@@ -22,4 +22,8 @@ std::optional<Region> host_mapping(std::string_view line);
 /// is host memory that this process can read, or a GPU's: another accelerator's must never reach memcpy.
 std::vector<Region> inspect(const std::vector<Range>& ranges);
 
+/// Whether the first and the last page of host memory can be read, or written, without a signal. It changes
+/// nothing, and takes one system call for each.
+bool is_accessible(Range range, bool writing);
+
 }  // namespace towline

@@ -75,7 +75,8 @@ def download(tensor):
     kind, device = tensor.__dlpack_device__()
     if isinstance(tensor, Array) or kind != DLPACK_CUDA:
         return tensor.numpy().copy()
-    data = bounce(device).download(address_of(tensor), tensor.nbytes)
+    capsule = tensor.__dlpack__(stream=-1)  # It holds the copy that cached content is exported as.
+    data = bounce(device).download(tensor_in(capsule).data, tensor.nbytes)
     return data.view(tensor.dtype).reshape(tensor.shape)
 
 

@@ -228,9 +228,11 @@ class TestPoolTensors:
 
     def test_cached_content_is_not_evicted_under_a_kernel(self, make_node, stream):
         node, seen = make_node(pool="2MiB"), gpu.canaries(SIZE)
+        slot = gpu.address_of(node.empty(SIZE, "uint8"))  # The content lands there next.
         node.keep("content", pattern(SIZE))
         with gpu.held(stream):
-            stream.copy(seen.address, gpu.address_of(node.lookup("content"), stream.cuda_stream), SIZE)
+            stream.copy(seen.address, slot, SIZE)
+            node.lookup("content").record_stream(stream.cuda_stream)
             with pytest.raises(towline.PoolFull):
                 node.keep("other", pattern(SIZE, 1), timeout=MOMENT)
         node.keep("other", pattern(SIZE, 1))

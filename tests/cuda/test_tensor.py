@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from benchmarks.gpu_driver import ask, device_count, on
-from benchmarks.gpu_memory import tensor_in
+from benchmarks.gpu_memory import bounce, tensor_in
 
 import gpu
 import towline
@@ -111,3 +111,22 @@ def test_a_tensor_outlives_its_node(make_node):
     del node
     make_node().put("squatter", pattern(MIB, 1))
     assert gpu.holds(tensor, pattern(MIB))
+
+
+def test_each_export_of_cached_content_is_a_copy(node):
+    tensor = node.keep("content", pattern(MIB))
+    capsule = tensor.__dlpack__(stream=-1)
+    bounce(0).upload(tensor_in(capsule).data, pattern(MIB, 1))
+    assert gpu.holds(node.lookup("content"), pattern(MIB))
+    assert tensor == pattern(MIB).tobytes()
+    with pytest.raises(BufferError, match="shared=True"):
+        tensor.__dlpack__(copy=False)
+
+
+def test_numpy_makes_no_array_of_the_object_itself(node):
+    with pytest.raises(towline.InvalidArgument, match="cuda:0"):
+        np.asarray(node.empty(8, "uint8"))
+
+
+def test_a_scalar_is_read_from_the_gpu(node):
+    assert int(node.keep("content", np.int64(55))) == 55

@@ -125,3 +125,8 @@ def test_expandable_segments_are_staged(peer, monkeypatch):
     assert "expandable_segments" in run_script(script, peer.address)
     assert gpu.holds(peer.contents("key"), pattern(30 * MIB))
     assert routes(peer) == {"ring": 30 * MIB}
+
+
+def test_a_change_to_cached_content_stays_with_its_view(torch, node):
+    node.keep("content", torch.ones(4)).torch().mul_(7)
+    assert node.lookup("content").torch(shared=True).tolist() == [1] * 4

@@ -145,7 +145,8 @@ def metadata(data):
     out = _nesting.Flat(sample_item(), borrowed=True)
     filled = attempt(_nesting.join, b"\xc1tree1" + data, {}, out, error=Refused)
     assert (filled is REFUSED) == (built is REFUSED)
-    assert len(leaves_of(filled)) == len(leaves_of(built))
+    own = len(leaves_of(sample_item()))  # Its dicts keep their other entries.
+    assert 0 <= len(leaves_of(filled)) - len(leaves_of(built)) <= own
 
 
 @parser(

@@ -36,7 +36,7 @@ def test_resident_content_needs_no_copy(source, reader):
         assert op.result() == {reader.address: how}
     first, second = reader.take("first"), reader.take("second")
     assert (first["for"], second["for"], received(reader)) == ("first", "second", SIZE)
-    assert first["states"].numpy().ctypes.data == second["states"].numpy().ctypes.data
+    assert first["states"].torch(shared=True).data_ptr() == second["states"].torch(shared=True).data_ptr()
     assert reader.stats()["pool_bytes_used"] == SIZE
     del first, second
     assert (reader.stats()["pool_bytes_used"], reader.stats()["cache_bytes"]) == (0, SIZE)

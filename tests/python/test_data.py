@@ -191,15 +191,15 @@ def test_subclasses_arrive_as_their_bases(move):
 def test_a_nested_out_is_matched_by_path_and_gains_the_plain_values(move):
     first, second = np.zeros(3, int), np.zeros(3, int)
     pair = (second,)
-    out = {"b": [pair], "stale": 1, "a": first}
+    out = {"b": [pair], "own": 1, "a": first}
     assert move({"a": np.arange(3), "step": 9, "b": [(np.arange(3) * 2,), "x"]}, out=out) is out
     assert (first.tolist(), second.tolist()) == ([0, 1, 2], [0, 2, 4])
-    assert (out["a"] is first, out["b"][0] is pair, out["b"][1], out["step"], len(out)) == (
+    assert (out["a"] is first, out["b"][0] is pair, out["b"][1], out["step"], out["own"]) == (
         True,
         True,
         "x",
         9,
-        3,
+        1,
     )
 
 

@@ -120,7 +120,7 @@ def test_children_of_a_busy_parent_can_use_nodes_of_their_own():
     assert run_script(script) == "{0}"
 
 
-def test_a_child_does_not_keep_the_memory_of_its_parents_peers(spawn):
+def test_a_child_does_not_keep_the_pools_of_its_parent_and_its_peers(spawn):
     peer = spawn()
     peer.offer("key", 2**20)
     script = f"""
@@ -132,9 +132,9 @@ def test_a_child_does_not_keep_the_memory_of_its_parents_peers(spawn):
             return open("/proc/self/maps").read().count("towline-pool")
 
         here = pools()
-        os._exit(here - pools()) if os.fork() == 0 else print(os.waitstatus_to_exitcode(os.wait()[1]))
+        os._exit(pools()) if os.fork() == 0 else print(here, os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert run_script(script) == "1"
+    assert run_script(script) == "2 0"
 
 
 def test_a_child_is_not_given_a_descriptor_that_it_has_closed():

@@ -171,6 +171,15 @@ def test_a_cluster_works_from_any_node_and_through_resharding(start_cluster, ope
     assert store.stats().items() >= {"errors": 1, "available": 1}.items()
 
 
+def test_a_user_that_may_not_see_the_cluster_is_told(start_cluster, open_store, caplog):
+    node = start_cluster()[0]
+    node.client().execute_command("ACL", "SETUSER", "encoder", "on", ">secret", "~*", "+@all", "-cluster")
+    store = open_store(f"redis://encoder:secret@{HOST}:{node.port}")
+    assert not put_all(store)
+    assert "cluster, and its user may not run CLUSTER SLOTS" in log(caplog)[0]
+    assert not store.stats()["available"]
+
+
 def test_a_cluster_outlives_the_node_of_its_url(start_cluster, open_store, caplog):
     first, _, _, replica = start_cluster(spare=1)
     cluster(replica, "REPLICATE", cluster(first, "MYID"))

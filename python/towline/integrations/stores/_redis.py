@@ -93,10 +93,10 @@ class RedisBackend:
         self._writing.close()
 
     def _check_writable(self, connection: Connection, key: str) -> None:
-        """It writes nothing, as there is no such key. ACLs treat the name as they do `key`."""
+        """It writes nothing, as no such key exists. The name has the prefix and the slot of `key`."""
         errors = self._errors
         with self._explained(), contextlib.suppress(errors.OutOfMemoryError, errors.NoPermissionError):
-            connection.client().set(f"{key}@towline-probe", b"", xx=True)
+            connection.client().set(f"{key}@probe:{{{key}}}", b"", xx=True)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -104,10 +104,13 @@ class RedisBackend:
             yield
         except self._errors.ReadOnlyError:
             raise Unavailable("it is a read-only replica, and the URL must lead to the primary") from None
-        except self._errors.AskError as error:  # Only a client that does not know of the cluster raises it.
-            raise Unavailable(
-                f"it is a node of a cluster, and its user may not run CLUSTER SLOTS: MOVED {error}"
-            ) from None
+        except self._errors.ResponseError as error:
+            # A cluster's client follows redirections. Of the plain ones, only redis has a class for them.
+            if isinstance(error, self._errors.AskError) or str(error).startswith(("MOVED ", "ASK ")):
+                raise Unavailable(
+                    "it is a node of a cluster, and its user may not run CLUSTER SLOTS"
+                ) from None
+            raise
 
 
 def _expiry(text: str | None) -> int | None:

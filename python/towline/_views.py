@@ -23,17 +23,18 @@ def _module(name: str, purpose: str) -> Any:
 def to_numpy(tensor: Tensor) -> Any:
     if tensor.device != "cpu":
         raise InvalidArgument(f"the tensor is on {tensor.device}; use torch(), DLPack or bytes()")
-    return _array(tensor, memoryview(tensor))
+    if tensor.dtype.startswith(_NUMPY_KINDS):
+        return _module("numpy", "Tensor.numpy()").asarray(memoryview(tensor))
+    return _from_bytes(tensor, memoryview(tensor))
 
 
-def _array(tensor: Tensor, memory: memoryview | bytes) -> Any:
-    numpy = _module("numpy", "Tensor.numpy()")
+def _from_bytes(tensor: Tensor, memory: memoryview | bytes) -> Any:
     dtype: object = tensor.dtype
     if not tensor.dtype.startswith(_NUMPY_KINDS):
         dtype = getattr(_module("ml_dtypes", f"{tensor.dtype} in NumPy"), tensor.dtype, None)
     if dtype is None:
         raise InvalidArgument(f"NumPy has no dtype {tensor.dtype}; use torch()")
-    return numpy.frombuffer(memory, dtype).reshape(tensor.shape)
+    return _module("numpy", "Tensor.numpy()").frombuffer(memory, dtype).reshape(tensor.shape)
 
 
 def to_array(tensor: Tensor, dtype: object, copy: bool | None) -> Any:
@@ -51,7 +52,7 @@ def to_torch_copy(tensor: Tensor) -> Any:
 
 def _values(tensor: Tensor) -> Any:
     """A NumPy array for reading, wherever the tensor lies."""
-    return _array(tensor, memoryview(tensor) if tensor.device == "cpu" else bytes(tensor))
+    return to_numpy(tensor) if tensor.device == "cpu" else _from_bytes(tensor, bytes(tensor))
 
 
 def _is_bytes(tensor: Tensor) -> bool:

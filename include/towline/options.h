@@ -91,7 +91,8 @@ struct GetOptions {
   Selection select{};
   std::string group{};
   Interrupt interrupt{};
-  /// If not empty, the item becomes resident under this id, as pushed content does. It cannot go with `out`.
+  /// If not empty, the item becomes resident under this id, as pushed content does. It cannot go with `out`,
+  /// or with a `select` of a part.
   std::string content{};
 };
 
@@ -115,6 +116,8 @@ struct TakeOptions {
   /// If not empty, the content that the delivery must have.
   std::string content{};
   Interrupt interrupt{};
+  /// If false, `out` may be memory that other operations have too. The caller keeps their copies apart.
+  bool exclusive = true;
 };
 
 }  // namespace towline

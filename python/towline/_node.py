@@ -130,8 +130,7 @@ class Node:
         """
         flat = _destination(out)
         address, key, call = _get_arguments(address, key, timeout, flat, select, group, content)
-        metadata, tensors = self._core.get(address, key, call)
-        return _nesting.join(metadata, tensors, flat)
+        return self._core.get(address, key, call, _nesting.join, flat)
 
     def get_async(
         self,
@@ -184,16 +183,25 @@ class Node:
         With `content`, a delivery of other content is refused and stays.
         """
         flat = _destination(out)
-        return _nesting.join(*self._core.take(*_take_arguments(key, timeout, flat, content)), flat)
+        return self._core.take(*_take_arguments(key, timeout, flat, content, True), _nesting.join, flat)
 
     def take_async(
-        self, key: str, *, timeout: float = 30, out: object = None, content: str | None = None
+        self,
+        key: str,
+        *,
+        timeout: float = 30,
+        out: object = None,
+        content: str | None = None,
+        exclusive: bool = True,
     ) -> Op:
-        """Starts a `take` and returns at once."""
+        """Starts a `take` and returns at once.
+
+        Unless it is `exclusive`, other operations may have the same `out`, and you keep their copies apart.
+        """
         flat = _destination(out)
         return Op(
             self,
-            self._core.take_async(*_take_arguments(key, timeout, flat, content)),
+            self._core.take_async(*_take_arguments(key, timeout, flat, content, bool(exclusive))),
             receives=True,
             out=flat,
         )
@@ -311,7 +319,7 @@ def _get_arguments(
 
 
 def _take_arguments(
-    key: str, timeout: float, out: _nesting.Flat | None, content: str | None
+    key: str, timeout: float, out: _nesting.Flat | None, content: str | None, exclusive: bool
 ) -> tuple[str, tuple[object, ...]]:
     call = _arguments.seconds(timeout, "timeout"), out and out.leaves, _arguments.optional(content, "content")
-    return _arguments.text(key, "key"), call
+    return _arguments.text(key, "key"), (*call, exclusive)

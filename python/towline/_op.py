@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
 from towline import _arguments, _core, _nesting
-from towline._errors import Error, Unavailable
+from towline._errors import Error, Refused, Unavailable
 
 
 class Op(Coroutine[Any, Any, Any]):
@@ -23,6 +23,7 @@ class Op(Coroutine[Any, Any, Any]):
         self._receives = receives
         self._out = out
         self._value: object = None
+        self._is_given_back = False
         self._lock = threading.RLock()  # A signal handler or a finaliser may ask for the result too.
 
     def done(self) -> bool:
@@ -36,9 +37,15 @@ class Op(Coroutine[Any, Any, Any]):
         """
         patience = None if timeout is None else _arguments.seconds(timeout, "timeout")
         core = self._core
-        if core is not None:
+        if core is None:
+            return self._value
+        has_arrived = False
+        try:
             metadata, tensors = core.result(patience, self._out is None)
+            has_arrived = True
             with self._lock:
+                if self._is_given_back:
+                    core.result(0, False)  # Another thread was quicker, so this raises.
                 if self._core is not None:
                     self._value = (
                         _nesting.join(metadata, tensors, self._out)
@@ -46,6 +53,11 @@ class Op(Coroutine[Any, Any, Any]):
                         else core.ranks() or None
                     )
                 self._core = None
+        except BaseException as error:
+            # The operation's own error leaves nothing to give back, and a malformed item is of use to nobody.
+            if not isinstance(error, Refused if has_arrived else Error):
+                self._give_back()
+            raise
         return self._value
 
     def ranks(self) -> dict[str, str | Error]:
@@ -88,11 +100,28 @@ class Op(Coroutine[Any, Any, Any]):
     def throw(self, error: Any, *legacy: Any) -> NoReturn:
         """A task that stops waiting cancels the operation, so its buffers are free when it ends."""
         with contextlib.suppress(Unavailable):  # In a forked child.
-            self.cancel()
+            # A task that is only collected has cancelled nothing, and another may yet want the result.
+            if not self.cancel() and not isinstance(error, GeneratorExit):
+                self._give_back()
         raise error
 
     def close(self) -> None:
         """Does nothing: only `cancel` and a cancelled task end an operation early."""
+
+    def _give_back(self) -> None:
+        """If an item has arrived and nobody has been given it, leaves it for the next get or take."""
+        if not self._receives:
+            return
+        core = self._core
+        with contextlib.suppress(Unavailable):  # In a forked child.
+            if core is None or not core.done():
+                return
+            with self._lock:
+                if self._core is not None:
+                    self._is_given_back = True
+                    # The call has used up the DLPack capsules among the leaves.
+                    out = self._out and _nesting.Flat(self._out.data, borrowed=True, is_out=True)
+                    core.give_back(None if out is None else out.leaves)
 
     def _wakeup(self) -> object:
         """What a task yields to sleep until the operation has ended."""

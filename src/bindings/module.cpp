@@ -84,6 +84,7 @@ void define_module(nb::module_& module) {
       .def("ranks", [](const Op& op) { return to_python(op.ranks()); })
       .def("cancelled_count", &Op::cancelled_count)
       .def("cancel", cancel_op)
+      .def("give_back", give_back, nb::arg().none())
       .def("cancel_async", &Op::cancel_async)
       .def("on_done", call_when_done);
   nb::class_<Watch>(module, "Watch")

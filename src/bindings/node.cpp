@@ -58,18 +58,30 @@ GetOptions get_options(const nb::tuple& call) {
           .content = nb::cast<std::string>(call[4])};
 }
 
-// `call` is (timeout, out, content).
+// `call` is (timeout, out, content, exclusive).
 TakeOptions take_options(const nb::tuple& call) {
-  return {Seconds(nb::cast<double>(call[0])), out_of(call[1]), nb::cast<std::string>(call[2])};
+  return {.timeout = Seconds(nb::cast<double>(call[0])),
+          .out = out_of(call[1]),
+          .content = nb::cast<std::string>(call[2]),
+          .exclusive = nb::cast<bool>(call[3])};
 }
 
-template <class Options, class Receive>
-nb::tuple received(Options options, const Receive& receive) {
-  Item item = without_gil([&](const Interrupt& interrupt) {
-    options.interrupt = interrupt;
-    return receive(options);
-  });
-  return to_python(std::move(item), !options.out);
+// Waits, and returns `join(metadata, tensors, flat)`. That runs here so that an exception from it, or from a
+// signal handler, still finds the operation. An item that Python calls malformed is of use to no later call.
+template <class Options, class Start>
+nb::object received(const Options& options, nb::handle join, nb::handle flat, const Start& start) {
+  std::optional<Op> op;
+  try {
+    Item item = without_gil([&](const Interrupt& interrupt) {
+      if (!Operation::of(op.emplace(start(options))).wait(kNever, interrupt)) op->cancel();
+      return op->result();
+    });
+    const nb::tuple parts = to_python(std::move(item), !options.out);
+    return join(parts[0], parts[1], flat);
+  } catch (const nb::python_error& error) {
+    if (op && !error.matches(error_classes().attr("Refused"))) give_back(*op, nb::none());
+    throw;
+  }
 }
 
 // Starting takes microseconds, unless it has to wait for CUDA. Python keeps `out` itself: the collector
@@ -125,13 +137,15 @@ Op push(PythonNode& node, Addresses addresses, Text key, const nb::bytes& metada
   });
 }
 
-nb::tuple get(PythonNode& node, Text address, Text key, const nb::tuple& call) {
-  return received(get_options(call),
-                  [&](const GetOptions& options) { return node.get(address, key, options); });
+nb::object get(PythonNode& node, Text address, Text key, const nb::tuple& call, nb::handle join,
+               nb::handle flat) {
+  return received(get_options(call), join, flat,
+                  [&](const GetOptions& options) { return node.get_async(address, key, options); });
 }
 
-nb::tuple take(PythonNode& node, Text key, const nb::tuple& call) {
-  return received(take_options(call), [&](const TakeOptions& options) { return node.take(key, options); });
+nb::object take(PythonNode& node, Text key, const nb::tuple& call, nb::handle join, nb::handle flat) {
+  return received(take_options(call), join, flat,
+                  [&](const TakeOptions& options) { return node.take_async(key, options); });
 }
 
 Op get_async(PythonNode& node, Text address, Text key, const nb::tuple& call) {
@@ -188,6 +202,12 @@ void close(PythonNode& node, double timeout) {
 
 }  // namespace
 
+void give_back(const Op& op, nb::handle out) {
+  Operation::of(op).check_process();
+  const auto tensors = out_of(out);
+  without_gil([&](const Interrupt& /*unused*/) { Operation::of(op).give_back(tensors); });
+}
+
 void define_node(nb::module_& module) {
   const auto maybe = nb::arg().none();
   nb::class_<PythonNode>(module, "Node")
@@ -196,10 +216,10 @@ void define_node(nb::module_& module) {
       .def_prop_rw("ranks", &Node::ranks, &Node::set_ranks)
       .def("empty", empty)
       .def("put", put)
-      .def("get", get)
+      .def("get", get, nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("get_async", get_async)
       .def("push", push)
-      .def("take", take)
+      .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("take_async", take_async)
       .def("lookup", lookup)
       .def("keep", keep)

@@ -17,11 +17,9 @@ std::uint64_t aligned(std::uint64_t offset) {
   return (offset + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment;
 }
 
-std::string place_of(const TensorSpec& spec) {
-  return spec.name.empty() ? "the top level" : quote(spec.name);
-}
-
 }  // namespace
+
+std::string place_of(const std::string& name) { return name.empty() ? "the top level" : quote(name); }
 
 Manifest Manifest::of(const std::vector<Tensor>& tensors, std::string metadata) {
   Manifest manifest{{}, std::move(metadata)};
@@ -30,12 +28,16 @@ Manifest Manifest::of(const std::vector<Tensor>& tensors, std::string metadata) 
     manifest.tensors.push_back({tensor.name, tensor.dtype, tensor.paged_shape()});
   }
   manifest.check();
+  manifest.ties = ties_of(tensors);
   return manifest;
 }
 
 void Manifest::check() const {
   if (tensors.size() > kMaxTensors) {
     fail(Code::kInvalidArgument, "the item has ", tensors.size(), " tensors; the limit is ", kMaxTensors);
+  }
+  if (!ties.empty() && ties.size() != tensors.size()) {
+    fail(Code::kInvalidArgument, "the item has ", tensors.size(), " tensors, but ties for ", ties.size());
   }
   std::unordered_set<std::string_view> names;
   std::uint64_t payload = 0;
@@ -91,16 +93,32 @@ std::vector<std::size_t> Manifest::match(const Manifest& out, std::string_view c
     const auto found = unmatched.extract(spec.name);
     const TensorSpec* twin = found ? &out.tensors[found.mapped()] : nullptr;
     if (twin == nullptr || twin->dtype != spec.dtype || twin->shape != spec.shape) {
-      fail(Code::kInvalidArgument, "at ", place_of(spec), " the item has ", describe(spec.dtype, spec.shape),
-           " but ", called, " has ", twin == nullptr ? "no tensor" : describe(twin->dtype, twin->shape));
+      fail(Code::kInvalidArgument, "at ", place_of(spec.name), " the item has ",
+           describe(spec.dtype, spec.shape), " but ", called, " has ",
+           twin == nullptr ? "no tensor" : describe(twin->dtype, twin->shape));
     }
     order.push_back(found.mapped());
   }
   if (!unmatched.empty()) {
-    fail(Code::kInvalidArgument, "at ", place_of(out.tensors[unmatched.begin()->second]), " ", called,
+    fail(Code::kInvalidArgument, "at ", place_of(out.tensors[unmatched.begin()->second].name), " ", called,
          " has a tensor but the item has none");
   }
   return order;
+}
+
+void Manifest::check_fit(const Manifest& out) const {
+  const std::vector<std::size_t> order = match(out);
+  if (out.ties.empty()) return;
+  std::unordered_map<std::uint32_t, std::size_t> first_to_land;
+  for (std::size_t index = 0; index < order.size(); ++index) {
+    const std::size_t first = first_to_land.try_emplace(out.ties[order[index]], index).first->second;
+    if (first != index && (ties.empty() || ties[first] != ties[index])) {
+      fail(Code::kInvalidArgument, "out's tensors at ", place_of(tensors[first].name), " and ",
+           place_of(tensors[index].name),
+           " share memory, but the item's are not tied; give each its own memory, or tie them at the source "
+           "too");
+    }
+  }
 }
 
 }  // namespace towline

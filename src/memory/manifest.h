@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "memory/ties.h"
 #include "towline/tensor.h"
 
 namespace towline {
@@ -24,6 +25,8 @@ struct TensorSpec {
 struct Manifest {
   std::vector<TensorSpec> tensors;
   std::string metadata;
+  /// As the tensors were at their source. The payload has each name's elements all the same.
+  Ties ties{};
 
   /// Throws kInvalidArgument, as `check` does.
   static Manifest of(const std::vector<Tensor>& tensors, std::string metadata);
@@ -40,6 +43,12 @@ struct Manifest {
   /// For each tensor, the index of its namesake in `out`. Throws kInvalidArgument unless the two agree in
   /// names, dtypes and shapes.
   std::vector<std::size_t> match(const Manifest& out, std::string_view called = "out") const;
+  /// Throws kInvalidArgument unless the item can land in `out`: they match, and what is tied there is tied
+  /// here.
+  void check_fit(const Manifest& out) const;
 };
+
+/// A tensor's path, for a message.
+std::string place_of(const std::string& name);
 
 }  // namespace towline

@@ -60,8 +60,12 @@ void Runtime::perform(protocol::Fill& action) {
   std::vector<Tensor> tensors =
       action.manifest->place(pool_->data() + action.slot.offset, pool_device_, pool_);
   Source memory{action.manifest, std::make_shared<Layout>(Layout::of(tensors)), action.checksum};
-  entries_.emplace(action.op,
-                   Entry{.verb = "parcel", .tensors = std::move(tensors), .memory = std::move(memory)});
+  if (action.returned != 0) tensors = entries_.at(action.returned).handed.value().tensors;
+  Layout destination = action.returned != 0 ? Layout::of(tensors) : *memory.layout;
+  entries_.emplace(action.op, Entry{.verb = "parcel",
+                                    .tensors = std::move(tensors),
+                                    .memory = std::move(memory),
+                                    .destination = std::move(destination)});
 }
 
 void Runtime::perform(protocol::Hand& action) {
@@ -69,6 +73,12 @@ void Runtime::perform(protocol::Hand& action) {
   if (!entry.slot)
     entry.slot =
         own(action.slot, [parcel = action.parcel](protocol::Engine& engine) { engine.let_go(parcel); });
+  if (entry.result.receipt) entry.result.receipt->manifest = action.manifest;
+  if (!entry.into_pool) {
+    entry.handed = {action.manifest->place(static_cast<char*>(entry.slot.get()), pool_device_, entry.slot),
+                    action.metadata};
+    for (Tensor& tensor : entry.handed->tensors) tensor.read_only = action.is_shared;
+  }
   if (hold(entry, action)) return;
   entry.result.item.metadata = std::move(action.metadata);
   entry.checksum = action.checksum;
@@ -76,13 +86,19 @@ void Runtime::perform(protocol::Hand& action) {
     Layout destination = destination_of(entry, *action.manifest);
     for (Tensor& tensor : entry.tensors) tensor.read_only = entry.into_pool && action.is_shared;
     if (entry.into_pool || destination.size() == 0) return false;
-    const Layout source =
-        Layout::of(action.manifest->place(static_cast<char*>(entry.slot.get()), pool_device_, nullptr));
-    copy_here(action.op, std::move(destination), nullptr,
-              {.copy = [source](const Layout& to, Range chunk) { copy(source, to, chunk); },
-               .source_device = pool_device_});
+    copy_handed(action.op, std::move(destination));
     return true;
   });
+}
+
+void Runtime::perform(protocol::Label& action) {
+  protocol::Receipt& receipt = *entries_.at(action.op).result.receipt;
+  receipt.tag.group = std::move(action.group);
+  receipt.content = std::move(action.content);
+}
+
+void Runtime::perform(protocol::Warn& action) {
+  if (options_.log) aftermath_.logs.emplace_back(LogLevel::kWarning, std::move(action.line));
 }
 
 void Runtime::perform(protocol::Open& action) {
@@ -121,7 +137,12 @@ void Runtime::perform(protocol::Finish& action) {
   if (!action.outcome) count_success(entry);
   if (!entry.operation) return;
   if (!action.outcome && entry.receives) entry.result.item.tensors = std::move(entry.tensors);
-  if (!action.outcome && !entry.content.empty()) shelve(entry.content, entry.result.item);
+  if (!action.outcome && !entry.content.empty()) {
+    shelve(entry.content, entry.result.item, entry.result.receipt->manifest->ties);
+  }
+  if (action.outcome && entry.handed && !protocol::is_corrupt(action.outcome)) {
+    keep_returned(std::move(entry.result.receipt), *entry.handed);
+  }
   aftermath_.completions.push_back({entry.operation,
                                     action.outcome ? Outcome(blame(entry, *action.outcome)) : std::nullopt,
                                     std::move(entry.result)});
@@ -150,10 +171,11 @@ void Runtime::grant(const protocol::Lend& lend, const Source& source) {
 }
 
 // An item of no bytes has no slot, and is not worth one.
-void Runtime::shelve(const std::string& content, Item& item) {
+void Runtime::shelve(const std::string& content, Item& item, const Ties& ties) {
   for (Tensor& tensor : item.tensors) tensor.read_only = true;
   const auto manifest = std::make_shared<Manifest>(Manifest::of(item.tensors, item.metadata));
   if (manifest->placed_bytes() == 0) return;
+  manifest->ties = ties;
   const auto offset =
       static_cast<std::uint64_t>(static_cast<char*>(item.tensors.front().owner.get()) - pool_->data());
   engine_.shelve(content, manifest, {offset, Allocator::rounded(manifest->placed_bytes())});
@@ -181,6 +203,7 @@ void Runtime::report_start(protocol::OpId op, const std::function<bool()>& start
 void Runtime::copy_here(protocol::OpId op, Layout destination, std::shared_ptr<const Permit> permit,
                         CopyJob job) {
   Entry& entry = entries_.at(op);
+  entry.destination = destination;
   job.transfer = entry.transfer = std::make_shared<Transfer>(
       std::move(destination),
       [weak = weak_from_this(), op](const Outcome& outcome) {
@@ -188,6 +211,13 @@ void Runtime::copy_here(protocol::OpId op, Layout destination, std::shared_ptr<c
       },
       std::move(permit));
   submit(entry, std::make_shared<CopyJob>(std::move(job)));
+}
+
+void Runtime::copy_handed(protocol::OpId op, Layout destination) {
+  const Layout source = Layout::of(entries_.at(op).handed.value().tensors);
+  copy_here(op, std::move(destination), nullptr,
+            {.copy = [source](const Layout& to, Range chunk) { copy(source, to, chunk); },
+             .source_device = source.device()});
 }
 
 void Runtime::submit(const Entry& entry, const std::shared_ptr<const CopyJob>& job) {
@@ -212,8 +242,12 @@ Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
 bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
   wire::Grant& grant = action.grant;
   const std::shared_ptr<Permit>& permit = network_->borrower(action.session).permit();
-  Layout destination = destination_of(entry, grant.manifest);
+  if (entry.result.is_in_out && !entry.memory.manifest->ties.empty())
+    grant.manifest.check_fit(*entry.memory.manifest);
+  Layout destination = entry.destination = destination_of(entry, grant.manifest);
   entry.result.item.metadata = std::move(grant.manifest.metadata);
+  if (entry.result.receipt)
+    entry.result.receipt->manifest = std::make_shared<Manifest>(std::move(grant.manifest));
   entry.transport = network_->link(action.session).transport();
   entry.session = action.session;
   entry.bytes = destination.size();

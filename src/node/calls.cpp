@@ -1,5 +1,6 @@
 // The turns that callers take.
 #include "memory/destination.h"
+#include "memory/occupancy.h"
 #include "node/runtime.h"
 #include "node/turn.h"
 
@@ -30,18 +31,27 @@ Op Runtime::push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::R
 }
 
 Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out,
-                std::string content) {
+                const std::string& content) {
   Entry entry = entry_of("get", request.tag.key, out);
   entry.address = "from " + request.address;
-  entry.content = std::move(content);
+  entry.content = content;
   request.into_pool = entry.into_pool;
   if (request.timeout == Duration::zero()) entry.backlog.limit(request.timeout);
-  return begin(std::move(entry), [&](protocol::OpId op) { engine_.get(op, std::move(request)); }).op;
+  // An offer may be replaced, so its item is kept no longer than the get itself might have taken.
+  entry.result.receipt = std::make_shared<protocol::Receipt>(
+      protocol::Receipt{request.address, request.tag, content, request.select,
+                        std::min(std::max(request.timeout, protocol::kFenceTimeout), delivery_ttl())});
+  const Manifest* wanted = entry.memory.manifest.get();
+  return begin(std::move(entry),
+               [&](protocol::OpId op) { engine_.get(op, std::move(request), content, wanted); })
+      .op;
 }
 
-Op Runtime::take(protocol::Takes::Take take, Duration timeout,
-                 const std::optional<std::vector<Tensor>>& out) {
-  Entry entry = entry_of("take", take.key, out);
+Op Runtime::take(protocol::Takes::Take take, const TakeOptions& options) {
+  const Duration timeout = to_duration(options.timeout, "timeout");
+  Entry entry = entry_of("take", take.key, options.out, options.exclusive);
+  entry.result.receipt =
+      std::make_shared<protocol::Receipt>(protocol::Receipt{.tag = {take.key}, .ttl = delivery_ttl()});
   take.out = entry.memory.manifest;
   entry.backlog.limit(timeout);  // The protocol stretches the deadline once a delivery is there.
   return begin(std::move(entry),
@@ -69,10 +79,10 @@ std::optional<Item> Runtime::find(const std::string& content) {
   return found ? std::optional(found->result()) : std::nullopt;
 }
 
-void Runtime::keep(const std::string& content, Item& item) {
+void Runtime::keep(const std::string& content, Item& item, const Ties& ties) {
   const Turn turn(*this);
   engine_.check_open();
-  shelve(content, item);
+  shelve(content, item, ties);
 }
 
 Op Runtime::cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Duration timeout) {
@@ -140,7 +150,9 @@ void Runtime::check_open() {
 }
 
 Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer& offer, Staged item) const {
+  std::shared_ptr<void> occupancy;
   if (item.draft == 0) {
+    occupancy = occupy({verb, offer.tag.key, false, item.source.manifest, *item.source.layout}, item.tensors);
     offer.lent = registrations_.in_pool(*item.source.layout);
   } else {
     offer.copied_bytes = Allocator::rounded(item.source.manifest->placed_bytes());
@@ -149,18 +161,22 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer&
           .key = offer.tag.key,
           .tensors = std::move(item.tensors),
           .memory = std::move(item.source),
+          .occupancy = std::move(occupancy),
           .backlog = std::move(item.backlog),
           .began = item.began};
 }
 
 Runtime::Entry Runtime::entry_of(std::string_view verb, const std::string& key,
-                                 const std::optional<std::vector<Tensor>>& out) {
+                                 const std::optional<std::vector<Tensor>>& out, bool is_exclusive) {
   Entry entry{.verb = verb, .key = key, .receives = true, .into_pool = !out};
   if (!out) return entry;
   entry.tensors = *out;
   entry.memory = {std::make_shared<Manifest>(Manifest::of(*out, {})),
                   std::make_shared<Layout>(Layout::of(*out))};
   check_destination(*out);
+  if (is_exclusive)
+    entry.occupancy = occupy({verb, key, true, entry.memory.manifest, *entry.memory.layout}, *out);
+  entry.result.is_in_out = true;
   entry.backlog = backlog_of(*out);
   return entry;
 }
@@ -175,6 +191,7 @@ Runtime::Started Runtime::begin(Entry entry, const std::function<void(protocol::
 Op Runtime::add(protocol::OpId op, Entry entry) {
   if (entry.memory.layout && !entry.is_raw) registrations_.acquire(*entry.memory.layout);
   entry.operation = std::make_shared<Operation>(weak_from_this(), op);
+  if (entry.result.receipt) entry.result.receipt->turn = op;
   if (entry.began == Time()) entry.began = now_;
   if (entry.is_raw) entry.memory.layout = anchors_.located(entry.memory.layout);
   Entry& added = entries_.emplace(op, std::move(entry)).first->second;

@@ -1,5 +1,5 @@
 // What `checksum` adds to a read: the source sums its memory before its grant, and the reader its own before
-// the status.
+// the status. A repeated push is compared in the same way.
 #include "memory/checksum.h"
 #include "node/turn.h"
 
@@ -45,15 +45,27 @@ bool Runtime::stop_sum(protocol::Claim claim) {
 void Runtime::on_copy_ended(protocol::OpId op, const Outcome& outcome) {
   const auto found = entries_.find(op);
   if (found == entries_.end()) return;
-  Entry& entry = found->second;
+  const Entry& entry = found->second;
   if (outcome || entry.checksum == 0 || !engine_.is_copying(op)) return engine_.pull_ended(op, outcome);
   const auto compare = [op, expected = entry.checksum](Runtime& self, const Outcome& summed,
                                                        std::uint64_t checksum) {
     self.engine_.pull_ended(op, summed ? summed : attempt([&] { Checksum::compare(expected, checksum); }));
   };
+  sum_destination(op, compare);
+}
+
+void Runtime::perform(protocol::Sum& action) {
+  if (!engine_.is_copying(action.op)) return;
+  sum_destination(action.op, [op = action.op](Runtime& self, const Outcome& outcome, std::uint64_t checksum) {
+    self.engine_.summed(op, outcome, checksum);
+  });
+}
+
+void Runtime::sum_destination(protocol::OpId op, OnSummed then) {
+  Entry& entry = entries_.at(op);
   const Outcome problem = attempt([&] {
-    entry.summing = std::make_shared<Summing>(Summing{compare});
-    start_sum(entry.transfer->destination(), entry.summing);
+    entry.summing = std::make_shared<Summing>(Summing{std::move(then)});
+    start_sum(entry.destination, entry.summing);
   });
   if (problem) engine_.cancel(op, *problem);
 }

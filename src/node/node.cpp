@@ -1,5 +1,7 @@
 #include "towline/node.h"
 
+#include <algorithm>
+
 #include "base/address.h"
 #include "base/options.h"
 #include "node/runtime.h"
@@ -24,6 +26,12 @@ protocol::Tag tag_of(const std::string& key, const std::string& group) {
 std::vector<std::string> peers_of(const std::vector<std::string>& addresses) {
   if (addresses.empty()) fail(Code::kInvalidArgument, "the list of addresses is empty");
   return checked_ranks(addresses);
+}
+
+bool selects_all(const Index& index) {
+  return index.kind == Index::Kind::kEllipsis ||
+         (index.kind == Index::Kind::kSlice && (index.start == Index::kOpen || index.start == 0) &&
+          index.stop == Index::kOpen && index.step == 1);
 }
 
 protocol::Filter filter_of(const std::optional<std::string>& key, const std::optional<std::string>& group) {
@@ -71,6 +79,10 @@ Op Node::get_async(const std::string& address, const std::string& key, const Get
   check_selection(options.select);
   if (options.out && !options.content.empty())
     fail(Code::kInvalidArgument, "content is cached in the pool, so it cannot go with out");
+  if (!options.content.empty() && !std::ranges::all_of(options.select, selects_all)) {
+    fail(Code::kInvalidArgument, "content names a whole item, so it cannot go with a select of a part; ",
+         "get the part without it, and keep() that under an id of its own");
+  }
   return usable().get({.address = Address::canonical(address),
                        .tag = tag_of(key, options.group),
                        .timeout = to_duration(options.timeout, "timeout"),
@@ -98,8 +110,7 @@ Op Node::push(const std::vector<std::string>& addresses, const std::string& key,
 }
 
 Op Node::take_async(const std::string& key, const TakeOptions& options) {
-  return usable().take({checked("key", key), checked("content", options.content, true)},
-                       to_duration(options.timeout, "timeout"), options.out);
+  return usable().take({checked("key", key), checked("content", options.content, true)}, options);
 }
 
 Item Node::take(const std::string& key, const TakeOptions& options) {
@@ -112,9 +123,10 @@ std::optional<Item> Node::lookup(const std::string& content) {
 
 Item Node::keep(const std::string& content, Item item, Seconds timeout, const Interrupt& interrupt) {
   if (auto resident = usable().find(checked("content", content))) return std::move(*resident);
+  const Ties ties = ties_of(item.tensors);
   Item copy = duplicate(usable(), std::move(item),
                         {"keep", {content}, true, to_duration(timeout, "timeout"), interrupt});
-  usable().keep(content, copy);
+  usable().keep(content, copy, ties);
   return copy;
 }
 

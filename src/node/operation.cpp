@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "memory/copy.h"
 #include "node/runtime.h"
 
 namespace towline {
@@ -9,6 +10,19 @@ namespace {
 
 // About one round trip. An answer that comes within it needs no wake-up, which costs as much again.
 constexpr Duration kSpin = std::chrono::microseconds(150);
+
+// A copy of what has landed in `out`. It lies outside the pool, which may have no room.
+std::vector<Tensor> set_aside(const Manifest& manifest, const std::vector<Tensor>& out) {
+  constexpr std::align_val_t kAlignment{256};
+  const std::shared_ptr<void> memory(::operator new(manifest.placed_bytes(), kAlignment),
+                                     [](void* block) { ::operator delete(block, kAlignment); });
+  std::vector<Tensor> copies = manifest.place(static_cast<char*>(memory.get()), kHost, memory);
+  std::vector<Tensor> ordered;
+  for (const std::size_t index : manifest.match(Manifest::of(out, {}))) ordered.push_back(out[index]);
+  const Layout source = Layout::of(ordered);
+  if (source.size() > 0) copy(source, Layout::of(copies), {0, source.size()});
+  return copies;
+}
 
 }  // namespace
 
@@ -122,6 +136,22 @@ bool Operation::cancel() {
   wait(kNever, {});
   const std::lock_guard lock(mutex_);
   return outcome_ && outcome_->code() == Code::kCancelled;
+}
+
+void Operation::give_back(const std::optional<std::vector<Tensor>>& out) {
+  Result result;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!done_ || outcome_ || !result_.receipt) return;
+    std::swap(result, result_);
+    outcome_ = make_error(Code::kCancelled, "the call for ", quote(result.receipt->tag.key),
+                          " was given up, and its item stays for the next");
+  }
+  if (result.is_in_out) {
+    result.item.tensors = set_aside(*result.receipt->manifest, out ? *out : result.item.tensors);
+  }
+  if (const auto runtime = runtime_.lock())
+    runtime->give_back(std::move(result.receipt), std::move(result.item));
 }
 
 void Operation::on_done(std::function<void()> callback) {

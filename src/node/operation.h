@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
-#include "protocol/actions.h"
+#include "protocol/returns.h"
 #include "towline/op.h"
 #include "transport/copiers.h"
 
@@ -25,6 +25,9 @@ struct Result {
   std::vector<RankResult> ranks{};
   /// As in `protocol::Results`.
   std::uint64_t number = 0;
+  /// For a get or a take, and whether its tensors are the caller's `out`.
+  std::shared_ptr<protocol::Receipt> receipt{};
+  bool is_in_out = false;
 };
 
 /// Where the runtime leaves an operation's final status for those who wait.
@@ -52,6 +55,9 @@ class Operation {
   Result details();
   void start_cancel();
   bool cancel();
+  /// For a caller that can no longer pass on the result. If a get or a take has succeeded, its item stays for
+  /// the next one, and its status becomes kCancelled. `out` stands in for tensors that were disowned.
+  void give_back(const std::optional<std::vector<Tensor>>& out = std::nullopt);
   void on_done(std::function<void()> callback);
   /// Throws kUnavailable in a forked child, where no thread would ever end the operation.
   void check_process() const;

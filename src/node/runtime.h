@@ -60,13 +60,13 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Op put(protocol::Offers::Offer offer, Staged item);
   Op push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::Request request);
   Op get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out,
-         std::string content);
-  Op take(protocol::Takes::Take take, Duration timeout, const std::optional<std::vector<Tensor>>& out);
+         const std::string& content);
+  Op take(protocol::Takes::Take take, const TakeOptions& options);
   std::optional<Item> lookup(const std::string& content);
   /// The same, but it counts as neither a hit nor a miss.
   std::optional<Item> find(const std::string& content);
   /// `item` must be all that its slot holds.
-  void keep(const std::string& content, Item& item);
+  void keep(const std::string& content, Item& item, const Ties& ties);
   Op cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Duration timeout);
   /// The operation ends when the watch has started.
   std::pair<Watch, Op> watch(const std::vector<std::string>& addresses);
@@ -78,6 +78,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::vector<std::string> ranks();
   void set_ranks(std::vector<std::string> ranks);
   void check_open();
+
+  // In returns.cpp.
+  /// Keeps an item for the next get or take that asks for it.
+  void give_back(std::shared_ptr<protocol::Receipt> receipt, Item item);
 
   // In accounts.cpp.
   Stats stats();
@@ -130,6 +134,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::string content{};
     /// The manifest of a source or of an `out`, and the layout that is registered for it.
     Source memory{};
+    /// Keeps other operations from writing to the caller's memory, or from lending what this one writes.
+    std::shared_ptr<void> occupancy{};
+    /// Where the payload lands, once that is known.
+    Layout destination{};
     bool receives = false;
     bool into_pool = false;
     /// Its memory is exposed, and has a layout but no tensors. A peer's write to it needs a permit.
@@ -148,6 +156,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::shared_ptr<Summing> summing{};
     std::shared_ptr<EventQueue> events{};
     Result result{};
+    /// The item that it copies from this node's own memory, which is given back if the copy fails.
+    std::optional<Item> handed{};
     /// For the statistics. The `bytes` came from a peer, and `bytes_inline` went to one inside a write.
     Time began{};
     protocol::SessionId session = 0;
@@ -180,8 +190,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// For a source; it also tells `offer` how much of the pool that takes.
   Entry entry_of(std::string_view verb, protocol::Offers::Offer& offer, Staged item) const;
   /// For a destination. Throws kInvalidArgument if `out` cannot be one.
-  Entry entry_of(std::string_view verb, const std::string& key,
-                 const std::optional<std::vector<Tensor>>& out);
+  Entry entry_of(std::string_view verb, const std::string& key, const std::optional<std::vector<Tensor>>& out,
+                 bool is_exclusive = true);
+  Duration delivery_ttl() const { return to_duration(options_.delivery_ttl, "delivery_ttl"); }
   Started begin(Entry entry, const std::function<void(protocol::OpId)>& announce);
   Op add(protocol::OpId op, Entry entry);
 
@@ -201,6 +212,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     return entry.wait != nullptr;
   }
 
+  // In returns.cpp.
+  void keep_returned(std::shared_ptr<protocol::Receipt> receipt, Item item);
+  void perform(protocol::HandAgain& action);
+
   // In accounts.cpp.
   void count_success(const Entry& entry);
   void count_sent(protocol::SessionId session, std::string_view transport, std::uint64_t bytes);
@@ -212,6 +227,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// True if no thread is reading the source for that reader's checksum.
   bool stop_sum(protocol::Claim claim);
   void on_copy_ended(protocol::OpId op, const Outcome& outcome);
+  void sum_destination(protocol::OpId op, OnSummed then);
+  void perform(protocol::Sum& action);
 
   // In actions.cpp.
   void perform(protocol::Dial& action);
@@ -224,6 +241,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::StopPull& action);
   void perform(protocol::Fill& action);
   void perform(protocol::Hand& action);
+  void perform(protocol::Label& action);
+  void perform(protocol::Warn& action);
   void perform(protocol::Open& action);
   void perform(protocol::Extend& action);
   void perform(protocol::SendWrite& action);
@@ -232,10 +251,11 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::Finish& action);
   void perform(protocol::Forget& action);
   void grant(const protocol::Lend& lend, const Source& source);
-  void shelve(const std::string& content, Item& item);
+  void shelve(const std::string& content, Item& item, const Ties& ties);
   std::shared_ptr<void> own(Range slot, std::function<void(protocol::Engine&)> give_back);
   void report_start(protocol::OpId op, const std::function<bool()>& start);
   void copy_here(protocol::OpId op, Layout destination, std::shared_ptr<const Permit> permit, CopyJob job);
+  void copy_handed(protocol::OpId op, Layout destination);
   void submit(const Entry& entry, const std::shared_ptr<const CopyJob>& job);
   Layout destination_of(Entry& entry, const Manifest& manifest);
   bool start_copy(protocol::StartPull& action, Entry& entry);

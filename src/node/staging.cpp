@@ -113,6 +113,7 @@ Item await(const Op& op, const Interrupt& interrupt) {
     if (!Operation::of(op).wait(kNever, interrupt)) op.cancel();
   } catch (...) {
     op.cancel();  // The interrupt has thrown, and the caller will have no handle.
+    Operation::of(op).give_back();
     throw;
   }
   return op.result();

@@ -79,14 +79,22 @@ struct StopPull {
   OpId op;
 };
 
-/// Makes `op` an operation of the node's own, whose memory is the parcel in `slot`. A `StartPull` or a
-/// `Lend` follows.
+/// Makes `op` an operation of the node's own, whose memory is the parcel in `slot`. A `StartPull`, a
+/// `Lend` or a `Sum` follows.
 struct Fill {
   OpId op;
   Range slot;
   std::shared_ptr<const Manifest> manifest;
   /// That which a full parcel came with, or zero.
   std::uint64_t checksum = 0;
+  /// If not zero, the returned item whose memory is meant, in the place of a parcel.
+  OpId returned = 0;
+};
+
+/// Compute the checksum of what `op` has copied, or of the memory that a `Fill` gave it. Answer with
+/// `Engine::summed`, or after a `StopPull` as for that.
+struct Sum {
+  OpId op;
 };
 
 /// Give a take or a lookup the parcel in `slot`, or copy it to the take's `out`. Answer as for `StartPull`,
@@ -101,6 +109,24 @@ struct Hand {
   bool is_shared;
   /// As in `Fill`.
   std::uint64_t checksum = 0;
+};
+
+/// The same for an item that was given back.
+struct HandAgain {
+  OpId op;
+  OpId returned;
+};
+
+/// The names of the delivery that a take is about to get, if it has any but its key.
+struct Label {
+  OpId op;
+  std::string group;
+  std::string content;
+};
+
+/// A line for the log.
+struct Warn {
+  std::string line;
 };
 
 /// Makes `op` an operation of the node's own on exposed memory. A `Lend` follows, or for a peer's write a
@@ -148,7 +174,7 @@ struct Forget {
   OpId op;
 };
 
-using Action = std::variant<Dial, Send, HangUp, Reserved, Lend, Recall, StartPull, StopPull, Fill, Hand, Open,
-                            Extend, SendWrite, Results, Notify, Finish, Forget>;
+using Action = std::variant<Dial, Send, HangUp, Reserved, Lend, Recall, StartPull, StopPull, Fill, Sum, Hand,
+                            HandAgain, Label, Warn, Open, Extend, SendWrite, Results, Notify, Finish, Forget>;
 
 }  // namespace towline::protocol

@@ -14,15 +14,34 @@ std::string tombstone(const std::string& key, const std::string& group) {
 
 Error cancelled_earlier() { return {Code::kCancelled, "the delivery has been cancelled"}; }
 
+// Throws unless the two agree in all but perhaps their bytes.
+void check_repeat(const wire::Announce& announce, const std::string& content, const Manifest& earlier) {
+  const Manifest& manifest = announce.manifest;
+  if (announce.content != content) throw key_in_use(cat("its content is ", quote(content)));
+  if (const Outcome conflict = attempt([&] { manifest.match(earlier, "the earlier item"); })) {
+    throw key_in_use(conflict->what());
+  }
+  if (manifest.metadata != earlier.metadata) throw key_in_use("the plain values differ");
+  if (content.empty() && (manifest.tensors != earlier.tensors || manifest.ties != earlier.ties)) {
+    throw key_in_use("the tensors differ in their order or in which are tied");
+  }
+}
+
+Error not_taken_within(Duration ttl) {
+  return make_error(Code::kExpired, "nobody took the delivery within ", format_duration(ttl),
+                    " (delivery_ttl)");
+}
+
 }  // namespace
 
 void Deliveries::on_announce(SessionId session, wire::Abilities abilities, wire::Announce announce) {
   const Claim claim{session, announce.request};
   const std::size_t longest = std::max({announce.key.size(), announce.group.size(), announce.content.size()});
-  if (senders_.contains(claim) || announce.key.empty() || announce.push == 0 ||
+  if (senders_.contains(claim) || repeats_.contains(claim) || announce.key.empty() || announce.push == 0 ||
       longest > wire::kMaxKeyBytes) {
     fail(Code::kRefused, "an announcement is malformed");
   }
+  bool has_joined = false;
   const Outcome problem = attempt([&] {
     if (closing_) fail(Code::kUnavailable, "the node is closing");
     if (senders_of_[session] >= kMaxRequestsPerSession) {
@@ -30,18 +49,26 @@ void Deliveries::on_announce(SessionId session, wire::Abilities abilities, wire:
            " pushes at once from one node");
     }
     announce.manifest.check();
-    admit(announce, std::make_shared<Manifest>(std::move(announce.manifest)));
+    has_joined = admit(claim, abilities, announce);
   });
   if (problem) return refuse(claim, *problem);
+  if (!has_joined) return;
   ++senders_of_[session];
-  senders_.emplace(claim, Sender{announce.key, announce.push, abilities, announce.committed});
+  Delivery& delivery = deliveries_.at(announce.key);
+  senders_.emplace(claim, Sender{.key = announce.key,
+                                 .push = announce.push,
+                                 .abilities = abilities,
+                                 .committed = announce.committed,
+                                 .turn = next_turn_++,
+                                 .agrees = !needs_checksum(delivery.content, *delivery.manifest)});
   const Duration timeout = std::min<Duration>(std::chrono::milliseconds(announce.timeout_ms), kLongestPush);
   sender_timers_.set(claim, context_.now + timeout + kSenderGrace);
-  deliveries_.at(announce.key).senders.insert(claim);
+  delivery.senders.insert(claim);
   marked_.push_back(announce.key);
 }
 
-void Deliveries::admit(const wire::Announce& announce, std::shared_ptr<const Manifest> manifest) {
+// False if the announcement repeats a delivery that was given back, and so joins none.
+bool Deliveries::admit(Claim claim, wire::Abilities abilities, wire::Announce& announce) {
   const std::string& key = announce.key;
   if (is_cancelled(key, announce.group)) {
     if (!deliveries_.contains(key)) {
@@ -52,34 +79,55 @@ void Deliveries::admit(const wire::Announce& announce, std::shared_ptr<const Man
   }
   if (const auto found = deliveries_.find(key); found != deliveries_.end()) {
     const Delivery& earlier = found->second;
-    Outcome conflict = attempt([&] { manifest->match(*earlier.manifest, "the earlier item"); });
-    if (!conflict && manifest->metadata != earlier.manifest->metadata) {
-      conflict = Error(Code::kInvalidArgument, "the plain values differ");
+    check_repeat(announce, earlier.content, *earlier.manifest);
+    if (earlier.state == DeliveryState::kReady && !needs_checksum(earlier.content, *earlier.manifest)) {
+      expiries_.set(key, context_.now + ttl_);
     }
-    if (announce.content != earlier.content) {
-      conflict = make_error(Code::kInvalidArgument, "its content is ", quote(earlier.content));
-    }
-    if (conflict) {
-      fail(Code::kInvalidArgument,
-           "the key names another delivery that has not been taken: ", conflict->what());
-    }
-    if (earlier.state == DeliveryState::kReady) expiries_.set(key, context_.now + ttl_);
-    return;
+    return true;
+  }
+  if (const Returns::Item* returned = returns_.first(key)) {
+    const Receipt& earlier = *returned->receipt;
+    check_repeat(announce, earlier.content, *earlier.manifest);
+    needs_checksum(earlier.content, *earlier.manifest)
+        ? repeats_.compare(claim, announce.push, abilities, {.returned = returned->op})
+        : on_compared(claim, std::nullopt);
+    return false;
   }
 
+  const auto manifest = std::make_shared<Manifest>(std::move(announce.manifest));
   Delivery& delivery =
-      deliveries_.emplace(key, Delivery{announce.group, announce.content, std::move(manifest)}).first->second;
+      deliveries_.emplace(key, Delivery{announce.group, announce.content, manifest}).first->second;
   if (!delivery.group.empty()) by_group_[delivery.group].insert(key);
   endings_.erase(key);
-  // Content goes to the pool if it can, where it serves later requests too.
+  if (const Outcome problem = attempt([&] { place(key, delivery); })) {
+    end(key, Trigger::kFail, problem);
+    throw Error(*problem);
+  }
+  return true;
+}
+
+// Finds it a take's `out` or a parcel, or throws. Content goes to the pool if it can, where it serves later
+// requests too.
+void Deliveries::place(const std::string& key, Delivery& delivery) {
   if (delivery.content.empty() && divert(key, delivery)) return;
   const Outcome problem =
       attempt([&] { delivery.parcel = shelf_.acquire(delivery.content, delivery.manifest, key); });
   if (!problem) {
     if (!shelf_.at(delivery.parcel).is_full) fillings_[delivery.parcel].keys.insert(key);
   } else if (problem->code() != Code::kPoolFull || !divert(key, delivery)) {
-    end(key, Trigger::kFail, problem);
     throw Error(*problem);
+  }
+}
+
+// Starts a delivery anew whose take has ended. Its senders still have the bytes.
+void Deliveries::displace(const std::string& key, const Error& why) {
+  Delivery& delivery = deliveries_.at(key);
+  delivery.take = 0;
+  apply(delivery.state, Trigger::kDisplace);
+  marked_.push_back(key);
+  if (closing_ || attempt([&] { place(key, delivery); })) {
+    end(key, Trigger::kFail,
+        make_error(Code::kCancelled, "the take that it was to land in ended: ", why.what()));
   }
 }
 
@@ -99,7 +147,7 @@ void Deliveries::on_commit(Claim claim) {
 }
 
 void Deliveries::on_settle(Claim claim, wire::Verdict verdict, const std::string& reason) {
-  if (!senders_.contains(claim)) return;
+  if (!senders_.contains(claim)) return repeats_.stop(claim);
   if (verdict == wire::Verdict::kDelivered) confirm(claim);
   if (verdict == wire::Verdict::kRetrying) return drop(claim, Trigger::kRetract, std::nullopt);
   drop(claim, Trigger::kFail, make_error(Code::kCancelled, "the sender gave up: ", printable(reason)));
@@ -113,6 +161,7 @@ void Deliveries::on_session_closed(SessionId session, const Error& why) {
     drop(at->first, Trigger::kFail, why);
   }
   senders_of_.erase(session);
+  repeats_.stop_all(session);
 }
 
 void Deliveries::take(OpId op, Takes::Take take) {
@@ -140,10 +189,22 @@ void Deliveries::fail_take(OpId op, const Error& why) {
   const std::string key = takes_.at(op).key;
   takes_.fail(op, why);
   const auto found = deliveries_.find(key);
-  if (found != deliveries_.end() && found->second.take == op) {
-    end(key, Trigger::kFail,
-        make_error(Code::kCancelled, "the take that it was to land in ended: ", why.what()));
-  }
+  if (found != deliveries_.end() && found->second.take == op) displace(key, why);
+}
+
+void Deliveries::give_back(Returns::Item item) {
+  const Receipt& receipt = *item.receipt;
+  if (closing_ || is_cancelled(receipt.tag.key, receipt.tag.group))
+    return context_.finish(item.op, std::nullopt);
+  watches_.publish({Event::Kind::kReady, "", receipt.tag.key, receipt.tag.group, receipt.content});
+  marked_.push_back(receipt.tag.key);
+  returns_.add(std::move(item));
+}
+
+void Deliveries::end_returned(const Receipt& receipt, DeliveryState state, const Error& why) {
+  const std::string& key = receipt.tag.key;
+  if (!deliveries_.contains(key)) endings_.put(key, {state, why}, context_.now);
+  watches_.publish({Event::Kind::kFailed, "", key, receipt.tag.group, receipt.content, why});
 }
 
 std::size_t Deliveries::cancel(const Filter& filter, const Error& why) {
@@ -161,6 +222,10 @@ std::size_t Deliveries::cancel(const Filter& filter, const Error& why) {
     end(key, Trigger::kCancel, why);
     ++count;
   }
+  for (const Returns::Item& item : returns_.drop(filter)) {
+    end_returned(*item.receipt, DeliveryState::kCancelled, why);
+    ++count;
+  }
   return count;
 }
 
@@ -170,7 +235,7 @@ void Deliveries::drain(const Error& why) {
     if (takes_.contains(op)) fail_take(op, why);
   }
   for (const std::string& key : keys_of(deliveries_)) {
-    if (deliveries_.at(key).state < DeliveryState::kFilling) {
+    if (deliveries_.at(key).state < DeliveryState::kReady && deliveries_.at(key).take == 0) {
       end(key, Trigger::kFail, Error(Code::kUnavailable, "the node is closing"));
     }
   }
@@ -178,6 +243,8 @@ void Deliveries::drain(const Error& why) {
 
 void Deliveries::abort(const Error& why) {
   for (const std::string& key : keys_of(deliveries_)) end(key, Trigger::kFail, why);
+  for (const Returns::Item& item : returns_.drop({}))
+    end_returned(*item.receipt, DeliveryState::kFailed, why);
 }
 
 void Deliveries::tick() {
@@ -187,10 +254,9 @@ void Deliveries::tick() {
     confirm(*claim);
     drop(*claim, Trigger::kFail, why);
   }
-  while (const auto key = expiries_.pop(context_.now)) {
-    end(*key, Trigger::kExpire,
-        make_error(Code::kExpired, "nobody took the delivery within ", format_duration(ttl_),
-                   " (delivery_ttl)"));
+  while (const auto key = expiries_.pop(context_.now)) end(*key, Trigger::kExpire, not_taken_within(ttl_));
+  while (const auto item = returns_.drop_expired()) {
+    end_returned(*item->receipt, DeliveryState::kExpired, not_taken_within(ttl_));
   }
   while (const auto op = takes_.pop_late()) {
     const std::string& key = takes_.at(*op).key;
@@ -202,10 +268,12 @@ void Deliveries::tick() {
 }
 
 Time Deliveries::next_deadline() const {
-  return std::min({sender_timers_.next(), expiries_.next(), takes_.next_deadline()});
+  return std::min(
+      {sender_timers_.next(), expiries_.next(), returns_.next_deadline(), takes_.next_deadline()});
 }
 
 DeliveryState Deliveries::state(const std::string& key) const {
+  if (returns_.first(key) != nullptr) return DeliveryState::kReady;
   if (const auto found = deliveries_.find(key); found != deliveries_.end()) return found->second.state;
   if (is_cancelled(key, "")) return DeliveryState::kCancelled;
   const Ending* ending = endings_.find(key, context_.now);
@@ -214,6 +282,9 @@ DeliveryState Deliveries::state(const std::string& key) const {
 
 std::vector<Event> Deliveries::ready() const {
   std::vector<Event> events;
+  for (const auto& [op, receipt] : returns_.all()) {
+    events.push_back({Event::Kind::kReady, "", receipt->tag.key, receipt->tag.group, receipt->content});
+  }
   for (const auto& [key, delivery] : deliveries_) {
     if (delivery.state == DeliveryState::kReady) {
       events.push_back({Event::Kind::kReady, "", key, delivery.group, delivery.content});
@@ -225,13 +296,14 @@ std::vector<Event> Deliveries::ready() const {
 // Lets the sender's delivery outlast it, if that is ready.
 void Deliveries::confirm(Claim claim) {
   Delivery& delivery = deliveries_.at(senders_.at(claim).key);
-  if (delivery.state == DeliveryState::kReady) delivery.confirmed = true;
+  if (delivery.state == DeliveryState::kReady && senders_.at(claim).agrees) delivery.confirmed = true;
 }
 
 // Takes a sender away, and with the last one a delivery that no sender has counted as delivered.
 void Deliveries::drop(Claim claim, Trigger trigger, const Outcome& why) {
   const std::string key = senders_.at(claim).key;
   Delivery& delivery = deliveries_.at(key);
+  repeats_.stop(claim);
   detach(claim, why.value_or(Error(Code::kCancelled, "the sender withdrew")));
   delivery.senders.erase(claim);
   if (!delivery.senders.empty()) return;
@@ -250,7 +322,10 @@ void Deliveries::end(const std::string& key, Trigger trigger, const Outcome& why
   auto ended = deliveries_.extract(key);
   Delivery& delivery = ended.mapped();
   for (const Claim claim : delivery.senders) {
-    if (why) refuse(claim, *why);
+    if (why) {
+      refuse(claim, *why);
+      repeats_.stop(claim);
+    }
     detach(claim, why.value_or(Error(Code::kCancelled, "the delivery has ended")));
   }
   leave_parcel(key, delivery);

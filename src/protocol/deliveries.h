@@ -13,6 +13,8 @@
 #include "protocol/delivery_state.h"
 #include "protocol/ledger.h"
 #include "protocol/pulls.h"
+#include "protocol/repeats.h"
+#include "protocol/returns.h"
 #include "protocol/shelf.h"
 #include "protocol/takes.h"
 
@@ -23,6 +25,8 @@ namespace towline::protocol {
 /// A delivery has one sender for each time that it was announced, and shares its parcel with all deliveries
 /// of the same content. Any committed sender of any of them can fill the parcel, so the next steps in if one
 /// fails. An event only marks the deliveries that it concerns; `step` then moves each as far as it can go.
+/// Without content, only a checksum tells that two senders have the same bytes, so each that was not copied
+/// from is compared before it hears of success.
 class Deliveries {
  public:
   /// A store takes each delivery of content itself, which leaves that in the cache.
@@ -33,7 +37,9 @@ class Deliveries {
         pulls_(pulls),
         watches_(watches),
         context_(context),
-        takes_(context) {}
+        takes_(context),
+        repeats_(shelf, pulls, context),
+        returns_(context) {}
 
   // From senders. Those for an announcement that has ended change nothing.
   /// Throws kRefused if the request's id is in use.
@@ -48,9 +54,11 @@ class Deliveries {
   /// A deadline of now takes only what is ready.
   void take(OpId op, Takes::Take take);
   void fail_take(OpId op, const Error& why);
+  /// Makes a delivery that was taken ready again, ahead of any later one of its key.
+  void give_back(Returns::Item item);
   /// Ends the deliveries that match, returns their number, and refuses those that come later.
   std::size_t cancel(const Filter& filter, const Error& why);
-  /// Refuses new deliveries, and ends all takes and what has not started to fill.
+  /// Refuses new deliveries, and ends all takes and what is neither ready nor landing in a take's `out`.
   void drain(const Error& why);
   void abort(const Error& why);
 
@@ -62,7 +70,7 @@ class Deliveries {
   DeliveryState state(const std::string& key) const;
   std::vector<Event> ready() const;
   const Takes& takes() const { return takes_; }
-  std::size_t size() const { return deliveries_.size(); }
+  std::size_t size() const { return deliveries_.size() + returns_.size(); }
 
  private:
   struct Sender {
@@ -70,11 +78,15 @@ class Deliveries {
     OpId push;
     wire::Abilities abilities;
     bool committed;
+    /// The earliest that is committed is read from.
+    std::uint64_t turn;
     /// What it was last told.
     std::optional<wire::Step> step{};
     /// The copy that reads from it.
     OpId pull = 0;
     bool copied = false;
+    /// The delivery is known to have its bytes, or will once it is ready.
+    bool agrees = false;
   };
   struct Delivery {
     std::string group;
@@ -104,7 +116,10 @@ class Deliveries {
   };
 
   // In deliveries.cpp: how they begin and end.
-  void admit(const wire::Announce& announce, std::shared_ptr<const Manifest> manifest);
+  bool admit(Claim claim, wire::Abilities abilities, wire::Announce& announce);
+  void place(const std::string& key, Delivery& delivery);
+  void displace(const std::string& key, const Error& why);
+  void end_returned(const Receipt& receipt, DeliveryState state, const Error& why);
   bool is_cancelled(const std::string& key, const std::string& group) const;
   void confirm(Claim claim);
   void drop(Claim claim, Trigger trigger, const Outcome& why);
@@ -117,8 +132,14 @@ class Deliveries {
   bool divert(const std::string& key, Delivery& delivery);
   void start_copy(const std::string& key, Delivery& delivery, Claim leader);
   void become_ready(const std::string& key, Delivery& delivery);
+  void on_landed(const Copy& copy, const Pulls::Ended& ended);
+  void compare_senders(const std::string& key, Repeats::Earlier earlier);
+  void on_compared(Claim claim, const Outcome& outcome);
   void report(const Delivery& delivery, const std::function<Error(OpId)>& shortage);
   void hand_over(const std::string& key, const Delivery& delivery);
+  void hand_over_returned(const std::string& key);
+  void adopt(OpId take);
+  void label(OpId take, const Delivery& delivery);
   void mark(const Filling& filling);
 
   Duration ttl_;
@@ -128,6 +149,9 @@ class Deliveries {
   Watches& watches_;
   Context& context_;
   Takes takes_;
+  Repeats repeats_;
+  Returns returns_;
+  std::uint64_t next_turn_ = 0;
   bool closing_ = false;
   std::unordered_map<std::string, Delivery> deliveries_;
   std::unordered_map<std::string, std::set<std::string>> by_group_;

@@ -14,9 +14,10 @@ enum class Trigger : std::uint8_t {
   kFull,    ///< All bytes are here.
   kTake,
   kCancel,
-  kExpire,   ///< Nobody took it.
-  kFail,     ///< Its last sender failed or gave up.
-  kRetract,  ///< Its last sender will ask again.
+  kExpire,    ///< Nobody took it.
+  kFail,      ///< Its last sender failed or gave up.
+  kRetract,   ///< Its last sender will ask again.
+  kDisplace,  ///< The take in whose `out` it was to land has ended.
 };
 
 struct Transition {
@@ -35,10 +36,12 @@ constexpr auto kTransitions = std::to_array<Transition>({
     {DeliveryState::kReserved, Trigger::kCancel,  DeliveryState::kCancelled},
     {DeliveryState::kReserved, Trigger::kFail,    DeliveryState::kFailed},
     {DeliveryState::kReserved, Trigger::kRetract, DeliveryState::kUnknown},
+    {DeliveryState::kReserved, Trigger::kDisplace, DeliveryState::kWaiting},
     {DeliveryState::kFilling,  Trigger::kFull,    DeliveryState::kReady},
     {DeliveryState::kFilling,  Trigger::kCancel,  DeliveryState::kCancelled},
     {DeliveryState::kFilling,  Trigger::kFail,    DeliveryState::kFailed},
     {DeliveryState::kFilling,  Trigger::kRetract, DeliveryState::kUnknown},
+    {DeliveryState::kFilling,  Trigger::kDisplace, DeliveryState::kWaiting},
     {DeliveryState::kReady,    Trigger::kTake,    DeliveryState::kTaken},
     {DeliveryState::kReady,    Trigger::kCancel,  DeliveryState::kCancelled},
     {DeliveryState::kReady,    Trigger::kExpire,  DeliveryState::kExpired},

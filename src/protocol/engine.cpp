@@ -1,5 +1,7 @@
 #include "protocol/engine.h"
 
+#include <algorithm>
+
 namespace towline::protocol {
 namespace {
 
@@ -7,6 +9,21 @@ constexpr std::size_t kUsualActions = 32;
 constexpr std::size_t kReportedHolders = 16;
 
 Error node_closed() { return {Code::kCancelled, "the node was closed"}; }
+
+bool is_same_part(const Selection& left, const Selection& right) {
+  return std::ranges::equal(left, right, [](const Index& one, const Index& other) {
+    return std::tie(one.kind, one.start, one.stop, one.step, one.list) ==
+           std::tie(other.kind, other.start, other.stop, other.step, other.list);
+  });
+}
+
+std::string name_some(const std::vector<std::string>& keys) {
+  constexpr std::size_t kNamed = 3;
+  std::string text;
+  for (std::size_t at = 0; at < std::min(keys.size(), kNamed); ++at)
+    text += (at > 0 ? ", " : "") + quote(keys[at]);
+  return keys.size() > kNamed ? cat(text, " and ", keys.size() - kNamed, " more") : text;
+}
 
 }  // namespace
 
@@ -53,13 +70,15 @@ Time Engine::next_deadline() const {
   return std::min({sessions_.next_deadline(), peers_.next_deadline(), admission_.next_deadline(),
                    offers_.next_deadline(), pulls_.next_deadline(), pushes_.next_deadline(),
                    remote_cancels_.next_deadline(), watches_.next_deadline(), deliveries_.next_deadline(),
-                   regions_.next_deadline(), writes_.next_deadline()});
+                   returns_.next_deadline(), regions_.next_deadline(), writes_.next_deadline()});
 }
 
 void Engine::tick() {
   // Room comes from expiry before eviction; and a get that ran out of time for lack of room must say so.
   offers_.tick();
   deliveries_.tick();
+  while (returns_.drop_expired()) {
+  }
   settle_admission();
   pulls_.tick();
   pushes_.tick();
@@ -98,10 +117,23 @@ void Engine::push(OpId op, Offers::Offer offer, Pushes::Request request, OpId dr
   pushes_.push(op, std::move(offer), std::move(request));
 }
 
-void Engine::get(OpId op, Pulls::Request request) {
+void Engine::get(OpId op, Pulls::Request request, const std::string& content, const Manifest* out) {
   check_room();
   tags_.add(op, request.tag);
-  pulls_.get(op, std::move(request));
+  const auto suits = [&](const Receipt& receipt) {
+    return receipt.address == request.address && receipt.content == content &&
+           is_same_part(receipt.select, request.select) &&
+           (out == nullptr || !attempt([&] { receipt.manifest->check_fit(*out); }));
+  };
+  const Returns::Item* returned = returns_.first(request.tag.key, std::cref(suits));
+  if (returned == nullptr) return pulls_.get(op, std::move(request));
+  pulls_.adopt(op, request.timeout);
+  returns_.hand(*returned, op);
+}
+
+void Engine::give_back(Returns::Item item) {
+  if (item.receipt->address.empty()) return deliveries_.give_back(std::move(item));
+  closing_ ? context_.finish(item.op, std::nullopt) : returns_.add(std::move(item));
 }
 
 void Engine::take(OpId op, Takes::Take take) {
@@ -155,16 +187,36 @@ bool Engine::cancel(OpId op, const Error& why) {
 Engine::Cancelled Engine::cancel(const Filter& filter, const Error& why) {
   Cancelled cancelled{find(filter), deliveries_.cancel(filter, why)};
   for (const OpId op : cancelled.ops) cancel(op, why);
+  returns_.drop(filter);
   return cancelled;
 }
 
 void Engine::drain() {
-  closing_ = true;
+  if (!std::exchange(closing_, true)) warn_of_losses();
+  returns_.drop({});
   for (const OpId op : admission_.senders()) cancel(op, node_closed());
   offers_.retire_all(node_closed());
   pulls_.fail_waiting(node_closed());
   deliveries_.drain(node_closed());
   raw_requests_.drain();
+}
+
+void Engine::warn_of_losses() {
+  if (const std::vector<std::string> keys = offers_.unread(); !keys.empty()) {
+    context_.emit(Warn{
+        cat("The node is closing with ", keys.size(),
+            " unread offer(s), which no reader can get from now on: ", name_some(keys),
+            ". Wait for each put's result() before the node closes or the process exits, or cancel it")});
+  }
+  std::vector<std::string> keys;
+  for (const Event& ready : deliveries_.ready()) {
+    if (!is_store_ || ready.content.empty()) keys.push_back(ready.key);
+  }
+  if (keys.empty()) return;
+  std::ranges::sort(keys);
+  context_.emit(Warn{cat(
+      "The node is closing with ", keys.size(), " pushed item(s) that nobody has taken: ", name_some(keys),
+      ". Their senders were told of success; take or cancel each before the node closes")});
 }
 
 void Engine::abort() {

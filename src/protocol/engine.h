@@ -53,7 +53,8 @@ class Engine {
   /// A `draft` is the reservation into which the item was copied. Throws kCancelled if it has been cancelled.
   void put(OpId op, Offers::Offer offer, OpId draft = 0);
   void push(OpId op, Offers::Offer offer, Pushes::Request request, OpId draft = 0);
-  void get(OpId op, Pulls::Request request);
+  /// An item that was given back serves it, if one was read with the same `content` and fits `out`.
+  void get(OpId op, Pulls::Request request, const std::string& content = {}, const Manifest* out = nullptr);
   void take(OpId op, Takes::Take take);
   /// False, and no operation, if the content is not resident.
   bool lookup(OpId op, const std::string& content);
@@ -74,6 +75,8 @@ class Engine {
   /// The filter must name a key or a group.
   Cancelled cancel(const Filter& filter, const Error& why);
   std::vector<OpId> find(const Filter& filter) const { return tags_.find(filter); }
+  /// Keeps what a get or a take has received for the next one. The item's id must be a new one.
+  void give_back(Returns::Item item);
   void free_slot(Range slot) { shelf_.free(slot); }
   /// Makes what a reserved slot holds resident.
   void shelve(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
@@ -82,7 +85,8 @@ class Engine {
   void let_go(OpId parcel) { shelf_.let_go(parcel); }
   std::size_t clear_cache() { return shelf_.clear(); }
   DeliveryState state(const std::string& key) const { return deliveries_.state(key); }
-  /// Refuses new work, and cancels all but pushes that has not started to move.
+  /// Refuses new work, and cancels all but pushes that has not started to move. Warns of what nobody will
+  /// receive.
   void drain();
   /// Ends all sessions and operations.
   void abort();
@@ -102,6 +106,7 @@ class Engine {
   void decline(Claim claim, const Error& why) { offers_.decline(claim, why); }
   void recalled(Claim claim) { offers_.on_recalled(claim); }
   void pull_ended(OpId op, const Outcome& outcome) { pulls_.on_ended(op, outcome); }
+  void summed(OpId op, const Outcome& outcome, std::uint64_t sum) { pulls_.on_summed(op, outcome, sum); }
 
   /// Whether a get has started to copy, and has not been told to stop.
   bool is_copying(OpId op) const { return pulls_.is_copying(op); }
@@ -122,6 +127,7 @@ class Engine {
   };
 
   void check_room() const;
+  void warn_of_losses();
   void route(SessionId session, wire::Message& message);
   void on_get(SessionId session, wire::Get get);
   const Pusher& pusher(SessionId session) const;
@@ -146,6 +152,8 @@ class Engine {
   Watches watches_;
   Shelf shelf_;
   Deliveries deliveries_;
+  /// Those of gets.
+  Returns returns_{context_};
   Regions regions_;
   Writes writes_;
   RawRequests raw_requests_;

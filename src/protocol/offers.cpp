@@ -3,6 +3,9 @@
 namespace towline::protocol {
 namespace {
 
+// An offer with so many readers is for whoever may come, and waits for nobody.
+constexpr std::uint64_t kAnyReaders = 1000;
+
 // Keys and pushes share one table, and cannot collide in it.
 std::string name_of(const std::string& key, OpId push = 0) {
   return push == 0 ? 'k' + key : 'p' + std::to_string(push);
@@ -15,7 +18,8 @@ void Offers::put(OpId op, Offer offer) {
   if (!offer.is_push) supersede(offer.tag.key);
   if (!offer.is_push) item_timers_.set(op, context_.now + offer.ttl);
   for (const Range range : offer.lent) lent_.add(range);
-  items_.emplace(op, Item{std::move(offer), name});
+  const bool is_for_anybody = offer.readers >= kAnyReaders;
+  items_.emplace(op, Item{std::move(offer), name}).first->second.is_for_anybody = is_for_anybody;
   open_.emplace(name, op);
   serve(name);
 }
@@ -55,6 +59,16 @@ void Offers::retire_all(const Error& why) {
   for (const OpId op : keys_of(items_)) {
     if (items_.at(op).phase == Phase::kOpen && !items_.at(op).offer.is_push) retire(op, why);
   }
+}
+
+std::vector<std::string> Offers::unread() const {
+  std::vector<std::string> keys;
+  for (const auto& [op, item] : items_) {
+    const Offer& offer = item.offer;
+    const bool is_awaited = offer.readers > item.leases.size() && !item.is_for_anybody;
+    if (item.phase == Phase::kOpen && !offer.is_push && is_awaited) keys.push_back(offer.tag.key);
+  }
+  return keys;
 }
 
 void Offers::check_unused(Claim claim) const {

@@ -59,6 +59,8 @@ class Offers {
   }
   /// What a reader has leased, or zero.
   OpId item_of(Claim claim) const { return readers_.contains(claim) ? readers_.at(claim).item : 0; }
+  /// The keys of the puts that still wait for a reader, oldest first.
+  std::vector<std::string> unread() const;
   /// The items whose operations have not ended.
   std::size_t size() const { return items_.size() - unfenced_; }
   std::size_t leases() const { return lease_count_; }
@@ -83,6 +85,7 @@ class Offers {
     std::set<Claim> leases{};
     std::size_t recalls = 0;
     bool is_lent_once = false;
+    bool is_for_anybody = false;
   };
   enum class Stage : std::uint8_t { kWaiting, kLeased, kRecalled };
   struct Reader {

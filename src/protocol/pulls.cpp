@@ -24,6 +24,10 @@ Pulls::Pull& Pulls::add(OpId op, Request request) {
   return pull;
 }
 
+void Pulls::want_sum(OpId op) {
+  if (const auto found = pulls_.find(op); found != pulls_.end()) found->second.wants_sum = true;
+}
+
 bool Pulls::fail(OpId op, const Error& why) {
   const auto found = pulls_.find(op);
   if (found == pulls_.end() || found->second.stage >= Stage::kStopping) return false;
@@ -94,7 +98,19 @@ void Pulls::on_room(OpId op) { start(op); }
 
 void Pulls::on_ended(OpId op, const Outcome& outcome) {
   const auto found = pulls_.find(op);
-  if (found != pulls_.end()) finish(op, found->second.outcome ? found->second.outcome : outcome);
+  if (found == pulls_.end()) return;
+  const Pull& pull = found->second;
+  if (!pull.outcome && !outcome && pull.wants_sum && pull.checksum == 0) return context_.emit(Sum{op});
+  finish(op, pull.outcome ? pull.outcome : outcome);
+}
+
+void Pulls::on_summed(OpId op, const Outcome& outcome, std::uint64_t checksum) {
+  const auto found = pulls_.find(op);
+  if (found == pulls_.end()) return;
+  Pull& pull = found->second;
+  const bool differs = pull.request.compares_with && pull.checksum != checksum;
+  pull.checksum = checksum;
+  on_ended(op, !outcome && differs ? Error(Code::kCorrupt, "the bytes differ") : outcome);
 }
 
 void Pulls::tick() {
@@ -119,7 +135,7 @@ void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
   Request& request = pull.request;
   pull.stage = Stage::kAsking;
   pull.session = session;
-  abilities.verify = verifies_;
+  abilities.verify = verifies_ || request.compares_with;
   // A live source may hold its grant back for a checksum, or for its GPU.
   if (!pull.waits()) timers_.set(op, context_.now + max_lease_);
   if (!request.pieces.empty())
@@ -131,13 +147,18 @@ void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
 void Pulls::start(OpId op) {
   Pull& pull = pulls_.at(op);
   pull.stage = Stage::kCopying;
-  context_.emit(StartPull{op, pull.session, std::move(pull.grant)});
+  const auto earlier = pull.request.compares_with;
+  if (!earlier) return context_.emit(StartPull{op, pull.session, std::move(pull.grant)});
+  *earlier == 0 ? context_.emit(Sum{op}) : on_summed(op, std::nullopt, *earlier);
 }
 
 // The release goes first, so that the source hears of it even if the caller exits on seeing the status.
 void Pulls::finish(OpId op, const Outcome& outcome) {
   const Pull& pull = pulls_.at(op);
-  if (pull.session != 0) context_.send(pull.session, wire::Release{op, !outcome, is_corrupt(outcome)});
+  const bool has_read = !pull.request.compares_with;
+  if (pull.session != 0) {
+    context_.send(pull.session, wire::Release{op, has_read && !outcome, has_read && is_corrupt(outcome)});
+  }
   if (pull.stage == Stage::kUnfenced) {
     --unfenced_;
   } else {

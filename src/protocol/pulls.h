@@ -28,11 +28,14 @@ class Pulls {
     /// If not empty, the addresses to read in the place of a key. Such a read does not wait for its peer to
     /// start.
     std::vector<Range> pieces{};
+    /// If set, nothing is copied: the pull ends in kCorrupt unless the item has this checksum. Zero stands
+    /// for that of the operation's own memory.
+    std::optional<std::uint64_t> compares_with{};
   };
   struct Ended {
     OpId op;
     Outcome outcome;
-    /// The grant's.
+    /// The grant's, or what `want_sum` has asked for, or zero.
     std::uint64_t checksum;
   };
 
@@ -51,6 +54,8 @@ class Pulls {
   /// Gives a copy within this node, which the caller starts, the fence of any other. It has at most
   /// `max_lease`, and any `timeout` but zero. With a `push`, its end is reported as that of a `fetch` is.
   void adopt(OpId op, Duration timeout = {}, OpId push = 0);
+  /// Has the bytes of a fetch summed once they have landed, before anybody can change them.
+  void want_sum(OpId op);
   bool has_ended() const { return !ended_.empty(); }
   std::vector<Ended> take_ended() { return std::exchange(ended_, {}); }
   /// Ends the get with `why`, once its copy has stopped. False if there is none, or it is already ending.
@@ -65,6 +70,7 @@ class Pulls {
   void on_deny(SessionId session, const wire::Deny& deny);
   void on_room(OpId op);
   void on_ended(OpId op, const Outcome& outcome);
+  void on_summed(OpId op, const Outcome& outcome, std::uint64_t checksum);
 
   void tick();
   Time next_deadline() const { return timers_.next(); }
@@ -94,6 +100,7 @@ class Pulls {
     wire::Grant grant{};
     std::uint64_t checksum = 0;
     Outcome outcome{};
+    bool wants_sum = false;
 
     bool waits() const { return request.timeout != Duration::zero(); }
   };

@@ -31,7 +31,7 @@ std::optional<OpId> Takes::first(const std::string& key, const std::string& cont
   while (by_key_.contains(key)) {
     const OpId op = *by_key_.at(key).begin();
     const Take& take = at(op);
-    Outcome mismatch = take.out ? attempt([&] { manifest.match(*take.out); }) : std::nullopt;
+    Outcome mismatch = take.out ? attempt([&] { manifest.check_fit(*take.out); }) : std::nullopt;
     if (!take.content.empty() && take.content != content) {
       mismatch = make_error(Code::kInvalidArgument, "the delivery has content ", quote(content), ", not ",
                             quote(take.content));

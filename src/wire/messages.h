@@ -142,7 +142,7 @@ struct Grant {
   /// Of the payload, as the source has it. Zero if there is none.
   std::uint64_t checksum = 0;
   auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
-  auto extras() { return std::tie(reach, checksum); }
+  auto extras() { return std::tie(reach, checksum, manifest.ties); }
 };
 
 /// Ends a request from the source's side, before or after its grant.
@@ -210,6 +210,7 @@ struct Announce {
   std::uint32_t timeout_ms = 0;
   bool committed = false;
   auto fields() { return std::tie(request, push, key, group, content, manifest, timeout_ms, committed); }
+  auto extras() { return std::tie(manifest.ties); }
 };
 
 /// All ranks have room.

@@ -22,6 +22,7 @@ struct Model {
     bool has_room = false;
     bool is_full = false;
     int tensors = 0;
+    std::uint64_t checksum = 0;
     /// When it last had a holder.
     Time used{};
   };
@@ -50,6 +51,13 @@ struct Model {
     ended[key] = state;
   }
 
+  // Senders have one of two payloads, which only content hides.
+  static std::uint64_t checksum_of(wire::RequestId sender) { return sender % 3 == 0 ? 3 : 5; }
+
+  static bool differs(wire::RequestId sender, const Delivery& delivery) {
+    return delivery.content.empty() && checksum_of(sender) != delivery.parcel->checksum;
+  }
+
   // False if the announcement is refused.
   bool announce(const wire::Announce& announce, Time now) {
     if (cancelled.contains(announce.key)) return false;
@@ -61,7 +69,10 @@ struct Model {
     }
     Delivery& delivery = live.at(announce.key);
     if (delivery.content != announce.content) return false;
-    if (delivery.state == State::kReady) delivery.expires = now + kTtl;
+    if (delivery.state == State::kReady) {
+      if (differs(announce.request, delivery)) return false;
+      delivery.expires = now + kTtl;
+    }
     delivery.committed[announce.request] = announce.committed;
     return true;
   }
@@ -108,6 +119,9 @@ struct Model {
       if (delivery.state == State::kFilling && committed && delivery.parcel->is_full) {
         delivery.state = State::kReady;
         delivery.expires = now + kTtl;
+        for (const wire::RequestId sender : keys_of(delivery.committed)) {
+          if (differs(sender, delivery)) others.push_back(sender);
+        }
       }
     }
   }
@@ -132,6 +146,8 @@ struct Model {
   std::map<std::string, State> ended;
   std::set<std::string> cancelled;
   std::uint64_t evictions = 0;
+  /// Senders whose delivery has just become ready with other bytes than theirs.
+  std::vector<wire::RequestId> others;
 };
 
 class History {
@@ -173,10 +189,16 @@ class History {
     }
     model_.update(now_);
     run_engine();
+    for (const wire::RequestId other : std::exchange(model_.others, {})) {
+      EXPECT_TRUE(refused_.contains(other));
+      model_.settle(other, wire::Verdict::kFailed, now_);
+      ++others_refused_;
+    }
     compare();
   }
 
   const std::set<State>& seen() const { return seen_; }
+  int others_refused() const { return others_refused_; }
 
  private:
   void announce(const std::string& key) {
@@ -201,7 +223,10 @@ class History {
       model_.settle(sender, wire::Verdict::kFailed, now_);
     } else {
       engine_.pull_ended(op, std::nullopt);
-      model_.live.at(*model_.key_of(sender)).parcel->is_full = true;
+      Model::Parcel& parcel = *model_.live.at(*model_.key_of(sender)).parcel;
+      parcel.is_full = true;
+      parcel.checksum = Model::checksum_of(sender);
+      checksums_[offsets_.at(op)] = parcel.checksum;
     }
   }
 
@@ -228,11 +253,18 @@ class History {
     while (const auto action = engine_.next_action()) {
       const auto* send = std::get_if<Send>(&*action);
       if (const auto* get = send != nullptr ? std::get_if<wire::Get>(&send->message) : nullptr) {
-        copies_.emplace(get->request, get->push);
-        engine_.received(kSession, wire::Grant{get->request, manifest()});
+        if (!get->abilities.verify) copies_.emplace(get->request, get->push);
+        engine_.received(kSession,
+                         wire::Grant{.request = get->request,
+                                     .manifest = manifest(),
+                                     .checksum = get->abilities.verify ? Model::checksum_of(get->push) : 0});
       } else if (const auto* progress =
                      send != nullptr ? std::get_if<wire::Progress>(&send->message) : nullptr) {
         if (progress->step == wire::Step::kFailed) refused_.insert(progress->request);
+      } else if (const auto* fill = std::get_if<Fill>(&*action)) {
+        offsets_[fill->op] = fill->slot.offset;
+      } else if (const auto* sum = std::get_if<Sum>(&*action)) {
+        engine_.summed(sum->op, std::nullopt, checksums_.at(offsets_.at(sum->op)));
       } else if (const auto* stop = std::get_if<StopPull>(&*action)) {
         copies_.erase(stop->op);
         engine_.pull_ended(stop->op, std::nullopt);
@@ -287,12 +319,17 @@ class History {
   std::map<OpId, wire::RequestId> copies_;
   std::set<wire::RequestId> refused_;
   std::vector<std::pair<OpId, Model::Parcel*>> tensors_;
+  /// The slot of each operation, and the checksum of what each slot holds.
+  std::map<OpId, std::uint64_t> offsets_;
+  std::map<std::uint64_t, std::uint64_t> checksums_;
+  int others_refused_ = 0;
   OpId handed_ = 0;
   std::set<State> seen_;
 };
 
 TEST(Deliveries, AgreeWithAModel) {
   std::set<State> seen;
+  int others_refused = 0;
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
     History history(seed);
     for (int step = 0; step < 300; ++step) {
@@ -300,8 +337,10 @@ TEST(Deliveries, AgreeWithAModel) {
       ASSERT_FALSE(HasFailure()) << "seed " << seed << ", step " << step;
     }
     seen.insert(history.seen().begin(), history.seen().end());
+    others_refused += history.others_refused();
   }
   EXPECT_EQ(seen.size(), 9U) << "the histories reach every state";
+  EXPECT_GT(others_refused, 0);
 }
 
 TEST(Deliveries, NeverLeaveAFinalState) {

@@ -220,8 +220,9 @@ inline void check_tensors(std::string_view bytes) {
   }
   require(layout.size() == payload, "a layout has the size of its manifest");
   check_layout(layout);
-  // Of several tensors, check_destination promises less.
-  if (!accepts(Code::kInvalidArgument, [&] { check_destination(tensors); }) || tensors.size() > 1) return;
+  // Tied tensors rightly share their bytes.
+  if (!accepts(Code::kInvalidArgument, [&] { check_destination(tensors); }) || !ties_of(tensors).empty())
+    return;
   std::set<std::uint64_t> written;
   for (std::uint64_t offset = 0; offset < std::min<std::uint64_t>(payload, 96); ++offset) {
     require(written.insert(address_of(layout, offset)).second, "no byte of a destination is written twice");

@@ -225,6 +225,7 @@ class PlayedNode {
           require(live_.contains(pull.op) && copying_.insert(pull.op).second, "an operation copies once");
           if (slots_.contains(pull.op)) check_slot(slots_.at(pull.op), pull.grant.manifest);
         },
+        [&](protocol::Sum& sum) { engine_.summed(sum.op, std::nullopt, 1); },
         [&](protocol::StopPull& stop) { end_copy(stop.op, true); },
         [&](protocol::Fill& fill) {
           adopt(fill.op);

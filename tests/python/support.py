@@ -1,5 +1,6 @@
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -63,8 +64,11 @@ def memfd(name):
     return descriptor
 
 
-def run_script(code, *arguments, prefix=(), status=0):
-    """Runs Python in a fresh process, which must exit with `status` and silently. Returns what it printed."""
+def run_script(code, *arguments, prefix=(), status=0, is_tidy=False):
+    """Runs Python in a fresh process, which must exit with `status` and silently. Returns what it printed.
+
+    Unless it `is_tidy`, it may leave offers unread and deliveries untaken, of which its nodes warn.
+    """
     command = [
         *prefix,
         sys.executable,
@@ -75,7 +79,8 @@ def run_script(code, *arguments, prefix=(), status=0):
         *arguments,
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (status, ""), f"status {done.returncode}: {done.stderr}"
+    complaints = done.stderr if is_tidy else re.sub(r"(?m)^.*The node is closing with .*\n", "", done.stderr)
+    assert (done.returncode, complaints) == (status, ""), f"status {done.returncode}: {done.stderr}"
     return done.stdout.strip()
 
 

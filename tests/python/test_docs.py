@@ -36,7 +36,6 @@ def first_column(page, heading):
 
 # What each page's example takes for granted, and what it prints. That of CUDA runs in tests/cuda.
 EXAMPLES = {
-    "README.md": ("", r"torch.Size\(\[256, 3584\]\) \(16, 16\)"),
     "docs/push.md": ("import towline", r"\[b'embedding', b'embedding'\]"),
     "docs/pages.md": ("import numpy, torch, towline", "True"),
     "docs/monitoring.md": ("", "1073741824"),
@@ -47,12 +46,33 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_the_examples_run(page):
     (code,), (given, printed) = blocks(page, "python"), EXAMPLES[page]
-    assert re.fullmatch(printed, run_script(f"{given}\n{code}", prefix=in_namespace()))
+    assert re.fullmatch(printed, run_script(f"{given}\n{code}", prefix=in_namespace(), is_tidy=True))
+
+
+@pytest.mark.parametrize("first", ["sender", "reader"])
+def test_the_example_of_the_readme_runs_as_two_processes(first):
+    both = """
+        import subprocess, sys
+        first = subprocess.Popen([sys.executable, "-c", sys.argv[1]], stdout=subprocess.PIPE)
+        try:
+            first.stdout.readline()
+            subprocess.run([sys.executable, "-c", sys.argv[2]], check=True)
+            print(first.communicate(timeout=30)[0].decode())
+        finally:
+            first.kill()
+        sys.exit(first.returncode)
+    """
+    sender, reader = blocks("README.md", "python")
+    # The first process prints a line once it has its node, and only then does the other start.
+    early, late = (sender, reader) if first == "sender" else (reader, sender)
+    codes = re.sub(r"(towline\.Node\(.*\))", r"\1; print(flush=True)", early), late
+    assert run_script(both, *codes, prefix=in_namespace(), is_tidy=True) == "torch.Size([256, 3584]) (16, 16)"
 
 
 def test_no_example_is_left_out():
     assert {str(page.relative_to(ROOT)) for page in PAGES if blocks(page, "python")} == {
         *EXAMPLES,
+        "README.md",
         "docs/cuda.md",
     }
 

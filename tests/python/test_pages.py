@@ -159,7 +159,7 @@ def test_a_wrong_read_moves_nothing_and_leaves_the_offer(source, reader):
         (np.s_[[0, 1]], towline.pages(out, [0, 100]), "index 100 is out of range"),
         (np.s_[[0, 1]], towline.pages(out, [0, -1]), "index -1 is out of range"),
         (np.s_[[0, 1, 2]], towline.pages(out, [5, 6, 5]), "page 5 twice"),
-        (np.s_[[0, 1]], [towline.pages(out, [5, 6]), towline.pages(out, [7, 6])], "page 6 twice"),
+        (np.s_[[0, 1]], [towline.pages(out, [5, 6]), towline.pages(out, [7, 6])], "share memory"),
         (np.s_[[0, 1]], [towline.pages(out, [0, 5]), towline.pages(out[4:], [0, 1])], "share memory"),
         (np.s_[[0, 1]], [towline.pages(out, [0, 5]), out[4:6]], "share memory"),
         (np.s_[[0, 1, 2]], towline.pages(out, [5, 6]), r"the item has uint16\[3, .* out has uint16\[2, "),

@@ -104,6 +104,8 @@ Entry Caller::receiver(std::string_view verb, const Name& name, Duration allowed
   Entry made{.verb = verb, .allowed = allowed, .receives = true, .into_pool = into_pool};
   if (!into_pool)
     std::tie(made.memory, made.manifest) = std::pair(Span::of(Pages(name.pages)), manifest_of(0, name.pages));
+  made.receipt = std::make_shared<protocol::Receipt>(
+      protocol::Receipt{.tag = {name.key}, .ttl = 500ms, .turn = engine_.new_id()});
   made.on_finish = [this, key = name.key](const Outcome& outcome, Entry& entry) {
     if (!outcome) check_received(key, entry);
     if (!entry.into_pool && frees_the_buffer(outcome)) entry.memory.buffer->reuse();
@@ -134,8 +136,10 @@ void Caller::get() {
   const protocol::Pulls::Request request{
       any_address(), {name.key, any_group()}, any_timeout(), schedule_.one_in(2)};
   const Duration allowed = request.timeout == 0s ? peer_timeout_ : request.timeout;
-  process_.begin(receiver("get", name, allowed, request.into_pool),
-                 [&](OpId op) { engine_.get(op, request); });
+  Entry entry = receiver("get", name, allowed, request.into_pool);
+  std::tie(entry.receipt->address, entry.receipt->tag) = std::tie(request.address, request.tag);
+  const Manifest* out = entry.manifest.get();
+  process_.begin(std::move(entry), [&](OpId op) { engine_.get(op, request, "", out); });
 }
 
 void Caller::take() {

@@ -35,6 +35,10 @@ struct Entry {
   bool is_spared = false;
   Duration pause{};
 
+  /// For a get or a take: what it gives back if its caller has gone, or its copy of `handed` fails.
+  std::shared_ptr<protocol::Receipt> receipt{};
+  Span handed{};
+
   /// Results.
   std::string metadata{};
   std::vector<RankResult> ranks{};
@@ -141,6 +145,10 @@ class Process {
   void perform(protocol::StopPull& action);
   void perform(protocol::Fill& action);
   void perform(protocol::Hand& action);
+  void perform(protocol::HandAgain& action);
+  void perform(protocol::Sum& action);
+  void perform(protocol::Label& action);
+  void perform(protocol::Warn& action);
   void perform(protocol::Open& action);
   void perform(protocol::SendWrite& action);
   void perform(protocol::Results& action);
@@ -149,6 +157,8 @@ class Process {
   void perform(protocol::Forget& action);
   template <class Action>
   bool hold(Entry& entry, Action& action);
+  void hand(OpId op, Entry& entry);
+  void give_back(const Entry& entry, Span memory);
   void extend(Entry& entry, Duration most) const;
   std::string lend(Entry& entry, std::function<void()> on_recalled);
   bool find_destination(OpId op, Entry& entry, const Manifest& manifest);

@@ -2,6 +2,14 @@
 #include "process.h"
 
 namespace towline::sim {
+namespace {
+
+std::uint64_t checksum_of(const Span& memory) {
+  const Pages pages = memory.read();
+  return 2 * std::reduce(pages.begin(), pages.end()) + 1;
+}
+
+}  // namespace
 
 template <class Action>
 bool Process::hold(Entry& entry, Action& action) {
@@ -34,6 +42,7 @@ void Process::perform(protocol::Lend& action) {
                     schedule_.one_in(2) ? wire::Route::kLane : wire::Route::kMapped,
                     lend(entry, on_recalled)};
   if (entry.memory.size <= 1 && !schedule_.one_in(4)) grant.route = wire::Route::kInline;
+  if (action.abilities.verify) grant.checksum = checksum_of(entry.memory);
   lent_.emplace(claim, &loans_.back());
   if (!entry.is_spared && schedule_.one_in(60)) {
     loans_.back().on_failure = [=, this] {
@@ -54,6 +63,7 @@ void Process::perform(protocol::StartPull& action) {
   if (entry.verb == "parcel")
     check_unused({entry.memory.first * kPage, entry.memory.size * kPage}, action.op);
   entry.metadata = action.grant.manifest.metadata;
+  if (entry.receipt) entry.receipt->manifest = std::make_shared<Manifest>(action.grant.manifest);
   if (!find_destination(action.op, entry, action.grant.manifest)) return;
   start_copy(action.op, entry, sessions_.at(action.session), action.grant.route,
              loans_.at(std::stoul(action.grant.payload)));
@@ -68,21 +78,72 @@ void Process::perform(protocol::Fill& action) {
   Entry entry{.verb = "parcel", .memory = pool_at(action.slot), .manifest = action.manifest};
   entry.memory.size = action.manifest->payload_bytes() / kPage;
   entry.slot = std::make_shared<Slot>(Slot{action.slot});
+  if (action.returned != 0) {
+    std::tie(entry.memory, entry.slot) =
+        std::tie(entries_.at(action.returned).memory, entries_.at(action.returned).slot);
+  }
   entries_.emplace(action.op, std::move(entry));
 }
 
 void Process::perform(protocol::Hand& action) {
   Entry& entry = entries_.at(action.op);
   if (!entry.slot) entry.slot = slots_.emplace_back(std::make_shared<Slot>(Slot{action.slot, action.parcel}));
-  extend(entry, entry.allowed == 0s ? Duration::max() : protocol::kFenceTimeout);
-  if (hold(entry, action)) return;
+  entry.handed = pool_at(action.slot);
+  entry.handed.size = action.manifest->payload_bytes() / kPage;
   entry.metadata = action.metadata;
-  if (!find_destination(action.op, entry, *action.manifest)) return;
-  if (entry.into_pool) return engine_.pull_ended(action.op, std::nullopt);
-  Span parcel = pool_at(action.slot);
-  parcel.size = entry.memory.size;
-  start_copy(action.op, entry, nullptr, wire::Route::kMapped, loans_.emplace_back(parcel, nullptr, nullptr));
+  entry.receipt->manifest = action.manifest;
+  extend(entry, entry.allowed == 0s ? Duration::max() : protocol::kFenceTimeout);
+  if (!hold(entry, action)) hand(action.op, entry);
 }
+
+void Process::perform(protocol::HandAgain& action) {
+  Entry& entry = entries_.at(action.op);
+  if (!entry.handed.buffer) {
+    const Entry& returned = entries_.at(action.returned);
+    std::tie(entry.slot, entry.handed, entry.metadata, entry.receipt) =
+        std::tie(returned.slot, returned.memory, returned.metadata, returned.receipt);
+    schedule_.saw(cat("a ", entry.verb, " had an item that was given back"));
+  }
+  extend(entry, entry.allowed == 0s ? Duration::max() : protocol::kFenceTimeout);
+  if (!hold(entry, action)) hand(action.op, entry);
+}
+
+void Process::hand(OpId op, Entry& entry) {
+  if (!find_destination(op, entry, *entry.receipt->manifest)) return;
+  if (entry.into_pool) {
+    entry.memory = entry.handed;
+    return engine_.pull_ended(op, std::nullopt);
+  }
+  start_copy(op, entry, nullptr, wire::Route::kMapped, loans_.emplace_back(entry.handed, nullptr, nullptr));
+}
+
+void Process::give_back(const Entry& entry, Span memory) {
+  const OpId op = engine_.new_id();
+  auto manifest = std::make_shared<Manifest>(Manifest{entry.receipt->manifest->tensors, entry.metadata});
+  entry.receipt->manifest = std::move(manifest);
+  const bool is_in_pool = memory.buffer == pool_.buffer;
+  entries_.emplace(op, Entry{.verb = "returned",
+                             .memory = std::move(memory),
+                             .slot = is_in_pool ? entry.slot : nullptr,
+                             .receipt = entry.receipt,
+                             .metadata = entry.metadata});
+  engine_.give_back({op, entry.receipt});
+}
+
+void Process::perform(protocol::Sum& action) {
+  soon([this, op = action.op] {
+    if (!engine_.is_copying(op)) return;
+    schedule_.saw(cat("a repeat had a ", entries_.at(op).verb, " summed"));
+    turn([&] { engine_.summed(op, std::nullopt, checksum_of(entries_.at(op).memory)); });
+  });
+}
+
+void Process::perform(protocol::Label& action) {
+  protocol::Receipt& receipt = *entries_.at(action.op).receipt;
+  std::tie(receipt.tag.group, receipt.content) = std::tie(action.group, action.content);
+}
+
+void Process::perform(protocol::Warn& action) { schedule_.trace(host_.address(), " warns: ", action.line); }
 
 void Process::perform(protocol::Open& action) {
   const Range extent = action.layout->extents().at(0);
@@ -121,6 +182,12 @@ void Process::perform(protocol::Finish& action) {
   }
   if (entry.copy && !entry.is_unfenced) entry.copy->mark_over();
   if (entry.write && !entry.is_unfenced) entry.write->has_ended = true;
+  if (entry.on_finish && entry.verb != "lookup" && entry.receipt) {
+    if (outcome && entry.handed.buffer) give_back(entry, entry.handed);
+    if (!outcome && !entry.is_spared && schedule_.one_in(6)) {
+      give_back(entry, entry.into_pool ? entry.memory : Span::of(entry.memory.read()));
+    }
+  }
   if (entry.on_finish) entry.on_finish(outcome, entry);
 }
 

@@ -75,7 +75,8 @@ def _take(node: towline.Node, order: Order) -> None:
     destinations = order.destinations()
     before = orders.routes(node)
     takes = (
-        node.take_async(order.key(number), out=out, timeout=_lifetime(order))
+        # The client starts a push only once the one that last used its destination has ended.
+        node.take_async(order.key(number), out=out, timeout=_lifetime(order), exclusive=False)
         for number, out in enumerate(itertools.cycle(destinations))
     )
     with orders.registered(node, destinations):

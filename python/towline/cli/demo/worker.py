@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import queue
 import threading
@@ -153,6 +154,7 @@ def serve(_role: str, descriptor: str) -> None:
                 while True:
                     requests.put(connection.recv_bytes())
             if hasattr(worker, "node"):
+                logging.disable()  # An offer that the demo leaves unread is no news to its user.
                 worker.node.close(timeout=0)
         finally:
             os._exit(0)

@@ -54,7 +54,8 @@ def run(trials: dict[str, Trial]) -> dict[str, Result]:
             }
             try:
                 sources[name] = node = nodes.enter_context(towline.Node(**options))
-                node.put("trial", data, copy=trial.from_pool)
+                # A trial that fails is a finding, and not an offer for the node to warn of.
+                nodes.callback(node.put("trial", data, copy=trial.from_pool).cancel)
                 requests[name] = _Request(options, node.address, data)
             except towline.Error as error:
                 results[name] = Result(error=str(error), could_start=False)

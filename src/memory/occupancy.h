@@ -1,0 +1,28 @@
+// The caller memory that the operations of this process read and write, whichever node has them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "memory/layout.h"
+#include "memory/manifest.h"
+
+namespace towline {
+
+/// What one operation does with its tensors.
+struct Access {
+  /// These two name it in errors. The verb must be a literal.
+  std::string_view verb;
+  std::string key;
+  bool writes;
+  std::shared_ptr<const Manifest> manifest;
+  Layout layout;
+};
+
+/// Records the access until the result is released. Throws kInvalidArgument if it shares a byte with another,
+/// unless both only read. Memory is known by its address, so two mappings of one file count as different.
+std::shared_ptr<void> occupy(Access access, const std::vector<Tensor>& tensors);
+
+}  // namespace towline

@@ -10,6 +10,9 @@ import pytest
 from harness import HOST, snippets, wait_for
 from omni import TOWLINE, WORKSHOP
 
+# scripts/test-frameworks unpacks it there.
+NEXT_RELEASE = pathlib.Path(sys.prefix).with_name("omni-next") / "vllm_omni"
+
 
 @pytest.fixture
 def workshop(start):
@@ -24,6 +27,9 @@ def sender(edge):
 def test_bad_settings_fail_with_their_cause(workshop, edge):
     cases = [
         ({"memory_pool_sise": 1}, "did you mean 'memory_pool_size'"),
+        ({"tokne": "secret"}, "did you mean 'token'"),
+        ({"tokn": "secret"}, "did you mean 'token'"),
+        ({"zmq-port": 1}, "did you mean 'zmq_port'"),
         ({"Host": HOST}, "did you mean 'host'"),
         ({"role": "auto"}, "role must be sender or receiver, not 'auto'"),
         ({"protocol": "udp"}, "protocol must be rdma or tcp"),
@@ -113,15 +119,17 @@ def test_the_shipped_mooncake_settings_work_under_the_new_name(workshop, sender)
     assert others == ([True] if status.startswith("unavailable") else [])
 
 
-def test_the_models_own_settings_pass(workshop):
-    shipped = workshop.shipped_settings("SharedMemoryConnector")
+@pytest.mark.parametrize("package", [None, NEXT_RELEASE], ids=["installed", "next"])
+def test_the_models_own_settings_pass(workshop, package):
+    shipped = workshop.shipped_settings("SharedMemoryConnector", package)
     names = {name: value for settings in shipped for name, value in settings.items()}
     small = {"role": "receiver", "memory_pool_size": 1 << 20}
 
     assert len(names) > 30
     assert workshop.build({**names, **small}) is None
-    assert "no setting 'speed'" in workshop.build({"speed": 2, **small})
-    assert workshop.build({"speed": 2, "model_settings": ["speed"], **small}) is None
+    assert workshop.build({"dit_steps": 2, "dit_cfg_scale": 2, **small}) is None
+    assert "list it in model_settings" in workshop.build({"tokens": 2, **small})
+    assert workshop.build({"tokens": 2, "model_settings": ["tok*"], **small}) is None
 
 
 def test_another_accelerators_pool_is_staged_through_the_host(workshop, sender):
@@ -145,6 +153,12 @@ def test_an_objects_tensors_are_copied_out_of_a_pinned_pool(workshop, sender):
     for settings in sender, {**sender, "role": "receiver", "stage_id": 1}:
         assert workshop.build(settings) is None
     assert workshop.held_by_an_object(is_pinned=True) == 0 < workshop.held_by_an_object(is_pinned=False)
+
+
+def test_a_tensor_in_a_pinned_pool_keeps_its_slot_for_the_current_stream(workshop, sender):
+    for settings in sender, {**sender, "role": "receiver", "stage_id": 1}:
+        assert workshop.build(settings) is None
+    assert [workshop.streams_recorded_for_a_tensor(is_pinned) for is_pinned in (True, False)] == [[7], []]
 
 
 def test_device_name_may_be_a_list_with_variables(start, sender):

@@ -1,5 +1,6 @@
 """The connector's settings: those of vllm-omni's Mooncake connector, and Towline's own."""
 
+import difflib
 import fnmatch
 import re
 from collections.abc import Mapping
@@ -10,17 +11,18 @@ from towline._adapting import warn_once
 from towline._arguments import whole_number
 from towline._variables import variable
 from towline.integrations import _devices
-from towline.integrations._settings import NODE_OPTIONS, check_names, seconds
+from towline.integrations._settings import NODE_OPTIONS, seconds
 from towline.integrations.omni._health import log
 
 # `stage_id`, `to_stage` and `rank_mapping` are set or read by vllm-omni itself.
 _NAMES = """host zmq_port protocol memory_pool_size memory_pool_device buffer_ttl_seconds
     sender_host sender_zmq_port role stage_id from_stage to_stage rank_mapping readers put_timeout
     model_settings"""
-# The models of vllm-omni 0.30 keep settings of their own among the connector's.
-_MODEL_PATTERNS = """audio8_* audiocodec_* cfm_* code2wav_* code_predictor_* codec_* connector_get_*
-    crossfade_sec decode_* decoder_* enable_*_graph fish_speech_* hift_* initial_* latent_* native_talker
-    prompt_cache_id prompt_wav ref_audio_* ref_code_* token2wav_*"""
+# Models keep settings of their own among the connector's. So only a name that is this like one of ours, by
+# difflib's ratio, is taken for a slip.
+_NEAR = 0.82
+# Options of a node that have another name here.
+_MEANT = {"listen": "host", "pool": "memory_pool_size", "device": "memory_pool_device"}
 _VARIABLE = re.compile(r"\$\{([^}]+)\}|\$([A-Za-z_]\w*)")
 
 
@@ -48,9 +50,15 @@ class Config:
         declared = self._given.get("model_settings", [])
         if not isinstance(declared, list | tuple):
             raise self._invalid("model_settings", "a list of names")
-        patterns = [*_MODEL_PATTERNS.split(), *map(str, declared)]
-        ours = [name for name in self._given if not any(fnmatch.fnmatch(str(name), p) for p in patterns)]
-        check_names(ours, [*_NAMES.split(), *NODE_OPTIONS], "TowlineConnector")
+        ours = [*_NAMES.split(), *NODE_OPTIONS]
+        for name in map(str, self._given):
+            if name in ours or any(fnmatch.fnmatch(name, str(pattern)) for pattern in declared):
+                continue
+            if meant := _MEANT.get(name) or _slip_for(name, ours):
+                raise InvalidArgument(
+                    f"TowlineConnector has no setting {name!r}; did you mean {meant!r}? "
+                    "If it is a setting of the model, list it in model_settings"
+                )
 
     def _pool_device(self) -> str:
         device = self._choice("memory_pool_device", "cpu", r"(cpu|cuda|npu|xpu|musa)(:\d+)?")
@@ -99,6 +107,19 @@ class Config:
 
     def _invalid(self, name: str, expected: str) -> InvalidArgument:
         return InvalidArgument(f"{name} must be {expected}, not {self._given[name]!r}")
+
+
+def _slip_for(name: str, valid: list[str]) -> str | None:
+    spelt = re.sub(r"[\s-]+", "_", name.strip().lower())
+    near = difflib.get_close_matches(spelt, valid, n=1, cutoff=_NEAR)
+    # One wrong or swapped letter takes a short name further than the ratio allows.
+    near += [one for one in valid if len(one) == len(spelt) and _differs_once(one, spelt)]
+    return near[0] if near else None
+
+
+def _differs_once(first: str, second: str) -> bool:
+    wrong = sum(a != b for a, b in zip(first, second, strict=True))
+    return wrong == 1 or (wrong == 2 and sorted(first) == sorted(second))
 
 
 def _expanded(text: str, setting: str) -> str:

@@ -40,6 +40,8 @@ def pack(data: object) -> tuple[object, int]:
 def unpack(item: Any, *, is_crowded: bool, is_plain_host: bool) -> tuple[Any, int]:
     """The payload, and its size in bytes. Its tensors are views of the pool where that is safe."""
     if isinstance(item, Tensor):
+        if not is_plain_host and item.device == "cpu":  # The slot must outlast a queued copy to the GPU.
+            item.record_stream(torch.cuda.current_stream())
         return _finished(item.torch().clone()) if is_crowded else item.torch(), item.nbytes
     if "bytes" in item:
         return bytes(item["bytes"]), item["bytes"].nbytes

@@ -78,6 +78,18 @@ class Workshop:
         assert payload["tensor"].all()
         return node.stats()["pool_bytes_used"]
 
+    def streams_recorded_for_a_tensor(self, is_pinned):
+        sender, receiver = self._connectors
+        sender.put("0", "1", "key", torch.ones(1 << 16))
+        node = receiver._station.node
+        with (
+            mock.patch.object(node, "stats", return_value={**node.stats(), "pool_pinned": is_pinned}),
+            mock.patch("torch.cuda.current_stream", return_value=7),
+            mock.patch.object(towline.Tensor, "record_stream") as record,
+        ):
+            assert receiver.get("0", "1", "key")[0].all()
+        return [call.args[-1] for call in record.call_args_list]
+
     def warnings(self):
         return [record.getMessage() for record in self._log]
 
@@ -85,9 +97,9 @@ class Workshop:
         importlib.metadata.entry_points(group="vllm.general_plugins")["towline_omni"].load()()
         return OmniConnectorFactory.list_registered_connectors()
 
-    def shipped_settings(self, connector):
-        """Those of each `connector` in the deployments that come with vllm-omni."""
-        files = (pathlib.Path(vllm_omni.__file__).parent / "deploy").rglob("*.yaml")
+    def shipped_settings(self, connector, package=None):
+        """Those of each `connector` in the deployments of vllm-omni, or of another `package` of it."""
+        files = ((package or pathlib.Path(vllm_omni.__file__).parent) / "deploy").rglob("*.yaml")
         entries = [
             entry
             for file in files

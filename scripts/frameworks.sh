@@ -1,6 +1,9 @@
 # Sourced after common.sh: installs vLLM and vllm-omni, with Towline and without Mooncake, in build/frameworks.
 frameworks=$PWD/build/frameworks
-vllm_version=0.35.0
+# Each version of vLLM has an environment of its own.
+vllm_version=${VLLM_VERSION:-0.36.0}
+[[ $vllm_version == *.*.* ]] || vllm_version+=.0
+vllm=vllm-$vllm_version
 
 # Packs what is in build/dev, so that nothing is compiled twice.
 need_wheel() {
@@ -19,7 +22,7 @@ need_framework() {
 }
 
 # They cannot share an environment, as vllm-omni needs an older vLLM and an older transformers.
-need_vllm() { need_framework vllm "vllm==$vllm_version" transformers==5.25.1; }
+need_vllm() { need_framework "$vllm" "vllm==$vllm_version" transformers==5.25.1; }
 need_omni() { need_framework omni vllm-omni==0.30.0 vllm==0.30.0; }
 
 # Unpacks a source distribution into sources/PACKAGE-VERSION: need_source PACKAGE VERSION
@@ -43,15 +46,15 @@ need_source() {
 # Downloads a model's configuration and tokenizer, and any other files given. Follows need_vllm.
 need_model() {
   local patterns=('*.json' '*.txt' '*.jinja' "${@:2}")
-  "$frameworks/vllm/bin/hf" download --quiet "$1" "${patterns[@]/#/--include=}" --exclude='*/*' >/dev/null
+  "$frameworks/$vllm/bin/hf" download --quiet "$1" "${patterns[@]/#/--include=}" --exclude='*/*' >/dev/null
 }
 
 # Installs vLLM so that it runs models on the CPU, which its wheel alone does not.
 need_serving() {
   need_vllm
   need_source vllm "$vllm_version"
-  uv pip install --quiet --python "$frameworks/vllm" --editable tests/frameworks/plain_cpu
-  tests/frameworks/plain_cpu/build-kernels "$frameworks/vllm" "$frameworks/sources/vllm-$vllm_version"
+  uv pip install --quiet --python "$frameworks/$vllm" --editable tests/frameworks/plain_cpu
+  tests/frameworks/plain_cpu/build-kernels "$frameworks/$vllm" "$frameworks/sources/$vllm"
 }
 
 # Becomes a command of an environment: exec_isolated NAME COMMAND...

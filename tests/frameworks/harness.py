@@ -20,13 +20,13 @@ def fresh_port():
     return next(_PORTS)
 
 
-def wait_for(attempt, what):
+def wait_for(attempt, what, pause=0.02):
     """The first true result of `attempt`."""
     deadline = time.monotonic() + PATIENCE
     while not (result := attempt()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {PATIENCE} s for {what}")
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

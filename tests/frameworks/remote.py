@@ -29,15 +29,20 @@ class Remote:
         theirs.close()
 
     def __getattr__(self, name):
-        def call(*arguments, **keywords):
-            self._pipe.send((name, arguments, keywords))
+        return lambda *arguments, **keywords: self.begin(name, *arguments, **keywords)()
+
+    def begin(self, name, /, *arguments, **keywords):
+        """Starts a call, and gives a function that waits for its result."""
+        self._pipe.send((name, arguments, keywords))
+
+        def result():
             assert self._pipe.poll(PATIENCE), f"{name} does not return"
             answer, failure = self._pipe.recv()
             if failure:
                 raise RuntimeError(failure)
             return answer
 
-        return call
+        return result
 
     def ready(self):
         """Waits for the construction, which runs in the background so that several overlap."""

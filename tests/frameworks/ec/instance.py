@@ -1,14 +1,18 @@
 """A vLLM instance without a model: the real scheduler, and a process for each further worker."""
 
 import collections
+import gc
 import logging
+import math
 import multiprocessing
+import time
 from types import SimpleNamespace
 
 import prometheus_client
 import torch
 from vllm.distributed.ec_transfer.ec_connector.utils import ECOutputAggregator
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
@@ -36,7 +40,7 @@ class Instance:
     step is planned before the result of the last is known, as with asynchronous scheduling.
     """
 
-    def __init__(self, transfer, *, parallel=(), port=None, lag=False, **options):
+    def __init__(self, transfer, *, parallel=(), port=None, lag=False, shows_weights=True, **options):
         config = configure(transfer, parallel, options)  # This resets the handlers.
         self._log = []
         handler = logging.Handler(logging.WARNING)
@@ -44,15 +48,17 @@ class Instance:
         for name in ("vllm", "towline"):
             logging.getLogger(name).addHandler(handler)
         others = [
-            _Forked("ec.rank:Rank", config, rank, port)
+            _Forked("ec.rank:Rank", config, rank, port, shows_weights)
             for rank in range(1, config.parallel_config.world_size)
         ]
-        self._ranks = [Rank(config, 0, port), *others]
+        self._ranks = [Rank(config, 0, port, shows_weights), *others]
         self._requests = {}
         self._outcomes = {}
+        self._ended = {}
         self._counts = collections.Counter()
         self._prometheus = PrometheusStatLogger(config)
         self._lag = lag
+        self._stalled = {}
         self._under_way = collections.deque()
         self._scheduler = Scheduler(
             config,
@@ -62,7 +68,7 @@ class Instance:
             collect_stats=True,
         )
 
-    def submit(self, name, images, params, with_media=True):
+    def submit(self, name, images, params, with_media=True, tokens_out=1):
         """Queues a request. `images` gives the number of tokens for each identifier."""
         features, offset = [], 1
         for identifier, tokens in images.items():
@@ -72,7 +78,7 @@ class Instance:
                 MultiModalFeatureSpec(data=data, modality="image", identifier=identifier, mm_position=place)
             )
             offset += tokens + 1
-        sampling = SamplingParams(max_tokens=1, extra_args={"ec_transfer_params": params})
+        sampling = SamplingParams(max_tokens=tokens_out, extra_args={"ec_transfer_params": params})
         self._requests[name] = Request(name, [0] * offset, sampling, None, mm_features=features)
         self._outcomes[name] = SimpleNamespace(finish=None, encoded=[], seen={}, by_rank=[], params=None)
         self._scheduler.add_request(self._requests[name])
@@ -82,13 +88,67 @@ class Instance:
         `by_rank`, and the `params` of the answer."""
         return self._outcomes[name] if self._outcomes[name].finish else None
 
+    def take_outcomes(self):
+        """By name, those of the requests that have ended since the last call."""
+        ended, self._ended = self._ended, {}
+        return ended
+
+    def submit_endless(self, name, images, params):
+        """The request runs until it is let go, and takes one of `max_num_seqs`."""
+        self._stalled[name] = math.inf
+        self.submit(name, images, params, with_media=False, tokens_out=3)
+
+    def is_decoding(self, name):
+        return self._requests[name].num_output_tokens > 0
+
+    def let_go(self, name, after=0):
+        self._stalled[name] = time.monotonic() + after
+
+    def preempt_all(self):
+        """Running requests start again from their prompts, with nothing in vLLM's encoder cache."""
+        self._scheduler.reset_prefix_cache(reset_running_requests=True)
+        self.reset()
+
+    def sleep(self):
+        """What the engine does for /sleep with `mode=keep`."""
+        self._scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        while self.work():
+            pass
+        self.preempt_all()
+        for rank in self._ranks:
+            rank.set_asleep(True)
+
+    def wake_up(self):
+        for rank in self._ranks:
+            rank.set_asleep(False)
+        self._scheduler.set_pause_state(PauseState.UNPAUSED)
+
+    def load_weights(self, version, rank=0):
+        self._ranks[rank].load_weights(version)
+
+    def finish_weight_update(self):
+        for rank in self._ranks:
+            rank.finish_weight_update()
+
+    def has_work(self):
+        return self._scheduler.has_requests()
+
+    def held_bytes(self):
+        return self._ranks[0].held_bytes()
+
+    def peak_bytes(self):
+        return max(rank.peak_bytes() for rank in self._ranks)
+
+    def fail_to_keep(self):
+        self._ranks[0].fail_to_keep()
+
     def submit_and_abort(self, name, images, params):
         self.submit(name, images, params)
         self._scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
 
-    def submit_together(self, requests):
+    def submit_together(self, requests, **options):
         for name, (images, params) in requests.items():
-            self.submit(name, images, params)
+            self.submit(name, images, params, **options)
 
     def step_and_abort(self, name, images, params):
         """The workers carry out the request's step, and the abort comes before its result."""
@@ -141,6 +201,9 @@ class Instance:
             rank.close()
 
     def _step(self):
+        for name, until in self._stalled.items():  # vLLM passes over a request that is not due.
+            if time.monotonic() < until and self.is_decoding(name):
+                self._requests[name].next_decode_eligible_step = self._scheduler.current_step + 2
         plan = self._scheduler.schedule()
         self._under_way.append((plan, self._execute(plan)))
         while len(self._under_way) > (self._lag and self._scheduler.has_requests()):
@@ -154,6 +217,7 @@ class Instance:
                 if output.finished:
                     outcome = self._outcomes[output.request_id]
                     outcome.finish, outcome.params = str(output.finish_reason), output.ec_transfer_params
+                    self._ended[output.request_id] = outcome
 
     def _record(self, stats):
         """As the API server does, to which they travel as MessagePack."""
@@ -165,24 +229,40 @@ class Instance:
     def _execute(self, plan):
         names = list(plan.num_scheduled_tokens)
         features = {name: self._requests[name].mm_features for name in names}
+        ends = {name: self._requests[name].num_computed_tokens for name in names}
         to_encode = {}
         for name, indices in plan.scheduled_encoder_inputs.items():
             for feature in map(features[name].__getitem__, indices):
                 self._outcomes[name].encoded.append(feature.identifier)
                 to_encode[feature.identifier] = feature.mm_position.length
-        to_read = {name: [feature.identifier for feature in features[name]] for name in names}
-        results = [rank.execute(plan, to_encode, set().union(*to_read.values())) for rank in self._ranks]
+        to_read = {
+            name: [
+                feature.identifier
+                for feature in features[name]
+                if -feature.mm_position.length < feature.mm_position.offset - ends[name] + tokens < tokens
+            ]
+            for name, tokens in plan.num_scheduled_tokens.items()
+        }
+        step = plan, to_encode, set().union(*to_read.values())
+        others = [rank.begin("execute", *step) for rank in self._ranks[1:]]  # They may wait for each other.
+        results = [self._ranks[0].execute(*step), *(result() for result in others)]
         for name, identifiers in to_read.items():
             outcome = self._outcomes[name]
-            outcome.by_rank = [{one: seen[one] for one in identifiers if one in seen} for _, seen in results]
-            outcome.seen.update(outcome.by_rank[0])
-        sampled = [[] if self._scheduler.is_mm_encoder_only else [7] for _ in names]
+            outcome.by_rank = outcome.by_rank or [outcome.seen, *({} for _ in results[1:])]
+            for known, (_, seen) in zip(outcome.by_rank, results, strict=True):
+                known.update({one: seen.get(one) for one in identifiers if one in seen or one in known})
+        sampled = [self._sample(self._requests[name]) for name in names]
         return ECOutputAggregator().aggregate(
             [
                 ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, ec_connector_output=output)
                 for output, _ in results
             ]
         )
+
+    def _sample(self, request):
+        if self._scheduler.is_mm_encoder_only or request.num_computed_tokens < request.num_tokens:
+            return []
+        return [7]
 
 
 def _kv_cache(config):
@@ -191,3 +271,13 @@ def _kv_cache(config):
     group = KVCacheGroup({"layer": layer.spec}, layer.manager_config, BLOCK_SIZE, layer.spec.dcp_sharded)
     groups = [] if config.ec_transfer_config.is_encode_only else [group]
     return KVCacheConfig(num_blocks=BLOCKS, kv_cache_tensors=[], kv_cache_groups=groups)
+
+
+def _warm_up():
+    """In the fork server, so that no instance has to import and load what vLLM leaves until its first use."""
+    config = configure({"ec_connector": "TowlineECConnector", "ec_role": "ec_producer"}, (), {})
+    Scheduler(config, _kv_cache(config), StructuredOutputManager(config), block_size=BLOCK_SIZE).shutdown()
+    gc.freeze()
+
+
+_warm_up()

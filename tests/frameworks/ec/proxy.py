@@ -32,3 +32,36 @@ def relay(encoder, consumer, images, push_to=None):
     """The outcomes of one request at both."""
     sent, params = encode(encoder, images, push_to)
     return sent, ask(consumer, images, params)
+
+
+def serve(encoders, consumer, requests, push_to=None, order=list):
+    """Serves all requests at once, without their media. Gives what was encoded and the consumer's outcome.
+
+    Each image is a part of its own, and the encoders take turns. `order` rearranges each one's queue.
+    """
+    push = {"consumer_zmq": push_to} if push_to else None
+    parts = [
+        (f"chatcmpl-{name}:{index}:{uuid.uuid4().hex[:6]}-{uuid.uuid4().hex[:8]}", name, {identifier: tokens})
+        for name, images in requests.items()
+        for index, (identifier, tokens) in enumerate(images.items())
+    ]
+    for turn, encoder in enumerate(encoders):
+        encoder.submit_together(
+            {part: (image, push) for part, _, image in order(parts[turn :: len(encoders)])}
+        )
+    wholes = {part: name for part, name, _ in parts}
+    seen, params, outcomes = {name: {} for name in requests}, {name: {} for name in requests}, {}
+
+    def forward():
+        for encoder in encoders:
+            for part, outcome in encoder.take_outcomes().items():
+                name = wholes[part]
+                seen[name].update(outcome.seen)
+                params[name].update(outcome.params)
+                if len(params[name]) == len(requests[name]):
+                    consumer.submit(name, requests[name], params[name], with_media=False)
+        outcomes.update(consumer.take_outcomes())
+        return requests.keys() <= outcomes.keys()
+
+    wait_for(forward, "all requests to end", pause=0.005)
+    return {name: (seen[name], outcomes[name]) for name in requests}

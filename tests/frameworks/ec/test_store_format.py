@@ -7,6 +7,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from harness import HOST, PATIENCE, fresh_port, wait_for
 
 # scripts/test-frameworks installs it there, as no other test may find a real Mooncake.
@@ -19,6 +21,7 @@ def listens(master, port):
         return probe.connect_ex((HOST, port)) == 0
 
 
+@pytest.mark.slow
 def test_vllm_and_towline_read_each_others_entries(request, tmp_path):
     port = fresh_port()
     settings = {

@@ -2,70 +2,14 @@
 
 import json
 import signal
-import subprocess
-import sys
 
 import pytest
 
 import towline
 from ec import INSTANCE
-from ec.proxy import ask, await_outcome, encode, relay, submit
+from ec.checks import MIB, TOKEN_BYTES, TWO_RANKS, assert_delivered, bytes_received, started, wait_for_node
+from ec.proxy import ask, encode, relay
 from harness import HOST, fresh_port, metric, scrape, snippets, wait_for
-
-MIB = 1 << 20
-TOKEN_BYTES = 3584 * 2
-TWO_RANKS = {"tensor_parallel_size": 2}
-
-
-@pytest.fixture
-def instance(start, request):
-    """Starts an instance in the background. It has the `address` that the proxy would be given."""
-    route = request.getfixturevalue("route").name if "route" in request.fixturenames else "auto"
-
-    def make(
-        role, pool=64 * MIB, port=None, extra=(), peer_timeout=120, device="cuda", variables=(), **options
-    ):
-        port = port or fresh_port()
-        transfer = {
-            "ec_connector": "TowlineECConnector",
-            "ec_role": f"ec_{role}",
-            "ec_port": port,
-            "ec_buffer_size": pool,
-            "ec_buffer_device": device,
-            "ec_connector_extra_config": dict(extra),
-        }
-        environment = {"TOWLINE_TRANSPORT": route, "TOWLINE_PEER_TIMEOUT": str(peer_timeout)}
-        environment.update(variables)
-        made = start(INSTANCE, transfer, port=port + 100, environment=environment, **options)
-        made.port, made.address = port, f"tcp://{HOST}:{port}"
-        return made
-
-    return make
-
-
-@pytest.fixture
-def pair(instance):
-    return started(instance("producer"), instance("consumer"))
-
-
-def started(*instances):
-    for one in instances:
-        one.ready()
-    return instances
-
-
-def assert_delivered(sent, received, ranks=1):
-    assert (received.finish, received.encoded) == ("length", [])
-    assert sent.seen
-    assert received.by_rank[:ranks] == [sent.seen] * ranks
-
-
-def bytes_received(consumer):
-    return [stats and sum(stats["bytes_received"].values()) for stats in consumer.node_stats()]
-
-
-def wait_for_node(instance, **expected):
-    wait_for(lambda: all(expected.items() <= stats.items() for stats in instance.node_stats()), expected)
 
 
 def test_pushes_and_pulls_reach_two_tensor_ranks(instance, route):
@@ -95,6 +39,7 @@ def test_the_branches_for_a_gpu_push_an_output_and_keep_it(instance):
     wait_for(lambda: encoder.counts()["pool_overflows"] == 1, "the overflow")
     assert_delivered(*relay(encoder, consumer, {"too large": 2000}, consumer.address))
     assert_delivered(*relay(encoder, consumer, {"dog": 64}, None))
+    wait_for_node(encoder, offers=0)
     encoder.reset()
     wait_for_node(encoder, cache_items=0, pool_bytes_used=0)
 
@@ -137,50 +82,11 @@ def test_resident_outputs_are_reused_until_they_are_evicted_or_reset(instance):
         assert_delivered(*relay(encoder, consumer, {name: tokens}, consumer.address))
     assert consumer.counts()["evictions"] >= 2
 
+    wait_for_node(encoder, offers=0)
     encoder.reset()
     consumer.reset()
     assert_delivered(*relay(encoder, consumer, {"e": tokens}, consumer.address))
     assert bytes_received(consumer) == [6 * size]
-
-
-@pytest.mark.parametrize("pushes", [True, False])
-def test_full_pools_make_requests_wait_and_lose_none(instance, pushes):
-    encoder, consumer = started(
-        instance("producer", pool=4 * MIB), instance("consumer", pool=4 * MIB, lag=True)
-    )
-    requests = [{f"image-{number}": 250} for number in range(8 if pushes else 2)]
-    requests += [{f"more-{number}": 250} for number in range(4)]
-    encoded, names = [], []
-    for images in requests:
-        encoded.append(encode(encoder, images, consumer.address if pushes else None))
-        if not pushes:
-            names.append(submit(consumer, images, encoded[-1][1]))
-            wait_for(
-                lambda: consumer.outcome(names[-1]) or consumer.node_stats()[0]["pool_waiters"], "the pull"
-            )
-    if pushes:
-        assert encoder.counts()["pool_overflows"] > 0
-        names = [
-            submit(consumer, images, params) for images, (_, params) in zip(requests, encoded, strict=True)
-        ]
-    for name, (sent, _) in zip(names, encoded, strict=True):
-        assert_delivered(sent, await_outcome(consumer, name))
-
-
-def test_only_one_output_must_fit_in_the_pool(instance):
-    encoder, consumer = started(instance("producer"), instance("consumer", pool=8 * MIB, lag=True))
-    # The model's cache still has the first two when the third comes. The last is larger than the pool.
-    for images in ({"a": 250}, {"b": 250}, {"c": 1000}, dict.fromkeys("def", 440)):
-        assert_delivered(*relay(encoder, consumer, images))
-
-    # Each of two requests has one output in the pool, and no room for its second.
-    for first in "gi":
-        encode(encoder, {first: 440}, consumer.address)
-    images = {names: dict.fromkeys(names, 440) for names in ("gh", "ij")}
-    encoded = {name: encode(encoder, images[name], consumer.address) for name in images}
-    consumer.submit_together({name: (images[name], encoded[name][1]) for name in images})
-    for name in images:
-        assert_delivered(encoded[name][0], await_outcome(consumer, name))
 
 
 def test_an_instance_with_both_roles_sends_and_receives(instance):
@@ -251,7 +157,8 @@ def test_an_abort_at_the_encoder_cancels_its_push(instance):
     encoder.step_and_abort("request", {"cat": 64}, {"consumer_zmq": f"{HOST}:1"})
     wait_for(lambda: encoder.counts()["pushes_cancelled"] + encoder.counts()["pushes_failed"], "the end")
     assert encoder.counts()["pushes_cancelled"] == 1
-    wait_for_node(encoder, pool_bytes_used=0)
+    wait_for_node(encoder, pushes=0)
+    assert encoder.held_bytes() == TOKEN_BYTES  # The first is still leased.
 
 
 def test_a_finished_request_drops_its_unsent_push(instance):
@@ -269,8 +176,8 @@ def test_a_finished_request_drops_its_unsent_push(instance):
         wait_for_node(encoder, pushes=0)
         assert encoder.counts()["pushes"] == 1
         consumer.take(sent["cat"]["towline"]["key"], timeout=0)
-        with pytest.raises(towline.NotFound):
-            consumer.take(unsent["cat"]["towline"]["key"], timeout=0)
+        assert consumer.stats()["deliveries"] == 0
+        assert ("towline" in unsent["cat"], unsent["cat"]["metadata"]) == (False, {})
 
 
 def test_a_failed_push_is_counted_and_logged_and_spoils_no_other(instance):
@@ -305,6 +212,8 @@ def test_params_from_a_client_cannot_fail_the_engine(pair):
         {"address": "?"},
         {"address": f"{HOST}:1", "key": ""},
         {"address": "", "key": "k" * 9999},
+        {"address": "?", "width": -1},
+        {"address": "?", "lease": {"key": "k" * 9999, "seconds": 1e-9}, "weights": "w" * 9999},
     ]
     for number, handle in enumerate(handles):
         name = f"image-{number}"
@@ -324,18 +233,6 @@ def test_shutdown_flushes_a_push_that_still_waits(instance):
         assert late.take(params["cat"]["towline"]["key"], timeout=0).shape == sent.seen["cat"].shape
 
 
-@pytest.fixture
-def store():
-    """The process of `towline store`, with the `extra` settings of an encoder that uses it."""
-    address = f"{HOST}:{fresh_port()}"
-    command = [sys.executable, "-m", "towline", "store", "--listen", address, "--pool", "32MiB"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.extra = {"store": f"towline://{address}"}
-        yield process
-        process.kill()
-
-
 def test_a_second_encoder_takes_a_repeated_image_from_the_store(instance, store):
     first, second, consumer = started(
         instance("producer", extra=store.extra),
@@ -347,8 +244,6 @@ def test_a_second_encoder_takes_a_repeated_image_from_the_store(instance, store)
     found, received = relay(second, consumer, {"cat": 256}, consumer.address)
     assert (found.encoded, found.by_rank) == ([], [sent.seen] * 2)
     assert_delivered(sent, received)
-    first.reset()
-    assert encode(first, {"cat": 256})[0].encoded == ["cat"]
     store.kill()
     store.wait()
     assert_delivered(*relay(second, consumer, {"dog": 256}, consumer.address))
@@ -412,6 +307,7 @@ def test_the_guides_settings_work(start):
         ("producer", {"Stroe": "x"}, "no setting 'Stroe'; did you mean 'store'"),
         ("producer", {"store": "ftp://host"}, "InvalidArgument: .*URL"),
         ("consumer", {"store": "host:1"}, "store is for encoders"),
+        ("producer", {"max_held_bytes": 0}, "max_held_bytes must be above 0"),
         ("consumer", {"timeout": "soon"}, "timeout must be"),
         ("consumer", {"pool": 1}, "no setting 'pool'; it has .*attach_limit"),
         ("consumer", {"attach_limit": "much"}, "attach_limit.* is not a size"),

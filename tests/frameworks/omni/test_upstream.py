@@ -5,6 +5,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from harness import HOST, PATIENCE
 
 FILE = "tests/distributed/omni_connectors/test_mooncake_transfer_engine_rdma.py"
@@ -20,6 +22,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 def test_the_twenty_engine_tests_pass(tmp_path):
     report = tmp_path / "report.xml"
     # Its own configuration needs plug-ins and models that this file does not.

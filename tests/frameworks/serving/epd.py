@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 import towline
 from harness import HOST, fresh_port, wait_for
 from serving.commands import stock_proxy, vllm_serve
-from serving.verdict import judge
+from serving.verdict import judge, took_route
 
 PROXY = "disaggregated_encoder/disagg_epd_proxy.py"
 VISION = {"limit_mm_per_prompt": {"image": 2}, "mm_processor_kwargs": {"do_image_splitting": False}}
@@ -48,7 +48,7 @@ def encodings(server):
 
 
 def check(fleet, model, source):
-    store_address, decoder_port = f"{HOST}:{fresh_port()}", fresh_port()
+    store_address, decoder_port, metrics_port = f"{HOST}:{fresh_port()}", fresh_port(), fresh_port()
 
     def side(name, role, port, **extra):
         transfer = {
@@ -57,7 +57,10 @@ def check(fleet, model, source):
             "ec_port": port,
             "ec_connector_extra_config": extra,
         }
-        return fleet.start(name, vllm_serve(model, **VISION, ec_transfer_config=transfer))
+        variables = {"VLLM_SERVER_DEV_MODE": "1"}  # For /pause.
+        if role == "ec_consumer":
+            variables["TOWLINE_METRICS_LISTEN"] = f"{HOST}:{metrics_port}"
+        return fleet.start(name, vllm_serve(model, **VISION, ec_transfer_config=transfer), **variables)
 
     def proxy(name, encoder, *pushing):
         routes = ["--encode-servers-urls", encoder.url, "--decode-servers-urls", decoder.url, *pushing]
@@ -65,17 +68,22 @@ def check(fleet, model, source):
             name, stock_proxy(source, PROXY, *routes, "--prefill-servers-urls", "disable", "--no-rewrite")
         )
 
-    def step(what, server, picture, encoder, runs):
-        before = encodings(encoder)
+    def count(way):
+        return decoder.metric(f"vllm:towline_connector_{way}_total")
+
+    def step(what, server, picture, encoder, runs, way="received"):
+        before, counted = encodings(encoder), count(way)
         server.wait()
         tokens, text = ask(server, model, picture)
         same, ran = bool(tokens) and tokens == expected[picture][0], encodings(encoder) - before
+        came = count(way) - counted
         print(
             f"{what}: {text!r}, {'as' if same else 'NOT as'} the single instance. "
-            f"The encoder ran {ran} time(s), and the decoder {encodings(decoder)}",
+            f"The encoder ran {ran} time(s), and the decoder {encodings(decoder)}. "
+            f"The decoder has {way} {came:.0f} output(s)",
             flush=True,
         )
-        return same and ran == runs and encodings(decoder) == 0
+        return same and ran == runs and came == 1 and encodings(decoder) == 0
 
     store = fleet.enter_context(
         subprocess.Popen(["towline", "store", "--listen", store_address, "--pool", "256MiB"])
@@ -93,7 +101,7 @@ def check(fleet, model, source):
 
     results = [
         step("Pushed", pushing, "red disc", first, 1),
-        step("Pulled", pulling, "blue square", first, 1),
+        step("Pulled", pulling, "blue square", first, 1, "pulled"),
     ]
     # The decoder does not see this one yet, so it can later have it only by way of the store.
     with towline.Node(pool=0) as node:
@@ -105,16 +113,19 @@ def check(fleet, model, source):
     second = side("second-encoder", "ec_producer", fresh_port(), store=store_address)
     for server in (first, second):
         server.wait()
+    for route in ("/pause", "/resume"):
+        second.post(route, {})
     results.append(step("After the encoder was killed and restarted", pushing, "green disc", first, 1))
     results.append(
         step(
-            "From the store, by a second encoder",
+            "From the store, by a second encoder that has been paused",
             proxy("second-proxy", second, *push),
             "black square",
             second,
             0,
         )
     )
+    results.append(took_route(metrics_port, {"mapped"}))
     # The answers would be as good with any encoding, if they did not depend on the picture.
     return all(results) and len({text for _, text in expected.values()}) == len(PICTURES)
 

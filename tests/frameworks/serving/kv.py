@@ -2,11 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import fresh_port
+from harness import HOST, fresh_port
 from serving.commands import stock_proxy, vllm_serve
-from serving.verdict import judge
+from serving.verdict import judge, took_route
 
 PROXY = "mooncake_connector/mooncake_connector_proxy.py"
+METRICS_PORT = fresh_port()
 LOG = " ".join(f"Barge {number} carries {number * 37 % 101} sacks of grain." for number in range(1, 41))
 # The last fills several blocks of the cache, and its answer lies in the first of them.
 PROMPTS = [
@@ -29,7 +30,7 @@ def launch(fleet, model, source):
     bootstrap = str(fresh_port())
     single = fleet.start("single", vllm_serve(model))
     prefill = side("prefill", "kv_producer", VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap)
-    decode = side("decode", "kv_consumer")
+    decode = side("decode", "kv_consumer", TOWLINE_METRICS_LISTEN=f"{HOST}:{METRICS_PORT}")
     for server in (prefill, decode, single):
         server.wait()
     routes = ["--prefill", prefill.url, bootstrap, "--decode", decode.url]
@@ -69,7 +70,8 @@ def compare(single, decode, proxy, model):
     asked = sum(len(answer["prompt_token_ids"]) for answer in expected)
     moved = decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
     print(f"{moved:4.0f} of the decoder's {asked} prompt tokens came by external_kv_transfer")
-    return passed and moved == asked
+    # The cache is vLLM's own memory, which a neighbour reads by these two.
+    return took_route(METRICS_PORT, {"attach", "ring"}) and passed and moved == asked
 
 
 if __name__ == "__main__":

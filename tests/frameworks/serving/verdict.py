@@ -1,11 +1,26 @@
 """The command line of a check that serves a model."""
 
 import argparse
+import collections
 import http.client
 import pathlib
 import sys
 
+from prometheus_client.parser import text_string_to_metric_families
+
+from harness import scrape
 from serving.server import Fleet
+
+
+def took_route(metrics_port, expected):
+    """Prints how the bytes came to a process, and tells whether all came by the `expected` routes."""
+    routes = collections.Counter()
+    for family in text_string_to_metric_families(scrape(metrics_port)):
+        for sample in family.samples:
+            if sample.name == "towline_route_received_bytes_total" and sample.value:
+                routes[sample.labels["route"]] += int(sample.value)
+    print(f"Bytes received, by route: {dict(routes)}; expected only {' or '.join(sorted(expected))}")
+    return bool(routes) and routes.keys() <= expected
 
 
 def judge(check, description):

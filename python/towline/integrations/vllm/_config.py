@@ -8,13 +8,17 @@ from vllm.config.utils import hash_config
 import towline
 from towline import _core
 from towline.integrations import _devices
-from towline.integrations._settings import NODE_OPTIONS, check_names, seconds
+from towline.integrations._settings import NODE_OPTIONS, check_names, seconds, size
 from towline.integrations.stores import Namespace, SharedStore
 
-# These are named as for vLLM's own store, whose entries the last two then find.
+# These are named as for vLLM's own store, whose entries the second pair then finds.
 _STORE_BOUNDS = ("store_max_pending_items", "store_max_pending_bytes")
-_NAMES = ("timeout", "store", *_STORE_BOUNDS, "embedding_model_identity", "embedding_cache_prefix")
+_STORE_KEYS = ("embedding_model_identity", "embedding_cache_prefix")
+_NAMES = ("timeout", "max_held_bytes", "store", *_STORE_BOUNDS, *_STORE_KEYS)
 _DEFAULT_TIMEOUT = 60
+_LONGEST_LEASE = 15
+# For an encoder without a pool.
+_DEFAULT_HELD_BYTES = "2GB"
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Config:
     pool: int
     has_gpu_pool: bool
     timeout: float
+    max_held_bytes: int
     extra: dict[str, Any]
 
     @classmethod
@@ -45,6 +50,9 @@ class Config:
                 "with external_launcher no scheduler hears from all ranks; use mp or ray"
             )
         pool = _core.parse_size(f"{transfer.ec_buffer_size:.0f}")
+        max_held_bytes = size(extra.get("max_held_bytes", 2 * pool or _DEFAULT_HELD_BYTES), "max_held_bytes")
+        if max_held_bytes == 0:
+            raise towline.InvalidArgument("max_held_bytes must be above 0, or no request could run")
         return cls(
             vllm_config,
             transfer.is_ec_producer,
@@ -52,6 +60,7 @@ class Config:
             pool,
             _has_gpu_pool(transfer.ec_buffer_device, vllm_config.device_config.device_type),
             seconds(extra.get("timeout", _DEFAULT_TIMEOUT), "timeout"),
+            max_held_bytes,
             extra,
         )
 
@@ -64,6 +73,16 @@ class Config:
     @property
     def has_store(self) -> bool:
         return bool(self.extra.get("store"))
+
+    @property
+    def lease_seconds(self) -> float:
+        """The silence after which a consumer that has claimed an output counts as gone."""
+        return min(self.timeout, _LONGEST_LEASE)
+
+    def width(self, modality: str) -> int | None:
+        """That of an output. Only an encoder knows it."""
+        width: int | None = self.vllm.ec_transfer_config.mm_encoder_output_widths.get(modality)
+        return width
 
     def node_options(self, has_pool: bool) -> dict[str, Any]:
         """In a worker, whose own GPU is torch's current one."""

@@ -27,11 +27,12 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
     # Both.
 
     def reset(self) -> None:
-        self._scheduler.inputs.reset()
+        self._scheduler.reset()
         if self._worker:
             self._worker.reset()
 
     def shutdown(self) -> None:
+        self._scheduler.inputs.close()
         worker, self._worker = self._worker, None
         if worker:
             worker.close()
@@ -86,13 +87,13 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
         self._scheduler.inputs.cached_tokens = query
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.on_new_request(request)
+        self._scheduler.inputs.on_new_request(request)
 
     def ensure_cache_available(self, request: Any, num_computed_tokens: int) -> bool:
         return self._scheduler.is_ready(request, num_computed_tokens)
 
     def requires_encoder_cache_readmission(self, request: Any, input_id: int) -> bool:
-        return not self._scheduler.inputs.secure(request, input_id)
+        return self._scheduler.inputs.is_coming(request, input_id)
 
     def has_cache_item(self, identifier: str) -> bool:
         return self._scheduler.inputs.is_held(identifier)
@@ -101,7 +102,7 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
         self._scheduler.inputs.on_allocated(request, index)
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
-        return self._scheduler.take_plan()
+        return self._scheduler.take_plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.ec_connector_worker_meta:
@@ -110,5 +111,5 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
     def request_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.on_finished(request)
 
-    def has_pending_push_work(self) -> bool:
-        return self._scheduler.plan.has_work()
+    def take_unavailable_requests(self) -> set[str]:
+        return self._scheduler.take_failed_requests()

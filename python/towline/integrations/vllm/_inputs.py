@@ -1,33 +1,30 @@
-"""The scheduler's account of the encoder outputs that workers hold for it.
+"""The scheduler's half for what requests need: which may run, and what vLLM's cache is loaded with.
 
-An item is scheduled as a load only when every rank has reported that it holds it, and a rank holds it until
-it is told to let go. So a load cannot fail, whatever happens to the peer.
+A request's outputs are fetched when it joins the queue, as room allows, and held until it ends, because vLLM
+needs them again after a preemption. The lease at the encoder lasts until they are held.
 """
 
-import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from towline.integrations.vllm._config import Config
-from towline.integrations.vllm._messages import Arrival, Fetch, Plan, Report, log
-from towline.integrations.vllm._params import handle_of, has_handles
+from towline.integrations.vllm._holdings import Holdings
+from towline.integrations.vllm._leases import Claims
+from towline.integrations.vllm._messages import Fetch, Plan, Report, log
+from towline.integrations.vllm._params import Handle, handle_of, has_entry, has_handles
 from towline.integrations.vllm._stats import Tally
-
-# A push usually overtakes its request. After this long, one that nobody has claimed goes to the cache.
-_UNCLAIMED_SECONDS = 2
-# Past their own deadline, the workers have this long to report on a fetch.
-_REPORT_SECONDS = 15
+from towline.integrations.vllm._weights import content_of
 
 
 @dataclass
-class _Item:
-    arrivals: dict[int, Arrival] = field(default_factory=dict)
-    wanted_by: set[str] = field(default_factory=set)
-    # The request from whose encoder it is being fetched.
-    asked_for: str | None = None
-    deadline: float = math.inf
+class _Request:
+    handles: dict[str, Handle | None] = field(default_factory=dict)
+    # By identifier. One that is absent is left to vLLM, which encodes it here or fails the request.
+    fetches: dict[str, Fetch] = field(default_factory=dict)
+    identifiers: dict[str, str] = field(default_factory=dict)
+    # vLLM has been told that it may run.
+    is_admitted: bool = False
 
 
 class Inputs:
@@ -36,178 +33,207 @@ class Inputs:
         self._config = config
         self._plan = plan
         self._tally = tally
-        self._items: dict[str, _Item] = {}
-        self._unclaimed: dict[str, float] = {}
-        # By request, the identifiers that are left to vLLM: it encodes them here, or fails the request.
-        self._given_up: dict[str, set[str]] = {}
-        # A report from before these steps speaks of what the workers have let go of since.
-        self._released_at: dict[str, int] = {}
-        self._reset_at = 0
+        self._holdings = Holdings(config.ranks, plan, self._on_held, self._give_up)
+        self._claims: Claims | None = None
+        self._requests: dict[str, _Request] = {}
+        # vLLM asks whether a request is ready, and then about its items without naming it again.
+        self._asked = _Request()
+        self._not_started: set[str] = set()
+        # The one queued request that does not wait for room. Later ones may fill the pool, and wait for it.
+        self._first_in_line: str | None = None
+        # vLLM's cache knows no versions of the weights. So this is the content that it has for an identifier,
+        # and the content that admitted requests count on.
+        self._loaded: dict[str, str] = {}
+        self._readers: dict[str, dict[str, str]] = {}
+
+    def on_new_request(self, request: Any) -> None:
+        """Fetches now, as vLLM does not ask about a request far back in its queue."""
+        self._state(request)
 
     def is_ready(self, request: Any, computed_tokens: int) -> bool:
-        """Starts to fetch all that the request lacks."""
-        features = request.mm_features
+        name, state = request.request_id, self._state(request)
+        self._asked = state
+        if not state.is_admitted and any(self._is_read_otherwise(*item) for item in state.fetches.items()):
+            return False
         lacking = {
-            feature.identifier: index
-            for index, feature in enumerate(features)
+            feature.identifier
+            for index, feature in enumerate(request.mm_features)
             if feature.mm_position.offset + feature.mm_position.length > computed_tokens
-            and self.cached_tokens(request, index) is None
+            and not self._is_cached(request, index)
         }
-        for feature in features:
-            if feature.identifier not in lacking:
-                self._unclaim(request.request_id, feature.identifier)
-        secured = [self.secure(request, index) for index in lacking.values()]
-        return all(secured)
+        coming = [content for identifier in lacking if (content := self._await(name, identifier))]
+        if coming and not state.is_admitted and self._first_in_line is None:
+            self._first_in_line = name
+        if state.is_admitted or self._first_in_line == name:
+            self._plan().urgent.extend(coming)
+        if coming:
+            return False
+        if not state.is_admitted:
+            self._admit(name, state)
+        for identifier in lacking & state.fetches.keys() & self._loaded.keys():
+            self._loaded[identifier] = self._plan().replacements[identifier] = state.fetches[
+                identifier
+            ].content
+        return True
 
-    def secure(self, request: Any, index: int) -> bool:
-        """False while the item is on its way."""
-        name, identifier = request.request_id, request.mm_features[index].identifier
-        if self.is_held(identifier):
-            self._claim(name, identifier)
-            if cause := self._mismatch(request, index):
-                self._give_up(name, identifier, cause)
-            return True
-        if identifier in self._given_up.get(name, ()):
-            return True
-        item = self._items.get(identifier)
-        if item is None or item.asked_for is None:
-            fetch = self._fetch_of(request, index)
-            if fetch is None:
-                return True
-            self._plan().fetches.append(fetch)
-            item = self._claim(name, identifier)
-            item.asked_for, item.deadline = name, time.monotonic() + self._config.timeout + _REPORT_SECONDS
-        self._claim(name, identifier)
-        return False
+    def is_coming(self, request: Any, index: int) -> bool:
+        return self._await(request.request_id, request.mm_features[index].identifier) is not None
 
     def is_held(self, identifier: str) -> bool:
-        item = self._items.get(identifier)
-        return item is not None and len(item.arrivals) == self._config.ranks
+        fetch = self._asked.fetches.get(identifier)
+        return fetch is not None and self._holdings.is_held(fetch.content)
 
     def on_allocated(self, request: Any, index: int) -> None:
-        if self.is_held(identifier := request.mm_features[index].identifier):
-            self._plan().loads.append(identifier)
-            self._release(identifier)  # From now on, other requests find it in vLLM's own cache.
+        identifier = request.mm_features[index].identifier
+        self._asked = self._state(request)
+        self._loaded.pop(identifier, None)
+        if self.is_held(identifier):
+            self._loaded[identifier] = self._plan().loads[identifier] = self._asked.fetches[
+                identifier
+            ].content
 
     def on_finished(self, request: Any, aborted: bool) -> None:
-        self._given_up.pop(request.request_id, None)
-        for feature in request.mm_features:
-            self._unclaim(request.request_id, feature.identifier)
-            handle = handle_of(request, feature.identifier) if aborted and self._config.consumes else None
-            if handle and handle.key:
-                self._plan().cancelled_keys.append(handle.key)
+        name = request.request_id
+        state = self._requests.get(name, _Request())
+        for identifier in list(state.fetches):
+            self._let_go(name, identifier)
+        if aborted:
+            self._plan().cancelled_keys += [one.key for one in state.handles.values() if one and one.key]
+        self._requests.pop(name, None)
+        self._leave_line(name)
 
     def on_report(self, report: Report) -> None:
-        if report.step < self._reset_at:
-            return
-        self._released_at = {name: step for name, step in self._released_at.items() if step > report.step}
-        for arrival in report.arrivals:
-            if arrival.identifier in self._released_at:
-                continue
-            if arrival.identifier not in self._items:
-                self._items[arrival.identifier] = _Item()
-                self._unclaimed[arrival.identifier] = time.monotonic() + _UNCLAIMED_SECONDS
-            self._items[arrival.identifier].arrivals[arrival.rank] = arrival
-        for identifier, cause in report.failures:
-            item = self._items.get(identifier)
-            if item and item.asked_for and identifier not in self._released_at:
-                self._give_up(item.asked_for, identifier, cause)
+        self._holdings.on_report(report)
 
-    def complete_plan(self) -> None:
-        now = time.monotonic()
-        for identifier in [identifier for identifier, until in self._unclaimed.items() if until < now]:
-            self._release(identifier)
-        coming = {
-            identifier: item for identifier, item in self._items.items() if not self.is_held(identifier)
-        }
-        for identifier, item in coming.items():
-            if item.asked_for and item.deadline < now:
-                self._give_up(item.asked_for, identifier, "not all ranks have reported on it")
-        waiting = set().union(*(item.wanted_by for item in coming.values()))
-        self._plan().is_stuck = bool(waiting) and all(
-            item.wanted_by <= waiting for item in self._items.values()
-        )
+    def complete_plan(self, scheduler_output: Any) -> None:
+        plan = self._plan()
+        self._holdings.release_unwanted()
+        for identifier in scheduler_output.free_encoder_mm_hashes:
+            if identifier not in plan.loads:
+                self._loaded.pop(identifier, None)
+        for name in self._not_started.intersection(scheduler_output.num_scheduled_tokens):
+            plan.in_use += [fetch.content for fetch in self._requests[name].fetches.values() if fetch.encoder]
+            self._leave_line(name)
 
     def reset(self) -> None:
-        """The workers have dropped all that they held. Requests that still wait will ask again."""
-        self._items.clear()
-        self._unclaimed.clear()
-        self._plan().fetches.clear()
-        self._plan().drops_store = True
-        self._reset_at = self._plan().step
+        """Requests keep their encoders' outputs. The store's are looked up anew, as weights may change."""
+        self._loaded.clear()
+        self._holdings.release_unwanted(at_once=True)
+        for name, state in self._requests.items():
+            for fetch in state.fetches.values():
+                if fetch.encoder is None:
+                    self._holdings.let_go(name, fetch.content)
 
-    def _claim(self, name: str, identifier: str) -> _Item:
-        self._unclaimed.pop(identifier, None)
-        item = self._items.setdefault(identifier, _Item())
-        item.wanted_by.add(name)
-        return item
+    def close(self) -> None:
+        if self._claims:
+            self._claims.close()
 
-    def _unclaim(self, name: str, identifier: str) -> None:
-        item = self._items.get(identifier)
-        if item is not None and name in item.wanted_by:
-            item.wanted_by.remove(name)
-            if not item.wanted_by:
-                self._release(identifier)
+    def _state(self, request: Any) -> _Request:
+        """A streaming request may have more items than the last time."""
+        state = self._requests.get(request.request_id)
+        if state is None:
+            state = self._requests[request.request_id] = _Request()
+        for index, feature in enumerate(request.mm_features):
+            if feature.identifier not in state.handles:
+                self._add(request, index, state)
+        return state
 
-    def _release(self, identifier: str) -> None:
-        plan = self._plan()
-        del self._items[identifier]
-        self._unclaimed.pop(identifier, None)
-        plan.fetches[:] = [fetch for fetch in plan.fetches if fetch.identifier != identifier]
-        plan.releases.append(identifier)
-        self._released_at[identifier] = plan.step
-
-    def _give_up(self, name: str, identifier: str, cause: str | None) -> None:
-        """Other requests that wait for the item will try their own encoders."""
-        if name in self._items[identifier].wanted_by:
-            self._leave_to_vllm(name, identifier, cause)
-        self._release(identifier)
-
-    def _leave_to_vllm(self, name: str, identifier: str, cause: str | None) -> None:
-        given_up = self._given_up.setdefault(name, set())
-        is_news = identifier not in given_up
-        given_up.add(identifier)
-        if cause and is_news:
-            self._tally.add(fallbacks=1)
-            log.warning(
-                "Request %r cannot have the encoder's output for %r: %s. "
-                "It is encoded here if the request has the media, and else the request fails",
-                name,
-                identifier,
-                cause,
-            )
-
-    def _fetch_of(self, request: Any, index: int) -> Fetch | None:
-        feature = request.mm_features[index]
-        handle = handle_of(request, feature.identifier) if self._config.consumes else None
+    def _add(self, request: Any, index: int, state: _Request) -> None:
+        name, feature, config = request.request_id, request.mm_features[index], self._config
+        identifier, tokens = feature.identifier, request.get_num_encoder_embeds(index)
+        handle = state.handles[identifier] = handle_of(request, identifier) if config.consumes else None
+        width = config.width(feature.modality)
         if handle:
-            return Fetch(feature.identifier, handle.key, handle.address)
-        width = self._width(feature.modality)
-        if self._config.has_store and width:
-            return Fetch(feature.identifier, stored_shape=(request.get_num_encoder_embeds(index), width))
-        if self._config.consumes and has_handles(request):
-            cause = "the encoder knows the item by another name; try the proxy's --no-rewrite"
-            self._leave_to_vllm(request.request_id, feature.identifier, cause)
-        return None
+            shape = tokens, width or handle.width or 0
+            fetch = Fetch(content_of(identifier, handle.weights), shape, handle.key, handle.address)
+        elif config.has_store and width:
+            fetch = Fetch(identifier, (tokens, width))
+        else:
+            if config.consumes and has_handles(request) and not has_entry(request, identifier):
+                cause = "the encoder knows the item by another name; try the proxy's --no-rewrite"
+                self._fall_back(name, identifier, cause)
+            return
+        state.fetches[identifier], state.identifiers[fetch.content] = fetch, identifier
+        if handle and handle.lease:
+            self._claims = self._claims or Claims(config)
+            self._claims.add(handle.address, handle.lease)
+        if handle:
+            self._holdings.want(name, fetch)
 
-    def _mismatch(self, request: Any, index: int) -> str | None:
-        feature = request.mm_features[index]
-        handle = handle_of(request, feature.identifier)
+    def _is_cached(self, request: Any, index: int) -> bool:
+        identifier = request.mm_features[index].identifier
+        fetch = self._asked.fetches.get(identifier)
+        is_other = fetch is not None and self._loaded.get(identifier, fetch.content) != fetch.content
+        return not is_other and self.cached_tokens(request, index) is not None
+
+    def _is_read_otherwise(self, identifier: str, fetch: Fetch) -> bool:
+        return next(iter(self._readers.get(identifier, {}).values()), fetch.content) != fetch.content
+
+    def _await(self, name: str, identifier: str) -> str | None:
+        """The content, while it is on its way."""
+        fetches = self._requests[name].fetches
+        if identifier in fetches:
+            self._holdings.want(name, fetches[identifier])
+        fetch = fetches.get(identifier)  # What is held may not fit the request.
+        return None if fetch is None or self._holdings.is_held(fetch.content) else fetch.content
+
+    def _admit(self, name: str, state: _Request) -> None:
+        state.is_admitted = True
+        self._not_started.add(name)
+        for identifier, fetch in state.fetches.items():
+            self._readers.setdefault(identifier, {})[name] = fetch.content
+
+    def _leave_line(self, name: str) -> None:
+        self._not_started.discard(name)
+        if self._first_in_line == name:
+            self._first_in_line = None
+
+    def _on_held(self, name: str, content: str) -> None:
+        state = self._requests[name]
+        identifier = state.identifiers[content]
+        self._end_lease(state.handles[identifier])
+        if cause := self._mismatch(state.fetches[identifier], state.handles[identifier]):
+            self._give_up(name, content, cause)
+
+    def _give_up(self, name: str, content: str, cause: str | None) -> None:
+        identifier = self._requests[name].identifiers[content]
+        self._let_go(name, identifier)
+        if cause:
+            self._fall_back(name, identifier, cause)
+
+    def _let_go(self, name: str, identifier: str) -> None:
+        state = self._requests[name]
+        self._holdings.let_go(name, state.fetches.pop(identifier).content)
+        self._end_lease(state.handles[identifier])
+        readers = self._readers.get(identifier, {})
+        if readers.pop(name, None) and not readers:
+            del self._readers[identifier]
+
+    def _end_lease(self, handle: Handle | None) -> None:
+        if self._claims and handle and handle.lease:
+            self._claims.end(handle.address, handle.lease)
+
+    def _fall_back(self, name: str, identifier: str, cause: str) -> None:
+        self._tally.add(fallbacks=1)
+        log.warning(
+            "Request %r cannot have the encoder's output for %r: %s. "
+            "It is encoded here if the request has the media, and else the request fails",
+            name,
+            identifier,
+            cause,
+        )
+
+    def _mismatch(self, fetch: Fetch, handle: Handle | None) -> str | None:
         model = self._config.vllm.model_config
         # A plain consumer does not know the width of its own encoder's outputs, which follows from this.
         if handle and handle.hidden_size not in (None, model.get_hidden_size()):
             return (
                 f"its model has a hidden size of {handle.hidden_size}, and this one {model.get_hidden_size()}"
             )
-        width = self._width(feature.modality) or (handle and handle.width)
+        tokens, width = fetch.shape
         dtype = str(model.dtype).removeprefix("torch.")
-        for arrival in self._items[feature.identifier].arrivals.values():
-            shape = (request.get_num_encoder_embeds(index), *((width,) if width else arrival.shape[-1:]))
+        for arrival in self._holdings.arrivals(fetch.content):
+            shape = (tokens, *((width,) if width else arrival.shape[-1:]))
             if (arrival.dtype, arrival.shape) != (dtype, shape):
                 return f"it is {arrival.dtype}{list(arrival.shape)}, and the model needs {dtype}{list(shape)}"
         return None
-
-    def _width(self, modality: str) -> int | None:
-        """Only an encoder knows it."""
-        width: int | None = self._config.vllm.ec_transfer_config.mm_encoder_output_widths.get(modality)
-        return width

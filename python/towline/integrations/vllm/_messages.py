@@ -11,32 +11,34 @@ log = logging.getLogger("vllm.towline")
 
 
 class Send(NamedTuple):
-    """An encoder output to make available, and with a `consumer` to push under `key`."""
+    """An encoder output to make available, and with a `consumer` to push. `key` names its push and lease."""
 
     request: str
     identifier: str
     consumer: str | None
     key: str
+    # Without a lease the output is merely cached.
+    is_leased: bool
 
 
 class Fetch(NamedTuple):
-    """An encoder output to get hold of, and the places to look: a push, an encoder, the store."""
+    """An output to get hold of: from a push under `key`, from an `encoder`, or else from the store."""
 
-    identifier: str
+    content: str
+    shape: tuple[int, int]
     key: str | None = None
     encoder: str | None = None
-    stored_shape: tuple[int, int] | None = None
 
 
 class Arrival(NamedTuple):
     rank: int
-    identifier: str
+    content: str
     shape: tuple[int, ...]
     dtype: str
 
 
 class Failure(NamedTuple):
-    identifier: str
+    content: str
     # None for a miss in the store, which is no trouble.
     cause: str | None
 
@@ -46,33 +48,51 @@ class Plan(ECConnectorMetadata):  # type: ignore[misc]
     """Workers carry these out in this order."""
 
     step: int = 0
-    # The weights have changed. A worker's own `reset` cannot tell, as vLLM also calls that while it warms up.
-    drops_store: bool = False
-    loads: list[str] = field(default_factory=list)
+    # vLLM has considered a request in this step, so it is neither paused nor asleep.
+    is_awake: bool = False
+    # A worker's own `reset` says less, as vLLM also calls that while it warms up.
+    was_reset: bool = False
+    # Both give the content for an identifier in vLLM's cache. The second only replaces what is there.
+    loads: dict[str, str] = field(default_factory=dict)
+    replacements: dict[str, str] = field(default_factory=dict)
     releases: list[str] = field(default_factory=list)
+    # Contents of requests that have begun to run, which may leave the pool to make room.
+    in_use: list[str] = field(default_factory=list)
     cancelled_keys: list[str] = field(default_factory=list)
-    # No request has all that it needs, so waiting would free no room in the pool.
-    is_stuck: bool = False
     fetches: list[Fetch] = field(default_factory=list)
+    # Contents that must not wait for room in the pool.
+    urgent: list[str] = field(default_factory=list)
     sends: list[Send] = field(default_factory=list)
     aborted_requests: list[str] = field(default_factory=list)
 
-    def has_work(self) -> bool:
-        return self != Plan(self.step)
+
+@dataclass
+class SendReport:
+    """What has become of sends, by their keys. One rank makes it."""
+
+    # Where consumers find this encoder. It is told once.
+    address: str | None = None
+    # With the version of the weights that made the output.
+    sent: dict[str, str] = field(default_factory=dict)
+    # The output does not exist yet.
+    pending: list[str] = field(default_factory=list)
+    # It can be neither pushed nor pulled.
+    failed: list[str] = field(default_factory=list)
+    # It takes no memory any more. Each send ends so.
+    freed: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Report(ECConnectorWorkerMetadata):  # type: ignore[misc]
     step: int
-    # Where consumers find this encoder. It is told once.
-    address: str | None = None
+    sends: SendReport | None = None
     arrivals: list[Arrival] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(
             self.step,
-            self.address or other.address,
+            self.sends or other.sends,
             self.arrivals + other.arrivals,
             self.failures + other.failures,
         )

@@ -1,10 +1,19 @@
-"""The fields of `ec_transfer_params` that the stock proxy carries. Clients can write them too."""
+"""What the stock proxy carries from encoders to consumers. Clients can write it too."""
 
-from typing import Any
+import re
+from typing import Annotated, Any
 
 import msgspec
 
 _FIELD = "towline"
+_PART = re.compile(r"(.+):(\d+):[0-9a-f]{6}\b")
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """The encoder keeps an output while a consumer renews this within each period of `seconds`."""
+
+    key: str
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=3600)]
 
 
 class Handle(msgspec.Struct, omit_defaults=True):
@@ -12,11 +21,20 @@ class Handle(msgspec.Struct, omit_defaults=True):
 
     address: str
     key: str | None = None
-    width: int | None = None
+    width: Annotated[int, msgspec.Meta(gt=0, le=1 << 20)] | None = None
     hidden_size: int | None = None
+    lease: Lease | None = None
+    # Their version, which is empty for those that the encoder started with.
+    weights: str = ""
 
     def add_to(self, entry: dict[str, Any]) -> None:
         entry[_FIELD] = msgspec.to_builtins(self)
+
+
+def withdraw(entry: dict[str, Any]) -> None:
+    """Without metadata the proxy leaves the media in the request, for the consumer to encode."""
+    entry.pop(_FIELD, None)
+    entry["metadata"] = {}
 
 
 def handle_of(request: Any, identifier: str) -> Handle | None:
@@ -30,10 +48,20 @@ def has_handles(request: Any) -> bool:
     return any(isinstance(entry, dict) and _FIELD in entry for entry in _params(request).values())
 
 
+def has_entry(request: Any, identifier: str) -> bool:
+    return identifier in _params(request)
+
+
 def consumer_of(request: Any) -> str | None:
     """The address from the proxy's `--ec-consumer-zmq-addrs`."""
     address = _params(request).get("consumer_zmq")
     return address if isinstance(address, str) and address else None
+
+
+def part_of(request: Any) -> tuple[str, str] | None:
+    """The proxy splits a client's request for the encoders. Gives the whole's id and the part's index."""
+    match = _PART.match(request.request_id)
+    return (match[1], match[2]) if match else None
 
 
 def _params(request: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Collection, MutableMapping
+from collections.abc import MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -12,8 +12,9 @@ from towline.integrations._devices import is_cuda
 from towline.integrations.stores import SharedStore
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._fetching import Fetching
-from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report, log
+from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report
 from towline.integrations.vllm._stats import Tally
+from towline.integrations.vllm._weights import content_of
 
 # A lookup counts as a miss after this, however long it has queued behind others.
 _LOOKUP_SECONDS = 3
@@ -29,84 +30,97 @@ class Receiver:
         self._tally = tally
         self._events = node.watch()
         self._lookups = ThreadPoolExecutor(1, "towline-lookup")
+        self._plan = Plan()
+        # By content.
         self._held: dict[str, torch.Tensor] = {}
-        self._asked: list[Fetch] = []
         self._fetching: dict[str, Fetching] = {}
-        self._looking: dict[str, tuple[Future[dict[str, torch.Tensor]], float]] = {}
+        # The lookup, the name in the store, and the deadline.
+        self._looking: dict[str, tuple[Future[dict[str, torch.Tensor]], str, float]] = {}
+        self._in_use: set[str] = set()
         # Those that are views of the pool, among the held and in vLLM's cache.
         self._held_views: dict[str, towline.Tensor] = {}
         self._model_views: set[str] = set()
 
+    @property
+    def contents(self) -> set[str]:
+        """What is held, or being looked up in the store."""
+        return self._held.keys() | self._looking.keys()
+
     def carry_out(self, plan: Plan, cache: MutableMapping[str, torch.Tensor]) -> None:
-        if plan.drops_store and self.store:
-            log.warning("The store is off until a restart, as it cannot tell the new weights from the old")
-            self.store.close(timeout=0)
-            self.store = None
+        self._plan = plan
         self._model_views &= cache.keys()
-        for identifier in plan.loads:
-            if identifier in self._held:  # Only a reset can have dropped it.
-                cache[identifier] = self._load(identifier)
-        for identifier in plan.releases:
-            self._held.pop(identifier, None)
-            self._held_views.pop(identifier, None)
-            self._stop(identifier)
+        replacements = {name: content for name, content in plan.replacements.items() if name in cache}
+        for identifier, content in (replacements | plan.loads).items():
+            cache[identifier] = self._load(identifier, content)
+        for content in plan.releases:
+            self._held.pop(content, None)
+            self._held_views.pop(content, None)
+            self._in_use.discard(content)
+            self._stop(content)
+        self._in_use.update(plan.in_use)
         for key in plan.cancelled_keys:
             with contextlib.suppress(towline.InvalidArgument):  # It came from a client.
                 self._node.cancel(key)
-        self._asked = plan.fetches
-        if (self._model_views or plan.is_stuck) and self._node.stats()["pool_waiters"]:
-            # vLLM frees its cache only to make room there. Held outputs stay if one is about to be used,
-            # which is what slows the encoders down.
-            self._copy_out(self._model_views, cache)
-            self._model_views.clear()
-            if plan.is_stuck:
-                self._copy_out(self._held_views, self._held)
-                self._held_views.clear()
+        in_use = self._in_use & self._held_views.keys()
+        if (self._model_views or in_use) and self._node.stats()["pool_waiters"]:
+            self._make_room(in_use, cache)
 
-    def poll(self, report: Report) -> None:
-        """Never waits."""
+    def poll(self, report: Report, weights: str) -> None:
+        """Never waits. `weights` is the version of this instance's own."""
         self._take_pushes(report)
-        self._start(report)
-        for identifier, fetching in list(self._fetching.items()):
+        self._start(self._plan.fetches, report, weights)
+        for content in self._fetching.keys() & self._plan.urgent:
+            self._fetching[content].hurry()
+        self._plan = Plan()
+        for content, fetching in list(self._fetching.items()):
             try:
                 if (item := fetching.poll()) is not None:
-                    self._hold(identifier, item, report, "pulled")
+                    self._hold(content, item, report, "pulled")
             except towline.Error as error:
-                self._fail(identifier, f"{type(error).__name__}: {error}", report)
-        for identifier, (lookup, deadline) in list(self._looking.items()):
-            if lookup.done() and not lookup.cancelled() and identifier in lookup.result():
-                self._hold(identifier, lookup.result()[identifier], report, None)
+                self._fail(content, f"{type(error).__name__}: {error}", report)
+        for content, (lookup, name, deadline) in list(self._looking.items()):
+            if lookup.done() and not lookup.cancelled() and name in lookup.result():
+                self._hold(content, lookup.result()[name], report, None)
             elif lookup.done() or time.monotonic() > deadline:
                 lookup.cancel()
-                self._fail(identifier, None, report)
+                self._fail(content, None, report)
         if self.store:
             totals = self.store.stats()
             self._tally.follow({f"store_{name}": totals[name] for name in _STORE_COUNTS})
 
-    def reset(self) -> None:
+    def close(self) -> None:
         self._held.clear()
         self._held_views.clear()
-        for identifier in [*self._fetching, *self._looking]:
-            self._stop(identifier)
-
-    def close(self) -> None:
-        self.reset()
+        for content in list(self._fetching):
+            self._stop(content)
         self._lookups.shutdown(wait=False, cancel_futures=True)
         if self.store:
             self.store.close()
 
-    def _load(self, identifier: str) -> torch.Tensor:
+    def _load(self, identifier: str, content: str) -> torch.Tensor:
         """The output on the model's device: the pool's own tensor, if the pool is there."""
-        held, view = self._held[identifier], self._held_views.get(identifier)
-        target = self._config.vllm.device_config
-        on_gpu = is_cuda(target.device_type)
-        loaded = held.to(target.device, non_blocking=on_gpu)
-        if view is not None and on_gpu:
-            # The slot must outlast the copy out of it, or the model's kernels.
-            view.record_stream(torch.cuda.current_stream())
-        if view is not None and loaded is held:
+        loaded = self._copy(content, self._config.vllm.device_config.device, always=False)
+        if content in self._held_views and loaded is self._held[content]:
             self._model_views.add(identifier)
         return loaded
+
+    def _copy(self, content: str, device: torch.device, always: bool) -> torch.Tensor:
+        on_gpu = is_cuda(self._config.vllm.device_config.device_type)
+        copy = self._held[content].to(device, non_blocking=on_gpu, copy=always)
+        if on_gpu and content in self._held_views:
+            # The slot must outlast the copy out of it, or the model's kernels.
+            self._held_views[content].record_stream(torch.cuda.current_stream())
+        return copy
+
+    def _make_room(self, in_use: set[str], cache: MutableMapping[str, torch.Tensor]) -> None:
+        """The outputs of queued requests stay, which is what slows the encoders down."""
+        for identifier in self._model_views:  # vLLM frees its cache only to make room there.
+            cache[identifier] = cache[identifier].clone()
+        for content in in_use:
+            self._held[content] = self._copy(content, torch.device("cpu"), always=True)
+            del self._held_views[content]
+        self._tally.add(copies=len(self._model_views) + len(in_use))
+        self._model_views.clear()
 
     def _take_pushes(self, report: Report) -> None:
         for event in self._events.poll():
@@ -120,51 +134,46 @@ class Receiver:
             with contextlib.suppress(towline.Error):
                 self._node.take(event.key, timeout=0)
 
-    def _start(self, report: Report) -> None:
-        shapes = {}
-        for fetch in self._asked:
-            identifier = fetch.identifier
+    def _start(self, fetches: list[Fetch], report: Report, weights: str) -> None:
+        stored = {}
+        for fetch in fetches:
+            content = fetch.content
+            name = content if fetch.encoder is not None else content_of(content, weights)
             try:
-                item = self._held[identifier] if identifier in self._held else self._node.lookup(identifier)
+                item = self._held[content] if content in self._held else self._node.lookup(name)
             except towline.InvalidArgument as error:
-                self._fail(identifier, str(error), report)
+                self._fail(content, str(error), report)
                 continue
             if item is not None:
-                self._hold(identifier, item, report, None if identifier in self._held else "resident_hits")
+                self._hold(content, item, report, None if content in self._held else "resident_hits")
             elif fetch.encoder is not None:
-                self._fetching[identifier] = Fetching(self._node, fetch, self._config.timeout)
-            elif fetch.stored_shape and self.store:
-                shapes[identifier] = fetch.stored_shape
+                self._fetching[content] = Fetching(self._node, fetch, self._config)
             else:
-                self._fail(identifier, None, report)
-        self._asked = []
-        if shapes and self.store:
-            lookup = self._lookups.submit(self.store.load, shapes)
-            self._looking.update(dict.fromkeys(shapes, (lookup, time.monotonic() + _LOOKUP_SECONDS)))
+                stored[name] = fetch
+        if stored and self.store:
+            lookup = self._lookups.submit(self.store.load, {name: one.shape for name, one in stored.items()})
+            deadline = time.monotonic() + _LOOKUP_SECONDS
+            self._looking.update({one.content: (lookup, name, deadline) for name, one in stored.items()})
 
-    def _hold(self, identifier: str, item: object, report: Report, counter: str | None) -> None:
-        tensor = item.torch() if isinstance(item, towline.Tensor) else item
+    def _hold(self, content: str, item: object, report: Report, counter: str | None) -> None:
+        # vLLM only reads it. A private view would be a copy on a GPU, and not pinned on the host.
+        tensor = item.torch(shared=True) if isinstance(item, towline.Tensor) else item
         if not isinstance(tensor, torch.Tensor):
-            return self._fail(identifier, "what came is not one tensor", report)
-        self._stop(identifier)
-        self._held[identifier] = tensor
-        if isinstance(item, towline.Tensor):
-            self._held_views[identifier] = item
+            return self._fail(content, "what came is not one tensor", report)
+        self._stop(content)
+        if content not in self._held and isinstance(item, towline.Tensor):
+            self._held_views[content] = item
+        tensor = self._held.setdefault(content, tensor)
         dtype = str(tensor.dtype).removeprefix("torch.")
-        report.arrivals.append(Arrival(self._rank, identifier, tuple(tensor.shape), dtype))
+        report.arrivals.append(Arrival(self._rank, content, tuple(tensor.shape), dtype))
         if counter:
             self._tally.add(**{counter: 1})
 
-    def _fail(self, identifier: str, cause: str | None, report: Report) -> None:
-        self._stop(identifier)
-        report.failures.append(Failure(identifier, cause))
+    def _fail(self, content: str, cause: str | None, report: Report) -> None:
+        self._stop(content)
+        report.failures.append(Failure(content, cause))
 
-    def _stop(self, identifier: str) -> None:
-        self._looking.pop(identifier, None)
-        if fetching := self._fetching.pop(identifier, None):
+    def _stop(self, content: str) -> None:
+        self._looking.pop(content, None)
+        if fetching := self._fetching.pop(content, None):
             fetching.cancel()
-
-    def _copy_out(self, views: Collection[str], tensors: MutableMapping[str, torch.Tensor]) -> None:
-        for identifier in views:
-            tensors[identifier] = tensors[identifier].clone()
-        self._tally.add(copies=len(views))

@@ -14,32 +14,37 @@ _ABORTED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 
 
 class Scheduler:
-    def __init__(self, config: Config, tally: Tally) -> None:
-        self.plan = Plan(step=1)
-        self.inputs = Inputs(config, lambda: self.plan, tally)
-        self._outputs = Outputs(config, lambda: self.plan) if config.produces else None
+    """It asks for no steps. vLLM takes them for requests that wait or have ended, unless it is paused."""
 
-    def on_new_request(self, request: Any) -> None:
-        if self._outputs:
-            self._outputs.on_new_request(request)
-        # Now, as vLLM does not ask about a request far back in its queue, and the encoder may evict.
-        self.inputs.is_ready(request, 0)
+    def __init__(self, config: Config, tally: Tally) -> None:
+        self._plan = Plan(step=1)
+        self.inputs = Inputs(config, lambda: self._plan, tally)
+        self._outputs = Outputs(config, lambda: self._plan) if config.produces else None
 
     def is_ready(self, request: Any, computed_tokens: int) -> bool:
-        can_answer = self._outputs is None or self._outputs.address is not None
-        return self.inputs.is_ready(request, computed_tokens) and can_answer
+        self._plan.is_awake = True
+        # In this order, so that only requests that have room take outputs from the store.
+        has_room = self._outputs is None or self._outputs.admit(request)
+        return has_room and self.inputs.is_ready(request, computed_tokens)
 
-    def take_plan(self) -> Plan:
-        self.inputs.complete_plan()
-        plan, self.plan = self.plan, Plan(self.plan.step + 1)
+    def take_plan(self, scheduler_output: Any) -> Plan:
+        self.inputs.complete_plan(scheduler_output)
+        plan, self._plan = self._plan, Plan(self._plan.step + 1)
         return plan
 
     def on_report(self, report: Report) -> None:
-        if self._outputs and report.address:
-            self._outputs.address = report.address
+        if self._outputs and report.sends:
+            self._outputs.on_report(report.sends)
         self.inputs.on_report(report)
+
+    def take_failed_requests(self) -> set[str]:
+        return self._outputs.take_failed_requests() if self._outputs else set()
 
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         aborted = request.status in _ABORTED
         self.inputs.on_finished(request, aborted)
         return self._outputs.on_finished(request, aborted) if self._outputs else None
+
+    def reset(self) -> None:
+        self._plan.was_reset = True
+        self.inputs.reset()

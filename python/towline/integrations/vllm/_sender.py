@@ -1,46 +1,78 @@
 """An encoder's first rank: it keeps each output for consumers to pull, and pushes it if one is named."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Collection, Iterable, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import torch
 
 import towline
 from towline.integrations._devices import is_cuda, within_reach
-from towline.integrations.vllm._messages import Send, log
+from towline.integrations.vllm._config import Config
+from towline.integrations.vllm._leases import FOREVER, Grants
+from towline.integrations.vllm._messages import Send, SendReport, log
 from towline.integrations.vllm._stats import Tally
+from towline.integrations.vllm._weights import Weights, content_of
+
+
+@dataclass
+class _Output:
+    """Resident content, which `source` holds against eviction, or else other memory under an `offer`."""
+
+    content: str
+    source: object = None
+    offer: towline.Op | None = None
+    # By the key of each send that needs it.
+    pushes: dict[str, towline.Op | None] = field(default_factory=dict)
 
 
 class Sender:
-    def __init__(self, node: towline.Node, timeout: float, tally: Tally) -> None:
+    def __init__(self, node: towline.Node, config: Config, tally: Tally, weights: Weights) -> None:
         self._node = node
-        self._timeout = timeout
+        self._weights = weights
+        self._timeout = config.timeout
         self._tally = tally
+        self._grants = Grants(node, config, tally)
         self._pending: list[Send] = []
-        self._lent: dict[str, towline.Op] = {}
         self._keeper = ThreadPoolExecutor(1, "towline-keep")
+        # Other threads use these too.
+        self._lock = threading.Lock()
+        self._outputs: dict[str, _Output] = {}
+        self._report = SendReport(node.address)
+
+    @property
+    def holds_outputs(self) -> bool:
+        return bool(self._outputs)
 
     def add(self, sends: Iterable[Send]) -> None:
         self._pending.extend(sends)
 
-    def flush(self, outputs: Mapping[str, torch.Tensor]) -> None:
+    def flush(self, cache: Mapping[str, torch.Tensor]) -> None:
         """Sends those that exist by now."""
         pending, self._pending = self._pending, []
         for send in pending:
-            if send.identifier not in outputs:
+            if send.identifier not in cache:
                 self._pending.append(send)
                 continue
+            weights = self._weights.version_of(send.identifier)
             try:
-                self._send(send, outputs[send.identifier])
+                self._send(send, content_of(send.identifier, weights), cache[send.identifier])
             except towline.Error as error:
-                self._failed(send, error)
+                if send.is_leased:
+                    self._failed(send, error)
+                self._report.failed.append(send.key)
+                self._free(send)
+            else:
+                self._report.sent[send.key] = weights
 
     def on_finished(self, requests: Collection[str]) -> None:
+        for request in requests:
+            self._grants.on_answered(request)
         for send in self._drop(requests):
-            if send.consumer:
+            if send.is_leased:
                 log.warning(
                     "Request %r has ended with no output for %r; an encoder needs --no-enable-prefix-caching",
                     send.request,
@@ -50,78 +82,124 @@ class Sender:
     def abort(self, requests: Collection[str]) -> None:
         self._drop(requests)
         for request in requests:
-            with contextlib.suppress(towline.InvalidArgument):  # A client may choose its id.
-                self._node.cancel(group=request)
+            self._grants.revoke(request)
 
-    def reset(self) -> None:
+    def take_report(self) -> SendReport | None:
+        with self._lock:
+            report, self._report = self._report, SendReport()
+        report.pending = [send.key for send in self._pending]
+        return None if report == SendReport() else report
+
+    def drop_outputs(self) -> None:
+        self._grants.revoke()
         self._keeper.submit(lambda: None).result()  # No earlier output may become resident afterwards.
-        for offer in self._lent.values():
-            offer.cancel()
-        self._lent.clear()
 
     def close(self) -> None:
         self._keeper.shutdown(wait=False, cancel_futures=True)
+        self._grants.close()
+        with self._lock:
+            offers = [output.offer for output in self._outputs.values() if output.offer]
+        for offer in offers:
+            offer.cancel()
 
     def _drop(self, requests: Collection[str]) -> list[Send]:
         dropped = [send for send in self._pending if send.request in requests]
         self._pending = [send for send in self._pending if send.request not in requests]
+        for send in dropped:
+            self._free(send)
         return dropped
 
-    def _send(self, send: Send, output: torch.Tensor) -> None:
-        source = self._node.lookup(send.identifier)
-        # One that is only pulled has to wait for the GPU, as it must be resident when the encoder answers.
-        if source is None and send.consumer and is_cuda(output.device.type):
-            source = self._queue_copy(send.identifier, output)
-        if source is None:
-            source = self._make_readable(send.identifier, within_reach(output))
-        if send.consumer:
-            push = self._node.push(
-                send.consumer,
-                send.key,
-                source,
-                content=send.identifier,
-                copy=False,
-                timeout=self._timeout,
-                group=send.request,
-            )
-            push.on_done(functools.partial(self._pushed, send, push, output.nbytes))
-
-    def _queue_copy(self, identifier: str, output: torch.Tensor) -> towline.Tensor | None:
-        """A slot that the model's stream will fill before it can reuse `output`. None if there is no room."""
+    def _send(self, send: Send, content: str, tensor: torch.Tensor) -> None:
+        if not send.is_leased:
+            if self._node.lookup(content) is None:
+                self._node.keep(content, within_reach(tensor), timeout=0)
+            return self._free(send)
+        with self._lock:
+            output = self._outputs.setdefault(content, _Output(content))
+            output.pushes[send.key] = None
+        release = functools.partial(self._release, send, output)
         try:
-            slot = self._node.empty(output.shape, output.dtype, timeout=0)
+            source = output.source if output.source is not None else self._place(output, send, tensor)
+            if send.consumer:
+                output.pushes[send.key] = self._push(send, content, source, tensor.nbytes)
+            self._grants.grant(send, release)
+        except towline.Error:
+            release()
+            raise
+
+    def _place(self, output: _Output, send: Send, tensor: torch.Tensor) -> object:
+        source = self._node.lookup(output.content)
+        keep: Callable[[], None] | None = None
+        try:
+            # One that is only pulled waits for the GPU, as it must be resident when the encoder answers.
+            if source is None and send.consumer and is_cuda(tensor.device.type):
+                source = self._queue_copy(tensor)
+                keep = functools.partial(self._keep, output, source)
+            elif source is None:
+                source = self._node.keep(output.content, within_reach(tensor), timeout=0)
         except towline.PoolFull:
-            return None
-        slot.torch().copy_(output.detach(), non_blocking=True)
+            self._tally.add(pool_overflows=1)
+            # vLLM's own tensor would keep its whole batch alive, in memory that vLLM takes to be free.
+            source = tensor.detach().to("cpu", copy=True)
+            output.offer = self._offer(output.content, source)
+        output.source = source
+        if keep:
+            self._keeper.submit(keep)
+        return source
+
+    def _queue_copy(self, tensor: torch.Tensor) -> towline.Tensor:
+        """A slot that the model's stream will fill before it can reuse `tensor`."""
+        slot = self._node.empty(tensor.shape, tensor.dtype, timeout=0)
+        slot.torch().copy_(tensor.detach(), non_blocking=True)
         slot.record_stream(torch.cuda.current_stream())
-        self._keeper.submit(self._keep, identifier, slot)
         return slot
 
-    def _keep(self, identifier: str, slot: towline.Tensor) -> None:
+    def _keep(self, output: _Output, slot: towline.Tensor) -> None:
         try:
-            self._node.keep(identifier, slot, timeout=0)
-        except towline.PoolFull:
+            resident = self._node.keep(output.content, slot, timeout=0)
+        except towline.Error:
             self._tally.add(pool_overflows=1)
-        except towline.Error as error:
-            log.warning("%r is pushed, but cannot be pulled: %s: %s", identifier, type(error).__name__, error)
+            resident = None
+        with self._lock:
+            if output.pushes and resident is not None:
+                output.source = resident
+            elif output.pushes:
+                output.offer = self._offer(output.content, slot)
 
-    def _make_readable(self, identifier: str, output: torch.Tensor) -> object:
+    def _offer(self, content: str, source: object) -> towline.Op:
+        return self._node.put(content, source, readers=sys.maxsize, ttl=FOREVER, copy=False)
+
+    def _release(self, send: Send, output: _Output) -> None:
+        with self._lock:
+            ops = [output.pushes.pop(send.key)]
+            if not output.pushes:
+                ops.append(output.offer)
+                output.source = output.offer = None
+                del self._outputs[output.content]
+        for op in filter(None, ops):
+            op.cancel()
+        self._free(send)
+
+    def _free(self, send: Send) -> None:
+        with self._lock:
+            self._report.freed.append(send.key)
+
+    def _push(self, send: Send, content: str, source: object, size: int) -> towline.Op | None:
+        """If it fails, the consumer pulls."""
         try:
-            return self._node.keep(identifier, output, timeout=0)
-        except towline.PoolFull:
-            self._tally.add(pool_overflows=1)
-        # Slow consumers hold the whole pool. The engine cannot wait for them, so it lends its own tensor.
-        self._lent = {name: offer for name, offer in self._lent.items() if not offer.done()}
-        if identifier not in self._lent:
-            self._lent[identifier] = self._node.put(
-                identifier, output, readers=sys.maxsize, ttl=self._timeout, copy=False
+            push = self._node.push(
+                str(send.consumer), send.key, source, content=content, copy=False, timeout=self._timeout
             )
-        return output
+        except towline.Error as error:
+            self._failed(send, error)
+            return None
+        push.on_done(functools.partial(self._pushed, send, push, size))
+        return push
 
     def _pushed(self, send: Send, push: towline.Op, size: int) -> None:
         try:
             copies = list(push.result().values()).count("copied")
-        except towline.Cancelled:
+        except (towline.Cancelled, towline.PoolFull):  # A consumer that had no room pulls when it has.
             self._tally.add(pushes_cancelled=1)
         except towline.Error as error:
             self._failed(send, error)

@@ -1,5 +1,6 @@
 """The connector's half in a worker of the first pipeline stage."""
 
+import functools
 import logging
 from collections.abc import MutableMapping
 from typing import Any
@@ -15,6 +16,7 @@ from towline.integrations.vllm._metrics import Sampler
 from towline.integrations.vllm._receiver import Receiver
 from towline.integrations.vllm._sender import Sender
 from towline.integrations.vllm._stats import Tally
+from towline.integrations.vllm._weights import Weights, content_of
 
 
 def is_first_stage(config: Config) -> bool:
@@ -40,8 +42,8 @@ class Worker:
             if leads:
                 self._node.ranks = addresses
         self._receiver = Receiver(self._node, rank, config, tally)
-        self._sender = Sender(self._node, config.timeout, tally) if sends else None
-        self._untold_address = self._node.address if sends else None
+        self._weights = Weights(functools.partial(_gathered, groups=groups)) if config.produces else None
+        self._sender = Sender(self._node, config, tally, self._weights) if sends and self._weights else None
         self._plan = Plan()
         level = logging.DEBUG if port else logging.INFO  # Only the log tells a port that was chosen freely.
         log.log(level, "TowlineECConnector's rank %d listens on %s", rank, self._node.address)
@@ -50,6 +52,11 @@ class Worker:
         if plan is self._plan:
             return  # An instance with both roles is told twice.
         self._plan = plan
+        if self._weights and self._weights.update(plan, cache.keys() | self._receiver.contents):
+            log.info("The weights have changed, so no earlier output is used")
+            if self._sender:
+                self._sender.drop_outputs()
+            self._node.clear_cache()
         self._receiver.carry_out(plan, cache)
         if self._sender:
             self._sender.add(plan.sends)
@@ -57,33 +64,38 @@ class Worker:
             self._sender.flush(cache)
 
     def on_encoded(self, identifier: str, cache: MutableMapping[str, torch.Tensor]) -> None:
+        if self._weights:
+            self._weights.on_encoded(identifier)
         if self._sender:
             self._sender.flush(cache)
             if self._receiver.store:
-                self._receiver.store.publish(identifier, cache[identifier])
+                self._receiver.store.publish(content_of(identifier, self._version), cache[identifier])
 
     def on_finished(self, requests: set[str]) -> None:
         if self._sender and requests:
             self._sender.on_finished(requests)
 
     def end_step(self) -> Report | None:
-        report = Report(self._plan.step, self._untold_address)
-        self._untold_address = None
-        self._receiver.poll(report)
+        report = Report(self._plan.step, self._sender.take_report() if self._sender else None)
+        self._receiver.poll(report, self._version)
         return None if report == Report(report.step) else report
 
     def reset(self) -> None:
-        """No earlier output may be used."""
-        self._receiver.reset()
-        if self._sender:
-            self._sender.reset()
-        self._node.clear_cache()
+        """For a sleep, a pause or new weights. What requests count on stays until it is known which."""
+        if self._weights:
+            self._weights.doubt()
+        if not (self._sender and self._sender.holds_outputs):
+            self._node.clear_cache()
 
     def close(self) -> None:
         self._receiver.close()
         if self._sender:
             self._sender.close()
         self._node.close()
+
+    @property
+    def _version(self) -> str:
+        return self._weights.version if self._weights else ""
 
 
 def _groups(config: Config) -> list[Any]:
@@ -96,11 +108,11 @@ def _groups(config: Config) -> list[Any]:
     return [group() for size, group in groups if size > 1]
 
 
-def _gathered(address: str, groups: list[Any]) -> list[str]:
-    """The addresses of all ranks, which may be on several hosts."""
-    addresses = [address]
+def _gathered(value: Any, groups: list[Any]) -> list[Any]:
+    """The values of all ranks, which may be on several hosts."""
+    values = [value]
     for group in groups:
         lists: list[Any] = [None] * group.world_size
-        torch.distributed.all_gather_object(lists, addresses, group=group.cpu_group)
-        addresses = [one for known in lists for one in known]
-    return addresses
+        torch.distributed.all_gather_object(lists, values, group=group.cpu_group)
+        values = [one for known in lists for one in known]
+    return values

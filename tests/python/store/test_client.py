@@ -132,6 +132,12 @@ def test_what_is_refused_is_not_copied(server, open_store):
     assert sum(event.name == "aten::copy_" for event in profile.events()) == 2
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+def test_a_tensor_that_wraps_others_is_refused(store, caplog):
+    assert not store.publish("a", torch.masked.masked_tensor(embedding(), embedding() > 0))
+    assert "MaskedTensor" in log(caplog)[0]
+
+
 def test_a_tensor_whose_storage_was_freed_is_dropped(store):
     tensor = embedding()
     tensor.untyped_storage().resize_(0)

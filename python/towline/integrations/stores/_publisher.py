@@ -35,6 +35,7 @@ class Publisher:
         self.thread.start()
 
     def add(self, key: str, tensor: torch.Tensor) -> bool:
+        _check_storage(tensor)
         if not self._reserve(key, tensor.nbytes):
             return False
         snapshot = None
@@ -107,15 +108,21 @@ class Publisher:
         return False
 
 
+def _check_storage(tensor: torch.Tensor) -> None:
+    """A copy would keep a wrapper's type, and would read past the end of a storage that is too short."""
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise InvalidArgument(f"a {kind.__name__} has no storage of its own; pass a plain tensor")
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    if last * tensor.itemsize >= tensor.untyped_storage().nbytes():
+        raise InvalidArgument("its storage has been freed or shrunk")
+
+
 def _take_snapshot(tensor: torch.Tensor) -> _Snapshot:
     """On a device the copy is only queued, ahead of whatever the caller queues next."""
     device = tensor.device
     stream = None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
-    last = tensor.storage_offset() + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if last * tensor.itemsize >= tensor.untyped_storage().nbytes():  # Torch would read past its end.
-        raise InvalidArgument("its storage has been freed or shrunk")
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
     return _Snapshot(copy, None if stream is None else stream.record_event())
 

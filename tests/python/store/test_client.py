@@ -133,8 +133,9 @@ def test_what_is_refused_is_not_copied(server, open_store):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
-def test_a_tensor_that_wraps_others_is_refused(store, caplog):
-    assert not store.publish("a", torch.masked.masked_tensor(embedding(), embedding() > 0))
+def test_a_tensor_that_wraps_others_is_refused(server, open_store, caplog):
+    store = open_store(server.url(), dataclasses.replace(NAMESPACE, dtype=torch.float32))
+    assert not store.publish("a", torch.masked.masked_tensor(embedding().float(), embedding() > 0))
     assert "MaskedTensor" in log(caplog)[0]
 
 

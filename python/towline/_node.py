@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from towline import _arguments, _core, _lifetime, _nesting, _pages
+from towline import _arguments, _autograd, _core, _lifetime, _nesting, _pages
 from towline._errors import InvalidArgument
 from towline._op import Op
 from towline._watch import Watch
@@ -98,18 +98,16 @@ class Node:
         With `copy`, it returns once the data is in the pool, and waits up to `timeout` for room there.
         Without, readers copy from `data` itself, which must not change until the operation ends.
         """
-        flat = _nesting.Flat(data, borrowed=False)
-        core = self._core.put(
-            _arguments.text(key, "key"),
-            flat.metadata(),
-            flat.leaves,
+        key = _arguments.text(key, "key")
+        options = (
             _arguments.integer(readers, "readers"),
             _arguments.seconds(ttl, "ttl"),
             bool(copy),
             _arguments.seconds(timeout, "timeout"),
             _arguments.optional(group, "group"),
         )
-        return Op(self, core)
+        flat = _nesting.Flat(data, borrowed=False)  # Last, as it may copy.
+        return Op(self, self._core.put(key, flat.metadata(), flat.leaves, *options))
 
     def get(
         self,
@@ -130,6 +128,8 @@ class Node:
         """
         flat = _destination(out)
         address, key, call = _get_arguments(address, key, timeout, flat, select, group, content)
+        if flat is not None and flat.torch_tensors:
+            return _autograd.received(flat, self._core.get, address, key, call, _nesting.join, flat)
         return self._core.get(address, key, call, _nesting.join, flat)
 
     def get_async(
@@ -146,7 +146,7 @@ class Node:
         """Starts a `get` and returns at once."""
         flat = _destination(out)
         core = self._core.get_async(*_get_arguments(address, key, timeout, flat, select, group, content))
-        return Op(self, core, receives=True, out=flat)
+        return _autograd.receiving(self, core, flat)
 
     def push(
         self,
@@ -164,18 +164,15 @@ class Node:
         `content` names bytes that never change: ranks then copy them once, and cache them.
         `copy` is as for `put`.
         """
-        flat = _nesting.Flat(data, borrowed=False)
-        core = self._core.push(
-            _arguments.addresses(addresses),
-            _arguments.text(key, "key"),
-            flat.metadata(),
-            flat.leaves,
+        ranks, key = _arguments.addresses(addresses), _arguments.text(key, "key")
+        options = (
             _arguments.optional(content, "content"),
             bool(copy),
             _arguments.seconds(timeout, "timeout"),
             _arguments.optional(group, "group"),
         )
-        return Op(self, core)
+        flat = _nesting.Flat(data, borrowed=False, has_content=content is not None)
+        return Op(self, self._core.push(ranks, key, flat.metadata(), flat.leaves, *options))
 
     def take(self, key: str, *, timeout: float = 30, out: object = None, content: str | None = None) -> Any:
         """Waits for the delivery of `key`, consumes it, and returns it as `get` would.
@@ -183,7 +180,10 @@ class Node:
         With `content`, a delivery of other content is refused and stays.
         """
         flat = _destination(out)
-        return self._core.take(*_take_arguments(key, timeout, flat, content, True), _nesting.join, flat)
+        key, call = _take_arguments(key, timeout, flat, content, True)
+        if flat is not None and flat.torch_tensors:
+            return _autograd.received(flat, self._core.take, key, call, _nesting.join, flat)
+        return self._core.take(key, call, _nesting.join, flat)
 
     def take_async(
         self,
@@ -199,28 +199,19 @@ class Node:
         Unless it is `exclusive`, other operations may have the same `out`, and you keep their copies apart.
         """
         flat = _destination(out)
-        return Op(
-            self,
-            self._core.take_async(*_take_arguments(key, timeout, flat, content, bool(exclusive))),
-            receives=True,
-            out=flat,
-        )
+        core = self._core.take_async(*_take_arguments(key, timeout, flat, content, bool(exclusive)))
+        return _autograd.receiving(self, core, flat)
 
     def lookup(self, content: str) -> Any:
-        """The resident item, or None. It is not evicted while its tensors live; do not change them."""
+        """The resident item, or None. It is not evicted while its tensors live."""
         item = self._core.lookup(_arguments.text(content, "content"))
         return None if item is None else _nesting.join(*item, None)
 
     def keep(self, content: str, data: object, *, timeout: float = 30) -> Any:
         """Copies `data` into the cache, unless the content is resident, and returns it as `lookup` would."""
+        content, seconds = _arguments.text(content, "content"), _arguments.seconds(timeout, "timeout")
         flat = _nesting.Flat(data, borrowed=False)
-        item = self._core.keep(
-            _arguments.text(content, "content"),
-            flat.metadata(),
-            flat.leaves,
-            _arguments.seconds(timeout, "timeout"),
-        )
-        return _nesting.join(*item, None)
+        return _nesting.join(*self._core.keep(content, flat.metadata(), flat.leaves, seconds), None)
 
     def status(self, key: str) -> str:
         """Where the delivery of `key` stands here, such as "unknown", "filling", "ready" or "cancelled"."""
@@ -295,7 +286,7 @@ def _setting(name: str, value: object) -> str:
 
 
 def _destination(out: object) -> _nesting.Flat | None:
-    return None if out is None else _nesting.Flat(out, borrowed=True)
+    return None if out is None else _nesting.Flat(out, borrowed=True, is_out=True)
 
 
 def _get_arguments(

@@ -6,6 +6,8 @@ import hashlib
 import importlib
 import io
 import math
+import threading
+import types
 import warnings
 import zlib
 
@@ -19,7 +21,7 @@ from hypothesis.extra import numpy as arrays
 
 import towline
 from strategies import examples
-from support import pattern
+from support import MIB, PATIENCE, pattern, same
 
 DTYPES = """bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64
     complex128 bfloat16 float8_e4m3fn float8_e5m2""".split()  # noqa: SIM905
@@ -213,6 +215,106 @@ def test_other_views_keep_their_values(move, tmp_path):
     conjugate = torch.tensor([1 + 2j, 3 - 4j]).conj().expand(5, 2)
     assert torch.equal(move(conjugate).torch(), conjugate)
     assert move((ctypes.c_double * 2)(1.5, 2)).numpy().tolist() == [1.5, 2]
+
+
+class TestContent:
+    def test_each_take_has_the_values_of_its_own_push(self, source, reader):
+        embedding = pattern(MIB)
+        requests = [
+            {"id": b"r" * size, "offset": np.int64(size), "flags": [np.bool_(size % 2), np.float32(size / 2)]}
+            for size in (9, 10, 2 * MIB)
+        ]
+        results = [
+            source.push(reader.address, str(key), {"embedding": embedding, **own}, content="image").result()
+            for key, own in enumerate(requests)
+        ]
+        assert [result[reader.address] for result in results] == ["copied", "shared", "shared"]
+        taken = reader.take("0")
+        assert same(taken.pop("embedding"), embedding)
+        assert taken == requests[0]
+        out = {"embedding": np.zeros_like(embedding)}
+        for key in 1, 2:
+            reader.take(str(key), out=out)
+            assert {name: out[name] for name in requests[key]} == requests[key]
+
+    def test_bytes_past_the_limit_are_refused_with_the_cure(self, source, reader):
+        large = bytes(17 * MIB)
+        with pytest.raises(towline.InvalidArgument, match=r'at "id": an object of type bytes.*memoryview'):
+            source.push(reader.address, "key", {"id": large}, content="image")
+        source.push(reader.address, "key", {"id": memoryview(large)}, content="image", copy=False).result()
+        assert reader.take("key")["id"] == large
+
+
+class TestOut:
+    def test_a_dict_keeps_its_other_entries(self, move):
+        own = {"note": "mine", "optimizer": object(), "raw": b"x", "count": np.int64(1), "seen": {1}}
+        out = {"w": np.zeros(2), "zero": (0.0,), "inner": {"mine": 1}, **own}
+        assert move({"w": np.ones(2), "zero": (-0.0,), "inner": {"step": 2}}, out=out) is out
+        assert all(out[name] is value for name, value in own.items())
+        assert (out["w"].tolist(), repr(out["zero"]), out["inner"]) == (
+            [1, 1],
+            "(-0.0,)",
+            {"mine": 1, "step": 2},
+        )
+
+    def test_so_does_a_mapping_that_cannot_change(self, move):
+        assert move({"step": 2}, out=types.MappingProxyType({"mine": 1})) == {"mine": 1, "step": 2}
+
+    @staticmethod
+    def forward(weight):
+        return (weight * torch.ones_like(weight, requires_grad=True)).sum()
+
+    @staticmethod
+    def assert_stale(loss):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    def test_autograd_sees_a_get_and_a_take(self, source, reader, move):
+        weight = torch.nn.Parameter(torch.ones(3, 2))
+        loss = self.forward(weight)
+        move({"w": torch.zeros(1, 2)}, out={"w": towline.pages(weight, [1])})
+        self.assert_stale(loss)
+        loss = self.forward(weight)
+        source.push(reader.address, "key", torch.zeros(3, 2))
+        reader.take("key", out=weight.detach())
+        self.assert_stale(loss)
+
+    def test_autograd_sees_a_call_that_may_have_written(self, source, reader):
+        weight = torch.nn.Parameter(torch.ones(3))
+        loss = self.forward(weight)
+        with pytest.raises(towline.NotFound):
+            reader.get(source.address, "absent", out=weight, timeout=0)
+        loss.backward(retain_graph=True)
+        with pytest.raises(towline.Timeout):
+            reader.get(source.address, "absent", out=weight, timeout=0.01)
+        self.assert_stale(loss)
+
+    @pytest.mark.parametrize("ending", ["result", "cancel", "on_done"])
+    def test_autograd_sees_both_ends_of_an_async_call(self, source, reader, ending):
+
+        weight = torch.nn.Parameter(torch.ones(3))
+        before = self.forward(weight)
+        op = reader.get_async(source.address, "key", out=weight)
+        self.assert_stale(before)
+        during, ended = self.forward(weight), threading.Event()
+        if ending == "cancel":
+            op.cancel()
+        else:
+            source.put("key", torch.zeros(3))
+        if ending == "on_done":
+            op.on_done(ended.set)
+            assert ended.wait(PATIENCE)
+        if ending == "result":
+            op.result()
+        self.assert_stale(during)
+        after = self.forward(weight)
+        assert op.done()
+        after.backward()
+
+    def test_an_inference_tensor_is_filled(self, move):
+        with torch.inference_mode():
+            out = torch.zeros(3)
+        assert move(torch.ones(3), out=out).tolist() == [1, 1, 1]
 
 
 class TestDLPack:

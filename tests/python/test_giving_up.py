@@ -76,7 +76,7 @@ async def before_the_first_step(op, send):
 
 
 def give_up(op, send=lambda: None):
-    asyncio.run(by_cancel(op, send) if not op.done() else before_the_first_step(op, send))
+    asyncio.run(before_the_first_step(op, send))
 
 
 class Calls:

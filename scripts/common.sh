@@ -18,8 +18,10 @@ need_packages() {
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || as_root=(sudo)
   echo "Installing ${missing[*]}..." >&2
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  # Scripts that run side by side take turns, as apt refuses to wait.
+  flock scripts/common.sh "${as_root[@]}" apt-get update -qq
+  flock scripts/common.sh "${as_root[@]}" DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # Activates .venv, which has uv to install the rest.
@@ -34,8 +36,8 @@ need_environment() {
   fi
   export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
   # The cache serves every clone, and a build with -Werror reuses one without.
-  if command -v ccache >/dev/null; then
-    export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CCACHE_IGNOREOPTIONS=-Werror
+  if CMAKE_CXX_COMPILER_LAUNCHER=$(command -v ccache); then
+    export CMAKE_CXX_COMPILER_LAUNCHER CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CCACHE_IGNOREOPTIONS=-Werror
   fi
 }
 
@@ -61,6 +63,12 @@ need_test_build() {
   local targets=(test_cuda_driver idle_verbs "$@")
   need_build cmake.define.TOWLINE_TESTS=ON "${targets[@]/#/build.targets=}"
   uv pip install --quiet --group test
+}
+
+# The tests often wait, so `-n auto` starts a worker more than there are cores. Thread pools would only spin.
+run_pytest() {
+  PYTEST_XDIST_AUTO_NUM_WORKERS=$(($(nproc) < 8 ? $(nproc) + 1 : 8)) OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+    pytest "$@"
 }
 
 # What scripts/rdma-guest needs.

@@ -51,6 +51,7 @@ class VerbsPair final : public QueuePair {
   }
   VerbsPair(const VerbsPair&) = delete;
   VerbsPair& operator=(const VerbsPair&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): `verbs` throws only before the library has loaded.
   ~VerbsPair() override { VerbsPair::fence(); }
 
   const wire::QueueEnd& end() const override { return end_; }

@@ -66,6 +66,7 @@ def test_an_address_may_be_written_in_the_usual_ways(server, store, open_store):
         (NOBODY, {"timeout": float("nan")}, "timeout"),
         (NOBODY, {"max_pending_items": -1}, "max_pending_items"),
         (NOBODY, {"max_pending_bytes": -1}, "max_pending_bytes"),
+        (NOBODY, {"allow_anonymous": "perhaps"}, "allow_anonymous"),
     ],
 )
 def test_a_wrong_setting_fails_at_start_and_shows_no_password(open_store, url, options, message):
@@ -120,6 +121,14 @@ def test_a_wrong_token_is_logged(idle_server, open_store, monkeypatch, caplog):
     assert put(open_store(idle_server.url()), "a", embedding())
     assert not holds(open_store(idle_server.url(), token="wrong", wait=False), "a", embedding())
     assert "token" in log(caplog)[0]
+
+
+def test_the_token_may_come_from_a_file(idle_server, open_store, monkeypatch, tmp_path):
+    monkeypatch.setenv("TOWLINE_TOKEN", "right")
+    idle_server.start()
+    monkeypatch.delenv("TOWLINE_TOKEN")
+    (tmp_path / "token").write_text("right\n")
+    assert put(open_store(idle_server.url(), token_file=tmp_path / "token"), "a", embedding())
 
 
 def test_what_is_refused_is_not_copied(server, open_store):

@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ class SharedStore:
     """Encoder outputs by identifier. Any thread may call any method.
 
     Raises InvalidArgument for a wrong URL or bound, and Unavailable if the URL's client is not installed.
-    The store itself need not be up. `token` is for `towline store`, and defaults to TOWLINE_TOKEN.
+    The store itself need not be up. The last three options are for `towline store`, and are those of a Node.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class SharedStore:
         max_pending_items: int = 32,
         max_pending_bytes: int | str = "2GiB",
         token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        allow_anonymous: bool | None = None,
     ) -> None:
         self._namespace = namespace
         self._timeout = _arguments.seconds(timeout, "timeout")
@@ -56,7 +59,8 @@ class SharedStore:
 
         location = _url.parse(url)
         self._report = Report(location.name, location.secrets)
-        self._backend = _open(location, namespace.dtype, self._timeout + _GRACE_SECONDS, token)
+        access = {"token": token, "token_file": token_file, "allow_anonymous": allow_anonymous}
+        self._backend = _open(location, namespace.dtype, self._timeout + _GRACE_SECONDS, access)
         self._reader = Reader(self._backend, self._report)
         self._publisher = Publisher(self._backend, self._reader, self._report, items, size)
         self._pid = os.getpid()
@@ -113,9 +117,9 @@ class SharedStore:
         self.close(_EXIT_DRAIN_SECONDS)
 
 
-def _open(url: _url.Url, dtype: torch.dtype, patience: float, token: str | None) -> Backend:
+def _open(url: _url.Url, dtype: torch.dtype, patience: float, access: Mapping[str, Any]) -> Backend:
     if url.scheme == "towline":
-        return TowlineBackend(url, dtype, patience, token)
+        return TowlineBackend(url, dtype, patience, access)
     if url.scheme == "mooncake":
         return MooncakeBackend(url, dtype, patience)
     return RedisBackend(url, dtype, patience)

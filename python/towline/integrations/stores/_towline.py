@@ -13,7 +13,7 @@ from towline.integrations.stores._url import Url
 
 
 class TowlineBackend:
-    def __init__(self, url: Url, dtype: torch.dtype, patience: float, token: str | None) -> None:
+    def __init__(self, url: Url, dtype: torch.dtype, patience: float, access: Mapping[str, Any]) -> None:
         url.allow_only_an_address()
         url.allow_only(())
         if not (url.parts.hostname and url.parts.port):
@@ -25,7 +25,7 @@ class TowlineBackend:
         self._patience = patience
         # Nobody dials this node, and TOWLINE_LISTEN is meant for the process's other one.
         # An entry lies in the store for long and serves many requests, so its checksum is worth the time.
-        self._node = towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", token=token, checksum=True)
+        self._node = towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", checksum=True, **access)
 
     def connect(self) -> None:
         with contextlib.suppress(towline.NotFound):

@@ -86,9 +86,7 @@ def test_other_bytes_are_delivered_if_the_first_push_fails(spawn, source, make_n
         rank.take_async("key", out=np.zeros_like(DATA))
     del hog
     second = source.push(rank.address, "key", changed(DATA))
-    wait_for_stats(rank, sessions=2)
-    source.push(rank.address, "a message behind it", None).cancel()
-    source.cancel("another", at=rank.address)
+    source.cancel("a message behind it", at=rank.address)
     first.kill()
     assert second.result() == {rank.address: "copied"}
     assert same(rank.take("key"), changed(DATA))

@@ -82,6 +82,12 @@ def to_complex(tensor: Tensor) -> complex:
     return complex(_number(tensor))
 
 
+def to_text(tensor: Tensor, style: str | None = None) -> str:
+    """A scalar reads as its number, since it may go into a key or a name."""
+    shown = repr(tensor) if tensor.shape else _values(tensor)[()]
+    return str(shown) if style is None else format(shown, style)
+
+
 def equal(tensor: Tensor, other: object) -> Any:
     return _compare(operator.eq, tensor, other)
 

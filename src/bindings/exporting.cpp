@@ -233,11 +233,13 @@ void define_value_methods(nb::class_<PythonTensor>& tensor) {
     const Tensor& held = nb::cast<const PythonTensor&>(self).tensor;
     return (held.read_only && held.nbytes() > held.dtype.size()) || nb::cast<bool>(convert("to_bool", self));
   });
-  for (const auto& [method, function] : {std::pair("__int__", "to_int"), std::pair("__float__", "to_float"),
-                                         std::pair("__complex__", "to_complex")}) {
+  for (const auto& [method, function] :
+       {std::pair("__int__", "to_int"), std::pair("__float__", "to_float"),
+        std::pair("__complex__", "to_complex"), std::pair("__str__", "to_text")}) {
     tensor.def(method, [name = function](nb::handle self) { return convert(name, self); });
   }
-  for (const auto& [method, function] : {std::pair("__eq__", "equal"), std::pair("__ne__", "unequal")}) {
+  for (const auto& [method, function] :
+       {std::pair("__eq__", "equal"), std::pair("__ne__", "unequal"), std::pair("__format__", "to_text")}) {
     tensor.def(
         method, [name = function](nb::handle self, nb::handle other) { return convert(name, self, other); },
         nb::arg().none());

@@ -352,3 +352,10 @@ class TestDLPack:
         own, cached = reader.empty(4, "uint8"), reader.keep("content", pattern(4))
         assert (flags(own), flags(own, copy=True)) == (0, is_copied)
         assert (flags(cached, copy=False), flags(cached, copy=True)) == (read_only, is_copied)
+
+
+@pytest.mark.parametrize("scalar", [np.int64(3), np.False_, np.float32(0.1), np.uint8(55)])
+def test_a_scalar_reads_as_its_number_in_text(source, reader, scalar):
+    source.put("key", {"id": scalar})
+    got = reader.get(source.address, "key")["id"]
+    assert (str(got), f"request-{got}", f"{got:.2f}") == (str(scalar), f"request-{scalar}", f"{scalar:.2f}")

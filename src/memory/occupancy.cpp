@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <list>
 #include <map>
@@ -55,18 +54,6 @@ std::vector<Footprint> footprints_of(const Access& access, const std::vector<Ten
     footprint.whole = Layout::of(group);
   }
   return footprints;
-}
-
-// The layout's extents, with those that meet joined.
-std::vector<Range> joined_extents(const Layout& layout) {
-  std::vector<Range> extents = layout.extents();
-  std::ranges::sort(extents, {}, &Range::offset);
-  std::vector<Range> joined;
-  for (const Range extent : extents) {
-    if (joined.empty() || extent.offset > joined.back().end()) joined.push_back(extent);
-    joined.back().length = std::max(joined.back().end(), extent.end()) - joined.back().offset;
-  }
-  return joined;
 }
 
 // Either the readers or the writers. It finds those that may meet a footprint without visiting the rest.
@@ -133,7 +120,7 @@ class Occupants {
     area.geometry = &place->first;
     area.occupants.insert(&occupant);
     if (is_new) {
-      for (const Range range : joined_extents(area.whole)) extents_.insert(extent_of(range, area));
+      for (const Range range : covering_ranges(area.whole)) extents_.insert(extent_of(range, area));
     }
     if (!footprint.pages) return;
     for (const std::int64_t page : *footprint.pages) ++area.users_of_page[page];
@@ -144,7 +131,7 @@ class Occupants {
     Area& area = place->second;
     area.occupants.erase(area.occupants.find(&occupant));
     if (area.occupants.empty()) {
-      for (const Range range : joined_extents(area.whole)) extents_.erase(extent_of(range, area));
+      for (const Range range : covering_ranges(area.whole)) extents_.erase(extent_of(range, area));
       areas_.erase(place);
       return;
     }
@@ -158,7 +145,7 @@ class Occupants {
     const auto first = [this](int width, std::uint64_t start) {
       return extents_.lower_bound({width, start, 0, nullptr});
     };
-    for (const Range range : joined_extents(layout)) {
+    for (const Range range : covering_ranges(layout)) {
       for (auto at = extents_.begin(); at != extents_.end();) {
         const int width = std::get<0>(*at);
         const std::uint64_t longest = ~std::uint64_t{0} >> (64 - width);

@@ -11,6 +11,9 @@ namespace {
 
 // Each fold takes one axis off some segments. Past this many, the runs are compared.
 constexpr int kMostFolds = 8;
+// The segments of a layout share the first number of covering ranges, and each has at least the second.
+constexpr std::uint64_t kMostRanges = 256;
+constexpr std::uint64_t kRangesOfAnySegment = 4;
 
 // An axis whose places rise, each beyond all that lies inside the one before.
 struct RisingAxis {
@@ -187,7 +190,36 @@ void add_combs(const Layout& layout, std::size_t side, std::vector<Comb>& combs)
   }
 }
 
+void add_ranges(const Comb& comb, std::uint64_t most, std::vector<Range>& ranges) {
+  const std::size_t first = ranges.size();
+  Folded inner{&comb, comb.low, comb.axes.size()};
+  for (ranges.push_back({comb.low, 0}); inner.depth > 0; --inner.depth) {
+    const RisingAxis& axis = comb.axes[inner.depth - 1];
+    const std::size_t count = ranges.size() - first;
+    if (axis.list != nullptr || axis.count > most / count) break;
+    for (std::size_t at = 0; at < count * (axis.count - 1); ++at) {
+      ranges.push_back({ranges[first + at].offset + axis.stride, 0});
+    }
+  }
+  for (Range& range : std::span(ranges).subspan(first)) range.length = inner.end() - comb.low;
+}
+
 }  // namespace
+
+std::vector<Range> covering_ranges(const Layout& layout) {
+  const std::size_t segments = layout.segments().size();
+  std::vector<Range> ranges;
+  for (std::size_t index = 0; index < segments; ++index) {
+    add_ranges(comb_of(layout, index, 0), std::max(kMostRanges / segments, kRangesOfAnySegment), ranges);
+  }
+  std::ranges::sort(ranges, {}, &Range::offset);
+  std::vector<Range> joined;
+  for (const Range range : ranges) {
+    if (joined.empty() || range.offset > joined.back().end()) joined.push_back(range);
+    joined.back().length = std::max(joined.back().end(), range.end()) - joined.back().offset;
+  }
+  return joined;
+}
 
 std::optional<Overlap> find_overlap(const Layout& layout) {
   std::vector<Comb> combs;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "memory/layout.h"
 
@@ -21,5 +22,9 @@ struct Overlap {
 std::optional<Overlap> find_overlap(const Layout& layout);
 /// The same for a segment of each.
 std::optional<Overlap> find_overlap(const Layout& first, const Layout& second);
+
+/// A few sorted ranges that lie apart and hold all its bytes. A segment whose outer axes are short is cut
+/// along them, so that views such as `cache[:, block]` of different blocks have no range in common.
+std::vector<Range> covering_ranges(const Layout& layout);
 
 }  // namespace towline

@@ -12,13 +12,13 @@
 #include <new>
 #include <vector>
 
-#include "towline/options.h"
+#include "base/text.h"
 
 namespace towline::pool_mappings {
 namespace {
 
 // Up to here, a copy is quicker than a mapping and its page faults.
-constexpr std::uint64_t kLargestCopiedView = 64 * 1024;
+constexpr std::uint64_t kLargestCopiedView = 64 * kKiB;
 // The kernel allows a process 65,530 mappings by default, and most belong to the host program.
 constexpr std::size_t kMostMappings = 8192;
 // These bound the time and the memory that a fork takes, whatever the pools hold.

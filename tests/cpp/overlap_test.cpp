@@ -72,6 +72,28 @@ TEST(Overlap, IsFoundExactlyWhereTwoTensorsShareAByte) {
   EXPECT_TRUE(overlapping > 1000 && overlapping < 4000) << overlapping;
 }
 
+TEST(Overlap, CoveringRangesHoldEveryByte) {
+  std::vector<char> storage(13 * 24);
+  for (std::uint64_t seed = 0; seed < 2000; ++seed) {
+    Dice dice(seed);
+    const Layout layout = Layout::of({any_slice(dice, storage, "a"), any_slice(dice, storage, "b")});
+    const std::vector<Range> ranges = covering_ranges(layout);
+    for (Cursor cursor(layout, {0, layout.size()}); cursor.left() > 0; cursor.skip(1)) {
+      const Range byte{cursor.peek().address, 1};
+      ASSERT_EQ(std::ranges::count_if(ranges, [&](Range range) { return range.contains(byte); }), 1) << seed;
+    }
+  }
+}
+
+// Otherwise each operation on one block would be compared with those on all the others.
+TEST(Overlap, CoveringRangesOfOneBlockLeaveOutTheOthers) {
+  std::vector<char> cache(64 * 2 * 100 * 16);
+  const Tensor block{.data = cache.data() + 7 * 16, .shape = {64, 2, 16}, .strides = {3200, 1600, 1}};
+  const std::vector<Range> ranges = covering_ranges(Layout::of({block}));
+  EXPECT_EQ(ranges.size(), 128U);
+  EXPECT_TRUE(std::ranges::all_of(ranges, [](Range range) { return range.length == 16; }));
+}
+
 // Run by run, this would take hours.
 TEST(Overlap, ColumnsOfAHugeMatrixAreNotWalked) {
   const auto column = [](std::uint64_t start) {

@@ -72,6 +72,13 @@ class Flat:
         except (OverflowError, UnicodeEncodeError) as error:
             raise InvalidArgument(f"a plain value in the data cannot be sent: {error}") from None
 
+    def fresh_leaves(self) -> list[_frameworks.Leaf]:
+        """The same borrowed tensors once more, as a call uses up the DLPack capsules among the leaves."""
+        return [
+            _frameworks.leaf(name, self.tensors[name], pages, True)[0]
+            for name, _, _, pages, *_ in self.leaves
+        ]
+
     def _convert(self) -> None:
         """Copies the tensors that cannot be sent as they lie, once it is sure that none is refused."""
         exporters = _core.checked(self.metadata(), self.leaves)

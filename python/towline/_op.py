@@ -119,9 +119,7 @@ class Op(Coroutine[Any, Any, Any]):
             with self._lock:
                 if self._core is not None:
                     self._is_given_back = True
-                    # The call has used up the DLPack capsules among the leaves.
-                    out = self._out and _nesting.Flat(self._out.data, borrowed=True, is_out=True)
-                    core.give_back(None if out is None else out.leaves)
+                    core.give_back(None if self._out is None else self._out.fresh_leaves())
 
     def _wakeup(self) -> object:
         """What a task yields to sleep until the operation has ended."""

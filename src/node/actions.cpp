@@ -246,8 +246,10 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
     grant.manifest.check_fit(*entry.memory.manifest);
   Layout destination = entry.destination = destination_of(entry, grant.manifest);
   entry.result.item.metadata = std::move(grant.manifest.metadata);
-  if (entry.result.receipt)
-    entry.result.receipt->manifest = std::make_shared<Manifest>(std::move(grant.manifest));
+  if (const auto& receipt = entry.result.receipt) {
+    receipt->manifest = std::make_shared<Manifest>(std::move(grant.manifest));
+    receipt->is_for_anybody = grant.is_for_anybody;
+  }
   entry.transport = network_->link(action.session).transport();
   entry.session = action.session;
   entry.bytes = destination.size();

@@ -147,6 +147,7 @@ void Operation::give_back(const std::optional<std::vector<Tensor>>& out) {
     outcome_ = make_error(Code::kCancelled, "the call for ", quote(result.receipt->tag.key),
                           " was given up, and its item stays for the next");
   }
+  if (result.receipt->is_for_anybody) return;
   if (result.is_in_out) {
     result.item.tensors = set_aside(*result.receipt->manifest, out ? *out : result.item.tensors);
   }

@@ -58,6 +58,7 @@ struct Lend {
   OpId item;
   wire::Abilities abilities;
   Selection select{};
+  bool is_for_anybody = false;
 };
 
 /// Undo a `Lend`. Answer with `Engine::recalled` once the reader can no longer succeed and no thread reads.

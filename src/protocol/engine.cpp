@@ -17,6 +17,12 @@ bool is_same_part(const Selection& left, const Selection& right) {
   });
 }
 
+bool serves(const Receipt& receipt, const std::string& address, const std::string& content,
+            const Selection& select, const Manifest* out) {
+  return receipt.address == address && receipt.content == content && is_same_part(receipt.select, select) &&
+         (out == nullptr || !attempt([&] { receipt.manifest->check_fit(*out); }));
+}
+
 std::string name_some(const std::vector<std::string>& keys) {
   constexpr std::size_t kNamed = 3;
   std::string text;
@@ -121,9 +127,7 @@ void Engine::get(OpId op, Pulls::Request request, const std::string& content, co
   check_room();
   tags_.add(op, request.tag);
   const auto suits = [&](const Receipt& receipt) {
-    return receipt.address == request.address && receipt.content == content &&
-           is_same_part(receipt.select, request.select) &&
-           (out == nullptr || !attempt([&] { receipt.manifest->check_fit(*out); }));
+    return serves(receipt, request.address, content, request.select, out);
   };
   const Returns::Item* returned = returns_.first(request.tag.key, std::cref(suits));
   if (returned == nullptr) return pulls_.get(op, std::move(request));
@@ -134,6 +138,13 @@ void Engine::get(OpId op, Pulls::Request request, const std::string& content, co
 void Engine::give_back(Returns::Item item) {
   if (item.receipt->address.empty()) return deliveries_.give_back(std::move(item));
   closing_ ? context_.finish(item.op, std::nullopt) : returns_.add(std::move(item));
+}
+
+void Engine::serve_waiting(OpId op, const Receipt& asked, const Manifest* out) {
+  const Returns::Item* returned = returns_.first(asked.tag.key, [&](const Receipt& receipt) {
+    return serves(receipt, asked.address, asked.content, asked.select, out);
+  });
+  if (returned != nullptr && pulls_.adopt_unanswered(op)) returns_.hand(*returned, op);
 }
 
 void Engine::take(OpId op, Takes::Take take) {

@@ -77,6 +77,8 @@ class Engine {
   std::vector<OpId> find(const Filter& filter) const { return tags_.find(filter); }
   /// Keeps what a get or a take has received for the next one. The item's id must be a new one.
   void give_back(Returns::Item item);
+  /// Gives such an item to a get that still waits for its source, as `get` would have at its start.
+  void serve_waiting(OpId op, const Receipt& asked, const Manifest* out);
   void free_slot(Range slot) { shelf_.free(slot); }
   /// Makes what a reserved slot holds resident.
   void shelve(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {

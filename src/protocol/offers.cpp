@@ -18,7 +18,7 @@ void Offers::put(OpId op, Offer offer) {
   if (!offer.is_push) supersede(offer.tag.key);
   if (!offer.is_push) item_timers_.set(op, context_.now + offer.ttl);
   for (const Range range : offer.lent) lent_.add(range);
-  const bool is_for_anybody = offer.readers >= kAnyReaders;
+  const bool is_for_anybody = !offer.is_push && offer.readers >= kAnyReaders;
   items_.emplace(op, Item{std::move(offer), name}).first->second.is_for_anybody = is_for_anybody;
   open_.emplace(name, op);
   serve(name);
@@ -158,7 +158,7 @@ void Offers::serve(const std::string& name) {
     item.leases.insert(claim);
     ++lease_count_;
     lease_timers_.set(claim, context_.now + max_lease_);
-    context_.emit(Lend{claim, reader.item, reader.abilities, std::move(reader.select)});
+    context_.emit(Lend{claim, reader.item, reader.abilities, std::move(reader.select), item.is_for_anybody});
   }
 }
 

@@ -17,6 +17,16 @@ void Pulls::adopt(OpId op, Duration timeout, OpId push) {
   add(op, {.timeout = allowed, .push = push}).stage = Stage::kCopying;
 }
 
+bool Pulls::adopt_unanswered(OpId op) {
+  const auto found = pulls_.find(op);
+  if (found == pulls_.end() || found->second.stage > Stage::kAsking) return false;
+  Pull& pull = found->second;
+  if (pull.session != 0) context_.send(std::exchange(pull.session, 0), wire::Release{op, false, false});
+  peers_.stop_using(std::exchange(pull.request.address, {}), op);
+  pull.stage = Stage::kCopying;
+  return true;
+}
+
 Pulls::Pull& Pulls::add(OpId op, Request request) {
   const Time deadline = context_.now + request.timeout;
   Pull& pull = pulls_.emplace(op, Pull{std::move(request), deadline}).first->second;

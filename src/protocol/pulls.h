@@ -54,6 +54,9 @@ class Pulls {
   /// Gives a copy within this node, which the caller starts, the fence of any other. It has at most
   /// `max_lease`, and any `timeout` but zero. With a `push`, its end is reported as that of a `fetch` is.
   void adopt(OpId op, Duration timeout = {}, OpId push = 0);
+  /// Takes back a get that its source has not answered, and adopts it under its deadline. False for any
+  /// other.
+  bool adopt_unanswered(OpId op);
   /// Has the bytes of a fetch summed once they have landed, before anybody can change them.
   void want_sum(OpId op);
   bool has_ended() const { return !ended_.empty(); }

@@ -24,6 +24,8 @@ struct Receipt {
   /// The operation that first received it. Items of one key leave in this order.
   OpId turn = 0;
   std::shared_ptr<const Manifest> manifest{};
+  /// Its source offers it to anybody. It is not kept, as it would hide a later version of that offer.
+  bool is_for_anybody = false;
 };
 
 /// Items that were used up at their source and never reached their caller, until the next call for each.

@@ -48,7 +48,10 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, const
                          LaneServer::Callbacks callbacks) {
   const Layout& layout = *source.layout;
   Loan& loan = loans_[lend.claim] = {layout.size()};
-  wire::Grant grant{.request = lend.claim.request, .manifest = *source.manifest, .checksum = source.checksum};
+  wire::Grant grant{.request = lend.claim.request,
+                    .manifest = *source.manifest,
+                    .checksum = source.checksum,
+                    .is_for_anybody = lend.is_for_anybody};
   if (layout.size() <= (may_inline && layout.device() == kHost ? wire::kMaxInlineBytes : 0)) {
     grant.route = wire::Route::kInline;
     grant.payload = packed(layout);

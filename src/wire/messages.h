@@ -141,8 +141,10 @@ struct Grant {
   Reach reach{};
   /// Of the payload, as the source has it. Zero if there is none.
   std::uint64_t checksum = 0;
+  /// The offer is for whoever may come, so a reader that drops the item can ask again.
+  bool is_for_anybody = false;
   auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
-  auto extras() { return std::tie(reach, checksum, manifest.ties); }
+  auto extras() { return std::tie(reach, checksum, manifest.ties, is_for_anybody); }
 };
 
 /// Ends a request from the source's side, before or after its grant.

@@ -102,7 +102,7 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const Overloaded extras{[](const wire::Welcome&) { return 2U; },  [](const wire::Grant&) { return 3U; },
+    const Overloaded extras{[](const wire::Welcome&) { return 2U; },  [](const wire::Grant&) { return 4U; },
                             [](const wire::Announce&) { return 1U; }, [](const wire::Get&) { return 1U; },
                             [](const wire::Read&) { return 1U; },     [](const wire::Release&) { return 1U; },
                             [](const wire::Fetch&) { return 3U; },    [](const auto&) { return 0U; }};

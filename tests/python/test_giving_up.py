@@ -143,6 +143,26 @@ def test_an_item_is_kept_from_pages_of_torch(calls, torch):
     assert torch.equal(calls.receive(timeout=0).torch(), sent)
 
 
+@pytest.mark.parametrize("change", ["replaced", "removed"])
+def test_an_item_is_kept_from_the_tensors_that_out_had_at_the_call(calls, change):
+    out = {"a": np.zeros_like(DATA)}
+    op = calls.start(out=out)
+    out.pop("a") if change == "removed" else out.update(a=np.zeros_like(DATA))
+    give_up(op, lambda: calls.send({"a": DATA}))
+    assert same(calls.receive(timeout=0)["a"], DATA)
+
+
+@pytest.mark.parametrize("into_out", [False, True])
+def test_an_offer_for_anybody_is_read_anew(source, reader, into_out):
+    op = reader.get_async(source.address, "weights", out=np.zeros(4) if into_out else None)
+    give_up(op, lambda: source.put("weights", np.full(4, 1.0), readers=sys.maxsize))
+    with pytest.raises(towline.Cancelled):
+        op.result()
+    source.put("weights", np.full(4, 2.0), readers=sys.maxsize)
+    assert same(reader.get(source.address, "weights"), np.full(4, 2.0))
+    wait_for_stats(reader, pool_bytes_used=0)
+
+
 def test_items_of_one_key_keep_their_order(calls):
     ops = []
     for number in range(3):
@@ -233,6 +253,20 @@ def test_a_delivery_that_is_left_is_like_any_other(source, reader):
         reader.take("key", content="hash")
     assert same(reader.take("key"), DATA)
     assert reader.status("key") == "taken"
+
+
+@pytest.mark.parametrize("into_out", [False, True])
+def test_a_get_that_already_waits_steps_in(source, reader, into_out):
+    first = reader.get_async(source.address, "key")
+    source.put("key", DATA).result(PATIENCE)
+    part = reader.get_async(source.address, "key", select=np.s_[:8])
+    retry = reader.get_async(source.address, "key", out=np.zeros_like(DATA) if into_out else None)
+    wait_for_stats(source, waiting_readers=2)
+    give_up(first)
+    assert same(retry.result(PATIENCE), DATA)
+    wait_for_stats(source, waiting_readers=1)
+    source.put("key", DATA[::-1])
+    assert same(part.result(PATIENCE), DATA[::-1][:8])
 
 
 def test_the_next_take_in_line_steps_in(source, reader):

@@ -7,10 +7,11 @@ import math
 import multiprocessing
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import prometheus_client
 import torch
-from vllm.distributed.ec_transfer.ec_connector.utils import ECOutputAggregator
+from vllm.distributed.ec_transfer.ec_connector.utils import ECOutputAggregator, PlaceholderMetadataResolver
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -138,6 +139,12 @@ class Instance:
 
     def peak_bytes(self):
         return max(rank.peak_bytes() for rank in self._ranks)
+
+    def report_metadata(self):
+        """As for a model that has placeholder metadata. This field is the one that needs no real media."""
+        mock.patch.object(
+            PlaceholderMetadataResolver, "fields_for", return_value={"audio_num_tokens"}
+        ).start()
 
     def fail_to_keep(self):
         self._ranks[0].fail_to_keep()

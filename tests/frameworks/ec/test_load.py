@@ -1,7 +1,10 @@
 """TowlineECConnector when there are more outputs than room for them."""
 
 import random
+import subprocess
+import sys
 import time
+import uuid
 
 import pytest
 
@@ -173,6 +176,7 @@ def test_an_instance_with_both_roles_holds_nothing_for_requests_that_it_serves(i
 
 def test_an_output_that_can_be_neither_pushed_nor_pulled_is_not_announced(instance):
     encoder, consumer = started(instance("producer", max_num_batched_tokens=1100), instance("consumer"))
+    encoder.report_metadata()
     encoder.fail_to_keep()
     sent, params = encode(encoder, {"cat": TOKENS}, consumer.address)
     assert (sent.finish, params["cat"]["metadata"], "towline" in params["cat"]) == ("stop", {}, False)
@@ -182,3 +186,70 @@ def test_an_output_that_can_be_neither_pushed_nor_pulled_is_not_announced(instan
     sent, _ = encode(encoder, dict.fromkeys("abcd", 1000), consumer.address)
     assert (sent.finish, "d" in sent.encoded) == ("error", False)
     assert encoder.held_bytes() == 0
+
+
+def test_an_output_is_kept_while_an_older_one_waits_in_a_consumers_queue(instance):
+    """Its request may have another part, which waits at another encoder for that same queue."""
+    encoder, consumer = started(
+        instance("producer", pool=0, extra={"timeout": TIMEOUT}), instance("consumer", pool=0, max_num_seqs=1)
+    )
+    occupy(consumer)
+    submit(consumer, {"older": TOKENS}, encode(encoder, {"older": TOKENS})[1])
+    sent, params = encode(encoder, {"younger": TOKENS})
+    time.sleep(2 * TIMEOUT)
+    consumer.let_go("long")
+    assert_delivered(sent, ask(consumer, {"younger": TOKENS}, params, with_media=False))
+
+
+def test_all_parts_of_a_request_of_tokens_cross_the_bound_together(instance):
+    (encoder,) = started(instance("producer", extra={"timeout": TIMEOUT, "max_held_bytes": 1}))
+    parts = {f"generate-tokens-id:e:{uuid.uuid4().hex}-0a1b2c3d": ({name: TOKENS}, None) for name in "ab"}
+    encoder.submit_together(parts)
+    for part in parts:
+        await_outcome(encoder, part)
+    assert encoder.peak_bytes() == 2 * OUTPUT
+
+
+def test_a_client_that_fills_the_store_waits_for_no_consumer(instance, store):
+    extra = {**store.extra, "timeout": TIMEOUT, "max_held_bytes": 1}
+    encoder, consumer = started(instance("producer", extra=extra), instance("consumer"))
+    encoder.report_metadata()
+    for name in "abc":
+        sent, params = encode(encoder, {name: TOKENS})
+        assert params[name]["metadata"] == {}, "a proxy must keep the media of an output that may be evicted"
+    assert encoder.peak_bytes() == 0
+    assert_delivered(sent, ask(consumer, {"c": TOKENS}, params))
+    assert encode(encoder, {"d": TOKENS}, consumer.address)[1]["d"]["metadata"]
+
+
+def test_an_output_that_the_consumer_knows_by_another_name_is_let_go(instance):
+    encoder, consumer = started(instance("producer", extra={"timeout": 4 * TIMEOUT}), instance("consumer"))
+    assert ask(consumer, {"Katze": TOKENS}, encode(encoder, {"cat": TOKENS})[1]).encoded == ["Katze"]
+    wait_for_node(encoder, offers=0, pool_bytes_used=0)
+    assert encoder.counts()["leases_expired"] == 0
+
+
+@pytest.fixture
+def far_consumer():
+    """The address of a node on another host, which takes every push. Its token is "secret"."""
+    script = """echo; read go; ip address add 10.9.0.2/24 dev far; ip link set far up
+        TOWLINE_TOKEN=secret exec "$0" -m towline store --listen 10.9.0.2:7000 --pool 8MiB"""
+    command = ["unshare", "--net", "sh", "-c", script, sys.executable]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            setup = f"""link add near type veth peer name far netns {process.pid}
+                address add 10.9.0.1/24 dev near\nlink set near up\n"""
+            subprocess.run(["ip", "-batch", "-"], input=setup, text=True, check=True)
+            process.stdin.close()
+            yield process.stdout.readline().decode().strip().removeprefix("towline://")
+            subprocess.run(["ip", "link", "delete", "near"], check=True)
+        finally:
+            process.kill()
+
+
+def test_an_encoder_on_loopback_holds_nothing_for_another_host_after_the_push(instance, far_consumer):
+    (encoder,) = started(instance("producer", extra={"timeout": 4 * TIMEOUT, "token": "secret"}))
+    encode(encoder, {"cat": TOKENS}, far_consumer)
+    wait_for_node(encoder, offers=0, pool_bytes_used=0)
+    assert (encoder.counts()["pushes"], encoder.counts()["leases_expired"]) == (1, 0)

@@ -294,6 +294,16 @@ def test_vllms_metrics_agree_with_those_that_each_rank_serves(instance):
     assert first == second != []
 
 
+def test_the_stores_client_gets_the_token_file(instance, tmp_path):
+    (tmp_path / "token").write_text("secret")
+    with towline.Node(listen=(HOST, 0), pool=8 * MIB, store=True, token="secret") as store:
+        extra = {"store": store.address, "token_file": str(tmp_path / "token")}
+        (encoder,) = started(instance("producer", extra=extra))
+        encode(encoder, {"cat": 8})
+        wait_for(lambda: encoder.counts()["store_published"] + encoder.counts()["store_errors"], "the store")
+        assert encoder.counts()["store_errors"] == 0
+
+
 def test_the_guides_settings_work(start):
     small = {"ec_ip": HOST, "ec_port": 0, "ec_buffer_size": 8 * MIB}
     transfers = [json.loads(text) | small for text in snippets("vllm.md", r"'(\{.*?\})'")]

@@ -14,6 +14,7 @@ from towline.integrations.stores import Namespace, SharedStore
 # These are named as for vLLM's own store, whose entries the second pair then finds.
 _STORE_BOUNDS = ("store_max_pending_items", "store_max_pending_bytes")
 _STORE_KEYS = ("embedding_model_identity", "embedding_cache_prefix")
+_ACCESS = ("token", "token_file", "allow_anonymous")
 _NAMES = ("timeout", "max_held_bytes", "store", *_STORE_BOUNDS, *_STORE_KEYS)
 _DEFAULT_TIMEOUT = 60
 _LONGEST_LEASE = 15
@@ -112,7 +113,8 @@ class Config:
         bounds = {
             name.removeprefix("store_"): self.extra[name] for name in _STORE_BOUNDS if name in self.extra
         }
-        return SharedStore(self.extra["store"], namespace, token=self.extra.get("token"), **bounds)
+        access = {name: self.extra[name] for name in _ACCESS if name in self.extra}
+        return SharedStore(self.extra["store"], namespace, **access, **bounds)
 
 
 def _has_gpu_pool(ec_buffer_device: object, platform: str) -> bool:

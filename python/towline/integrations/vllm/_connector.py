@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
 
 from towline.integrations.vllm._config import Config
+from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Plan, Report
 from towline.integrations.vllm._metrics import Metrics
 from towline.integrations.vllm._scheduler import Scheduler
@@ -21,7 +22,8 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
         super().__init__(vllm_config, role)
         self._config = Config.of(vllm_config)
         self._tally = Tally()
-        self._scheduler = Scheduler(self._config, self._tally)
+        has_claims = role is ECConnectorRole.SCHEDULER and self._config.consumes
+        self._scheduler = Scheduler(self._config, self._tally, Claims(self._config) if has_claims else None)
         self._worker: Worker | None = None
 
     # Both.

@@ -12,7 +12,7 @@ from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._holdings import Holdings
 from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Fetch, Plan, Report, log
-from towline.integrations.vllm._params import Handle, handle_of, has_entry, has_handles
+from towline.integrations.vllm._params import Handle, announced, handle_of, has_entry
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm._weights import content_of
 
@@ -28,13 +28,13 @@ class _Request:
 
 
 class Inputs:
-    def __init__(self, config: Config, plan: Callable[[], Plan], tally: Tally) -> None:
+    def __init__(self, config: Config, plan: Callable[[], Plan], tally: Tally, claims: Claims | None) -> None:
         self.cached_tokens: Callable[[Any, int], int | None] = lambda request, index: None
         self._config = config
         self._plan = plan
         self._tally = tally
         self._holdings = Holdings(config.ranks, plan, self._on_held, self._give_up)
-        self._claims: Claims | None = None
+        self._claims = claims
         self._requests: dict[str, _Request] = {}
         # vLLM asks whether a request is ready, and then about its items without naming it again.
         self._asked = _Request()
@@ -48,7 +48,11 @@ class Inputs:
 
     def on_new_request(self, request: Any) -> None:
         """Fetches now, as vLLM does not ask about a request far back in its queue."""
-        self._state(request)
+        state = self._state(request)
+        for identifier in set(announced(request)) - state.handles.keys():  # These have other names here.
+            handle = handle_of(request, identifier)
+            self._claim_lease(handle)
+            self._end_lease(handle)
 
     def is_ready(self, request: Any, computed_tokens: int) -> bool:
         name, state = request.request_id, self._state(request)
@@ -149,14 +153,12 @@ class Inputs:
         elif config.has_store and width:
             fetch = Fetch(identifier, (tokens, width))
         else:
-            if config.consumes and has_handles(request) and not has_entry(request, identifier):
+            if config.consumes and announced(request) and not has_entry(request, identifier):
                 cause = "the encoder knows the item by another name; try the proxy's --no-rewrite"
                 self._fall_back(name, identifier, cause)
             return
         state.fetches[identifier], state.identifiers[fetch.content] = fetch, identifier
-        if handle and handle.lease:
-            self._claims = self._claims or Claims(config)
-            self._claims.add(handle.address, handle.lease)
+        self._claim_lease(handle)
         if handle:
             self._holdings.want(name, fetch)
 
@@ -208,6 +210,10 @@ class Inputs:
         readers = self._readers.get(identifier, {})
         if readers.pop(name, None) and not readers:
             del self._readers[identifier]
+
+    def _claim_lease(self, handle: Handle | None) -> None:
+        if self._claims and handle and handle.lease:
+            self._claims.add(handle.address, handle.lease)
 
     def _end_lease(self, handle: Handle | None) -> None:
         if self._claims and handle and handle.lease:

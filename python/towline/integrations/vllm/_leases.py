@@ -6,7 +6,9 @@ again. To end the lease it reads the second and then the first, so that no offer
 
 import contextlib
 import functools
+import itertools
 import math
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -15,7 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import towline
-from towline._adapting import warn_once
+from towline._adapting import split_host, warn_once
+from towline._arguments import is_loopback
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Send, log
 from towline.integrations.vllm._params import Lease
@@ -43,8 +46,20 @@ def _succeeded(op: towline.Op) -> bool:
     return True
 
 
+@functools.lru_cache(256)
+def _is_another_host(host: str) -> bool:
+    with contextlib.suppress(socket.gaierror):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return False
+        return True
+    return False
+
+
 @dataclass(eq=False)
 class _Grant:
+    number: int
     send: Send
     release: Callable[[], None]
     receipt: towline.Op
@@ -64,17 +79,21 @@ class Grants:
         self._by_request: dict[str, set[_Grant]] = {}
         # Those that no consumer has asked about, from the oldest.
         self._unclaimed: dict[_Grant, None] = {}
+        self._numbers = itertools.count()
         self._events = ThreadPoolExecutor(1, "towline-leases")
 
-    def grant(self, send: Send, release: Callable[[], None]) -> None:
+    def grant(self, send: Send, release: Callable[[], None], push: towline.Op | None) -> None:
         """Calls `release` once, when the lease ends."""
         receipt = self._node.put(_receipt(send.key), None, ttl=FOREVER, copy=False)
-        grant = _Grant(send, release, receipt, self._offer_renewal(send, self._config.timeout))
+        renewal = self._offer_renewal(send, self._config.timeout)
+        grant = _Grant(next(self._numbers), send, release, receipt, renewal)
         with self._lock:
             self._by_request.setdefault(send.request, set()).add(grant)
             self._unclaimed[grant] = None
         self._follow(grant.receipt, self._on_receipt, grant)
         self._follow(grant.renewal, self._on_renewal, grant)
+        if push and is_loopback(split_host(self._node.address)[0]):
+            self._follow(push, functools.partial(self._on_push_from_loopback, push), grant)
 
     def on_answered(self, request: str) -> None:
         with self._lock:
@@ -109,6 +128,12 @@ class Grants:
 
         op.on_done(on_done)
 
+    def _on_push_from_loopback(self, push: towline.Op, grant: _Grant) -> None:
+        """A consumer on another host can neither pull the output nor end its lease."""
+        if _succeeded(push) and _is_another_host(split_host(str(grant.send.consumer))[0]):
+            warn_once("Set ec_ip, or consumers on other hosts cannot pull what they had no room for", log)
+            self._revoke(grant)
+
     def _on_receipt(self, grant: _Grant) -> None:
         if _succeeded(grant.receipt):
             with self._lock:
@@ -135,18 +160,16 @@ class Grants:
         self._revoke(grant)
 
     def _claim(self, grant: _Grant) -> None:
-        """Younger outputs get their time anew: while older ones are still claimed, their turn has not come.
+        """Younger outputs get their time anew: while older ones are still asked for, their turn has not come.
 
         The proxy may be waiting for another encoder, which is as far behind for them as it was for this one.
         """
-        if grant not in self._unclaimed:
-            return
+        self._unclaimed.pop(grant, None)
         deadline = time.monotonic() + self._config.timeout
         for younger in reversed(self._unclaimed):
-            if younger is grant:
+            if younger.number < grant.number:
                 break
             younger.deadline = max(younger.deadline, deadline)
-        del self._unclaimed[grant]
 
     def _is_live(self, grant: _Grant) -> bool:
         return grant in self._by_request.get(grant.send.request, ())

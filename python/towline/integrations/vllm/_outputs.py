@@ -12,10 +12,12 @@ from vllm.distributed.ec_transfer.ec_connector.utils import (
 
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Send, SendReport
-from towline.integrations.vllm._params import Handle, Lease, consumer_of, has_handles, part_of, withdraw
+from towline.integrations.vllm._params import Handle, Lease, announced, consumer_of, part_of, withdraw
 
 # A small output counts for more than its bytes, so that the number of leases has a bound too.
 _MOST_LEASES = 4096
+# vLLM's default limit on the items of a prompt.
+_MOST_PARTS = 999
 
 
 @dataclass
@@ -99,16 +101,16 @@ class Outputs:
         return failed
 
     def _is_for_a_consumer(self, request: Any) -> bool:
-        """An instance with both roles also serves requests whose outputs nobody will come for."""
-        if not self._config.consumes:
+        """Nobody comes for what an instance with both roles serves, or what a client has it store."""
+        if not (self._config.consumes or self._config.has_store):
             return True
-        return not has_handles(request) and bool(consumer_of(request) or part_of(request))
+        return not announced(request) and bool(consumer_of(request) or part_of(request))
 
     def _has_room_for(self, request: Any) -> bool:
         """The request that crosses the bound gets in with all its parts, as none is taken before the last."""
         whole, index = part_of(request) or (None, "")
-        # A client may give all its requests one id, and then the indices repeat.
-        if whole is None or whole != self._whole or index in self._parts:
+        # A client may give all its requests one id, and then the indices repeat or have no end.
+        if whole is None or whole != self._whole or index in self._parts or len(self._parts) >= _MOST_PARTS:
             if self._held_bytes >= self._config.max_held_bytes:
                 return False
             self._whole, self._parts = whole, set()
@@ -133,7 +135,8 @@ class Outputs:
             return
         if output.is_missing:
             return withdraw(entry)
-        entry["metadata"] = output.metadata
+        # An output without a lease may be evicted, so a proxy must leave the media in the request.
+        entry["metadata"] = output.metadata if send.is_leased else {}
         Handle(
             str(self._address),
             send.consumer and send.key,

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import msgspec
 
 _FIELD = "towline"
-_PART = re.compile(r"(.+):(\d+):[0-9a-f]{6}\b")
+# The proxy's id for a part of a chat completion, and of a request of tokens.
+_PART = re.compile(r"(.+):(\d+(?=:[0-9a-f]{6}\b)|e:[0-9a-f]{32})")
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -44,8 +45,9 @@ def handle_of(request: Any, identifier: str) -> Handle | None:
         return None
 
 
-def has_handles(request: Any) -> bool:
-    return any(isinstance(entry, dict) and _FIELD in entry for entry in _params(request).values())
+def announced(request: Any) -> list[str]:
+    """The identifiers that have a handle."""
+    return [name for name, entry in _params(request).items() if isinstance(entry, dict) and _FIELD in entry]
 
 
 def has_entry(request: Any, identifier: str) -> bool:

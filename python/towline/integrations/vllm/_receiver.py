@@ -156,8 +156,9 @@ class Receiver:
             self._looking.update({one.content: (lookup, name, deadline) for name, one in stored.items()})
 
     def _hold(self, content: str, item: object, report: Report, counter: str | None) -> None:
-        # vLLM only reads it. A private view would be a copy on a GPU, and not pinned on the host.
-        tensor = item.torch(shared=True) if isinstance(item, towline.Tensor) else item
+        # For a GPU a private view would be a copy, or not pinned. vLLM only reads it.
+        on_gpu = is_cuda(self._config.vllm.device_config.device_type)
+        tensor = item.torch(shared=on_gpu) if isinstance(item, towline.Tensor) else item
         if not isinstance(tensor, torch.Tensor):
             return self._fail(content, "what came is not one tensor", report)
         self._stop(content)

@@ -6,6 +6,7 @@ from vllm.v1.request import RequestStatus
 
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._inputs import Inputs
+from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Plan, Report
 from towline.integrations.vllm._outputs import Outputs
 from towline.integrations.vllm._stats import Tally
@@ -16,9 +17,9 @@ _ABORTED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 class Scheduler:
     """It asks for no steps. vLLM takes them for requests that wait or have ended, unless it is paused."""
 
-    def __init__(self, config: Config, tally: Tally) -> None:
+    def __init__(self, config: Config, tally: Tally, claims: Claims | None) -> None:
         self._plan = Plan(step=1)
-        self.inputs = Inputs(config, lambda: self._plan, tally)
+        self.inputs = Inputs(config, lambda: self._plan, tally, claims)
         self._outputs = Outputs(config, lambda: self._plan) if config.produces else None
 
     def is_ready(self, request: Any, computed_tokens: int) -> bool:

@@ -120,9 +120,9 @@ class Sender:
         release = functools.partial(self._release, send, output)
         try:
             source = output.source if output.source is not None else self._place(output, send, tensor)
-            if send.consumer:
-                output.pushes[send.key] = self._push(send, content, source, tensor.nbytes)
-            self._grants.grant(send, release)
+            push = self._push(send, content, source, tensor.nbytes) if send.consumer else None
+            output.pushes[send.key] = push
+            self._grants.grant(send, release, push)
         except towline.Error:
             release()
             raise

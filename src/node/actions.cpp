@@ -249,6 +249,7 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
   if (const auto& receipt = entry.result.receipt) {
     receipt->manifest = std::make_shared<Manifest>(std::move(grant.manifest));
     receipt->is_for_anybody = grant.is_for_anybody;
+    receipt->incarnation = engine_.incarnation_at(receipt->address);
   }
   entry.transport = network_->link(action.session).transport();
   entry.session = action.session;

@@ -17,9 +17,9 @@ bool is_same_part(const Selection& left, const Selection& right) {
   });
 }
 
-bool serves(const Receipt& receipt, const std::string& address, const std::string& content,
-            const Selection& select, const Manifest* out) {
-  return receipt.address == address && receipt.content == content && is_same_part(receipt.select, select) &&
+bool serves(const Receipt& receipt, const Receipt& asked, const Manifest* out) {
+  return receipt.address == asked.address && receipt.content == asked.content &&
+         is_same_part(receipt.select, asked.select) &&
          (out == nullptr || !attempt([&] { receipt.manifest->check_fit(*out); }));
 }
 
@@ -126,13 +126,33 @@ void Engine::push(OpId op, Offers::Offer offer, Pushes::Request request, OpId dr
 void Engine::get(OpId op, Pulls::Request request, const std::string& content, const Manifest* out) {
   check_room();
   tags_.add(op, request.tag);
-  const auto suits = [&](const Receipt& receipt) {
-    return serves(receipt, request.address, content, request.select, out);
-  };
-  const Returns::Item* returned = returns_.first(request.tag.key, std::cref(suits));
-  if (returned == nullptr) return pulls_.get(op, std::move(request));
-  pulls_.adopt(op, request.timeout);
-  returns_.hand(*returned, op);
+  if (returns_.first(request.tag.key) != nullptr) {
+    Receipt asked{request.address, request.tag, content, request.select};
+    const Returns::Item* returned = returned_for(asked, out);
+    if (returned != nullptr && peers_.is_connected(request.address)) {
+      pulls_.adopt(op, request.timeout);
+      return returns_.hand(*returned, op);
+    }
+    if (returned != nullptr) {
+      retries_[request.address].push_back({op, std::move(asked), out ? std::optional(*out) : std::nullopt});
+    }
+  }
+  pulls_.get(op, std::move(request));
+}
+
+const Returns::Item* Engine::returned_for(const Receipt& asked, const Manifest* out) const {
+  const std::uint64_t there = incarnation_at(asked.address);
+  return returns_.first(asked.tag.key, [&](const Receipt& receipt) {
+    return serves(receipt, asked, out) && (there == 0 || there == receipt.incarnation);
+  });
+}
+
+void Engine::serve_after_dial(const std::string& address, std::set<OpId>& users) {
+  const auto waiting = retries_.extract(address);
+  if (!waiting) return;
+  for (const auto& [op, asked, out] : waiting.mapped()) {
+    if (serve_waiting(op, asked, out ? &*out : nullptr)) users.erase(op);
+  }
 }
 
 void Engine::give_back(Returns::Item item) {
@@ -140,11 +160,11 @@ void Engine::give_back(Returns::Item item) {
   closing_ ? context_.finish(item.op, std::nullopt) : returns_.add(std::move(item));
 }
 
-void Engine::serve_waiting(OpId op, const Receipt& asked, const Manifest* out) {
-  const Returns::Item* returned = returns_.first(asked.tag.key, [&](const Receipt& receipt) {
-    return serves(receipt, asked.address, asked.content, asked.select, out);
-  });
-  if (returned != nullptr && pulls_.adopt_unanswered(op)) returns_.hand(*returned, op);
+bool Engine::serve_waiting(OpId op, const Receipt& asked, const Manifest* out) {
+  const Returns::Item* returned = returned_for(asked, out);
+  if (returned == nullptr || !pulls_.adopt_unanswered(op)) return false;
+  returns_.hand(*returned, op);
+  return true;
 }
 
 void Engine::take(OpId op, Takes::Take take) {

@@ -78,7 +78,11 @@ class Engine {
   /// Keeps what a get or a take has received for the next one. The item's id must be a new one.
   void give_back(Returns::Item item);
   /// Gives such an item to a get that still waits for its source, as `get` would have at its start.
-  void serve_waiting(OpId op, const Receipt& asked, const Manifest* out);
+  bool serve_waiting(OpId op, const Receipt& asked, const Manifest* out);
+  /// Zero unless this node has a session to that address.
+  std::uint64_t incarnation_at(const std::string& address) const {
+    return peers_.is_connected(address) ? peers_.at(address).contact.incarnation : 0;
+  }
   void free_slot(Range slot) { shelf_.free(slot); }
   /// Makes what a reserved slot holds resident.
   void shelve(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
@@ -137,6 +141,11 @@ class Engine {
   void publish(OpId op, const Tag& tag, OpId draft);
   bool drop_draft(OpId draft);
   void on_contact(const std::set<OpId>& users);
+  /// The earliest returned item that a get may have, or null. None is of a predecessor of the node that is
+  /// known to be at the address.
+  const Returns::Item* returned_for(const Receipt& asked, const Manifest* out) const;
+  /// Serves the gets that have waited for this dial, and takes them out of its `users`.
+  void serve_after_dial(const std::string& address, std::set<OpId>& users);
   void settle();
   void settle_admission();
 
@@ -156,6 +165,13 @@ class Engine {
   Deliveries deliveries_;
   /// Those of gets.
   Returns returns_{context_};
+  /// By address, the gets for which an item has been returned, until a dial tells who is there.
+  struct Retry {
+    OpId op;
+    Receipt asked;
+    std::optional<Manifest> out;
+  };
+  std::map<std::string, std::vector<Retry>> retries_;
   Regions regions_;
   Writes writes_;
   RawRequests raw_requests_;

@@ -19,7 +19,9 @@ void Engine::introduced(SessionId session, std::string address, wire::Abilities 
 void Engine::opened(const std::string& address, Peers::Contact contact, Duration their_timeout) {
   sessions_.open(contact.session, their_timeout);
   writes_.on_opened(contact.session, contact.clock);
-  on_contact(peers_.connected(address, std::move(contact)));
+  std::set<OpId> users = peers_.connected(address, std::move(contact));
+  serve_after_dial(address, users);
+  on_contact(users);
 }
 
 void Engine::on_contact(const std::set<OpId>& users) {
@@ -33,7 +35,10 @@ void Engine::on_contact(const std::set<OpId>& users) {
 }
 
 void Engine::dial_failed(const std::string& address, const Error& why, bool lasting) {
-  for (const OpId op : peers_.dial_failed(address, why)) {
+  std::set<OpId> users = peers_.dial_failed(address, why);
+  // A node that refuses this one is there, and may be a successor.
+  lasting ? void(retries_.erase(address)) : serve_after_dial(address, users);
+  for (const OpId op : users) {
     if (pulls_.contains(op)) pulls_.on_unreachable(op, why, lasting);
     if (pushes_.contains(op)) pushes_.on_unreachable(op, address, why, lasting);
     if (writes_.contains(op)) writes_.fail(op, why);

@@ -26,6 +26,8 @@ struct Receipt {
   std::shared_ptr<const Manifest> manifest{};
   /// Its source offers it to anybody. It is not kept, as it would hide a later version of that offer.
   bool is_for_anybody = false;
+  /// Of the node that a get has read it from.
+  std::uint64_t incarnation = 0;
 };
 
 /// Items that were used up at their source and never reached their caller, until the next call for each.

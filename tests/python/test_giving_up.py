@@ -238,7 +238,21 @@ def test_only_the_same_read_has_the_item_of_a_get(source, reader, make_node):
         with pytest.raises(towline.NotFound):
             reader.get(address, "key", timeout=0, **options)
     source.close()
-    assert same(reader.get(source.address, "key", select=np.s_[:8]), DATA[:8])
+    wait_until(lambda: source.address not in reader.stats()["peers"])
+    assert same(reader.get(source.address, "key", select=np.s_[:8], timeout=0), DATA[:8])
+
+
+@pytest.mark.parametrize("has_met", [False, True])
+def test_the_item_of_a_get_is_not_taken_for_that_of_a_restarted_source(source, reader, make_node, has_met):
+    give_up(reader.get_async(source.address, "key"), lambda: source.put("key", b"old"))
+    source.close()
+    wait_for_stats(reader, peers={})
+    successor = make_node(listen=source.address)
+    if has_met:
+        successor.put("other", b"")
+        reader.get(source.address, "other")
+    successor.put("key", b"new")
+    assert bytes(reader.get(source.address, "key")) == b"new"
 
 
 def test_a_delivery_that_is_left_is_like_any_other(source, reader):

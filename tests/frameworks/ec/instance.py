@@ -157,6 +157,13 @@ class Instance:
         for name, (images, params) in requests.items():
             self.submit(name, images, params, **options)
 
+    def step_and_pause(self, name, images, params):
+        """The request has its first step, and no other until `wake_up`."""
+        self.submit(name, images, params)
+        while not self._requests[name].num_computed_tokens:
+            self._step()
+        self._scheduler.set_pause_state(PauseState.PAUSED_ALL)
+
     def step_and_abort(self, name, images, params):
         """The workers carry out the request's step, and the abort comes before its result."""
         self.submit(name, images, params)

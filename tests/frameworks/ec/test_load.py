@@ -253,3 +253,13 @@ def test_an_encoder_on_loopback_holds_nothing_for_another_host_after_the_push(in
     encode(encoder, {"cat": TOKENS}, far_consumer)
     wait_for_node(encoder, offers=0, pool_bytes_used=0)
     assert (encoder.counts()["pushes"], encoder.counts()["leases_expired"]) == (1, 0)
+
+
+def test_a_failed_push_that_no_pull_can_replace_fails_its_request(instance, far_consumer):
+    (encoder,) = started(instance("producer", extra={"token": "another"}, max_num_batched_tokens=1100))
+    push = {"consumer_zmq": far_consumer, "ec_items": [{"transfer_id": name} for name in "abcd"]}
+    encoder.step_and_pause("request", dict.fromkeys("abcd", 1000), push)
+    wait_for_node(encoder, offers=0)
+    encoder.wake_up()
+    sent = await_outcome(encoder, "request")
+    assert (sent.finish, "d" in sent.encoded) == ("error", False)

@@ -69,9 +69,15 @@ class _Grant:
 
 
 class Grants:
-    """The encoder's end. Leases end on a thread of their own, as an idle engine takes no steps."""
+    """The encoder's end. Leases end on a thread of their own, as an idle engine takes no steps.
 
-    def __init__(self, node: towline.Node, config: Config, tally: Tally) -> None:
+    `on_lost` gets each send whose push has failed, and whose consumer cannot pull it.
+    """
+
+    def __init__(
+        self, node: towline.Node, config: Config, tally: Tally, on_lost: Callable[[Send], None]
+    ) -> None:
+        self._on_lost = on_lost
         self._node = node
         self._config = config
         self._tally = tally
@@ -130,8 +136,10 @@ class Grants:
 
     def _on_push_from_loopback(self, push: towline.Op, grant: _Grant) -> None:
         """A consumer on another host can neither pull the output nor end its lease."""
-        if _succeeded(push) and _is_another_host(split_host(str(grant.send.consumer))[0]):
+        if _is_another_host(split_host(str(grant.send.consumer))[0]):
             warn_once("Set ec_ip, or consumers on other hosts cannot pull what they had no room for", log)
+            if not _succeeded(push):
+                self._on_lost(grant.send)
             self._revoke(grant)
 
     def _on_receipt(self, grant: _Grant) -> None:

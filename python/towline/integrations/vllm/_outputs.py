@@ -86,9 +86,11 @@ class Outputs:
         for key, weights in report.sent.items():
             self._weights = self._outputs[key].weights = weights
             self._amend(key, is_missing=False)
-        for key in report.pending + report.failed:
+        # A push may fail after an abort has freed its output.
+        failed = [key for key in report.failed if key in self._outputs]
+        for key in report.pending + failed:
             self._amend(key, is_missing=True)
-        for send in (self._outputs[key].send for key in report.failed):
+        for send in (self._outputs[key].send for key in failed):
             if send.is_leased and send.request in self._by_request:
                 self._failed_requests.add(send.request)
         for key in report.freed:

@@ -35,7 +35,7 @@ class Sender:
         self._weights = weights
         self._timeout = config.timeout
         self._tally = tally
-        self._grants = Grants(node, config, tally)
+        self._grants = Grants(node, config, tally, self._lose)
         self._pending: list[Send] = []
         self._keeper = ThreadPoolExecutor(1, "towline-keep")
         # Other threads use these too.
@@ -63,7 +63,7 @@ class Sender:
             except towline.Error as error:
                 if send.is_leased:
                     self._failed(send, error)
-                self._report.failed.append(send.key)
+                self._lose(send)
                 self._free(send)
             else:
                 self._report.sent[send.key] = weights
@@ -179,6 +179,10 @@ class Sender:
         for op in filter(None, ops):
             op.cancel()
         self._free(send)
+
+    def _lose(self, send: Send) -> None:
+        with self._lock:
+            self._report.failed.append(send.key)
 
     def _free(self, send: Send) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 """Towline moves tensors between processes, and a final status always frees the buffer."""
 
-from towline import _core, _log
+from towline import _core, _log, _views  # noqa: F401 - the extension calls it, perhaps with no descriptor left.
 from towline._core import Tensor
 from towline._errors import (
     Cancelled,

@@ -4,7 +4,7 @@ The description is the item's metadata, and docs/wire-format.md specifies it. De
 only, so nothing from a peer is executed.
 """
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import msgspec
@@ -98,6 +98,7 @@ class Flat:
         if isinstance(value, None | int | float | str) and not _frameworks.is_numpy_scalar(value):
             return self._counted(_plain(value))
         name = "/".join(path)
+        self._count(len(name))
         if path and pages is None and (self._is_out or self._has_content):
             is_value = isinstance(value, bytes) or _frameworks.is_numpy_scalar(value)
             if self._is_out and (is_value or not _frameworks.is_tensor(value)):
@@ -106,7 +107,6 @@ class Flat:
                 return self._own_value(name, value)
         if len(self.leaves) == _limits.TENSORS:
             raise _arguments.too_many("tensors in the data", _limits.TENSORS)
-        self._count(len(name))
         self._add(name, value, pages)
         if len(_TENSOR_TYPES) < _MOST_TENSOR_TYPES:
             _TENSOR_TYPES.add(type(value))
@@ -149,11 +149,17 @@ class Flat:
         elif type(value) is not dict and hasattr(type(value), "toarray"):  # One of SciPy's is a dict.
             _core.refuse("/".join(path), type(value), "would lose its shape; send its .toarray()", False)
         else:
-            entries = ((self._counted(_key(key)), part) for key, part in value.items())
+            entries = ((self._counted(_key(key)), part) for key, part in self._entries(value))
             tree = {key: self._walk(part, (*path, _step(key)), pages) for key, part in entries}
         if self._size - size >= _WORTH_SHARING and len(self.leaves) == tensors:
             self._shared[id(value), len(path)] = value, tree, self._size - size
         return tree
+
+    def _entries(self, mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+        """In an `out`, a key that no sender could have is the caller's own."""
+        if not self._is_out:
+            return mapping.items()
+        return [entry for entry in mapping.items() if not isinstance(entry[0], tuple | bytes | frozenset)]
 
     def _elements(self, values: Any, path: tuple[str, ...], pages: _core.PageList | None) -> list[object]:
         if _NUMBERS.issuperset(map(type, values)):
@@ -213,7 +219,7 @@ def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
             data = _build(tree, dict(tensors), out is None, _limits.DEPTH)
         except (msgspec.DecodeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise Refused(f"the peer's description of the item is malformed: {error!r:.300}") from None
-        return data if out is None else _refill(out.data, data)
+        return data if out is None else _refill(out.data, data, set())
     if out is not None:
         return out.data
     if not metadata and tensors.keys() == {""}:
@@ -246,23 +252,27 @@ def _build(tree: object, unused: dict[str, Any], restore_bytes: bool, depth: int
     return tuple(tree) if is_tuple else tree
 
 
-def _refill(old: object, new: object) -> object:
+def _refill(old: object, new: object, seen: set[int]) -> object:
     """Makes the containers of `old` hold what those of `new` do, and a dict its other entries too.
 
-    A tuple that must change is replaced.
+    A tuple that must change is replaced, and so is a container that `seen` shows to be in use elsewhere.
     """
+    if isinstance(new, dict | list):
+        if id(old) in seen:
+            return new
+        seen.add(id(old))
     if isinstance(old, Pages):
-        old.tensors = _refill(old.tensors, new)
+        old.tensors = _refill(old.tensors, new, seen)
         return old
     if isinstance(old, Mapping) and isinstance(new, dict):
-        entries = {key: _refill(old.get(key), part) for key, part in new.items()}
+        entries = {key: _refill(old.get(key), part, seen) for key, part in new.items()}
         if not isinstance(old, MutableMapping):
             return {**old, **entries}
         for key, part in entries.items():
             old[key] = part
         return old
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):
-        parts = [*map(_refill, old, new), *new[len(old) :]]
+        parts = [*(_refill(*pair, seen) for pair in zip(old, new, strict=False)), *new[len(old) :]]
         if isinstance(old, list):
             old[:] = parts
         elif list(map(id, old)) != list(map(id, parts)):

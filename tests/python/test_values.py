@@ -359,3 +359,10 @@ def test_a_scalar_reads_as_its_number_in_text(source, reader, scalar):
     source.put("key", {"id": scalar})
     got = reader.get(source.address, "key")["id"]
     assert (str(got), f"request-{got}", f"{got:.2f}") == (str(scalar), f"request-{scalar}", f"{scalar:.2f}")
+
+
+def test_out_keeps_any_key_and_parts_a_list_that_it_has_twice(source, reader):
+    source.put("key", {"x": np.ones(1), "a": [1, 2], "b": [3, 4]})
+    out = {"x": np.zeros(1), (0, 1): "mine"} | dict.fromkeys("ab", [0])  # noqa: RUF024
+    reader.get(source.address, "key", out=out)
+    assert (out["a"], out["b"], out[0, 1], out["x"][0]) == ([1, 2], [3, 4], "mine", 1)

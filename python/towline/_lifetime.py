@@ -5,6 +5,7 @@ an operation held, and wakes coroutines.
 """
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ class _Process:
         self.lock = threading.RLock()  # A signal handler or a finaliser may make a node too.
         self.nodes: weakref.WeakSet[_Node] = weakref.WeakSet()
         self.courier: threading.Thread | None = None
+        self.has_warned_of_fork = False
 
 
 _EXIT_DRAIN_SECONDS = 1
@@ -50,6 +52,16 @@ def _forget_parent() -> None:
     _process = _Process()
 
 
+def _explain_fork() -> None:
+    """The child's fault cannot name its cause."""
+    if not _process.has_warned_of_fork and _core.has_withheld_memory():
+        _process.has_warned_of_fork = True
+        logging.getLogger("towline").warning(
+            "A forked child gets at most 32 MiB of the tensors in a pool, and ends with SIGSEGV if it "
+            "touches a view of the others. If it needs them, copy them before the fork, or use spawn"
+        )
+
+
 def _close_all() -> None:
     """Ends all leases and copies before Python frees the memory that they use."""
     _core.begin_exit()
@@ -68,5 +80,5 @@ def _close_all() -> None:
         _process.courier.join()
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_parent=_explain_fork, after_in_child=_forget_parent)
 atexit.register(_close_all)

@@ -292,6 +292,7 @@ void define_tensor(nb::module_& module) {
                    self.tensor.device == kHost ? "" : " on " + name_of_device(self.tensor.device), ">");
       });
   define_value_methods(tensor);
+  module.def("has_withheld_memory", pool_mappings::has_withheld_memory);
 }
 
 }  // namespace towline::bindings

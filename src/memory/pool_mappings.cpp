@@ -221,4 +221,9 @@ void keep_across_forks(Range bytes, const std::shared_ptr<void>& owner) {
 
 bool has_lost_memory() { return lost_memory.load(std::memory_order_relaxed); }
 
+bool has_withheld_memory() {
+  const std::lock_guard lock(mapping_table().mutex);
+  return mapping_table().is_incomplete;
+}
+
 }  // namespace towline::pool_mappings

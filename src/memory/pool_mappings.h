@@ -24,5 +24,7 @@ void keep_across_forks(Range bytes, const std::shared_ptr<void>& owner);
 
 /// True in a child that has not been given all that was asked for.
 bool has_lost_memory();
+/// True in the parent of such a child, until its next fork.
+bool has_withheld_memory();
 
 }  // namespace towline::pool_mappings

@@ -133,8 +133,10 @@ def test_a_forked_child_has_its_own_values(call, size):
 @pytest.mark.skipif(SANITIZED, reason="the sanitizers report the fault")
 def test_what_is_too_large_for_a_fork_fails_loudly():
     script = """
-        import os, resource, towline
+        import logging, os, resource, towline
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        logged = []
+        logging.getLogger("towline").addFilter(lambda record: logged.append(record.getMessage()))
         node = towline.Node(pool="256MiB", prefault=False)
         large, small = node.empty(200 << 20, "uint8"), node.keep("id", b"small")
         view = large.numpy()
@@ -148,6 +150,6 @@ def test_what_is_too_large_for_a_fork_fails_loudly():
             print(small == b"small", flush=True)
             os._exit(int(view[0]))
         _, status, usage = os.wait3(0)
-        print(os.waitstatus_to_exitcode(status), usage.ru_maxrss < 150_000)
+        print(os.waitstatus_to_exitcode(status), usage.ru_maxrss < 150_000, "SIGSEGV" in logged[0])
     """
-    assert run_script(script).split() == ["True"] * 5 + [str(-signal.SIGSEGV), "True"]
+    assert run_script(script).split() == ["True"] * 5 + [str(-signal.SIGSEGV), "True", "True"]

@@ -13,9 +13,10 @@ void Runtime::keep_returned(std::shared_ptr<protocol::Receipt> receipt, Item ite
       Manifest{receipt->manifest->tensors, item.metadata, receipt->manifest->ties});
   const protocol::OpId op = engine_.new_id();
   entries_.emplace(op, Entry{.verb = "returned", .result = {.receipt = receipt}, .handed = std::move(item)});
-  engine_.give_back({op, receipt});
+  const protocol::Filter same_key{.key = receipt->tag.key};
+  engine_.give_back({op, std::move(receipt)});
   // A retry may have started before the task that it replaces got to give up.
-  for (const protocol::OpId waiting : engine_.find({.key = receipt->tag.key})) {
+  for (const protocol::OpId waiting : engine_.find(same_key)) {
     const auto found = entries_.find(waiting);
     if (found == entries_.end() || !found->second.result.receipt) continue;
     engine_.serve_waiting(waiting, *found->second.result.receipt, found->second.memory.manifest.get());

@@ -351,6 +351,6 @@ def vllm_request(data):
     handle = vllm_params.handle_of(request, "id")
     assert isinstance(vllm_params.consumer_of(request), str | None)
     if handle is not None:
-        assert vllm_params.has_handles(request)
+        assert "id" in vllm_params.announced(request)
         handle.add_to(params["id"])
         assert vllm_params.handle_of(request, "id") == handle

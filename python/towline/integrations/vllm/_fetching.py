@@ -19,7 +19,7 @@ _PUSH_SECONDS = 1
 _KERNEL_SECONDS = 5
 # Room is often about to be freed, so an urgent fetch still waits this long for it.
 _ROOM_SECONDS = 0.1
-_COMING = ("waiting", "reserved", "filling", "ready")
+_COMING = ("reserved", "filling", "ready")
 
 
 class Fetching:
@@ -66,12 +66,14 @@ class Fetching:
         if self._push_key is None:
             return False
         state = self._node.status(self._push_key)
-        if state == "waiting":
+        is_young = time.monotonic() - self._started < _PUSH_SECONDS
+        # A push that stays reserved waits for room at another rank, which may have turned to a pull.
+        if state == "waiting" or (state == "reserved" and not is_young):
             self._short_since = self._short_since or time.monotonic()
             if not self._is_overdue():
                 return True
             self._node.cancel(self._push_key)
-        elif state in _COMING or (state == "unknown" and time.monotonic() - self._started < _PUSH_SECONDS):
+        elif state in _COMING or (state == "unknown" and is_young):
             return True
         elif state == "unknown" and not self._is_pool_short():  # Else it may be waiting at another rank.
             log.warning(

@@ -47,7 +47,7 @@ bool share_a_byte(const std::vector<Tensor>& left, const std::vector<Tensor>& ri
 }
 
 TEST(Overlap, IsFoundExactlyWhereTwoTensorsShareAByte) {
-  std::vector<char> storage(13 * 24);
+  std::vector<char> storage(13UL * 24);
   int overlapping = 0;
   for (std::uint64_t seed = 0; seed < 5000; ++seed) {
     Dice dice(seed);
@@ -73,7 +73,7 @@ TEST(Overlap, IsFoundExactlyWhereTwoTensorsShareAByte) {
 }
 
 TEST(Overlap, CoveringRangesHoldEveryByte) {
-  std::vector<char> storage(13 * 24);
+  std::vector<char> storage(13UL * 24);
   for (std::uint64_t seed = 0; seed < 2000; ++seed) {
     Dice dice(seed);
     const Layout layout = Layout::of({any_slice(dice, storage, "a"), any_slice(dice, storage, "b")});
@@ -87,8 +87,8 @@ TEST(Overlap, CoveringRangesHoldEveryByte) {
 
 // Otherwise each operation on one block would be compared with those on all the others.
 TEST(Overlap, CoveringRangesOfOneBlockLeaveOutTheOthers) {
-  std::vector<char> cache(64 * 2 * 100 * 16);
-  const Tensor block{.data = cache.data() + 7 * 16, .shape = {64, 2, 16}, .strides = {3200, 1600, 1}};
+  std::vector<char> cache(64UL * 2 * 100 * 16);
+  const Tensor block{.data = cache.data() + 7L * 16, .shape = {64, 2, 16}, .strides = {3200, 1600, 1}};
   const std::vector<Range> ranges = covering_ranges(Layout::of({block}));
   EXPECT_EQ(ranges.size(), 128U);
   EXPECT_TRUE(std::ranges::all_of(ranges, [](Range range) { return range.length == 16; }));
@@ -109,7 +109,7 @@ TEST(Occupancy, AdmitsExactlyWhatMeetsNoWriter) {
     bool writes;
     std::shared_ptr<void> stay;
   };
-  std::vector<char> storage(13 * 24);
+  std::vector<char> storage(13UL * 24);
   std::vector<Admitted> admitted;
   Dice dice(1);
   int refusals = 0;

@@ -16,6 +16,9 @@ using Seconds = std::chrono::duration<double>;
 
 enum class Transport : std::uint8_t { kAuto, kShm, kTcp, kRdma };
 
+/// As the option is written, such as "tcp".
+std::string_view name(Transport transport);
+
 /// Numbered as in Python's `logging`. Later releases may add levels.
 enum class LogLevel : std::uint8_t {
   kDebug = 10,    ///< A peer has come or gone.

@@ -11,6 +11,8 @@
 #include <fstream>
 #include <limits>
 
+#include "base/safeguard.h"
+
 namespace towline {
 namespace {
 
@@ -25,7 +27,7 @@ struct DiagAnswer {
 };
 
 // Returns the interface that a link-local address is bound to, or 0.
-std::uint32_t copy_end(const Endpoint& end, void* host, __be16& port) {
+std::uint32_t copy_end(const SocketAddress& end, void* host, __be16& port) {
   if (end.storage.ss_family == AF_INET) {
     const auto& four = *reinterpret_cast<const sockaddr_in*>(end.get());
     std::memcpy(host, &four.sin_addr, sizeof four.sin_addr);
@@ -40,7 +42,7 @@ std::uint32_t copy_end(const Endpoint& end, void* host, __be16& port) {
 
 // Names the socket whose two ends are those of `socket`, swapped.
 DiagRequest request_for_peer_of(const Socket& socket) {
-  const Endpoint near = Endpoint::near_end(socket.fd());
+  const SocketAddress near = SocketAddress::near_end(socket.fd());
   DiagRequest request{};
   request.header.nlmsg_len = sizeof request;
   request.header.nlmsg_type = SOCK_DIAG_BY_FAMILY;
@@ -48,7 +50,7 @@ DiagRequest request_for_peer_of(const Socket& socket) {
   request.body.sdiag_family = static_cast<std::uint8_t>(near.storage.ss_family);
   request.body.sdiag_protocol = IPPROTO_TCP;
   inet_diag_sockid& id = request.body.id;
-  id.idiag_if = copy_end(Endpoint::far_end(socket.fd()), id.idiag_src, id.idiag_sport);
+  id.idiag_if = copy_end(SocketAddress::far_end(socket.fd()), id.idiag_src, id.idiag_sport);
   copy_end(near, id.idiag_dst, id.idiag_dport);
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
   return request;
@@ -102,7 +104,9 @@ std::string why_stranger_over_tcp(const Socket& socket) {
                        answer.body.idiag_state != TCP_LISTEN;
   // A socket that no process holds shows as root's.
   const bool is_held = answer.body.idiag_state == TCP_ESTABLISHED && answer.body.idiag_inode != 0;
-  if (is_here && is_held) return why_other_user(answer.body.idiag_uid);
+  if (TOWLINE_WITHOUT(connection_not_listener_check) ? answer.header.nlmsg_type == SOCK_DIAG_BY_FAMILY
+                                                     : is_here && is_held)
+    return why_other_user(answer.body.idiag_uid);
   if (is_here || !is_established(socket)) fail(Code::kPeerLost, "the peer closed the connection");
   return "on different hosts or in different network namespaces";
 }

@@ -148,7 +148,7 @@ std::string show(std::optional<unsigned> index) { return index ? cat(*index) : "
 std::string show(bool flag) { return flag ? "true" : "false"; }
 std::string show(double share) { return cat(share); }
 std::string show(Seconds seconds) { return cat(seconds.count(), " s"); }
-std::string show(Transport transport) { return cat(kTransports.at(static_cast<std::size_t>(transport))); }
+std::string show(Transport transport) { return cat(name(transport)); }
 
 std::string show(const std::vector<std::string>& list) {
   std::string text;
@@ -172,6 +172,8 @@ std::string_view value_of(const std::string& variable) {
 }
 
 }  // namespace
+
+std::string_view name(Transport transport) { return kTransports.at(static_cast<std::size_t>(transport)); }
 
 void Options::set(std::string_view name, std::string_view value) {
   const std::string wanted = fold(name);

@@ -31,7 +31,7 @@ void skip_pacing(int fd) {
 }
 
 // Accepted sockets inherit these from their listener.
-void tune_tcp(int fd, const Endpoint& endpoint) {
+void tune_tcp(int fd, const SocketAddress& endpoint) {
   // A caller's port is the kernel's choice. With this at both, a node can still listen on it.
   set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -42,7 +42,7 @@ void tune_tcp(int fd, const Endpoint& endpoint) {
   if (endpoint.is_loopback()) skip_pacing(fd);
 }
 
-std::string_view cure_for_listening(int problem, const Endpoint& endpoint) {
+std::string_view cure_for_listening(int problem, const SocketAddress& endpoint) {
   if (endpoint.is_local()) return "";
   if (problem == EADDRINUSE) {
     return endpoint.address().port == 0
@@ -61,7 +61,7 @@ constexpr std::string_view kCureForNoWay =
     "to "
     "an address that this host reaches";
 
-[[noreturn]] void fail_to_connect(int problem, const Endpoint& endpoint) {
+[[noreturn]] void fail_to_connect(int problem, const SocketAddress& endpoint) {
   const std::string cause = "cannot connect: " + errno_text(problem);
   switch (problem) {
     case ECONNREFUSED:
@@ -89,7 +89,7 @@ constexpr std::string_view kCureForNoWay =
 }
 
 // A Unix socket whose backlog is full turns the caller away, and has no event for when there is room.
-int start_connecting(int fd, const Endpoint& endpoint, const Patience& patience) {
+int start_connecting(int fd, const SocketAddress& endpoint, const Deadline& patience) {
   while (::connect(fd, endpoint.get(), endpoint.length) != 0) {
     if (errno != EAGAIN || !endpoint.is_local()) return errno;
     if (Clock::now() >= patience.deadline) fail(Code::kTimeout, "the peer does not answer");
@@ -114,14 +114,14 @@ msghdr message_of(std::span<iovec> pieces) {
 
 }  // namespace
 
-Socket Socket::open(const Endpoint& endpoint) {
+Socket Socket::open(const SocketAddress& endpoint) {
   Fd fd(::socket(endpoint.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!fd) fail_errno(Code::kUnavailable, "cannot open a socket");
   if (!endpoint.is_local()) tune_tcp(fd.get(), endpoint);
   return {std::move(fd), endpoint.is_local()};
 }
 
-Socket Socket::listen(const Endpoint& endpoint) {
+Socket Socket::listen(const SocketAddress& endpoint) {
   Socket socket = open(endpoint);
   if (endpoint.storage.ss_family == AF_INET6) set_option(socket.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.fd(), endpoint.get(), endpoint.length) != 0 || ::listen(socket.fd(), kBacklog) != 0) {
@@ -131,7 +131,7 @@ Socket Socket::listen(const Endpoint& endpoint) {
   return socket;
 }
 
-Socket Socket::connect(const Endpoint& endpoint, const Patience& patience) {
+Socket Socket::connect(const SocketAddress& endpoint, const Deadline& patience) {
   Socket socket = open(endpoint);
   int problem = start_connecting(socket.fd(), endpoint, patience);
   if (problem == EINPROGRESS) {
@@ -143,7 +143,7 @@ Socket Socket::connect(const Endpoint& endpoint, const Patience& patience) {
   }
   // TCP lets a socket connect to itself when it happens to be given the port that it dials.
   if (problem == 0 && !socket.local_ &&
-      Endpoint::near_end(socket.fd()).address().text() == endpoint.address().text()) {
+      SocketAddress::near_end(socket.fd()).address().text() == endpoint.address().text()) {
     const linger reset{.l_onoff = 1, .l_linger = 0};
     ::setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
     problem = ECONNREFUSED;
@@ -202,7 +202,7 @@ std::size_t Socket::receive_some(std::span<iovec> pieces, std::vector<Fd>* files
   return moved(result);
 }
 
-void Socket::send_all(std::string_view bytes, const Patience& patience, int flags) const {
+void Socket::send_all(std::string_view bytes, const Deadline& patience, int flags) const {
   while (!bytes.empty()) {
     iovec piece = to_iovec(bytes);
     bytes.remove_prefix(send_some({&piece, 1}, flags));
@@ -210,7 +210,7 @@ void Socket::send_all(std::string_view bytes, const Patience& patience, int flag
   }
 }
 
-void Socket::receive_all(std::span<char> bytes, const Patience& patience, std::vector<Fd>* files) const {
+void Socket::receive_all(std::span<char> bytes, const Deadline& patience, std::vector<Fd>* files) const {
   while (!bytes.empty()) {
     iovec piece{bytes.data(), bytes.size()};
     bytes = bytes.subspan(receive_some({&piece, 1}, files));
@@ -222,10 +222,10 @@ void Socket::push() const { set_option(fd(), IPPROTO_TCP, TCP_NODELAY, 1); }
 
 void Socket::shut_down() const { ::shutdown(fd(), SHUT_RDWR); }
 
-void Socket::await_readable(const Patience& patience) const { await(POLLIN, patience); }
-void Socket::await_writable(const Patience& patience) const { await(POLLOUT, patience); }
+void Socket::await_readable(const Deadline& patience) const { await(POLLIN, patience); }
+void Socket::await_writable(const Deadline& patience) const { await(POLLOUT, patience); }
 
-void Socket::await(short events, const Patience& patience) const {
+void Socket::await(short events, const Deadline& patience) const {
   std::array<pollfd, 2> watched{{{fd(), events, 0}, {patience.stop.fd(), POLLIN, 0}}};
   while (::poll(watched.data(), watched.size(), milliseconds_until(patience.deadline)) <= 0) {
     if (Clock::now() >= patience.deadline) fail(Code::kTimeout, "the peer does not answer");

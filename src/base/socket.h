@@ -8,15 +8,15 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/endpoint.h"
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/poller.h"
+#include "base/socket_address.h"
 
 namespace towline {
 
 /// When a blocking call on a socket gives up: with kCancelled once `stop` is raised, else with kTimeout.
-struct Patience {
+struct Deadline {
   const Signal& stop;
   Time deadline = kNever;
 };
@@ -36,8 +36,8 @@ class Socket {
 
   Socket() = default;
   /// These two throw kUnavailable.
-  static Socket listen(const Endpoint& endpoint);
-  static Socket connect(const Endpoint& endpoint, const Patience& patience);
+  static Socket listen(const SocketAddress& endpoint);
+  static Socket connect(const SocketAddress& endpoint, const Deadline& patience);
   /// Empty if no connection waits. Throws kUnavailable if one waits and cannot be taken.
   Socket accept() const;
 
@@ -52,10 +52,10 @@ class Socket {
   std::size_t send_some(std::span<iovec> pieces, int flags = 0, std::span<const int> files = {}) const;
   std::size_t receive_some(std::span<iovec> pieces, std::vector<Fd>* files = nullptr) const;
 
-  void send_all(std::string_view bytes, const Patience& patience, int flags = 0) const;
-  void receive_all(std::span<char> bytes, const Patience& patience, std::vector<Fd>* files = nullptr) const;
-  void await_readable(const Patience& patience) const;
-  void await_writable(const Patience& patience) const;
+  void send_all(std::string_view bytes, const Deadline& patience, int flags = 0) const;
+  void receive_all(std::span<char> bytes, const Deadline& patience, std::vector<Fd>* files = nullptr) const;
+  void await_readable(const Deadline& patience) const;
+  void await_writable(const Deadline& patience) const;
 
   /// Sends what TCP has kept back for MSG_MORE.
   void push() const;
@@ -64,8 +64,8 @@ class Socket {
 
  private:
   Socket(Fd fd, bool local) : fd_(std::move(fd)), local_(local) {}
-  static Socket open(const Endpoint& endpoint);
-  void await(short events, const Patience& patience) const;
+  static Socket open(const SocketAddress& endpoint);
+  void await(short events, const Deadline& patience) const;
 
   Fd fd_;
   bool local_ = false;

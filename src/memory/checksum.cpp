@@ -2,6 +2,7 @@
 
 #include "base/crypto.h"
 #include "base/error.h"
+#include "base/safeguard.h"
 #include "memory/copy.h"
 #include "memory/cursor.h"
 
@@ -20,7 +21,7 @@ std::uint64_t Checksum::of(const Layout& layout) {
 }
 
 void Checksum::compare(std::uint64_t at_source, std::uint64_t at_destination) {
-  if (at_source == at_destination) return;
+  if (at_source == at_destination || TOWLINE_WITHOUT(checksum_comparison)) return;
   fail(Code::kCorrupt, "the checksum is ", hex(at_source), " at the source but ", hex(at_destination),
        " at the destination: either was changed during the transfer, or memory or the network is faulty");
 }

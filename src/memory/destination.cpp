@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/safeguard.h"
 #include "memory/manifest.h"
 #include "memory/overlap.h"
 #include "memory/tensor.h"
@@ -65,7 +66,7 @@ void check_together(const std::vector<Tensor>& out) {
 
 void check_destination(const std::vector<Tensor>& out) {
   check_each(out);
-  if (out.size() > 1) check_together(out);
+  if (out.size() > 1 && !TOWLINE_WITHOUT(overlap_check_within_out)) check_together(out);
 }
 
 }  // namespace towline

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "base/safeguard.h"
 #include "memory/tensor.h"
 #include "towline/options.h"
 
@@ -108,7 +109,7 @@ std::vector<std::size_t> Manifest::match(const Manifest& out, std::string_view c
 
 void Manifest::check_fit(const Manifest& out) const {
   const std::vector<std::size_t> order = match(out);
-  if (out.ties.empty()) return;
+  if (out.ties.empty() || TOWLINE_WITHOUT(ties_check)) return;
   std::unordered_map<std::uint32_t, std::size_t> first_to_land;
   for (std::size_t index = 0; index < order.size(); ++index) {
     const std::size_t first = first_to_land.try_emplace(out.ties[order[index]], index).first->second;

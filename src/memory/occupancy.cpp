@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/safeguard.h"
 #include "memory/overlap.h"
 
 namespace towline {
@@ -218,7 +219,7 @@ std::shared_ptr<void> occupy(Access access, const std::vector<Tensor>& tensors) 
       table->of(occupant.access).remove(occupant);
     }
   };
-  if (access.layout.size() == 0) return nullptr;
+  if (access.layout.size() == 0 || TOWLINE_WITHOUT(overlap_check_between_operations)) return nullptr;
   auto stay = std::make_shared<Stay>(std::move(access));
   Occupant& occupant = stay->occupant;
   occupant.footprints = footprints_of(occupant.access, tensors);

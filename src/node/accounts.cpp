@@ -33,36 +33,34 @@ Stats Runtime::stats() {
 }
 
 void Runtime::count_success(const Entry& entry) {
-  if (const std::string_view name = timed_as(entry.verb); !name.empty()) {
-    auto found = counters_.durations.find(name);
-    if (found == counters_.durations.end()) found = counters_.durations.emplace(name, Durations{}).first;
+  if (const std::string_view timed = timed_as(entry.verb); !timed.empty()) {
+    auto found = counters_.durations.find(timed);
+    if (found == counters_.durations.end()) found = counters_.durations.emplace(timed, Durations{}).first;
     const double seconds = Seconds(now_ - entry.began).count();
     ++found->second.counts.at(std::ranges::lower_bound(Durations::kBounds, seconds) -
                               Durations::kBounds.begin());
     found->second.seconds += seconds;
   }
   if (entry.bytes_inline > 0) count_sent(entry.session, entry.transport, entry.bytes_inline);
-  if (entry.route.empty()) return;
-
-  const char* rerouted = entry.transfer ? entry.transfer->rerouted() : nullptr;
-  const std::string route(rerouted != nullptr ? rerouted : entry.route);
-  const std::string_view detour = route == "stream" ? "tcp" : entry.transport;
-  counters_.bytes_received[route == "cuda_ipc" ? route : std::string(detour)] += entry.bytes;
-  counters_.bytes_by_route[route] += entry.bytes;
+  if (!entry.route) return;
+  const Route route = entry.transfer ? entry.transfer->route() : *entry.route;
+  const std::string_view transport = name(route == Route::kStream ? Transport::kTcp : entry.transport);
+  counters_.bytes_received[std::string(route == Route::kCudaIpc ? "cuda_ipc" : transport)] += entry.bytes;
+  counters_.bytes_by_route[std::string(kRouteNames.at(static_cast<std::size_t>(route)))] += entry.bytes;
   if (entry.checksum != 0) counters_.bytes_verified += entry.bytes;
-  if (network_) network_->count(entry.session, {.received = entry.bytes});
+  engine_.count(entry.session, entry.bytes, 0);
 }
 
-void Runtime::count_sent(protocol::SessionId session, std::string_view transport, std::uint64_t bytes) {
-  counters_.bytes_sent[std::string(transport)] += bytes;
-  if (network_) network_->count(session, {.sent = bytes});
+void Runtime::count_sent(protocol::SessionId session, Transport transport, std::uint64_t bytes) {
+  counters_.bytes_sent[std::string(name(transport))] += bytes;
+  engine_.count(session, 0, bytes);
 }
 
 // Counts the error, and says which call it ends.
 Error Runtime::blame(const Entry& entry, const Error& error) {
   ++counters_.errors[std::string(name(error.code()))];
   return make_error(error.code(), entry.verb, entry.key.empty() ? "" : ' ' + quote(entry.key),
-                    entry.address.empty() ? "" : ' ' + entry.address, ": ", error.what());
+                    entry.address.empty() ? "" : ' ' + entry.address, ": ", error);
 }
 
 }  // namespace towline

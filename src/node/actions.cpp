@@ -1,9 +1,20 @@
 // How the runtime carries out each action of the protocol.
+#include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "memory/copy.h"
 #include "node/runtime.h"
 
 namespace towline {
+
+Source Source::select(const std::vector<Tensor>& tensors, const Selection& selection) const {
+  if (selection.empty()) return *this;
+  const std::vector<View> views = views_of(tensors, selection);
+  auto part = std::make_shared<Manifest>(*manifest);
+  for (std::size_t index = 0; index < views.size(); ++index) {
+    part->tensors[index].shape = views[index].shape();
+  }
+  return {std::move(part), std::make_shared<Layout>(Layout::of_views(views))};
+}
 
 void Runtime::perform(protocol::Dial& action) {
   if (network_) network_->dial(action.address);
@@ -13,7 +24,10 @@ void Runtime::perform(protocol::Send& action) {
   if (network_) network_->send(action.session, std::move(action.message));
 }
 
-void Runtime::perform(protocol::HangUp& action) { network_->hang_up(action); }
+void Runtime::perform(protocol::HangUp& action) {
+  permits_.erase(action.session);
+  network_->hang_up(action.session, action.why, action.is_trouble);
+}
 
 void Runtime::perform(protocol::Reserved& action) {
   Entry& entry = entries_.at(action.op);
@@ -37,11 +51,11 @@ void Runtime::perform(protocol::Lend& action) {
 }
 
 void Runtime::perform(protocol::Recall& action) {
-  if (action.was_consumed) {
-    count_sent(action.claim.session, network_->link(action.claim.session).transport(),
-               network_->lender().bytes_of(action.claim));
-  }
-  if (stop_sum(action.claim) && network_->lender().recall(action.claim)) engine_.recalled(action.claim);
+  if (action.was_consumed)
+    count_sent(action.claim.session, network_->transport(action.claim.session), action.bytes);
+  const auto memory = leased_.extract(action.claim);
+  if (memory) network_->close_lease(action.claim);
+  if (stop_sum(action.claim) && (!memory || memory.mapped()->gate.close())) engine_.recalled(action.claim);
 }
 
 void Runtime::perform(protocol::StartPull& action) {
@@ -106,9 +120,7 @@ void Runtime::perform(protocol::Open& action) {
       .first->second.needs_permit = action.is_write;
 }
 
-void Runtime::perform(protocol::Extend& action) {
-  network_->borrower(action.session).permit()->extend(action.until);
-}
+void Runtime::perform(protocol::Extend& action) { permit_of(action.session)->extend(action.until); }
 
 void Runtime::perform(protocol::SendWrite& action) {
   Entry& entry = entries_.at(action.write.request);
@@ -118,7 +130,7 @@ void Runtime::perform(protocol::SendWrite& action) {
     action.write.payload = packed(source);
   }
   entry.session = action.session;
-  entry.transport = network_->link(action.session).transport();
+  entry.transport = network_->transport(action.session);
   entry.bytes_inline = action.write.payload.size();
   network_->send(action.session, std::move(action.write));
 }
@@ -140,7 +152,8 @@ void Runtime::perform(protocol::Finish& action) {
   if (!action.outcome && !entry.content.empty()) {
     shelve(entry.content, entry.result.item, entry.result.receipt->manifest->ties);
   }
-  if (action.outcome && entry.handed && !protocol::is_corrupt(action.outcome)) {
+  if (action.outcome && entry.handed && !TOWLINE_WITHOUT(keeping_delivery_of_failed_take) &&
+      !protocol::is_corrupt(action.outcome)) {
     keep_returned(std::move(entry.result.receipt), *entry.handed);
   }
   aftermath_.completions.push_back({entry.operation,
@@ -156,7 +169,7 @@ void Runtime::perform(protocol::Forget& action) {
 }
 
 void Runtime::grant(const protocol::Lend& lend, const Source& source) {
-  const protocol::Claim claim = lend.claim;
+  const protocol::RemoteRequestId claim = lend.claim;
   const auto on_recalled = [weak = weak_from_this(), claim] {
     enter(weak, [claim](Runtime& self) { self.engine_.recalled(claim); });
   };
@@ -165,9 +178,21 @@ void Runtime::grant(const protocol::Lend& lend, const Source& source) {
       self.engine_.decline(claim, make_error(why.code(), "at the peer, ", why.what()));
     });
   };
-  network_->send(claim.session,
-                 network_->lender().lend(lend, source, network_->link(claim.session),
-                                         network_->has_room(claim.session), {on_recalled, on_failure}));
+  const Layout& layout = *source.layout;
+  wire::Grant grant{.request = claim.request,
+                    .manifest = *source.manifest,
+                    .checksum = source.checksum,
+                    .is_for_anybody = lend.is_for_anybody};
+  if (layout.size() <=
+      (network_->has_room(claim.session) && layout.device() == kHost ? wire::kMaxInlineBytes : 0)) {
+    grant.route = wire::Route::kInline;
+    grant.payload = packed(layout);
+  } else {
+    const auto& memory = leased_[claim] = std::make_shared<LeasedMemory>(layout, on_recalled, on_failure);
+    network_->open_lease(claim, memory, lend.abilities, grant);
+  }
+  engine_.granted(claim, layout.size());
+  network_->send(claim.session, std::move(grant));
 }
 
 // An item of no bytes has no slot, and is not worth one.
@@ -209,8 +234,8 @@ void Runtime::copy_here(protocol::OpId op, Layout destination, std::shared_ptr<c
       [weak = weak_from_this(), op](const Outcome& outcome) {
         enter(weak, [&](Runtime& self) { self.on_copy_ended(op, outcome); });
       },
-      std::move(permit));
-  submit(entry, std::make_shared<CopyJob>(std::move(job)));
+      std::move(permit), kNever, waiter_of(entry));
+  network_->submit(std::make_shared<CopyJob>(std::move(job)));
 }
 
 void Runtime::copy_handed(protocol::OpId op, Layout destination) {
@@ -220,8 +245,17 @@ void Runtime::copy_handed(protocol::OpId op, Layout destination) {
              .source_device = source.device()});
 }
 
-void Runtime::submit(const Entry& entry, const std::shared_ptr<const CopyJob>& job) {
-  copiers_->submit(job, entry.operation && job->suits_a_caller() && entry.operation->lend_waiter(job));
+Transfer::Waiter Runtime::waiter_of(const Entry& entry) {
+  return [weak = std::weak_ptr(entry.operation)](const std::shared_ptr<const CopyJob>& job) {
+    const auto operation = weak.lock();
+    return operation && operation->lend_waiter(job);
+  };
+}
+
+const std::shared_ptr<Permit>& Runtime::permit_of(protocol::SessionId session) {
+  std::shared_ptr<Permit>& permit = permits_[session];
+  if (!permit) permit = std::make_shared<Permit>();
+  return permit;
 }
 
 Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
@@ -241,7 +275,7 @@ Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
 
 bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
   wire::Grant& grant = action.grant;
-  const std::shared_ptr<Permit>& permit = network_->borrower(action.session).permit();
+  const std::shared_ptr<Permit>& permit = permit_of(action.session);
   if (entry.result.is_in_out && !entry.memory.manifest->ties.empty())
     grant.manifest.check_fit(*entry.memory.manifest);
   Layout destination = entry.destination = destination_of(entry, grant.manifest);
@@ -251,16 +285,17 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
     receipt->is_for_anybody = grant.is_for_anybody;
     receipt->incarnation = engine_.incarnation_at(receipt->address);
   }
-  entry.transport = network_->link(action.session).transport();
+  entry.transport = network_->transport(action.session);
   entry.session = action.session;
   entry.bytes = destination.size();
   entry.checksum = grant.checksum;
 
   if (grant.route == wire::Route::kInline || entry.bytes == 0) {
-    if (grant.payload.size() != entry.bytes || entry.bytes > wire::kMaxInlineBytes) {
+    if ((grant.payload.size() != entry.bytes && !TOWLINE_WITHOUT(inline_size_check)) ||
+        entry.bytes > wire::kMaxInlineBytes) {
       fail(Code::kRefused, "the peer sent a payload of the wrong size");
     }
-    entry.route = "inline";
+    entry.route = Route::kInline;
     if (destination.device() != kHost) {
       const auto unpack = [payload = std::move(grant.payload)](const Layout& to, Range chunk) {
         scatter(payload.data() + chunk.offset, to, chunk);
@@ -281,21 +316,19 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
 void Runtime::start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination) {
   const protocol::OpId op = grant.request;
   Entry& entry = entries_.at(op);
-  Borrower& borrower = network_->borrower(session);
   entry.transfer = std::make_shared<Transfer>(
       std::move(destination),
       [weak = weak_from_this(), session, op](const Outcome& outcome) {
         enter(weak, [&](Runtime& self) { self.on_transfer_ended(session, op, outcome); });
       },
-      entry.needs_permit ? borrower.permit() : nullptr);
-  const Way way = borrower.start(grant, entry.transfer);
-  entry.route = way.route;
-  if (way.job) submit(entry, way.job);
+      entry.needs_permit ? permit_of(session) : nullptr, engine_.deadline_of(op), waiter_of(entry));
+  entry.route = Route::kInline;
+  network_->fetch(session, grant, entry.transfer);
 }
 
 void Runtime::on_transfer_ended(protocol::SessionId session, protocol::OpId op, const Outcome& outcome) {
   if (!outcome || !engine_.is_copying(op) ||
-      !network_->link(session).fall_back(entries_.at(op).route, *outcome)) {
+      !network_->fall_back(session, entries_.at(op).transfer->route(), *outcome)) {
     return on_copy_ended(op, outcome);
   }
   const Outcome problem = attempt([&] {

@@ -34,7 +34,7 @@ void Runtime::sum_and_grant(const protocol::Lend& lend, Source source) {
   start_sum(layout, summing_.emplace(lend.claim, std::make_shared<Summing>(Summing{then})).first->second);
 }
 
-bool Runtime::stop_sum(protocol::Claim claim) {
+bool Runtime::stop_sum(protocol::RemoteRequestId claim) {
   const auto found = summing_.find(claim);
   if (found == summing_.end()) return true;
   if (!found->second->stop()) return false;

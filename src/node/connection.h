@@ -29,6 +29,7 @@ class Connection {
   std::string_view unread() const { return inbox_.rest(); }
 
   void queue(wire::Message&& message);
+  std::string& outbox() { return (sends_letters_ ? letters_ : outbox_).bytes; }
   /// Sends `files`, which must stay open, no later than the next message that is queued.
   void attach(std::vector<int> files);
   /// For a message that has files: those that came with it or before it.

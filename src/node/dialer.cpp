@@ -23,7 +23,7 @@ Dialer::Path shm_path(Greeted local, const Home& home) {
 }  // namespace
 
 Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop) const {
-  Greeted remote = greeter({}, stop).greet_any(Endpoint::resolve(Address::of_peer(address)));
+  Greeted remote = greeter({}, stop).greet_any(SocketAddress::resolve(Address::of_peer(address)));
   if (remote.socket.is_local()) return shm_path(std::move(remote), home_);
   std::string reason;
   try {
@@ -54,7 +54,7 @@ Greeter Dialer::greeter(Purpose purpose, const Signal& stop) const {
   return {options_, {.ticket = purpose.ticket, .address = own_address_, .serves = purpose.serves}, stop};
 }
 
-Greeted Dialer::open_lane(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const {
+Greeted Dialer::open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const {
   try {
     return greeter(purpose, stop).greet(endpoint);
   } catch (const Socket::Unreachable& error) {
@@ -81,7 +81,7 @@ std::shared_ptr<rdma::Path> Dialer::probe_rdma(const Greeted& remote, const std:
   auto path = std::make_shared<rdma::Path>(
       fabric_, address, options_.transport == Transport::kRdma || remote.welcome.needs_rdma);
   const Duration interval = std::chrono::milliseconds(remote.welcome.peer_timeout_ms) / 5;
-  const Patience patience{stop, Clock::now() + kProbeTimeout};
+  const Deadline patience{stop, Clock::now() + kProbeTimeout};
   Time next_beat = Clock::now();
   const auto beat = [&] {
     if (Clock::now() < next_beat) return;

@@ -44,7 +44,7 @@ class Dialer {
     bool serves = false;
   };
   /// Throws kUnavailable only for what one of the two ends lacks, such as a descriptor, a port or a thread.
-  Greeted open_lane(const Endpoint& endpoint, Purpose purpose, const Signal& stop) const;
+  Greeted open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const;
 
  private:
   Greeter greeter(Purpose purpose, const Signal& stop) const;

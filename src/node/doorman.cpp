@@ -7,6 +7,7 @@
 #include "base/credentials.h"
 #include "base/crypto.h"
 #include "base/options.h"
+#include "base/safeguard.h"
 #include "transport/frame_io.h"
 
 namespace towline {
@@ -29,6 +30,7 @@ std::size_t most_strangers() {
 // Unlike `expect`, this makes no error of a goodbye, which would put a stranger's words in the log.
 template <class Expected>
 Expected from_stranger(std::string_view frame) {
+  if (TOWLINE_WITHOUT(strangers_words_filter)) return expect<Expected>(frame);
   wire::Message message = wire::decode(frame);
   if (auto* expected = std::get_if<Expected>(&message)) return std::move(*expected);
   fail(Code::kRefused, "a message came out of turn");
@@ -143,7 +145,7 @@ bool Doorman::advance(Stranger& stranger) const {
     if (!stranger.transcript.hello.empty()) {
       protocol::check(from_stranger<wire::Proof>(*frame), stranger.transcript, token_);
       const std::string why = admits_by_user_ ? why_stranger(connection.socket()) : "";
-      if (!why.empty()) protocol::refuse_stranger(why);
+      if (!why.empty() && !TOWLINE_WITHOUT(acceptors_stranger_check)) protocol::refuse_stranger(why);
       return true;
     }
     stranger.hello = from_stranger<wire::Hello>(*frame);
@@ -161,7 +163,8 @@ void Doorman::warn_of(const Stranger& stranger, const Error& why) const {
   const bool is_towline = stranger.hello.magic == wire::kMagic && !stranger.hello.nonce.empty();
   if (!stranger.is_mooncake && !(is_towline && why.code() == Code::kRefused)) return;
   const Socket& socket = stranger.connection.socket();
-  const std::string host = socket.is_local() ? "this host" : Endpoint::far_end(socket.fd()).address().host;
+  const std::string host =
+      socket.is_local() ? "this host" : SocketAddress::far_end(socket.fd()).address().host;
   if (stranger.is_mooncake) {
     warn_of_mooncake_(cat("what looks like a Mooncake engine at ", host, " called ", listeners_.address(),
                           ", which runs Towline; both ends must switch to Towline"));

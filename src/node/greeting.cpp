@@ -3,6 +3,7 @@
 #include "base/credentials.h"
 #include "base/crypto.h"
 #include "base/options.h"
+#include "base/safeguard.h"
 #include "protocol/handshake.h"
 #include "transport/frame_io.h"
 
@@ -15,8 +16,8 @@ constexpr const char* kForeignPeer =
 
 }  // namespace
 
-Greeted Greeter::greet(const Endpoint& endpoint) {
-  const Patience patience{stop_, Clock::now() + to_duration(options_.peer_timeout, "peer_timeout")};
+Greeted Greeter::greet(const SocketAddress& endpoint) {
+  const Deadline patience{stop_, Clock::now() + to_duration(options_.peer_timeout, "peer_timeout")};
   hurdle_ = Hurdle::kConnection;
   Socket socket = Socket::connect(endpoint, patience);
 
@@ -48,17 +49,18 @@ Greeted Greeter::greet(const Endpoint& endpoint) {
   std::vector<Fd> files;
   auto welcome = expect<wire::Welcome>(receive_frame(socket, patience, &files, wire::kMaxWelcome));
   protocol::check(welcome, transcript, options_.token);
-  if (!why.empty() && !hello_.inspects) protocol::refuse_stranger(why);
+  if (!why.empty() && !hello_.inspects && !TOWLINE_WITHOUT(dialers_stranger_check))
+    protocol::refuse_stranger(why);
   return {std::move(socket), endpoint, challenge.incarnation, std::move(welcome), std::move(files)};
 }
 
 Greeted Greeter::greet_neighbour(std::uint64_t incarnation) {
   const std::string name = wire::socket_name(incarnation);
-  std::vector<Endpoint> endpoints{Endpoint::local("", name)};
-  if (!options_.socket_dir.empty()) endpoints.push_back(Endpoint::local(options_.socket_dir, name));
+  std::vector<SocketAddress> endpoints{SocketAddress::local("", name)};
+  if (!options_.socket_dir.empty()) endpoints.push_back(SocketAddress::local(options_.socket_dir, name));
   std::string why =
       "is out of reach: it is on another host, or in another network namespace with no shared socket_dir";
-  for (const Endpoint& endpoint : endpoints) {
+  for (const SocketAddress& endpoint : endpoints) {
     try {
       Greeted local = greet(endpoint);
       if (local.incarnation == incarnation) return local;
@@ -77,8 +79,8 @@ bool Greeter::may_move_to_unix_socket() const {
   return hello_.inspects || (hello_.ticket == 0 && allows_shm);
 }
 
-Greeted Greeter::greet_any(const std::vector<Endpoint>& endpoints) {
-  for (const Endpoint& endpoint : endpoints) {
+Greeted Greeter::greet_any(const std::vector<SocketAddress>& endpoints) {
+  for (const SocketAddress& endpoint : endpoints) {
     try {
       return greet(endpoint);
     } catch (const Error& error) {
@@ -90,7 +92,7 @@ Greeted Greeter::greet_any(const std::vector<Endpoint>& endpoints) {
 }
 
 // Returns a Challenge or a Goodbye.
-std::string Greeter::hear_challenge(const Socket& socket, const Patience& patience) const {
+std::string Greeter::hear_challenge(const Socket& socket, const Deadline& patience) const {
   try {
     std::string frame = receive_frame(socket, patience);
     if (!std::holds_alternative<wire::Goodbye>(wire::decode(frame))) expect<wire::Challenge>(frame);

@@ -13,7 +13,7 @@ namespace towline {
 /// A connection that has passed the handshake.
 struct Greeted {
   Socket socket;
-  Endpoint endpoint;
+  SocketAddress endpoint;
   std::uint64_t incarnation = 0;
   wire::Welcome welcome;
   std::vector<Fd> files;
@@ -34,17 +34,17 @@ class Greeter {
       : options_(options), hello_(std::move(purpose)), stop_(stop) {}
 
   /// If the kernel vouches for the node only on its Unix socket, a session or an inspection moves there.
-  Greeted greet(const Endpoint& endpoint);
+  Greeted greet(const SocketAddress& endpoint);
   /// On the Unix socket of that node. Throws kUnavailable, with the reason, if it cannot be reached there.
   Greeted greet_neighbour(std::uint64_t incarnation);
   /// Tries them in order, until one answers.
-  Greeted greet_any(const std::vector<Endpoint>& endpoints);
+  Greeted greet_any(const std::vector<SocketAddress>& endpoints);
   /// Where the last one that threw had got to.
   Hurdle hurdle() const { return hurdle_; }
 
  private:
   bool may_move_to_unix_socket() const;
-  std::string hear_challenge(const Socket& socket, const Patience& patience) const;
+  std::string hear_challenge(const Socket& socket, const Deadline& patience) const;
 
   const Options& options_;
   wire::Hello hello_;

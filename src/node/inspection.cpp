@@ -21,8 +21,8 @@ std::string_view obstacle_at(Hurdle hurdle, Code code) {
 }
 
 Inspection ask_for_report(const Address& address, const Options& options, const Signal& stop) {
-  std::vector<Endpoint> endpoints;
-  if (const Outcome problem = attempt([&] { endpoints = Endpoint::resolve(address); }))
+  std::vector<SocketAddress> endpoints;
+  if (const Outcome problem = attempt([&] { endpoints = SocketAddress::resolve(address); }))
     return {{}, problem, "name"};
   Greeter greeter(options, {.inspects = true}, stop);
   Inspection found{.obstacle = "other"};
@@ -40,7 +40,7 @@ Inspection ask_for_report(const Address& address, const Options& options, const 
       found.obstacle = obstacle_at(greeter.hurdle(), error.code());
       throw;
     }
-    const Patience patience{stop, Clock::now() + to_duration(options.peer_timeout, "peer_timeout")};
+    const Deadline patience{stop, Clock::now() + to_duration(options.peer_timeout, "peer_timeout")};
     found = {expect<wire::Report>(receive_frame(socket, patience, nullptr, wire::kMaxFrame)).json};
   });
   return found;

@@ -15,7 +15,7 @@ Address setting(std::string_view name, const std::string& text) {
 }
 
 // Starts at random, so that a restarted process seldom gets the port that its peers remember.
-Socket listen_in_range(const Endpoint& endpoint, const Address& range) {
+Socket listen_in_range(const SocketAddress& endpoint, const Address& range) {
   const std::uint64_t count = range.more_ports + 1U;
   const std::uint64_t start = random_id() % count;
   for (std::uint64_t tried = 1;; ++tried) {
@@ -60,11 +60,11 @@ bool means_loopback(const std::string& host) {
 }
 
 // Debian and Ubuntu resolve a host's own name to loopback, while its peers get one of its real addresses.
-std::vector<Endpoint> endpoints_for(const Address& listen) {
-  std::vector<Endpoint> endpoints = Endpoint::resolve(listen);
+std::vector<SocketAddress> endpoints_for(const Address& listen) {
+  std::vector<SocketAddress> endpoints = SocketAddress::resolve(listen);
   if (means_loopback(listen.host) || !endpoints.front().is_loopback()) return endpoints;
-  return {Endpoint::resolve({"::", listen.port}).front(),
-          Endpoint::resolve({"0.0.0.0", listen.port}).front()};
+  return {SocketAddress::resolve({"::", listen.port}).front(),
+          SocketAddress::resolve({"0.0.0.0", listen.port}).front()};
 }
 
 // `bound` is numeric. A name given to `listen` is kept, as it may be how peers know the host.
@@ -96,12 +96,12 @@ Listeners::~Listeners() {
 void Listeners::listen_on_port(const Options& options) {
   const Address listen = listened_on(options);
   Outcome problem;
-  for (const Endpoint& endpoint : endpoints_for(listen)) {
+  for (const SocketAddress& endpoint : endpoints_for(listen)) {
     problem = attempt([&] { sockets_.push_back(listen_in_range(endpoint, listen)); });
     if (!problem) break;
   }
   if (problem) fail(Code::kUnavailable, "cannot listen on ", listen.text(), ": ", problem->what());
-  const Endpoint bound = Endpoint::near_end(sockets_.front().fd());
+  const SocketAddress bound = SocketAddress::near_end(sockets_.front().fd());
   address_ = advertised(options, listen, bound.address());
   if (!bound.is_loopback() && admits_by_user(options) && options.log) {
     options.log(LogLevel::kWarning,
@@ -113,9 +113,9 @@ void Listeners::listen_on_port(const Options& options) {
 
 void Listeners::listen_locally(const std::string& folder, const std::string& name) {
   // A sandbox may forbid abstract sockets. Peers then use the folder, or TCP.
-  attempt([&] { sockets_.push_back(Socket::listen(Endpoint::local("", name))); });
+  attempt([&] { sockets_.push_back(Socket::listen(SocketAddress::local("", name))); });
   if (!folder.empty()) {
-    const Endpoint endpoint = Endpoint::local(folder, name);
+    const SocketAddress endpoint = SocketAddress::local(folder, name);
     if (const Outcome problem = attempt([&] { sockets_.push_back(Socket::listen(endpoint)); })) {
       fail(Code::kUnavailable, "cannot create a socket in socket_dir ", quote(folder), ": ", problem->what());
     }

@@ -22,13 +22,14 @@ Error lane_failed(const Error& why) {
 }  // namespace
 
 Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
-                 protocol::Engine& engine, Vigil& vigil, Threads& threads, Enter enter, Log log,
-                 std::function<Stats()> stats)
+                 protocol::Engine& engine, Vigil& vigil, Threads& threads, Copiers& copiers, Enter enter,
+                 Log log, std::function<Stats()> stats)
     : options_(options),
       incarnation_(random_id()),
       engine_(engine),
       vigil_(vigil),
       threads_(threads),
+      copiers_(copiers),
       enter_(std::move(enter)),
       log_(std::move(log)),
       warn_(Doorman::seldom(warner())),
@@ -72,19 +73,19 @@ void Network::set_ranks(std::vector<std::string> ranks) {
   }
 }
 
-void Network::send(protocol::SessionId session, wire::Message&& message) {
-  const auto found = sessions_.find(session);
-  if (found == sessions_.end()) return;
-  Connection& connection = found->second.connection;
-  if (std::holds_alternative<wire::Announce>(message) || std::holds_alternative<wire::Write>(message)) {
-    introduce(found->second);
-  }
-  if (!std::holds_alternative<wire::Release>(message)) found->second.is_urgent = true;
-  connection.queue(std::move(message));
+std::string& Network::outbox(SessionId session, bool is_urgent) {
+  Session& found = sessions_.at(session);
+  found.is_urgent = found.is_urgent || is_urgent;
   if (unflushed_.empty() || unflushed_.back() != session) unflushed_.push_back(session);
-  if (connection.backlog() > kMaxBacklog && Clock::now() - connection.moved_at() > options_.peer_timeout) {
-    engine_.closed(session, Error(Code::kPeerLost, "the peer has stopped reading its connection"), true);
-  }
+  return found.connection.outbox();
+}
+
+void Network::send(protocol::SessionId session, wire::Message&& message) {
+  if (!sessions_.contains(session)) return;
+  if (std::holds_alternative<wire::Announce>(message) || std::holds_alternative<wire::Write>(message))
+    introduce(session);
+  std::string& bytes = outbox(session, !std::holds_alternative<wire::Release>(message));
+  wire::encode(std::move(message), bytes);
 }
 
 void Network::flush() {
@@ -96,6 +97,10 @@ void Network::flush() {
     const bool can_wait = !std::exchange(session.is_urgent, false) && !session.awaits_room;
     const bool holds = can_wait && !session.connection.socket().is_local() && vigil_.is_dozing();
     session.connection.flush(holds);
+    if (session.connection.backlog() > kMaxBacklog &&
+        Clock::now() - session.connection.moved_at() > options_.peer_timeout) {
+      engine_.closed(id, Error(Code::kPeerLost, "the peer has stopped reading its connection"), true);
+    }
     if (held_ != id) push();
     held_ = holds ? id : 0;
     const bool awaits_room = session.connection.needs_a_writable_socket();
@@ -117,11 +122,10 @@ void Network::retire(std::uint64_t window) {
   }
 }
 
-void Network::hang_up(const protocol::HangUp& ending) {
-  const protocol::SessionId session = ending.session;
+void Network::hang_up(SessionId session, const Error& why, bool is_trouble) {
   const std::string line =
-      cat(address(), " has ended its session with ", sessions_.at(session).name, ": ", ending.reason);
-  ending.is_trouble ? warn_of_loss_(line) : log_(LogLevel::kDebug, line);
+      cat(address(), " has ended its session with ", sessions_.at(session).name, ": ", why.what());
+  is_trouble ? warn_of_loss_(line) : log_(LogLevel::kDebug, line);
   Connection& connection = sessions_.at(session).connection;
   connection.flush();
   poller_.forget(connection.socket().fd());
@@ -182,7 +186,7 @@ void Network::dispatch(protocol::SessionId session, wire::Message&& message) {
   Session& sender = sessions_.at(session);
   if (const auto* step = std::get_if<wire::UseMailbox>(&message)) return sender.connection.on_mailbox(*step);
   if (!std::holds_alternative<wire::Heartbeat>(message)) count_traffic(sender);
-  if (options_.transport == Transport::kRdma && sender.link->transport() != "rdma" &&
+  if (options_.transport == Transport::kRdma && sender.link->transport() != Transport::kRdma &&
       !std::holds_alternative<wire::Heartbeat>(message)) {
     fail(Code::kRefused, "this node has transport=rdma");
   }

@@ -20,52 +20,59 @@ namespace towline {
 
 /// A node's sessions as sockets: it tells the engine what arrives, and sends what the engine says.
 /// All calls need the node's lock.
-class Network {
+class Network final : public Backend {
  public:
   /// Runs a function under the node's lock, unless the network has been destroyed. For other threads.
   using Enter = std::function<void(const std::function<void()>&)>;
   using Log = std::function<void(LogLevel, const std::string&)>;
-  struct Payload {
-    std::uint64_t received = 0;
-    std::uint64_t sent = 0;
-  };
-
   Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
-          protocol::Engine& engine, Vigil& vigil, Threads& threads, Enter enter, Log log,
+          protocol::Engine& engine, Vigil& vigil, Threads& threads, Copiers& copiers, Enter enter, Log log,
           std::function<Stats()> stats);
-  ~Network() { closing_->raise(); }
+  ~Network() override { closing_->raise(); }
 
   const std::string& address() const { return doorman_.listeners().address(); }
   const std::vector<std::string>& ranks() const { return ranks_; }
   void set_ranks(std::vector<std::string> ranks);
-  Lender& lender() { return lender_; }
   /// Null if there is a reason why not.
   const std::shared_ptr<rdma::Fabric>& fabric() const { return fabric_; }
   const std::string& why_no_rdma() const { return why_no_rdma_; }
-  Link& link(protocol::SessionId session) { return *sessions_.at(session).link; }
-  /// The session must be one that this node dialled, or whose peer has introduced itself.
-  Borrower& borrower(protocol::SessionId session) { return *sessions_.at(session).borrower; }
-  /// True if the session's socket keeps up well enough to carry a payload.
-  bool has_room(protocol::SessionId session) const;
+
+  void dial(const std::string& address) override;
+  std::string& outbox(SessionId session, bool is_urgent) override;
+  bool has_room(SessionId session) const override;
+  void introduce(SessionId id) override;
+  void hang_up(SessionId session, const Error& why, bool is_trouble) override;
+  Transport transport(SessionId session) const override { return sessions_.at(session).link->transport(); }
+  void open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<LeasedMemory>& memory,
+                  wire::Abilities reader, wire::Grant& grant) override {
+    lender_.lend(lease, memory, *sessions_.at(lease.session).link, reader, grant);
+  }
+  void close_lease(protocol::RemoteRequestId lease) override { lender_.recall(lease); }
+  void fetch(SessionId session, const wire::Grant& grant,
+             const std::shared_ptr<Transfer>& transfer) override {
+    if (const auto job = sessions_.at(session).borrower->start(grant, transfer).job) submit(job);
+  }
+  bool fall_back(SessionId session, Route route, const Error& why) override {
+    return sessions_.at(session).link->fall_back(route, why);
+  }
+  void submit(const std::shared_ptr<const CopyJob>& job) override {
+    copiers_.submit(job, job->suits_a_caller() && job->transfer->give_to_waiter(job));
+  }
 
   void on_ready(std::uint64_t id, Time now);
   void tick(Time now) { doorman_.tick(now); }
   Time next_deadline() const { return doorman_.next_deadline(); }
 
-  void dial(const std::string& address);
   void send(protocol::SessionId session, wire::Message&& message);
   /// While calls come in quick succession, a session's lone Release waits in the kernel for the next request,
   /// which saves a third of the packets. `push` sends it, and so does a `flush` that sends anything else.
-  void flush();
+  void flush() override;
   void push();
   bool has_pushed_all() const { return held_ == 0; }
   /// Tells the peers of this host that an export has ended.
   void retire(std::uint64_t window);
-  void hang_up(const protocol::HangUp& ending);
 
   // In network_report.cpp.
-  /// The session may have ended.
-  void count(protocol::SessionId session, Payload moved);
   void report(Stats& stats) const;
 
  private:
@@ -75,7 +82,7 @@ class Network {
     std::uint64_t ticket = 0;
     std::string address{};
     /// Where this node dialled; nothing if it accepted.
-    std::optional<Endpoint> endpoint{};
+    std::optional<SocketAddress> endpoint{};
     std::unique_ptr<Link> link{};
     /// An acceptor has neither until the peer introduces itself.
     std::unique_ptr<Borrower> borrower{};
@@ -90,7 +97,6 @@ class Network {
     std::map<bool, std::uint32_t> lanes{};
     /// Why one of them was given up.
     std::string lane_trouble{};
-    Payload moved{};
     /// The peer in logs and statistics.
     std::string name{};
   };
@@ -123,7 +129,6 @@ class Network {
                                                     std::vector<int> files) const;
   std::unique_ptr<Borrower> borrower_for(protocol::SessionId id, Link& link);
   void want_lanes(protocol::SessionId id);
-  void introduce(Session& session);
   void on_introduce(protocol::SessionId id, const wire::Introduce& introduce);
   void on_want_lanes(protocol::SessionId id, const wire::WantLanes& want);
   void adopt_lane(Session& session, Doorman::Guest& guest);
@@ -134,6 +139,7 @@ class Network {
   Vigil& vigil_;
   const Poller& poller_ = vigil_.poller();
   Threads& threads_;
+  Copiers& copiers_;
   Enter enter_;
   Log log_;
   Doorman::Warn warn_;

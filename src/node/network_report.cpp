@@ -3,13 +3,6 @@
 
 namespace towline {
 
-void Network::count(protocol::SessionId session, Payload moved) {
-  const auto found = sessions_.find(session);
-  if (found == sessions_.end()) return;
-  found->second.moved.received += moved.received;
-  found->second.moved.sent += moved.sent;
-}
-
 void Network::report(Stats& stats) const {
   stats.incarnation = incarnation_;
   stats.ranks = ranks_;
@@ -23,13 +16,11 @@ void Network::report(Stats& stats) const {
   std::map<std::string_view, std::pair<PeerStats, int>> by_name;
   for (const auto& [id, session] : sessions_) {
     auto& [peer, best] = by_name.try_emplace(session.name, PeerStats{session.name}, 0).first->second;
-    peer.bytes_received += session.moved.received;
-    peer.bytes_sent += session.moved.sent;
-    lender_.report(id, peer);
+    engine_.report(id, peer);
     if (insight(session) < best) continue;
     best = insight(session);
     peer.incarnation = session.incarnation;
-    peer.transport = session.link->transport();
+    peer.transport = name(session.link->transport());
     peer.reason = session.link->findings();
     if (!session.lane_trouble.empty())
       peer.reason += ". It has fewer streams than were wanted: " + session.lane_trouble;

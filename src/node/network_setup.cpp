@@ -3,6 +3,7 @@
 
 #include "base/crypto.h"
 #include "base/options.h"
+#include "base/safeguard.h"
 #include "node/network.h"
 #include "transport/rdma/link.h"
 #include "transport/shm/link.h"
@@ -22,7 +23,7 @@ std::string name_of_caller(const Socket& socket, const std::string& told) {
   std::string name = told;
   attempt([&] {
     if (socket.is_local() || !(told.starts_with("127.") || told.starts_with("[::1]"))) return;
-    const Endpoint caller = Endpoint::far_end(socket.fd());
+    const SocketAddress caller = SocketAddress::far_end(socket.fd());
     if (!caller.is_loopback()) name = caller.with_port(Address::of_peer(told).port).address().text();
   });
   return name;
@@ -84,8 +85,8 @@ void Network::on_dialed(const std::string& address, Dialer::Path& path) {
   session.borrower = std::move(borrower);
   session.incarnation = path.connection.incarnation;
   session.name = address;
-  log_(LogLevel::kDebug, cat(this->address(), " reaches ", address, " over ", session.link->transport(), ": ",
-                             session.link->findings()));
+  log_(LogLevel::kDebug, cat(this->address(), " reaches ", address, " over ", name(session.link->transport()),
+                             ": ", session.link->findings()));
   if (path.choice) send(id, std::move(*path.choice));
   engine_.opened(address,
                  {id, session.link->abilities(), session.incarnation, std::move(welcome.ranks),
@@ -118,7 +119,8 @@ void Network::admit(Doorman::Guest& guest) {
                   local ? shm_link(lender_.home()) : tcp_link("the peer chose TCP; its own stats say why"));
   Session& session = sessions_.at(id);
   session.name = name_of_caller(session.connection.socket(), session.address);
-  log_(LogLevel::kDebug, cat(address(), " is called by ", session.name, " over ", session.link->transport()));
+  log_(LogLevel::kDebug,
+       cat(address(), " is called by ", session.name, " over ", name(session.link->transport())));
   if (local) session.connection.attach(lender_.files());
   send(id, std::move(greeting));
   engine_.accepted(id, std::chrono::milliseconds(guest.hello.peer_timeout_ms));
@@ -128,7 +130,7 @@ void Network::admit_lane(Doorman::Guest& guest) {
   const bool local = guest.socket->is_local();
   const auto found = std::ranges::find_if(sessions_, [&](const auto& entry) {
     const Session& session = entry.second;
-    return !session.endpoint && session.ticket == guest.hello.ticket &&
+    return !session.endpoint && (session.ticket == guest.hello.ticket || TOWLINE_WITHOUT(ticket_check)) &&
            session.connection.socket().is_local() == local;
   });
   if (found == sessions_.end()) {
@@ -142,7 +144,8 @@ void Network::admit_lane(Doorman::Guest& guest) {
   const bool may_probe = fabric_ && !local;
   lanes.check_room(may_probe ? 1 : 0);
   const Link& link = *found->second.link;
-  LaneSource source = may_probe && link.transport() == "tcp" ? rdma_lane_source(fabric_) : link.lane_source();
+  LaneSource source =
+      may_probe && link.transport() == Transport::kTcp ? rdma_lane_source(fabric_) : link.lane_source();
   auto welcomed = welcome_lane(guest, source.files);
   lanes.serve(threads_, std::move(welcomed), std::move(source), [](const Error& /*seen by the dialer*/) {});
 }
@@ -203,7 +206,8 @@ void Network::on_use_rdma(protocol::SessionId id, const wire::UseRdma& use) {
 // The rest lets an acceptor read from its dialer, which need not be reachable. A dialer shows its memory only
 // once it has something to push.
 
-void Network::introduce(Session& session) {
+void Network::introduce(SessionId id) {
+  Session& session = sessions_.at(id);
   if (std::exchange(session.introduced, true)) return;
   const bool local = session.connection.socket().is_local();
   if (local) session.connection.attach(lender_.files());

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "base/safeguard.h"
 #include "memory/copy.h"
 #include "node/runtime.h"
 
@@ -142,7 +143,7 @@ void Operation::give_back(const std::optional<std::vector<Tensor>>& out) {
   Result result;
   {
     const std::lock_guard lock(mutex_);
-    if (!done_ || outcome_ || !result_.receipt) return;
+    if (!done_ || outcome_ || !result_.receipt || TOWLINE_WITHOUT(keeping_given_up_items)) return;
     std::swap(result, result_);
     outcome_ = make_error(Code::kCancelled, "the call for ", quote(result.receipt->tag.key),
                           " was given up, and its item stays for the next");

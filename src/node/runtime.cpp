@@ -25,7 +25,7 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
   auto runtime = std::make_shared<Runtime>(resolved(options));
   runtime->network_ = std::make_unique<Network>(
       runtime->options_, runtime->pool_, runtime->anchors_, runtime->engine_, *runtime->vigil_,
-      runtime->threads_,
+      runtime->threads_, *runtime->copiers_,
       [weak = std::weak_ptr(runtime)](const std::function<void()>& event) {
         enter(weak, [&](Runtime& self) {
           if (self.network_) event();

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/poller.h"
+#include "base/safeguard.h"
 #include "base/threads.h"
 #include "memory/cuda/ordering.h"
 #include "node/anchoring.h"
@@ -20,6 +21,17 @@
 #include "transport/copiers.h"
 
 namespace towline {
+
+/// An item as its source holds it.
+struct Source {
+  std::shared_ptr<const Manifest> manifest;
+  std::shared_ptr<const Layout> layout;
+  /// Zero while it is not known.
+  std::uint64_t checksum = 0;
+
+  /// The part that a reader asks for. `tensors` are the item's. Throws kInvalidArgument.
+  Source select(const std::vector<Tensor>& tensors, const Selection& selection) const;
+};
 
 /// Runs a node's protocol over real sockets, memory and time.
 ///
@@ -117,7 +129,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::shared_ptr<Transfer> transfer{};
 
     /// True if no thread is reading. Otherwise `then` follows.
-    bool stop() const { return !transfer || transfer->stop(); }
+    bool stop() const {
+      if (TOWLINE_WITHOUT(waiting_for_sum)) return true;
+      return !transfer || transfer->stop();
+    }
   };
 
   /// All that the node holds for one operation.
@@ -161,8 +176,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     /// For the statistics. The `bytes` came from a peer, and `bytes_inline` went to one inside a write.
     Time began{};
     protocol::SessionId session = 0;
-    std::string_view transport{};
-    std::string_view route{};
+    Transport transport{};
+    std::optional<Route> route{};
     std::uint64_t bytes = 0;
     std::uint64_t bytes_inline = 0;
   };
@@ -218,14 +233,14 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   // In accounts.cpp.
   void count_success(const Entry& entry);
-  void count_sent(protocol::SessionId session, std::string_view transport, std::uint64_t bytes);
+  void count_sent(protocol::SessionId session, Transport transport, std::uint64_t bytes);
   Error blame(const Entry& entry, const Error& error);
 
   // In checksums.cpp.
   void start_sum(const Layout& layout, const std::shared_ptr<Summing>& summing);
   void sum_and_grant(const protocol::Lend& lend, Source source);
   /// True if no thread is reading the source for that reader's checksum.
-  bool stop_sum(protocol::Claim claim);
+  bool stop_sum(protocol::RemoteRequestId claim);
   void on_copy_ended(protocol::OpId op, const Outcome& outcome);
   void sum_destination(protocol::OpId op, OnSummed then);
   void perform(protocol::Sum& action);
@@ -256,7 +271,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void report_start(protocol::OpId op, const std::function<bool()>& start);
   void copy_here(protocol::OpId op, Layout destination, std::shared_ptr<const Permit> permit, CopyJob job);
   void copy_handed(protocol::OpId op, Layout destination);
-  void submit(const Entry& entry, const std::shared_ptr<const CopyJob>& job);
+  static Transfer::Waiter waiter_of(const Entry& entry);
+  const std::shared_ptr<Permit>& permit_of(protocol::SessionId session);
   Layout destination_of(Entry& entry, const Manifest& manifest);
   bool start_copy(protocol::StartPull& action, Entry& entry);
   void start_transfer(protocol::SessionId session, const wire::Grant& grant, Layout destination);
@@ -286,7 +302,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Registrations registrations_;
   std::unordered_map<protocol::OpId, Entry> entries_;
   /// The leases whose grants wait for a checksum.
-  std::map<protocol::Claim, std::shared_ptr<Summing>> summing_;
+  std::map<protocol::RemoteRequestId, std::shared_ptr<Summing>> summing_;
+  std::map<protocol::RemoteRequestId, std::shared_ptr<LeasedMemory>> leased_;
+  std::map<protocol::SessionId, std::shared_ptr<Permit>> permits_;
   Aftermath aftermath_;
   Stats counters_;
   const Time started_ = Clock::now();

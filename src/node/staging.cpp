@@ -3,6 +3,7 @@
 #include <future>
 
 #include "base/backoff.h"
+#include "base/safeguard.h"
 #include "base/sentry.h"
 #include "memory/checksum.h"
 #include "memory/copy.h"
@@ -112,7 +113,8 @@ Item await(const Op& op, const Interrupt& interrupt) {
   try {
     if (!Operation::of(op).wait(kNever, interrupt)) op.cancel();
   } catch (...) {
-    op.cancel();  // The interrupt has thrown, and the caller will have no handle.
+    if (!TOWLINE_WITHOUT(cancel_on_throwing_interrupt))
+      op.cancel();  // The interrupt has thrown, and the caller will have no handle.
     Operation::of(op).give_back();
     throw;
   }

@@ -11,21 +11,11 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "protocol/ids.h"
 #include "towline/op.h"
 #include "wire/messages.h"
 
 namespace towline::protocol {
-
-/// Both are unique for the life of a node. An operation's id also serves as its request id.
-using OpId = std::uint64_t;
-using SessionId = std::uint64_t;
-
-/// A request of a peer.
-struct Claim {
-  SessionId session = 0;
-  wire::RequestId request = 0;
-  auto operator<=>(const Claim&) const = default;
-};
 
 /// Open a session. Answer with `Engine::opened` or `Engine::dial_failed`.
 struct Dial {
@@ -41,7 +31,7 @@ struct Send {
 struct HangUp {
   SessionId session;
   /// For the log. It is trouble if this node has given up on the peer.
-  std::string reason;
+  Error why;
   bool is_trouble;
 };
 
@@ -54,7 +44,7 @@ struct Reserved {
 /// Open `item`'s memory to the reader, and send it the grant. If the selection does not fit the
 /// item, answer with `Engine::decline`.
 struct Lend {
-  Claim claim;
+  RemoteRequestId claim;
   OpId item;
   wire::Abilities abilities;
   Selection select{};
@@ -63,9 +53,10 @@ struct Lend {
 
 /// Undo a `Lend`. Answer with `Engine::recalled` once the reader can no longer succeed and no thread reads.
 struct Recall {
-  Claim claim;
+  RemoteRequestId claim;
   /// For the statistics: the reader has all of it.
   bool was_consumed = false;
+  std::uint64_t bytes = 0;
 };
 
 /// Copy the item into the destination. Answer with `Engine::pull_ended` once no thread writes to it.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 namespace {
 
@@ -35,7 +37,7 @@ Error not_taken_within(Duration ttl) {
 }  // namespace
 
 void Deliveries::on_announce(SessionId session, wire::Abilities abilities, wire::Announce announce) {
-  const Claim claim{session, announce.request};
+  const RemoteRequestId claim{session, announce.request};
   const std::size_t longest = std::max({announce.key.size(), announce.group.size(), announce.content.size()});
   if (senders_.contains(claim) || repeats_.contains(claim) || announce.key.empty() || announce.push == 0 ||
       longest > wire::kMaxKeyBytes) {
@@ -68,7 +70,7 @@ void Deliveries::on_announce(SessionId session, wire::Abilities abilities, wire:
 }
 
 // False if the announcement repeats a delivery that was given back, and so joins none.
-bool Deliveries::admit(Claim claim, wire::Abilities abilities, wire::Announce& announce) {
+bool Deliveries::admit(RemoteRequestId claim, wire::Abilities abilities, wire::Announce& announce) {
   const std::string& key = announce.key;
   if (is_cancelled(key, announce.group)) {
     if (!deliveries_.contains(key)) {
@@ -139,14 +141,14 @@ bool Deliveries::is_cancelled(const std::string& key, const std::string& group) 
          (!group.empty() && (has(tombstone("", group)) || has(tombstone(key, group))));
 }
 
-void Deliveries::on_commit(Claim claim) {
+void Deliveries::on_commit(RemoteRequestId claim) {
   if (const auto found = senders_.find(claim); found != senders_.end()) {
     found->second.committed = true;
     marked_.push_back(found->second.key);
   }
 }
 
-void Deliveries::on_settle(Claim claim, wire::Verdict verdict, const std::string& reason) {
+void Deliveries::on_settle(RemoteRequestId claim, wire::Verdict verdict, const std::string& reason) {
   if (!senders_.contains(claim)) return repeats_.stop(claim);
   if (verdict == wire::Verdict::kDelivered) confirm(claim);
   if (verdict == wire::Verdict::kRetrying) return drop(claim, Trigger::kRetract, std::nullopt);
@@ -208,7 +210,8 @@ void Deliveries::end_returned(const Receipt& receipt, DeliveryState state, const
 }
 
 std::size_t Deliveries::cancel(const Filter& filter, const Error& why) {
-  tombstones_.put(tombstone(filter.key.value_or(""), filter.group.value_or("")), true, context_.now);
+  if (!TOWLINE_WITHOUT(tombstones))
+    tombstones_.put(tombstone(filter.key.value_or(""), filter.group.value_or("")), true, context_.now);
   std::set<std::string> candidates;
   if (filter.key) {
     candidates.insert(*filter.key);
@@ -294,13 +297,13 @@ std::vector<Event> Deliveries::ready() const {
 }
 
 // Lets the sender's delivery outlast it, if that is ready.
-void Deliveries::confirm(Claim claim) {
+void Deliveries::confirm(RemoteRequestId claim) {
   Delivery& delivery = deliveries_.at(senders_.at(claim).key);
   if (delivery.state == DeliveryState::kReady && senders_.at(claim).agrees) delivery.confirmed = true;
 }
 
 // Takes a sender away, and with the last one a delivery that no sender has counted as delivered.
-void Deliveries::drop(Claim claim, Trigger trigger, const Outcome& why) {
+void Deliveries::drop(RemoteRequestId claim, Trigger trigger, const Outcome& why) {
   const std::string key = senders_.at(claim).key;
   Delivery& delivery = deliveries_.at(key);
   repeats_.stop(claim);
@@ -311,7 +314,7 @@ void Deliveries::drop(Claim claim, Trigger trigger, const Outcome& why) {
   if (is_store_ && !delivery.content.empty()) end(key, Trigger::kTake, std::nullopt);
 }
 
-void Deliveries::detach(Claim claim, const Error& why) {
+void Deliveries::detach(RemoteRequestId claim, const Error& why) {
   if (const OpId pull = senders_.extract(claim).mapped().pull; pull != 0) pulls_.fail(pull, why);
   sender_timers_.clear(claim);
   --senders_of_.at(claim.session);
@@ -321,7 +324,7 @@ void Deliveries::end(const std::string& key, Trigger trigger, const Outcome& why
   if (!apply(deliveries_.at(key).state, trigger)) return;
   auto ended = deliveries_.extract(key);
   Delivery& delivery = ended.mapped();
-  for (const Claim claim : delivery.senders) {
+  for (const RemoteRequestId claim : delivery.senders) {
     if (why) {
       refuse(claim, *why);
       repeats_.stop(claim);
@@ -350,7 +353,7 @@ void Deliveries::leave_parcel(const std::string& key, Delivery& delivery) {
   shelf_.let_go(parcel);
 }
 
-void Deliveries::refuse(Claim claim, const Error& why) {
+void Deliveries::refuse(RemoteRequestId claim, const Error& why) {
   context_.send(claim.session, wire::Progress{claim.request, wire::Step::kFailed, why.code(), why.what()});
 }
 

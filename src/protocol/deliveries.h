@@ -44,8 +44,8 @@ class Deliveries {
   // From senders. Those for an announcement that has ended change nothing.
   /// Throws kRefused if the request's id is in use.
   void on_announce(SessionId session, wire::Abilities abilities, wire::Announce announce);
-  void on_commit(Claim claim);
-  void on_settle(Claim claim, wire::Verdict verdict, const std::string& reason);
+  void on_commit(RemoteRequestId claim);
+  void on_settle(RemoteRequestId claim, wire::Verdict verdict, const std::string& reason);
   void on_session_closed(SessionId session, const Error& why);
 
   // From this node.
@@ -93,7 +93,7 @@ class Deliveries {
     std::string content;
     std::shared_ptr<const Manifest> manifest;
     DeliveryState state = DeliveryState::kWaiting;
-    std::set<Claim> senders{};
+    std::set<RemoteRequestId> senders{};
     /// Where it lands: a parcel, or else the `out` of this take.
     OpId parcel = 0;
     OpId take = 0;
@@ -106,7 +106,7 @@ class Deliveries {
     OpId pull = 0;
   };
   struct Copy {
-    Claim leader;
+    RemoteRequestId leader;
     std::string key;
     OpId parcel;
   };
@@ -116,25 +116,25 @@ class Deliveries {
   };
 
   // In deliveries.cpp: how they begin and end.
-  bool admit(Claim claim, wire::Abilities abilities, wire::Announce& announce);
+  bool admit(RemoteRequestId claim, wire::Abilities abilities, wire::Announce& announce);
   void place(const std::string& key, Delivery& delivery);
   void displace(const std::string& key, const Error& why);
   void end_returned(const Receipt& receipt, DeliveryState state, const Error& why);
   bool is_cancelled(const std::string& key, const std::string& group) const;
-  void confirm(Claim claim);
-  void drop(Claim claim, Trigger trigger, const Outcome& why);
-  void detach(Claim claim, const Error& why);
+  void confirm(RemoteRequestId claim);
+  void drop(RemoteRequestId claim, Trigger trigger, const Outcome& why);
+  void detach(RemoteRequestId claim, const Error& why);
   void end(const std::string& key, Trigger trigger, const Outcome& why);
   void leave_parcel(const std::string& key, Delivery& delivery);
-  void refuse(Claim claim, const Error& why);
+  void refuse(RemoteRequestId claim, const Error& why);
 
   // In deliveries_progress.cpp: how they move.
   bool divert(const std::string& key, Delivery& delivery);
-  void start_copy(const std::string& key, Delivery& delivery, Claim leader);
+  void start_copy(const std::string& key, Delivery& delivery, RemoteRequestId leader);
   void become_ready(const std::string& key, Delivery& delivery);
   void on_landed(const Copy& copy, const Pulls::Ended& ended);
   void compare_senders(const std::string& key, Repeats::Earlier earlier);
-  void on_compared(Claim claim, const Outcome& outcome);
+  void on_compared(RemoteRequestId claim, const Outcome& outcome);
   void report(const Delivery& delivery, const std::function<Error(OpId)>& shortage);
   void hand_over(const std::string& key, const Delivery& delivery);
   void hand_over_returned(const std::string& key);
@@ -155,12 +155,12 @@ class Deliveries {
   bool closing_ = false;
   std::unordered_map<std::string, Delivery> deliveries_;
   std::unordered_map<std::string, std::set<std::string>> by_group_;
-  std::map<Claim, Sender> senders_;
+  std::map<RemoteRequestId, Sender> senders_;
   std::unordered_map<SessionId, std::size_t> senders_of_;
   std::unordered_map<OpId, Filling> fillings_;
   std::unordered_map<OpId, Copy> copies_;
   std::deque<std::string> marked_;
-  Timers<Claim> sender_timers_;
+  Timers<RemoteRequestId> sender_timers_;
   Timers<std::string> expiries_;
   Ledger<bool> tombstones_;
   Ledger<Ending> endings_;

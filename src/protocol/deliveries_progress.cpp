@@ -17,7 +17,7 @@ bool Deliveries::step(const std::function<Error(OpId)>& shortage) {
   if (delivery.take != 0 || shelf_.at(delivery.parcel).slot.length > 0 || divert(key, delivery)) {
     apply(delivery.state, Trigger::kRoom);
   }
-  const auto leader = std::ranges::min_element(delivery.senders, {}, [this](Claim claim) {
+  const auto leader = std::ranges::min_element(delivery.senders, {}, [this](RemoteRequestId claim) {
     return std::pair(!senders_.at(claim).committed, senders_.at(claim).turn);
   });
   if (leader != delivery.senders.end() && senders_.at(*leader).committed) {
@@ -25,7 +25,7 @@ bool Deliveries::step(const std::function<Error(OpId)>& shortage) {
     if (delivery.state == DeliveryState::kFilling) start_copy(key, delivery, *leader);
   }
   if (delivery.content.empty() && delivery.senders.size() > 1) {
-    for (const Claim claim : delivery.senders) pulls_.want_sum(senders_.at(claim).pull);
+    for (const RemoteRequestId claim : delivery.senders) pulls_.want_sum(senders_.at(claim).pull);
   }
   report(delivery, shortage);
   if (delivery.state != DeliveryState::kReady) return true;
@@ -88,8 +88,8 @@ void Deliveries::on_landed(const Copy& copy, const Pulls::Ended& ended) {
 
 // May end a delivery that is not confirmed.
 void Deliveries::compare_senders(const std::string& key, Repeats::Earlier earlier) {
-  std::vector<std::pair<Claim, Outcome>> failures;
-  for (const Claim claim : deliveries_.at(key).senders) {
+  std::vector<std::pair<RemoteRequestId, Outcome>> failures;
+  for (const RemoteRequestId claim : deliveries_.at(key).senders) {
     const Sender& sender = senders_.at(claim);
     if (sender.agrees || repeats_.contains(claim)) continue;
     const Outcome problem = attempt([&] { repeats_.compare(claim, sender.push, sender.abilities, earlier); });
@@ -99,7 +99,7 @@ void Deliveries::compare_senders(const std::string& key, Repeats::Earlier earlie
 }
 
 // The announcement has no delivery if that was taken meanwhile, or is one that was given back.
-void Deliveries::on_compared(Claim claim, const Outcome& outcome) {
+void Deliveries::on_compared(RemoteRequestId claim, const Outcome& outcome) {
   const auto sender = senders_.find(claim);
   if (const Outcome why = is_corrupt(outcome) ? key_in_use("the bytes differ") : outcome) {
     refuse(claim, *why);
@@ -122,7 +122,7 @@ bool Deliveries::divert(const std::string& key, Delivery& delivery) {
   return true;
 }
 
-void Deliveries::start_copy(const std::string& key, Delivery& delivery, Claim leader) {
+void Deliveries::start_copy(const std::string& key, Delivery& delivery, RemoteRequestId leader) {
   Pulls::Request request{.address = "", .tag = {}, .timeout = kLongestPush, .into_pool = false};
   OpId op = delivery.take;
   if (op != 0) {
@@ -152,7 +152,7 @@ void Deliveries::become_ready(const std::string& key, Delivery& delivery) {
 }
 
 void Deliveries::report(const Delivery& delivery, const std::function<Error(OpId)>& shortage) {
-  for (const Claim claim : delivery.senders) {
+  for (const RemoteRequestId claim : delivery.senders) {
     Sender& sender = senders_.at(claim);
     wire::Progress progress{claim.request, wire::Step::kReserved};
     if (delivery.state == DeliveryState::kWaiting) progress.step = wire::Step::kWaiting;

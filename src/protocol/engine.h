@@ -109,14 +109,15 @@ class Engine {
   void closed(SessionId session, const Error& why, bool is_trouble = false);
 
   // What the transports report.
-  void decline(Claim claim, const Error& why) { offers_.decline(claim, why); }
-  void recalled(Claim claim) { offers_.on_recalled(claim); }
+  void decline(RemoteRequestId claim, const Error& why) { offers_.decline(claim, why); }
+  void recalled(RemoteRequestId claim) { offers_.on_recalled(claim); }
   void pull_ended(OpId op, const Outcome& outcome) { pulls_.on_ended(op, outcome); }
   void summed(OpId op, const Outcome& outcome, std::uint64_t sum) { pulls_.on_summed(op, outcome, sum); }
 
   /// Whether a get has started to copy, and has not been told to stop.
   bool is_copying(OpId op) const { return pulls_.is_copying(op); }
-  bool is_lent(Claim claim, OpId item) const { return offers_.is_lent(claim, item); }
+  bool is_lent(RemoteRequestId claim, OpId item) const { return offers_.is_lent(claim, item); }
+  Time deadline_of(OpId op) const { return pulls_.deadline_of(op); }
   bool is_open(SessionId session) const { return sessions_.contains(session); }
   bool is_connected(const std::string& address) const { return peers_.is_connected(address); }
   bool is_idle() const {
@@ -125,6 +126,15 @@ class Engine {
   bool is_closing() const { return closing_; }
   void check_open() const;
   void report(Stats& stats) const;
+  /// Adds what a session has moved, and what is lent to it.
+  void report(SessionId session, PeerStats& peer) const {
+    sessions_.report(session, peer);
+    offers_.report(session, peer);
+  }
+  void count(SessionId session, std::uint64_t received, std::uint64_t sent) {
+    sessions_.count(session, received, sent);
+  }
+  void granted(RemoteRequestId claim, std::uint64_t bytes) { offers_.on_granted(claim, bytes); }
 
  private:
   struct Pusher {

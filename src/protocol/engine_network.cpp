@@ -1,5 +1,6 @@
 // Passes what the network reports to the parts of the engine that it concerns.
 #include "base/overloaded.h"
+#include "base/safeguard.h"
 #include "protocol/engine.h"
 #include "protocol/handshake.h"
 
@@ -53,7 +54,7 @@ void Engine::closed(SessionId session, const Error& why, bool is_trouble) {
   watches_.on_session_closed(session);
   std::string address = peers_.address_of(session);
   for (const OpId op : peers_.disconnected(session)) {
-    if (pulls_.contains(op)) pulls_.fail(op, why);
+    if (pulls_.contains(op) && !TOWLINE_WITHOUT(ending_gets_with_session)) pulls_.fail(op, why);
     if (pushes_.contains(op)) pushes_.on_lost(op, address, why);
     if (writes_.contains(op)) writes_.fail(op, why);
     if (remote_cancels_.contains(op)) remote_cancels_.on_lost(op, address, why);
@@ -66,7 +67,7 @@ void Engine::closed(SessionId session, const Error& why, bool is_trouble) {
     deliveries_.on_session_closed(session, make_error(why.code(), "from ", address, ": ", why.what()));
   }
   if (!address.empty()) watches_.publish({.kind = Event::Kind::kPeerLost, .address = address, .error = why});
-  context_.emit(HangUp{session, why.what(), is_trouble});
+  context_.emit(HangUp{session, why, is_trouble});
 }
 
 void Engine::received(SessionId session, wire::Message message) {

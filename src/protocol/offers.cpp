@@ -1,5 +1,7 @@
 #include "protocol/offers.h"
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 namespace {
 
@@ -24,7 +26,7 @@ void Offers::put(OpId op, Offer offer) {
   serve(name);
 }
 
-void Offers::lend_once(OpId op, Claim claim, wire::Abilities abilities, Selection select) {
+void Offers::lend_once(OpId op, RemoteRequestId claim, wire::Abilities abilities, Selection select) {
   put(op, {.tag = {}, .is_push = true});
   items_.at(op).is_lent_once = true;
   on_get(claim.session, {claim.request, "", false, abilities, std::move(select), op});
@@ -35,7 +37,7 @@ bool Offers::withdraw(OpId op, const Outcome& why) {
   const auto found = items_.find(op);
   if (found == items_.end() || found->second.phase >= Phase::kEnding) return false;
   while (!found->second.leases.empty()) {
-    const Claim claim = *found->second.leases.begin();
+    const RemoteRequestId claim = *found->second.leases.begin();
     recall(claim);
     deny(claim, Code::kExpired,
          cat("the source withdrew the offer during the read (", why ? why->what() : "it is complete", ")"));
@@ -71,12 +73,12 @@ std::vector<std::string> Offers::unread() const {
   return keys;
 }
 
-void Offers::check_unused(Claim claim) const {
+void Offers::check_unused(RemoteRequestId claim) const {
   if (readers_.contains(claim)) fail(Code::kRefused, "a request is malformed");
 }
 
 void Offers::on_get(SessionId session, wire::Get get) {
-  const Claim claim{session, get.request};
+  const RemoteRequestId claim{session, get.request};
   check_unused(claim);
   if (get.key.size() > wire::kMaxKeyBytes) fail(Code::kRefused, "a request is malformed");
   if (claims_of_[session] >= kMaxRequestsPerSession) {
@@ -103,23 +105,23 @@ void Offers::on_release(SessionId session, const wire::Release& release) {
 }
 
 void Offers::on_session_closed(SessionId session) {
-  std::vector<Claim> waiting;
-  std::vector<Claim> leased;
+  std::vector<RemoteRequestId> waiting;
+  std::vector<RemoteRequestId> leased;
   for (auto at = readers_.lower_bound({session, 0}); at != readers_.end() && at->first.session == session;
        ++at) {
     (at->second.stage == Stage::kWaiting ? waiting : leased).push_back(at->first);
   }
   // In this order, so that a lease that ends does not pass to another reader of the same session.
-  for (const Claim claim : waiting) end_claim(claim, false);
-  for (const Claim claim : leased) end_claim(claim, false);
+  for (const RemoteRequestId claim : waiting) end_claim(claim, false);
+  for (const RemoteRequestId claim : leased) end_claim(claim, false);
 }
 
-void Offers::decline(Claim claim, const Error& why) {
+void Offers::decline(RemoteRequestId claim, const Error& why) {
   deny(claim, why.code(), why.what());
   end_claim(claim, false);
 }
 
-void Offers::on_recalled(Claim claim) {
+void Offers::on_recalled(RemoteRequestId claim) {
   const OpId op = readers_.at(claim).item;
   erase(claim);
   --items_.at(op).recalls;
@@ -150,7 +152,7 @@ void Offers::serve(const std::string& name) {
   if (open == open_.end()) return;
   Item& item = items_.at(open->second);
   while (item.leases.size() < item.offer.readers && queues_.contains(name)) {
-    const Claim claim = queues_.at(name).begin()->second;
+    const RemoteRequestId claim = queues_.at(name).begin()->second;
     stop_waiting(claim);
     Reader& reader = readers_.at(claim);
     reader.stage = Stage::kLeased;
@@ -162,7 +164,7 @@ void Offers::serve(const std::string& name) {
   }
 }
 
-void Offers::stop_waiting(Claim claim) {
+void Offers::stop_waiting(RemoteRequestId claim) {
   const Reader& reader = readers_.at(claim);
   const auto queue = queues_.find(reader.name);
   queue->second.erase(reader.turn);
@@ -170,7 +172,7 @@ void Offers::stop_waiting(Claim claim) {
   --waiting_count_;
 }
 
-void Offers::recall(Claim claim, bool was_consumed) {
+void Offers::recall(RemoteRequestId claim, bool was_consumed) {
   Reader& reader = readers_.at(claim);
   Item& item = items_.at(reader.item);
   reader.stage = Stage::kRecalled;
@@ -178,11 +180,16 @@ void Offers::recall(Claim claim, bool was_consumed) {
   --lease_count_;
   ++item.recalls;
   lease_timers_.clear(claim);
-  context_.emit(Recall{claim, was_consumed});
+  if (TOWLINE_WITHOUT(waiting_for_revocation)) {
+    erase(claim);
+    --item.recalls;
+    return;
+  }
+  context_.emit(Recall{claim, was_consumed, reader.bytes});
 }
 
 // A claim that is unknown or recalled is one whose release crossed its denial.
-void Offers::end_claim(Claim claim, bool consumed) {
+void Offers::end_claim(RemoteRequestId claim, bool consumed) {
   const auto found = readers_.find(claim);
   if (found == readers_.end() || found->second.stage == Stage::kRecalled) return;
   if (found->second.stage == Stage::kWaiting) {
@@ -238,11 +245,11 @@ void Offers::finish_if_quiet(OpId op) {
   items_.erase(op);
 }
 
-void Offers::deny(Claim claim, Code code, std::string reason) {
+void Offers::deny(RemoteRequestId claim, Code code, std::string reason) {
   context_.send(claim.session, wire::Deny{claim.request, code, std::move(reason)});
 }
 
-void Offers::erase(Claim claim) {
+void Offers::erase(RemoteRequestId claim) {
   readers_.erase(claim);
   if (--claims_of_.at(claim.session) == 0) claims_of_.erase(claim.session);
 }

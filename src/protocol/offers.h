@@ -9,6 +9,7 @@
 #include "base/timers.h"
 #include "memory/registry.h"
 #include "protocol/context.h"
+#include "towline/stats.h"
 
 namespace towline::protocol {
 
@@ -33,7 +34,7 @@ class Offers {
 
   void put(OpId op, Offer offer);
   /// Makes an item for one reader, and lends it. It ends with that lease.
-  void lend_once(OpId op, Claim claim, wire::Abilities abilities, Selection select = {});
+  void lend_once(OpId op, RemoteRequestId claim, wire::Abilities abilities, Selection select = {});
   /// Ends the item with `why`, and revokes its leases. False if there is none, or it is already ending.
   bool withdraw(OpId op, const Outcome& why);
   /// Withdraws the open offer of `key`, if there is one, for a later put.
@@ -42,23 +43,32 @@ class Offers {
   void retire_all(const Error& why);
 
   /// These two throw kRefused if the request's id is in use.
-  void check_unused(Claim claim) const;
+  void check_unused(RemoteRequestId claim) const;
   void on_get(SessionId session, wire::Get get);
   void on_release(SessionId session, const wire::Release& release);
   void on_session_closed(SessionId session);
   /// Ends a lease whose grant could not be made. It uses up no reader.
-  void decline(Claim claim, const Error& why);
-  void on_recalled(Claim claim);
+  void decline(RemoteRequestId claim, const Error& why);
+  void on_recalled(RemoteRequestId claim);
+  void on_granted(RemoteRequestId claim, std::uint64_t bytes) { readers_.at(claim).bytes = bytes; }
+  void report(SessionId session, PeerStats& peer) const {
+    for (auto at = readers_.lower_bound({session, 0}); at != readers_.end() && at->first.session == session;
+         ++at) {
+      if (at->second.stage != Stage::kLeased) continue;
+      ++peer.leases;
+      peer.bytes_leased += at->second.bytes;
+    }
+  }
 
   void tick();
   Time next_deadline() const { return std::min(item_timers_.next(), lease_timers_.next()); }
 
   /// Whether a `Lend` still stands.
-  bool is_lent(Claim claim, OpId item) const {
+  bool is_lent(RemoteRequestId claim, OpId item) const {
     return items_.contains(item) && items_.at(item).leases.contains(claim);
   }
   /// What a reader has leased, or zero.
-  OpId item_of(Claim claim) const { return readers_.contains(claim) ? readers_.at(claim).item : 0; }
+  OpId item_of(RemoteRequestId claim) const { return readers_.contains(claim) ? readers_.at(claim).item : 0; }
   /// The keys of the puts that still wait for a reader, oldest first.
   std::vector<std::string> unread() const;
   /// The items whose operations have not ended.
@@ -82,7 +92,7 @@ class Offers {
     std::string name;
     Phase phase = Phase::kOpen;
     Outcome outcome{};
-    std::set<Claim> leases{};
+    std::set<RemoteRequestId> leases{};
     std::size_t recalls = 0;
     bool is_lent_once = false;
     bool is_for_anybody = false;
@@ -95,28 +105,29 @@ class Offers {
     std::uint64_t turn;
     Stage stage = Stage::kWaiting;
     OpId item = 0;
+    std::uint64_t bytes = 0;
   };
 
   void serve(const std::string& name);
-  void stop_waiting(Claim claim);
-  void recall(Claim claim, bool was_consumed = false);
-  void end_claim(Claim claim, bool consumed);
+  void stop_waiting(RemoteRequestId claim);
+  void recall(RemoteRequestId claim, bool was_consumed = false);
+  void end_claim(RemoteRequestId claim, bool consumed);
   void retire(OpId op, const Error& why);
   void end(OpId op, Outcome outcome);
   void unlist(OpId op);
   void finish_if_quiet(OpId op);
-  void deny(Claim claim, Code code, std::string reason);
-  void erase(Claim claim);
+  void deny(RemoteRequestId claim, Code code, std::string reason);
+  void erase(RemoteRequestId claim);
 
   Duration max_lease_;
   Context& context_;
   std::map<OpId, Item> items_;
   std::unordered_map<std::string, OpId> open_;
-  std::map<Claim, Reader> readers_;
-  std::unordered_map<std::string, std::map<std::uint64_t, Claim>> queues_;
+  std::map<RemoteRequestId, Reader> readers_;
+  std::unordered_map<std::string, std::map<std::uint64_t, RemoteRequestId>> queues_;
   std::unordered_map<SessionId, std::size_t> claims_of_;
   Timers<OpId> item_timers_;
-  Timers<Claim> lease_timers_;
+  Timers<RemoteRequestId> lease_timers_;
   std::uint64_t next_turn_ = 0;
   Registry lent_;
   std::size_t lease_count_ = 0;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/clock.h"
+#include "base/safeguard.h"
 
 namespace towline::protocol {
 
@@ -31,7 +32,7 @@ class PeerClock {
 
   std::uint64_t at_least(Time when) const {
     const Duration passed = when - read_at_;
-    return reading_ + to_wire(Time(passed - passed / kDrift));
+    return reading_ + to_wire(Time(TOWLINE_WITHOUT(drift_allowance) ? passed : passed - passed / kDrift));
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "protocol/pulls.h"
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 
 void Pulls::get(OpId op, Request request) {
@@ -42,7 +44,7 @@ bool Pulls::fail(OpId op, const Error& why) {
   const auto found = pulls_.find(op);
   if (found == pulls_.end() || found->second.stage >= Stage::kStopping) return false;
   Pull& pull = found->second;
-  if (pull.stage != Stage::kCopying) {
+  if (pull.stage != Stage::kCopying || TOWLINE_WITHOUT(waiting_for_copy)) {
     finish(op, why);
     return true;
   }

@@ -80,6 +80,7 @@ class Pulls {
 
   /// Whether it takes only grants that have a checksum.
   bool verifies() const { return verifies_; }
+  Time deadline_of(OpId op) const { return pulls_.at(op).waits() ? pulls_.at(op).deadline : kNever; }
   bool contains(OpId op) const { return pulls_.contains(op); }
   bool is_copying(OpId op) const { return contains(op) && pulls_.at(op).stage == Stage::kCopying; }
 

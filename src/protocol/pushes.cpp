@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 
 void Pushes::push(OpId op, Offers::Offer offer, Request request) {
@@ -67,7 +69,8 @@ void Pushes::advance(OpId op) {
   if (push.phase == Phase::kConnecting) {
     for (Fanout::Rank& reached : push.fanout.advance()) push.ranks.push_back({std::move(reached)});
     if (!push.fanout.missing().empty()) return;
-    std::ranges::sort(push.ranks, {}, [](const Rank& rank) { return rank.where.incarnation; });
+    if (!TOWLINE_WITHOUT(one_order_of_ranks))
+      std::ranges::sort(push.ranks, {}, [](const Rank& rank) { return rank.where.incarnation; });
     push.phase = push.ranks.size() == 1 ? Phase::kCommitted : Phase::kAllAtOnce;
     for (Rank& rank : push.ranks) announce(op, push, rank);
   }

@@ -5,7 +5,7 @@
 namespace towline::protocol {
 
 void RawRequests::on_read(SessionId session, const wire::Read& read) {
-  const Claim claim{session, read.request};
+  const RemoteRequestId claim{session, read.request};
   offers_.check_unused(claim);
   const Outcome problem =
       attempt([&] { offers_.lend_once(open(read.pieces, Regions::Access::kRead), claim, read.abilities); });
@@ -13,7 +13,7 @@ void RawRequests::on_read(SessionId session, const wire::Read& read) {
 }
 
 void RawRequests::on_write(SessionId session, wire::Abilities abilities, wire::Write write) {
-  const Claim claim{session, write.request};
+  const RemoteRequestId claim{session, write.request};
   const bool is_empty = write.pieces.empty();
   if (write.request == 0 || landings_.contains(claim) || !(is_empty || write.notes.empty())) {
     fail(Code::kRefused, "a write is malformed");
@@ -25,7 +25,7 @@ void RawRequests::on_write(SessionId session, wire::Abilities abilities, wire::W
 }
 
 // An unknown write has been answered already.
-void RawRequests::on_revoke(Claim claim) {
+void RawRequests::on_revoke(RemoteRequestId claim) {
   const auto found = landings_.find(claim);
   if (found != landings_.end()) pulls_.fail(found->second, Error(Code::kCancelled, "the writer gave up"));
 }
@@ -63,7 +63,7 @@ OpId RawRequests::open(const std::vector<Range>& pieces, Regions::Access access)
   return op;
 }
 
-void RawRequests::land(Claim claim, wire::Abilities abilities, wire::Write& write) {
+void RawRequests::land(RemoteRequestId claim, wire::Abilities abilities, wire::Write& write) {
   if (landings_.size() >= kMaxRequestsPerSession) {
     fail(Code::kUnavailable, "the peer takes at most ", kMaxRequestsPerSession, " writes at once");
   }
@@ -94,7 +94,7 @@ void RawRequests::keep(std::vector<Note> notes) {
   }
 }
 
-void RawRequests::answer(Claim claim, const Outcome& outcome, std::uint64_t oldest_region) {
+void RawRequests::answer(RemoteRequestId claim, const Outcome& outcome, std::uint64_t oldest_region) {
   wire::Written written{.request = claim.request, .landed = !outcome, .oldest_region = oldest_region};
   if (outcome) std::tie(written.code, written.reason) = std::pair(outcome->code(), outcome->what());
   context_.send(claim.session, std::move(written));

@@ -25,7 +25,7 @@ class RawRequests {
   /// These two throw kRefused if the request's id is in use.
   void on_read(SessionId session, const wire::Read& read);
   void on_write(SessionId session, wire::Abilities abilities, wire::Write write);
-  void on_revoke(Claim claim);
+  void on_revoke(RemoteRequestId claim);
   void on_session_closed(SessionId session, const Error& why);
   /// False if the pull was not a write's.
   bool on_pull_ended(OpId op, const Outcome& outcome);
@@ -37,9 +37,9 @@ class RawRequests {
  private:
   /// Makes an operation of the node's own for the pieces. Throws if they cannot be used.
   OpId open(const std::vector<Range>& pieces, Regions::Access access);
-  void land(Claim claim, wire::Abilities abilities, wire::Write& write);
+  void land(RemoteRequestId claim, wire::Abilities abilities, wire::Write& write);
   void keep(std::vector<Note> notes);
-  void answer(Claim claim, const Outcome& outcome, std::uint64_t oldest_region = 0);
+  void answer(RemoteRequestId claim, const Outcome& outcome, std::uint64_t oldest_region = 0);
 
   Duration max_lease_;
   Regions& regions_;
@@ -47,8 +47,8 @@ class RawRequests {
   Pulls& pulls_;
   Context& context_;
   bool closing_ = false;
-  std::map<Claim, OpId> landings_;
-  std::unordered_map<OpId, Claim> claims_;
+  std::map<RemoteRequestId, OpId> landings_;
+  std::unordered_map<OpId, RemoteRequestId> claims_;
   std::vector<Note> notes_;
   std::uint64_t note_bytes_ = 0;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 
 void Regions::expose(const std::vector<Region>& regions) {
@@ -27,7 +29,7 @@ std::vector<OpId> Regions::withdraw(OpId op, std::uint64_t address) {
 
   std::vector<OpId> stranded;
   for (const auto& [id, user] : users_) {
-    if (gap(user, range) != nullptr) stranded.push_back(id);
+    if (gap(user, range) != nullptr && !TOWLINE_WITHOUT(waiting_for_region_users)) stranded.push_back(id);
   }
   fences_.emplace(op, std::set(stranded.begin(), stranded.end()));
   timers_.set(op, context_.now + kFenceTimeout);
@@ -37,10 +39,11 @@ std::vector<OpId> Regions::withdraw(OpId op, std::uint64_t address) {
 
 void Regions::use(OpId op, std::shared_ptr<const Layout> layout, Access access, std::string_view whose) {
   User user{std::move(layout), access};
-  if (const Range* outside = gap(user, {0, std::numeric_limits<std::uint64_t>::max()})) {
-    fail(Code::kInvalidArgument, describe(*outside), " of ", whose,
-         readable_.covers(*outside) ? " are read-only" : " are not all in registered memory");
-  }
+  if (!TOWLINE_WITHOUT(exposure_check))
+    if (const Range* outside = gap(user, {0, std::numeric_limits<std::uint64_t>::max()})) {
+      fail(Code::kInvalidArgument, describe(*outside), " of ", whose,
+           readable_.covers(*outside) ? " are read-only" : " are not all in registered memory");
+    }
   users_.emplace(op, std::move(user));
 }
 

@@ -2,7 +2,7 @@
 
 namespace towline::protocol {
 
-void Repeats::compare(Claim claim, OpId push, wire::Abilities abilities, Earlier earlier) {
+void Repeats::compare(RemoteRequestId claim, OpId push, wire::Abilities abilities, Earlier earlier) {
   if (ops_.size() >= kMaxRequestsPerSession) {
     fail(Code::kUnavailable, "the peer compares at most ", kMaxRequestsPerSession,
          " repeated pushes at once");
@@ -24,14 +24,14 @@ void Repeats::compare(Claim claim, OpId push, wire::Abilities abilities, Earlier
                abilities);
 }
 
-std::optional<Claim> Repeats::conclude(OpId op) {
+std::optional<RemoteRequestId> Repeats::conclude(OpId op) {
   const auto ended = claims_.extract(op);
   if (!ended) return std::nullopt;
   ops_.erase(ended.mapped());
   return ended.mapped();
 }
 
-void Repeats::stop(Claim claim) {
+void Repeats::stop(RemoteRequestId claim) {
   const auto stopped = ops_.extract(claim);
   if (!stopped) return;
   claims_.erase(stopped.mapped());

@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "base/safeguard.h"
 #include "protocol/pulls.h"
 #include "protocol/shelf.h"
 
@@ -23,24 +24,24 @@ class Repeats {
   Repeats(Shelf& shelf, Pulls& pulls, Context& context) : shelf_(shelf), pulls_(pulls), context_(context) {}
 
   /// Throws kUnavailable if too many are under way, or nothing is left of the earlier bytes.
-  void compare(Claim claim, OpId push, wire::Abilities abilities, Earlier earlier);
-  bool contains(Claim claim) const { return ops_.contains(claim); }
+  void compare(RemoteRequestId claim, OpId push, wire::Abilities abilities, Earlier earlier);
+  bool contains(RemoteRequestId claim) const { return ops_.contains(claim); }
   /// For a comparison that has ended: the announcement that waits for it, unless it was stopped.
-  std::optional<Claim> conclude(OpId op);
-  void stop(Claim claim);
+  std::optional<RemoteRequestId> conclude(OpId op);
+  void stop(RemoteRequestId claim);
   void stop_all(SessionId session);
 
  private:
   Shelf& shelf_;
   Pulls& pulls_;
   Context& context_;
-  std::map<Claim, OpId> ops_;
-  std::unordered_map<OpId, Claim> claims_;
+  std::map<RemoteRequestId, OpId> ops_;
+  std::unordered_map<OpId, RemoteRequestId> claims_;
 };
 
 /// Whether it takes a checksum to tell that two such items have the same bytes.
 inline bool needs_checksum(const std::string& content, const Manifest& manifest) {
-  return content.empty() && manifest.payload_bytes() > 0;
+  return !TOWLINE_WITHOUT(comparing_repeats) && content.empty() && manifest.payload_bytes() > 0;
 }
 
 /// For a push whose key has another item.

@@ -1,5 +1,6 @@
 #include "protocol/sessions.h"
 
+#include "base/safeguard.h"
 #include "protocol/peer_clock.h"
 
 namespace towline::protocol {
@@ -33,10 +34,12 @@ std::optional<SessionId> Sessions::tick() {
     Session& session = sessions_.at(*id);
     // A beat this late means that this node stalled, and has not read what the peer sent meanwhile.
     // The peer gets two intervals to be heard: once, so that a node that always runs late still judges.
-    if (context_.now - session.next_beat > session.interval && !session.excused) {
+    if (context_.now - session.next_beat > session.interval && !session.excused &&
+        !TOWLINE_WITHOUT(own_stall_allowance)) {
       session.heard = std::max(session.heard, context_.now - timeout_ + 2 * session.interval);
       session.excused = true;
     }
+    if (TOWLINE_WITHOUT(silence_verdict)) session.heard = context_.now;
     if (context_.now - session.heard >= timeout_) return id;
     context_.send(*id, wire::Heartbeat{to_wire(context_.now)});
     session.next_beat = std::min(context_.now + session.interval, session.heard + timeout_);

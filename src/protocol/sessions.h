@@ -6,6 +6,7 @@
 
 #include "base/timers.h"
 #include "protocol/context.h"
+#include "towline/stats.h"
 
 namespace towline::protocol {
 
@@ -18,6 +19,16 @@ class Sessions {
   void open(SessionId id, Duration their_timeout);
   bool close(SessionId id);
   void heard(SessionId id);
+  void count(SessionId id, std::uint64_t received, std::uint64_t sent) {
+    if (!contains(id)) return;
+    sessions_.at(id).received += received;
+    sessions_.at(id).sent += sent;
+  }
+  void report(SessionId id, PeerStats& peer) const {
+    if (!contains(id)) return;
+    peer.bytes_received += sessions_.at(id).received;
+    peer.bytes_sent += sessions_.at(id).sent;
+  }
 
   /// Does what is due, and returns at the first session that has been silent for too long.
   std::optional<SessionId> tick();
@@ -33,6 +44,8 @@ class Sessions {
     Time heard;
     Time next_beat;
     bool excused = false;
+    std::uint64_t received = 0;
+    std::uint64_t sent = 0;
   };
 
   Duration timeout_;

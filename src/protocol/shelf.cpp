@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 
 OpId Shelf::acquire(const std::string& content, std::shared_ptr<const Manifest> manifest,
@@ -28,6 +30,7 @@ OpId Shelf::acquire(const std::string& content, std::shared_ptr<const Manifest> 
 
 void Shelf::adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
   if (find_full(content)) return;
+  if (TOWLINE_WITHOUT(keeping_over_filling_content) && by_content_.contains(content)) return;
   // A push of it may yet fail. It goes on, for its own deliveries alone.
   if (const auto filling = by_content_.find(content); filling != by_content_.end()) evict(filling->second);
   const OpId id = context_.new_id();
@@ -51,6 +54,7 @@ void Shelf::release(OpId op) {
 }
 
 void Shelf::distrust(OpId op) {
+  if (TOWLINE_WITHOUT(evicting_damaged_content)) return;
   const auto held = held_for_.find(op);
   if (held != held_for_.end() && !at(held->second).content.empty()) evict(held->second);
 }

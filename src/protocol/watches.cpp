@@ -12,7 +12,7 @@ void Watches::watch_here(OpId op, const std::vector<Event>& ready) {
 
 void Watches::on_subscribe(SessionId session, const wire::Subscribe& subscribe,
                            const std::vector<Event>& ready) {
-  const Claim subscriber{session, subscribe.request};
+  const RemoteRequestId subscriber{session, subscribe.request};
   std::set<wire::RequestId>& requests = subscribers_[session];
   if (!subscribe.on) {
     requests.erase(subscribe.request);
@@ -146,7 +146,7 @@ void Watches::tick() {
   while (const auto op = timers_.pop(context_.now)) start(*op, std::nullopt);
 }
 
-void Watches::tell(Claim subscriber, const Event& event) {
+void Watches::tell(RemoteRequestId subscriber, const Event& event) {
   wire::Notice notice{subscriber.request, event.kind, event.key, event.group, event.content};
   if (event.error) {
     notice.code = event.error->code();

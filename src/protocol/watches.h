@@ -57,7 +57,7 @@ class Watches {
     std::set<std::string> lost{};
     bool started = false;
   };
-  void tell(Claim subscriber, const Event& event);
+  void tell(RemoteRequestId subscriber, const Event& event);
   void dial_only(OpId op, const std::set<std::string>& addresses);
   void start_if_settled(OpId op);
   void start(OpId op, const Outcome& outcome);

@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "base/safeguard.h"
+
 namespace towline::protocol {
 
 void Writes::write(OpId op, Request request) {
@@ -21,7 +23,8 @@ bool Writes::fail(OpId op, const Error& why) {
   }
   write.failure = why;
   context_.send(write.session, wire::Revoke{op});
-  timers_.set(op, targets_.at(write.session).lapses + kGrace);
+  timers_.set(op,
+              TOWLINE_WITHOUT(waiting_for_lapse) ? context_.now : targets_.at(write.session).lapses + kGrace);
   return true;
 }
 
@@ -90,7 +93,7 @@ std::uint64_t Writes::renew(SessionId session) {
   Target& target = targets_.at(session);
   target.lapses = context_.now + kPermit;
   renewals_.set(session, context_.now + kPermit / 4);
-  return target.clock.at_least(target.lapses);
+  return TOWLINE_WITHOUT(targets_clock) ? to_wire(target.lapses) : target.clock.at_least(target.lapses);
 }
 
 void Writes::finish(OpId op, const Outcome& outcome) {

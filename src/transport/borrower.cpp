@@ -9,6 +9,7 @@ Borrower::~Borrower() {
 
 Way Borrower::start(const wire::Grant& grant, std::shared_ptr<Transfer> transfer) {
   Way way = link_.way(grant, transfer);
+  transfer->note_route(way.route);
   if (way.job) return way;
   if (want_) want_();
   want_ = nullptr;

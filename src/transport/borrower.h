@@ -38,9 +38,6 @@ class Borrower {
   void add_lane(Open open, OnBroken on_unopened = nullptr);
   unsigned lanes() const { return lanes_; }
 
-  /// For the peer's writes by address.
-  const std::shared_ptr<Permit>& permit() const { return permit_; }
-
  private:
   struct Shared {
     Signal stop;
@@ -53,7 +50,6 @@ class Borrower {
   Want want_;
   OnBroken on_broken_;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
-  std::shared_ptr<Permit> permit_ = std::make_shared<Permit>();
   unsigned lanes_ = 0;
 };
 

@@ -14,7 +14,7 @@
 namespace towline {
 
 /// Reads exactly one frame, so that what follows it stays in the socket.
-inline std::string receive_frame(const Socket& socket, const Patience& patience,
+inline std::string receive_frame(const Socket& socket, const Deadline& patience,
                                  std::vector<Fd>* files = nullptr, std::size_t limit = wire::kMaxSmallFrame) {
   std::string frame(wire::kLengthBytes, '\0');
   socket.receive_all(frame, patience, files);
@@ -44,7 +44,7 @@ class FrameStream {
 
  private:
   const Socket& socket_;
-  Patience patience_;
+  Deadline patience_;
   std::array<char, wire::kMaxSmallFrame> buffer_{};
   std::string_view unread_{buffer_.data(), 0};
 };

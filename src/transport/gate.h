@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "base/safeguard.h"
 #include "transport/permit.h"
 
 namespace towline {
@@ -35,7 +36,10 @@ class Gate {
       : on_empty_(std::move(on_empty)), permit_(std::move(permit)) {}
 
   /// True if nobody is inside. May be repeated.
-  bool close() { return (state_.fetch_or(kClosed) & ~kClosed) == 0; }
+  bool close() {
+    if (TOWLINE_WITHOUT(closing_gate) && state_ == 0) return true;
+    return (state_.fetch_or(kClosed) & ~kClosed) == 0;
+  }
   bool is_closed() const { return (state_.load() & kClosed) != 0; }
   bool has_lapsed() const { return lapsed_; }
   /// False once the permit, if there is one, has run out.

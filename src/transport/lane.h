@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/safeguard.h"
 #include "base/socket.h"
 #include "memory/layout.h"
 #include "transport/errands.h"
@@ -43,6 +44,7 @@ inline Guarded destination_of(Transfer& transfer) {
 
 /// For a chunk that the source has answered. True if its bytes count.
 inline bool accept(Transfer& transfer, wire::Answer answer) {
+  if (TOWLINE_WITHOUT(chunk_answer_check)) answer = wire::Answer::kHeld;
   if (answer == wire::Answer::kLent) {
     transfer.note_lent_pages();
     answer = wire::Answer::kHeld;

@@ -2,6 +2,7 @@
 
 #include "base/options.h"
 #include "base/overloaded.h"
+#include "base/safeguard.h"
 #include "transport/frame_io.h"
 
 namespace towline {
@@ -22,15 +23,14 @@ void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> op
   ++lanes_;
 }
 
-void LaneServer::lend(wire::RequestId request, std::shared_ptr<const Layout> source, Callbacks callbacks) {
+void LaneServer::lend(wire::RequestId request, std::shared_ptr<LeasedMemory> memory) {
   const std::lock_guard lock(mutex_);
-  loans_[request] = std::make_shared<Loan>(std::move(source), std::move(callbacks));
+  loans_[request] = std::make_shared<Loan>(std::move(memory));
 }
 
-bool LaneServer::recall(wire::RequestId request) {
+void LaneServer::recall(wire::RequestId request) {
   const std::lock_guard lock(mutex_);
-  const auto loan = loans_.extract(request);
-  return !loan || loan.mapped()->gate.close();
+  loans_.erase(request);
 }
 
 void LaneServer::run(const Socket& socket, const LaneSource& source) {
@@ -61,10 +61,11 @@ void LaneServer::run(const Socket& socket, const LaneSource& source) {
 std::shared_ptr<const Guarded> LaneServer::find(wire::RequestId request, Range chunk) {
   const std::lock_guard lock(mutex_);
   const auto found = loans_.find(request);
-  if (found != loans_.end() && Range{0, found->second->source->size()}.contains(chunk))
+  if (found != loans_.end() &&
+      (Range{0, found->second->memory->ready}.contains(chunk) || TOWLINE_WITHOUT(fetch_bounds_check)))
     return {found->second, &found->second->guarded};
-  const auto nothing = std::make_shared<Loan>(std::make_shared<Layout>(), Callbacks{});
-  nothing->gate.close();
+  const auto nothing = std::make_shared<Loan>(std::make_shared<LeasedMemory>(Layout(), nullptr, nullptr));
+  nothing->memory->gate.close();
   return {nothing, &nothing->guarded};
 }
 

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/threads.h"
+#include "transport/backend.h"
 #include "transport/lane.h"
 #include "wire/messages.h"
 
@@ -27,23 +28,15 @@ class LaneServer : public std::enable_shared_from_this<LaneServer> {
              std::function<void(const Error&)> on_broken);
   void stop() { stop_.raise(); }
 
-  /// These run on a lane's thread: after a `recall` that returned false, and when the source cannot be read.
-  struct Callbacks {
-    std::function<void()> on_recalled{};
-    std::function<void(const Error&)> on_failure{};
-  };
-  void lend(wire::RequestId request, std::shared_ptr<const Layout> source, Callbacks callbacks);
-  /// True if no thread is reading the source.
-  bool recall(wire::RequestId request);
+  void lend(wire::RequestId request, std::shared_ptr<LeasedMemory> memory);
+  void recall(wire::RequestId request);
 
  private:
   struct Loan {
-    Loan(std::shared_ptr<const Layout> lent, Callbacks callbacks)
-        : source(std::move(lent)),
-          gate(std::move(callbacks.on_recalled)),
-          guarded{*source, gate, std::move(callbacks.on_failure)} {}
-    std::shared_ptr<const Layout> source;
-    Gate gate;
+    explicit Loan(std::shared_ptr<LeasedMemory> lent)
+        : memory(std::move(lent)), guarded{memory->layout, memory->gate, memory->on_failure} {}
+
+    std::shared_ptr<LeasedMemory> memory;
     Guarded guarded;
   };
 

@@ -5,16 +5,6 @@
 
 namespace towline {
 
-Source Source::select(const std::vector<Tensor>& tensors, const Selection& selection) const {
-  if (selection.empty()) return *this;
-  const std::vector<View> views = views_of(tensors, selection);
-  auto part = std::make_shared<Manifest>(*manifest);
-  for (std::size_t index = 0; index < views.size(); ++index) {
-    part->tensors[index].shape = views[index].shape();
-  }
-  return {std::move(part), std::make_shared<Layout>(Layout::of_views(views))};
-}
-
 Lender::Lender(std::shared_ptr<Pool> pool, const Anchors& anchors, std::uint64_t incarnation,
                const Options& options)
     : pool_(std::move(pool)),
@@ -44,24 +34,12 @@ void Lender::close_session(protocol::SessionId session) {
   for (auto& [request, cover] : closed.mapped().covers) let_go(std::move(cover));
 }
 
-wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, const Link& link, bool may_inline,
-                         LaneServer::Callbacks callbacks) {
-  const Layout& layout = *source.layout;
-  Loan& loan = loans_[lend.claim] = {layout.size()};
-  wire::Grant grant{.request = lend.claim.request,
-                    .manifest = *source.manifest,
-                    .checksum = source.checksum,
-                    .is_for_anybody = lend.is_for_anybody};
-  if (layout.size() <= (may_inline && layout.device() == kHost ? wire::kMaxInlineBytes : 0)) {
-    grant.route = wire::Route::kInline;
-    grant.payload = packed(layout);
-    return grant;
-  }
-
-  Session& session = sessions_.at(lend.claim.session);
-  Opening opening = layout.fits_in_a_grant() ? link.open(layout, lend.abilities) : Opening{};
+void Lender::lend(protocol::RemoteRequestId claim, const std::shared_ptr<LeasedMemory>& memory,
+                  const Link& link, wire::Abilities reader, wire::Grant& grant) {
+  Session& session = sessions_.at(claim.session);
+  Opening opening = memory->layout.fits_in_a_grant() ? link.open(memory->layout, reader) : Opening{};
   if (const auto lease = opening.route != wire::Route::kLane ? board_.post() : std::nullopt) {
-    loan.lease = lease;
+    words_.emplace(claim, *lease);
     if (!opening.cover.empty()) session.covers.emplace(grant.request, std::move(opening.cover));
     grant.route = opening.route;
     grant.segments = std::move(opening.segments);
@@ -70,32 +48,18 @@ wire::Grant Lender::lend(const protocol::Lend& lend, const Source& source, const
     grant.reach = std::move(opening.reach);
   }
   // Whatever the route, so that a reader who finds it closed can turn to a lane.
-  session.lanes->lend(lend.claim.request, source.layout, std::move(callbacks));
-  return grant;
+  session.lanes->lend(claim.request, memory);
 }
 
-bool Lender::recall(protocol::Claim claim) {
-  const auto loan = loans_.extract(claim);
-  if (const std::optional<Lease> lease = loan ? loan.mapped().lease : std::nullopt) board_.revoke(*lease);
-  const auto session = sessions_.find(claim.session);
-  return session == sessions_.end() || session->second.lanes->recall(claim.request);
+void Lender::recall(protocol::RemoteRequestId claim) {
+  if (const auto word = words_.extract(claim)) board_.revoke(word.mapped());
+  if (const auto session = sessions_.find(claim.session); session != sessions_.end())
+    session->second.lanes->recall(claim.request);
 }
 
-std::vector<std::uint64_t> Lender::released(protocol::Claim claim) {
+std::vector<std::uint64_t> Lender::released(protocol::RemoteRequestId claim) {
   auto cover = sessions_.at(claim.session).covers.extract(claim.request);
   return cover ? let_go(std::move(cover.mapped())) : std::vector<std::uint64_t>();
-}
-
-std::uint64_t Lender::bytes_of(protocol::Claim claim) const {
-  const auto found = loans_.find(claim);
-  return found == loans_.end() ? 0 : found->second.bytes;
-}
-
-void Lender::report(protocol::SessionId session, PeerStats& peer) const {
-  for (auto at = loans_.lower_bound({session, 0}); at != loans_.end() && at->first.session == session; ++at) {
-    ++peer.leases;
-    peer.bytes_leased += at->second.bytes;
-  }
 }
 
 std::vector<std::uint64_t> Lender::let_go(Cover cover) const {

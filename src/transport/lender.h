@@ -8,24 +8,13 @@
 
 #include "memory/manifest.h"
 #include "memory/pool.h"
-#include "protocol/actions.h"
+#include "protocol/ids.h"
 #include "towline/stats.h"
 #include "transport/lane_server.h"
 #include "transport/lease_board.h"
 #include "transport/link.h"
 
 namespace towline {
-
-/// An item as its source holds it.
-struct Source {
-  std::shared_ptr<const Manifest> manifest;
-  std::shared_ptr<const Layout> layout;
-  /// Zero while it is not known.
-  std::uint64_t checksum = 0;
-
-  /// The part that a reader asks for. `tensors` are the item's. Throws kInvalidArgument.
-  Source select(const std::vector<Tensor>& tensors, const Selection& selection) const;
-};
 
 /// Opens this node's memory to readers in the way that their links choose, and closes it again.
 /// Not thread-safe.
@@ -47,17 +36,11 @@ class Lender {
   void close_session(protocol::SessionId session);
   LaneServer& lanes(protocol::SessionId session) { return *sessions_.at(session).lanes; }
 
-  wire::Grant lend(const protocol::Lend& lend, const Source& source, const Link& link, bool may_inline,
-                   LaneServer::Callbacks callbacks);
-  /// After this the reader cannot succeed with bytes that it has yet to read. True if no thread is reading.
-  bool recall(protocol::Claim claim);
+  void lend(protocol::RemoteRequestId claim, const std::shared_ptr<LeasedMemory>& memory, const Link& link,
+            wire::Abilities reader, wire::Grant& grant);
+  void recall(protocol::RemoteRequestId claim);
   /// The reader has stopped. Returns the exports that it may have mapped though they are already retired.
-  std::vector<std::uint64_t> released(protocol::Claim claim);
-
-  /// The payload that is lent; zero once it has been recalled.
-  std::uint64_t bytes_of(protocol::Claim claim) const;
-  /// Adds what is lent to the session.
-  void report(protocol::SessionId session, PeerStats& peer) const;
+  std::vector<std::uint64_t> released(protocol::RemoteRequestId claim);
 
  private:
   struct Session {
@@ -66,18 +49,13 @@ class Lender {
     std::map<wire::RequestId, Cover> covers{};
   };
 
-  struct Loan {
-    std::uint64_t bytes = 0;
-    std::optional<Lease> lease{};
-  };
-
   std::vector<std::uint64_t> let_go(Cover cover) const;
 
   std::shared_ptr<Pool> pool_;
   LeaseBoard board_;
   Home home_;
   std::map<protocol::SessionId, Session> sessions_;
-  std::map<protocol::Claim, Loan> loans_;
+  std::map<protocol::RemoteRequestId, Lease> words_;
 };
 
 }  // namespace towline

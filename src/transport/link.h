@@ -68,8 +68,7 @@ struct Opening {
 
 /// How a reader copies one payload.
 struct Way {
-  /// Its name in the statistics, as a literal.
-  std::string_view route{};
+  Route route{};
   /// Without a job, lanes fetch the payload. Each of their errands then has the `plan`.
   std::shared_ptr<const CopyJob> job{};
   std::shared_ptr<const Errand::Plan> plan{};
@@ -84,8 +83,7 @@ class Link {
  public:
   virtual ~Link() = default;
 
-  /// Its name in the option `transport`, as a literal.
-  virtual std::string_view transport() const = 0;
+  virtual Transport transport() const = 0;
   /// For an operator: how bytes move, and why not in a faster way.
   virtual std::string findings() const = 0;
 
@@ -100,7 +98,7 @@ class Link {
   virtual Way way(const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) = 0;
   virtual LaneReader lane_reader() const = 0;
   /// A copy on that route has failed. True if lanes should now take the route's place.
-  virtual bool fall_back(std::string_view /*route*/, const Error& /*why*/) { return false; }
+  virtual bool fall_back(Route /*route*/, const Error& /*why*/) { return false; }
   /// The source, which is on this host, has ended the export of that window of a grant.
   virtual void retire(std::uint64_t /*window*/) {}
 };

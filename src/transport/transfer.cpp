@@ -2,22 +2,29 @@
 
 #include <algorithm>
 
+#include "base/safeguard.h"
+
 namespace towline {
 
-Transfer::Transfer(Layout destination, OnEnd on_end, std::shared_ptr<const Permit> permit)
+Transfer::Transfer(Layout destination, OnEnd on_end, std::shared_ptr<const Permit> permit, Time deadline,
+                   Waiter waiter)
     : destination_(std::move(destination)),
       on_end_(std::move(on_end)),
-      gate_([this] { report(); }, std::move(permit)) {}
+      gate_([this] { report(); }, std::move(permit)),
+      deadline_(deadline),
+      waiter_(std::move(waiter)) {}
 
 std::optional<Range> Transfer::claim(std::uint64_t most) {
-  if (unclaimed() == 0) return std::nullopt;
-  const std::uint64_t offset = claimed_.fetch_add(most);
-  if (offset >= destination_.size()) return std::nullopt;
-  return Range{offset, std::min(most, destination_.size() - offset)};
+  for (std::uint64_t offset = claimed_; !gate_.is_closed() && offset < ready_;) {
+    const Range chunk{offset, std::min(most, ready_ - offset)};
+    if (claimed_.compare_exchange_weak(offset, chunk.end())) return chunk;
+  }
+  return std::nullopt;
 }
 
 std::uint64_t Transfer::unclaimed() const {
-  return gate_.is_closed() ? 0 : destination_.size() - std::min(claimed_.load(), destination_.size());
+  const std::uint64_t claimed = claimed_;
+  return gate_.is_closed() ? 0 : ready_ - claimed;
 }
 
 void Transfer::end(Outcome outcome) {
@@ -31,7 +38,7 @@ void Transfer::end(Outcome outcome) {
 
 void Transfer::report() {
   std::unique_lock lock(mutex_);
-  if (std::exchange(reported_, true)) return;
+  if (std::exchange(reported_, true) && !TOWLINE_WITHOUT(single_report)) return;
   Outcome outcome = outcome_;
   if (!ended_)
     outcome = gate_.has_lapsed() ? Permit::lapsed() : Error(Code::kCancelled, "the copy was stopped");

@@ -6,10 +6,14 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/safeguard.h"
 #include "memory/layout.h"
 #include "transport/gate.h"
+#include "transport/route.h"
 
 namespace towline {
+
+struct CopyJob;
 
 /// One payload on its way into a destination, shared out in chunks among any number of threads.
 class Transfer {
@@ -18,13 +22,25 @@ class Transfer {
   /// most, and perhaps not at all after a `stop` that returned true.
   using OnEnd = std::function<void(const Outcome&)>;
 
+  /// Hands a job to a caller that waits for this transfer. False if there is none.
+  using Waiter = std::function<bool(const std::shared_ptr<const CopyJob>&)>;
+
   /// The destination must not be empty.
-  Transfer(Layout destination, OnEnd on_end, std::shared_ptr<const Permit> permit = nullptr);
+  Transfer(Layout destination, OnEnd on_end, std::shared_ptr<const Permit> permit = nullptr,
+           Time deadline = kNever, Waiter waiter = nullptr);
 
   const Layout& destination() const { return destination_; }
   Gate& gate() { return gate_; }
 
-  /// The next chunk that no thread has taken, while the transfer goes on.
+  /// When the protocol will stop it.
+  Time deadline() const { return deadline_; }
+  bool give_to_waiter(const std::shared_ptr<const CopyJob>& job) const { return waiter_ && waiter_(job); }
+
+  /// The bytes that the source has written, from the first. Less than all only while an item grows.
+  std::uint64_t ready() const { return ready_; }
+  void set_ready(std::uint64_t bytes) { ready_ = std::min(bytes, destination_.size()); }
+
+  /// The next chunk that is ready and that no thread has taken, while the transfer goes on.
   std::optional<Range> claim(std::uint64_t most);
   std::uint64_t unclaimed() const;
   /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
@@ -32,20 +48,18 @@ class Transfer {
 
   /// A chunk that is about to be counted came from pages that the source may have changed before they landed.
   void note_lent_pages() { has_lent_pages_ = true; }
-  bool has_lent_pages() const { return has_lent_pages_; }
-  /// For the statistics: a chunk has taken this route, and not the one that the transfer started on. The
-  /// slowest counts.
-  void reroute(const char* route) {
-    const char* none = nullptr;
-    rerouted_.compare_exchange_strong(none, route);
+  bool has_lent_pages() const { return has_lent_pages_ && !TOWLINE_WITHOUT(lent_pages_confirmation); }
+  /// A chunk takes this route. Of several, the slowest counts.
+  void note_route(Route route) {
+    for (Route known = route_; known < route && !route_.compare_exchange_weak(known, route);) {
+    }
   }
-  void reroute_over_tcp() { rerouted_ = "stream"; }
-  const char* rerouted() const { return rerouted_; }
+  Route route() const { return route_; }
 
   /// The first outcome counts. The caller must hold no pass and no lock.
   void end(Outcome outcome);
   /// True if no thread is writing. Otherwise `OnEnd` follows.
-  bool stop() { return gate_.close(); }
+  bool stop() { return gate_.close() || TOWLINE_WITHOUT(waiting_for_writers); }
 
  private:
   void report();
@@ -53,10 +67,13 @@ class Transfer {
   Layout destination_;
   OnEnd on_end_;
   Gate gate_;
+  const Time deadline_;
+  const Waiter waiter_;
+  std::atomic<std::uint64_t> ready_ = destination_.size();
   std::atomic<std::uint64_t> claimed_ = 0;
   std::atomic<std::uint64_t> landed_ = 0;
   std::atomic<bool> has_lent_pages_ = false;
-  std::atomic<const char*> rerouted_ = nullptr;
+  std::atomic<Route> route_ = Route::kInline;
   std::mutex mutex_;
   bool ended_ = false;
   bool reported_ = false;

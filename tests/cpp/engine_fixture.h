@@ -55,7 +55,7 @@ class EngineTest : public testing::Test {
     engine.tick();
   }
 
-  Claim lease(SessionId session) {
+  RemoteRequestId lease(SessionId session) {
     engine.accepted(session, 5s);
     engine.received(session, wire::Get{7, "key"});
     EXPECT_EQ(taken<Lend>().size(), 1U);

@@ -27,7 +27,7 @@ TEST_F(EngineTest, ACopyThatCannotBeStoppedIsUnfencedAndKeepsItsMemory) {
 
 TEST_F(EngineTest, APutEndsOnlyWhenItsLeasesAreRecalled) {
   engine.put(1, {{"key"}, 1, 300s});
-  const Claim claim = lease(kFirst);
+  const RemoteRequestId claim = lease(kFirst);
   engine.cancel(1, Error(Code::kCancelled, "stop"));
   EXPECT_EQ(taken<Recall>().size(), 1U);
   EXPECT_EQ(sent<wire::Deny>().at(0).code, Code::kExpired);
@@ -38,7 +38,7 @@ TEST_F(EngineTest, APutEndsOnlyWhenItsLeasesAreRecalled) {
 
 TEST_F(EngineTest, ARecallThatHangsIsUnfencedAndKeepsItsMemory) {
   engine.put(1, {{"key"}, 1, 300s});
-  const Claim claim = lease(kFirst);
+  const RemoteRequestId claim = lease(kFirst);
   engine.cancel(1, Error(Code::kCancelled, "stop"));
   pass(kFenceTimeout);
   EXPECT_TRUE(is_error(finished(1), Code::kUnfenced));
@@ -49,7 +49,7 @@ TEST_F(EngineTest, ARecallThatHangsIsUnfencedAndKeepsItsMemory) {
 
 TEST_F(EngineTest, ALateConfirmationLeavesTheNewVersionAlone) {
   engine.put(1, {{"key"}, 1, 300s});
-  const Claim claim = lease(kFirst);
+  const RemoteRequestId claim = lease(kFirst);
   engine.put(2, {{"key"}, 1, 300s});
   engine.received(kFirst, wire::Release{claim.request, true});
   engine.recalled(claim);
@@ -69,7 +69,7 @@ TEST_F(EngineTest, AWaitingReaderStepsInWhenAReadFails) {
 
 TEST_F(EngineTest, ALiveReaderOutlastsTheTtlButNotMaxLease) {
   engine.put(1, {{"key"}, 1, 1s});
-  const Claim claim = lease(kFirst);
+  const RemoteRequestId claim = lease(kFirst);
   pass(59s);
   EXPECT_TRUE(taken<Recall>().empty());
   pass(1s);

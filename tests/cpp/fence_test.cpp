@@ -22,7 +22,7 @@ namespace towline {
 namespace {
 
 constexpr std::uint64_t kBytes = 3 * kMiB;
-constexpr protocol::Claim kClaim{1, 1};
+constexpr protocol::RemoteRequestId kClaim{1, 1};
 
 struct Destination {
   std::vector<char> bytes = std::vector<char>(kBytes);
@@ -122,9 +122,10 @@ class Lending : public testing::TestWithParam<bool> {
 
   wire::Grant lend(bool from_pool, wire::Abilities abilities) {
     const Tensor tensor{.data = from_pool ? pool->data() : caller.data(), .shape = {kBytes}};
-    return lender.lend({kClaim, 1, abilities},
-                       {std::make_shared<Manifest>(), std::make_shared<Layout>(Layout::of({tensor}))},
-                       *neighbour(), true, {[] {}});
+    wire::Grant grant{kClaim.request};
+    leased = std::make_shared<LeasedMemory>(Layout::of({tensor}), [] {}, nullptr);
+    lender.lend(kClaim, leased, *neighbour(), abilities, grant);
+    return grant;
   }
 
   void connect_lane() {
@@ -151,6 +152,7 @@ class Lending : public testing::TestWithParam<bool> {
   Destination destination;
   Threads threads;
   std::unique_ptr<Link> lane_link;
+  std::shared_ptr<LeasedMemory> leased;
   std::unique_ptr<Borrower> reader;
 };
 INSTANTIATE_TEST_SUITE_P(Both, Lending, testing::Bool());
@@ -187,7 +189,8 @@ TEST_P(Lending, ALaneCarriesWhatIsLent) {
 TEST_P(Lending, ALaneCarriesNothingOfARecalledSource) {
   connect_lane();
   lend(false, {});
-  EXPECT_TRUE(lender.recall(kClaim));
+  lender.recall(kClaim);
+  EXPECT_TRUE(leased->gate.close());
   reader->start({kClaim.request}, destination.transfer);
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
   EXPECT_EQ(destination.bytes, std::vector<char>(kBytes));

@@ -23,6 +23,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   protocol::Engine engine(options);
   Vigil vigil;
   Threads threads;
+  Copiers copiers{threads, 1};
   std::mutex mutex;
   const auto enter = [&](const std::function<void()>& event) {
     const std::lock_guard lock(mutex);
@@ -31,7 +32,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   };
   const Anchors anchors;
   Network network(
-      options, std::make_shared<Pool>(Options{.pool = 0}), anchors, engine, vigil, threads, enter,
+      options, std::make_shared<Pool>(Options{.pool = 0}), anchors, engine, vigil, threads, copiers, enter,
       [](LogLevel, const std::string&) {}, nullptr);
   const auto write = [&] {
     enter([&] {
@@ -58,7 +59,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
 }
 
 TEST(Connection, SaysWhyItsFilesCannotBeSent) {
-  const Endpoint endpoint = Endpoint::local("", wire::socket_name(random_id()));
+  const SocketAddress endpoint = SocketAddress::local("", wire::socket_name(random_id()));
   const Socket listener = Socket::listen(endpoint);
   const Signal stop;
   const Socket peer = Socket::connect(endpoint, {stop});

@@ -13,7 +13,7 @@ namespace towline {
 namespace {
 
 constexpr std::uint64_t kReadBytes = 6 * kMiB;
-constexpr protocol::Claim kReadClaim{1, 1};
+constexpr protocol::RemoteRequestId kReadClaim{1, 1};
 
 struct Faults {
   /// These concern payload, and let probes through.
@@ -131,9 +131,9 @@ class RdmaLane : public testing::Test {
 
   void start(bool required, std::shared_ptr<const Permit> permit = nullptr) {
     if (!fabric) install({400});
-    const Socket listener = Socket::listen(Endpoint::resolve({"127.0.0.1", 0})[0]);
+    const Socket listener = Socket::listen(SocketAddress::resolve({"127.0.0.1", 0})[0]);
     const Signal never;
-    auto near = std::make_shared<Socket>(Socket::connect(Endpoint::near_end(listener.fd()), {never}));
+    auto near = std::make_shared<Socket>(Socket::connect(SocketAddress::near_end(listener.fd()), {never}));
     listener.await_readable({never});
     const auto far = std::make_shared<Socket>(listener.accept());
     link = rdma_link(lender.home(), std::make_shared<rdma::Path>(fabric, "peer", required));
@@ -144,8 +144,10 @@ class RdmaLane : public testing::Test {
     reader = std::make_unique<Borrower>(*link, threads, false, nullptr, [](const Error&) {});
     reader->add_lane([near](const Signal&, std::vector<Fd>&) { return std::move(*near); });
 
-    const Source source{std::make_shared<Manifest>(), std::make_shared<Layout>(Layout::of({view_of(sent)}))};
-    const wire::Grant grant = lender.lend({kReadClaim, 1, {}}, source, *link, true, {[] {}});
+    wire::Grant grant{kReadClaim.request};
+    lender.lend(
+        kReadClaim,
+        std::make_shared<LeasedMemory>(Layout::of({view_of(sent)}), [] {}, nullptr), *link, {}, grant);
     ASSERT_EQ(grant.route, wire::Route::kRdma);
     transfer = std::make_shared<Transfer>(
         Layout::of({view_of(landed)}), [this](const Outcome& how) { ended.set_value(how); },
@@ -179,7 +181,7 @@ TEST_F(RdmaLane, CarriesWhatIsLent) {
   start(true);
   EXPECT_FALSE(outcome.get());
   EXPECT_TRUE(landed == sent);
-  EXPECT_EQ(transfer->rerouted(), nullptr);
+  EXPECT_EQ(transfer->route(), Route::kRdma);
 }
 
 TEST_F(RdmaLane, ConfirmsTheLeaseAfterTheLastByte) {
@@ -251,7 +253,7 @@ TEST_F(RdmaLane, StagesMemoryThatRegistersButCannotBeRead) {
   start(true);
   EXPECT_FALSE(outcome.get());
   EXPECT_TRUE(landed == sent);
-  EXPECT_STREQ(transfer->rerouted(), "rdma_staged");
+  EXPECT_EQ(transfer->route(), Route::kRdmaStaged);
 }
 
 TEST_F(RdmaLane, TurnsToTcpWhereOnlyProbesGetThrough) {
@@ -259,7 +261,7 @@ TEST_F(RdmaLane, TurnsToTcpWhereOnlyProbesGetThrough) {
   start(false);
   EXPECT_FALSE(outcome.get());
   EXPECT_TRUE(landed == sent);
-  EXPECT_STREQ(transfer->rerouted(), "stream");
+  EXPECT_EQ(transfer->route(), Route::kStream);
 }
 
 TEST_F(RdmaLane, OrFailsWithTheCauseIfRdmaIsRequired) {

@@ -52,10 +52,10 @@ inline Tensor view_of(std::vector<char>& bytes) {
 /// The two ends of a new connection, on a Unix socket or on TCP.
 struct SocketPair {
   explicit SocketPair(bool local) {
-    const Socket listener = Socket::listen(local ? Endpoint::local("", cat("test-", random_id()))
-                                                 : Endpoint::resolve({"127.0.0.1", 0})[0]);
+    const Socket listener = Socket::listen(local ? SocketAddress::local("", cat("test-", random_id()))
+                                                 : SocketAddress::resolve({"127.0.0.1", 0})[0]);
     const Signal never;
-    near = Socket::connect(Endpoint::near_end(listener.fd()), {never});
+    near = Socket::connect(SocketAddress::near_end(listener.fd()), {never});
     listener.await_readable({never});
     far = listener.accept();
   }

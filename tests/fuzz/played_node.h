@@ -271,7 +271,7 @@ class PlayedNode {
   std::set<OpId> copying_;
   std::map<OpId, Range> slots_;
   std::map<OpId, OpId> parcels_;
-  std::map<protocol::Claim, OpId> loans_;
+  std::map<protocol::RemoteRequestId, OpId> loans_;
 };
 
 inline void check_script(std::string_view bytes) {

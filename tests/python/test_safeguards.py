@@ -1,8 +1,9 @@
-import pytest
+import re
 
 from safeguards import ROOT, SAFEGUARDS
 
 
-@pytest.mark.parametrize("safeguard", SAFEGUARDS, ids=lambda safeguard: safeguard.name)
-def test_the_list_of_safeguards_still_fits_the_code(safeguard):
-    assert "is_removed" in safeguard.switched((ROOT / "src" / safeguard.file).read_text())
+def test_each_hook_has_its_tests_and_each_listed_safeguard_its_hook():
+    files = [file for file in (ROOT / "src").rglob("*.*") if file.name != "safeguard.h"]
+    hooks = {name for file in files for name in re.findall(r"TOWLINE_WITHOUT\((\w+)\)", file.read_text())}
+    assert hooks == set(SAFEGUARDS)

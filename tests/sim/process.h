@@ -200,7 +200,7 @@ class Process {
   std::map<OpId, Entry> entries_;
   std::map<protocol::SessionId, End*> sessions_;
   protocol::SessionId last_session_ = 0;
-  std::map<protocol::Claim, Loan*> lent_;
+  std::map<protocol::RemoteRequestId, Loan*> lent_;
 };
 
 }  // namespace towline::sim

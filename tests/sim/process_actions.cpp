@@ -28,7 +28,7 @@ void Process::perform(protocol::Reserved& action) {
 }
 
 void Process::perform(protocol::Lend& action) {
-  const protocol::Claim claim = action.claim;
+  const protocol::RemoteRequestId claim = action.claim;
   if (!engine_.is_lent(claim, action.item)) return;
   Entry& entry = entries_.at(action.item);
   if (entry.verb == "put") extend(entry, Duration::max());

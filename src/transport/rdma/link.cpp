@@ -11,7 +11,7 @@ class RdmaLink final : public Link {
  public:
   RdmaLink(const Home& home, std::shared_ptr<rdma::Path> path) : home_(home), path_(std::move(path)) {}
 
-  std::string_view transport() const override { return "rdma"; }
+  Transport transport() const override { return Transport::kRdma; }
   std::string findings() const override { return path_->findings(); }
 
   // A NIC pays by the run, so short runs are better packed by the source.
@@ -28,7 +28,7 @@ class RdmaLink final : public Link {
   Way way(const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) override {
     if (grant.route != wire::Route::kLane && grant.route != wire::Route::kRdma) refuse_route();
     return {
-        .route = "rdma",
+        .route = Route::kRdma,
         .plan = std::make_shared<rdma::Plan>(grant, transfer->destination(), *home_.anchors, home_.isolate)};
   }
 

@@ -20,17 +20,17 @@ constexpr int kMostTries = 4;
 const Plan& plan_of(const Errand& errand) { return dynamic_cast<const Plan&>(*errand.plan); }
 
 template <class Answer>
-Answer hear(const Socket& lane, const Patience& patience) {
+Answer hear(const Socket& lane, const Deadline& patience) {
   return expect<Answer>(receive_frame(lane, patience, nullptr, wire::kMaxRdmaFrame));
 }
 
 template <class Answer>
-Answer ask(const Socket& lane, const Patience& patience, wire::Message question) {
+Answer ask(const Socket& lane, const Deadline& patience, wire::Message question) {
   lane.send_all(wire::encode(std::move(question)), patience);
   return hear<Answer>(lane, patience);
 }
 
-std::unique_ptr<Rails> survey(Path& path, const Socket& lane, const Patience& patience) {
+std::unique_ptr<Rails> survey(Path& path, const Socket& lane, const Deadline& patience) {
   return std::make_unique<Rails>(
       path, ask<wire::Ports>(lane, patience, wire::Survey{}),
       [&lane, patience](const wire::Join& join) { return ask<wire::Joined>(lane, patience, join); });
@@ -113,7 +113,7 @@ class Reader {
       parts.push_back(part);
     }
     lane_.send_all(questions, patience_);
-    errand.transfer->reroute("rdma_staged");
+    errand.transfer->note_route(Route::kRdmaStaged);
 
     std::optional<Result> result = Result::kDone;
     for (const Range part : parts) {
@@ -181,7 +181,7 @@ class Reader {
                               "transport is rdma, and no way over RDMA works: ", path_.problems()));
       return Result::kStopped;
     }
-    transfer.reroute_over_tcp();
+    transfer.note_route(Route::kStream);
     const wire::Fetch fetch{errand.request, errand.chunk.offset, errand.chunk.length};
     lane_.send_all(wire::encode(fetch), patience_);
     return accept(transfer, stream_->receive(destination_of(transfer), fetch)) ? Result::kDone
@@ -213,7 +213,7 @@ class Reader {
 
   Path& path_;
   const Socket& lane_;
-  Patience patience_;
+  Deadline patience_;
   /// These outlast the rails that write to them.
   Buffer plain_bounce_;
   Buffer pinned_bounce_;
@@ -243,7 +243,7 @@ void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal&
   }
 }
 
-void probe(Path& path, const Socket& lane, const Patience& patience, const std::function<void()>& on_wait) {
+void probe(Path& path, const Socket& lane, const Deadline& patience, const std::function<void()>& on_wait) {
   bool works = false;
   const Outcome problem = attempt([&] {
     works = survey(path, lane, patience)->prepare({}, [&] {

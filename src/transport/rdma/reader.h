@@ -35,6 +35,6 @@ struct Plan final : Errand::Plan {
 [[noreturn]] void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal& stop);
 
 /// Throws kUnavailable, with the cause, unless a READ from the lane's source works.
-void probe(Path& path, const Socket& lane, const Patience& patience, const std::function<void()>& on_wait);
+void probe(Path& path, const Socket& lane, const Deadline& patience, const std::function<void()>& on_wait);
 
 }  // namespace towline::rdma

@@ -26,7 +26,7 @@ class ShmLink final : public Link {
  public:
   explicit ShmLink(const Home& home) : home_(home) {}
 
-  std::string_view transport() const override { return "shm"; }
+  Transport transport() const override { return Transport::kShm; }
   std::string findings() const override {
     return neighbour_ ? neighbour_->findings() : "same host; the peer's own stats say how it reads";
   }
@@ -56,7 +56,7 @@ class ShmLink final : public Link {
   Way way(const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) override {
     if (grant.route == wire::Route::kRdma) refuse_route();
     Way direct = neighbour_->way(grant, transfer);
-    return direct.job ? std::move(direct) : Way{"ring"};
+    return direct.job ? std::move(direct) : Way{Route::kRing};
   }
 
   LaneReader lane_reader() const override {
@@ -73,7 +73,7 @@ class ShmLink final : public Link {
     };
   }
 
-  bool fall_back(std::string_view route, const Error& why) override {
+  bool fall_back(Route route, const Error& why) override {
     return why.code() == Code::kUnavailable && neighbour_->give_up(route, why);
   }
   void retire(std::uint64_t window) override { neighbour_->retire(window); }

@@ -2,6 +2,7 @@
 
 #include <sys/uio.h>
 
+#include "base/safeguard.h"
 #include "memory/copy.h"
 #include "memory/cursor.h"
 #include "memory/scratch.h"
@@ -35,7 +36,7 @@ std::string ring_only(std::string_view why) {
 }
 
 void check_lease(const SharedMemory& board, Lease lease) {
-  if (!still_holds(board, lease)) throw lease_ended();
+  if (!still_holds(board, lease) && !TOWLINE_WITHOUT(lease_word_check)) throw lease_ended();
 }
 
 }  // namespace
@@ -43,7 +44,8 @@ void check_lease(const SharedMemory& board, Lease lease) {
 void Neighbour::Process::check_identity() const {
   std::uint64_t found = 0;
   read_process(pid, {{&found, sizeof found}}, {{reinterpret_cast<void*>(board_address), sizeof found}});
-  if (found != incarnation) fail(Code::kPeerLost, "the peer's pid belongs to another process");
+  if (found != incarnation && !TOWLINE_WITHOUT(process_identity_check))
+    fail(Code::kPeerLost, "the peer's pid belongs to another process");
 }
 
 void Neighbour::Process::read(const Layout& source, const Layout& destination, Range chunk) const {
@@ -91,13 +93,13 @@ std::string Neighbour::probe(const Introduction& introduction) {
          "shared ring if the item is above its attach_limit";
 }
 
-bool Neighbour::give_up(std::string_view route, const Error& why) {
-  if (route == "attach") {
+bool Neighbour::give_up(Route route, const Error& why) {
+  if (route == Route::kAttach) {
     abilities_.attach = false;
     findings_ = without_attach(why);
   }
-  if (route == "cuda_ipc") gpu_findings_ = cat(". GPU memory goes through the ring: ", why.what());
-  return route == "attach" || route == "cuda_ipc";
+  if (route == Route::kCudaIpc) gpu_findings_ = cat(". GPU memory goes through the ring: ", why.what());
+  return route == Route::kAttach || route == Route::kCudaIpc;
 }
 
 Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) {
@@ -109,19 +111,21 @@ Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& tr
   }
   const Layout source(grant.segments);
   const bool mapped = grant.route == wire::Route::kMapped;
-  if (!abilities_.map || (mapped && !(pool_ && source.lies_within({0, pool_->size()}))) ||
+  if (!abilities_.map ||
+      (mapped &&
+       !(pool_ && (source.lies_within({0, pool_->size()}) || TOWLINE_WITHOUT(grant_bounds_check)))) ||
       source.size() != transfer->destination().size()) {
     fail(Code::kRefused, "the peer granted memory that is out of bounds");
   }
   const auto confirm = [board = board_, lease = Lease{grant.word, grant.stamp}] {
     check_lease(*board, lease);
   };
-  const auto way_of = [](std::string_view route, CopyJob job) {
+  const auto way_of = [](Route route, CopyJob job) {
     return Way{route, std::make_shared<CopyJob>(std::move(job))};
   };
 
   if (mapped) {
-    return way_of("mapped",
+    return way_of(Route::kMapped,
                   {transfer,
                    [pool = pool_, source = source.rebased(0, pool_->addresses().offset)](
                        const Layout& destination, Range chunk) { copy(source, destination, chunk); },
@@ -131,26 +135,26 @@ Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& tr
     const GpuMappings::Source there = gpu_mappings_.source(grant, device);
     if (!there) return {};
     // The lease is also checked first, as a source that has ended it may be about to free the memory.
-    return way_of("cuda_ipc", {transfer,
-                               [there, confirm](const Layout& destination, Range chunk) {
-                                 confirm();
-                                 copy(there(), destination, chunk);
-                               },
-                               confirm, device,
-                               [there, confirm] {
-                                 confirm();
-                                 there();
-                               }});
+    return way_of(Route::kCudaIpc, {transfer,
+                                    [there, confirm](const Layout& destination, Range chunk) {
+                                      confirm();
+                                      copy(there(), destination, chunk);
+                                    },
+                                    confirm, device,
+                                    [there, confirm] {
+                                      confirm();
+                                      there();
+                                    }});
   }
-  return way_of("attach", {transfer,
-                           [process = process_, source, confirm](const Layout& destination, Range chunk) {
-                             // A source that has revoked the lease may also have unmapped the memory.
-                             const Outcome problem =
-                                 attempt([&] { process.read(source, destination, chunk); });
-                             confirm();
-                             if (problem) throw Error(*problem);
-                           },
-                           [process = process_] { process.check_identity(); }});
+  return way_of(Route::kAttach,
+                {transfer,
+                 [process = process_, source, confirm](const Layout& destination, Range chunk) {
+                   // A source that has revoked the lease may also have unmapped the memory.
+                   const Outcome problem = attempt([&] { process.read(source, destination, chunk); });
+                   confirm();
+                   if (problem) throw Error(*problem);
+                 },
+                 [process = process_] { process.check_identity(); }});
 }
 
 }  // namespace towline

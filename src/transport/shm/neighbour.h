@@ -25,7 +25,7 @@ class Neighbour {
   std::string findings() const { return findings_ + gpu_findings_; }
 
   /// After a route has failed, as when a process drops privileges after the probe. True if a lane may do.
-  bool give_up(std::string_view route, const Error& why);
+  bool give_up(Route route, const Error& why);
   void retire(std::uint64_t window) { gpu_mappings_.retire(window); }
 
   /// Has no job if the grant is for a lane to carry. Throws kRefused if it is out of bounds.

@@ -58,7 +58,7 @@ class RingCarrier final : public Carrier {
   }
 
   const Socket& socket_;
-  Patience patience_;
+  Deadline patience_;
   std::shared_ptr<SharedMemory> ring_;
   Pace pace_;
 };

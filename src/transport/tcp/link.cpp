@@ -9,14 +9,14 @@ class TcpLink final : public Link {
  public:
   explicit TcpLink(std::string reason) : reason_(std::move(reason)) {}
 
-  std::string_view transport() const override { return "tcp"; }
+  Transport transport() const override { return Transport::kTcp; }
   std::string findings() const override { return reason_; }
 
   LaneSource lane_source() const override { return {stream_carrier}; }
 
   Way way(const wire::Grant& grant, const std::shared_ptr<Transfer>& /*transfer*/) override {
     if (grant.route != wire::Route::kLane) refuse_route();
-    return {"stream"};
+    return {Route::kStream};
   }
 
   LaneReader lane_reader() const override {

@@ -23,7 +23,7 @@ class Splicer {
   void load(std::span<const iovec> pieces);
   /// Passes them on, and returns the number of bytes that the socket has. It touches no memory of the
   /// caller's. Zero means that nothing more can be lent.
-  std::size_t unload(const Socket& socket, const Patience& patience);
+  std::size_t unload(const Socket& socket, const Deadline& patience);
 
  private:
   Fd out_;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/safeguard.h"
 #include "memory/copy.h"
 #include "memory/cursor.h"
 #include "memory/scratch.h"
@@ -97,7 +98,8 @@ class StreamCarrier final : public Carrier {
   // Packs short runs into a slot, and lends the socket that. The slot stays as it is until the reader names
   // it again, so this needs no confirmation. The kernel keeps lent pages, even if the stage is unmapped.
   void send_staged(const Guarded& source, const wire::Fetch& fetch) {
-    iovec slot{stage_->data() + fetch.slot * kChunkBytes, fetch.length};
+    iovec slot{stage_->data() + (TOWLINE_WITHOUT(slot_of_packed_bytes) ? 0 : fetch.slot * kChunkBytes),
+               fetch.length};
     char* const bytes = static_cast<char*>(slot.iov_base);
     const wire::Answer answer = source.touch([&] { gather(source.layout, fetch.chunk(), bytes); });
     if (answer != wire::Answer::kHeld) std::memset(bytes, 0, fetch.length);
@@ -111,7 +113,8 @@ class StreamCarrier final : public Carrier {
   // Copies `chunk` out, and ends the answer: with `if_held`, if nothing has gone wrong.
   void finish(const Guarded& source, Range chunk, wire::Answer if_held) {
     const Buffer buffer = buffer_for(source.layout);
-    auto answer = source.gate.is_closed() ? wire::Answer::kLeaseEnded : wire::Answer::kHeld;
+    auto answer = source.gate.is_closed() && !TOWLINE_WITHOUT(empty_fetch_check) ? wire::Answer::kLeaseEnded
+                                                                                 : wire::Answer::kHeld;
     while (chunk.length > 0) {
       const Range part{chunk.offset, std::min(buffer.bytes, chunk.length)};
       const auto sent = in_place(source, chunk, [this] { return socket_.send_some(pieces_, MSG_MORE); });
@@ -152,7 +155,7 @@ class StreamCarrier final : public Carrier {
   }
 
   const Socket& socket_;
-  Patience patience_;
+  Deadline patience_;
   std::vector<iovec> pieces_;
   Buffer plain_{scratch(kHost, kBufferBytes), kBufferBytes};
   /// Held only while short runs are being sent. It is as large as the socket's buffer, which it replaces.

@@ -10,21 +10,21 @@
 namespace towline {
 
 /// An address in the kernel's form: IPv4, IPv6 or Unix.
-struct Endpoint {
+struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t length = sizeof(sockaddr_storage);
 
   /// May block on DNS. Never empty; throws kUnavailable.
-  static std::vector<Endpoint> resolve(const Address& address);
+  static std::vector<SocketAddress> resolve(const Address& address);
   /// The Unix socket `name` in `folder`, or in the abstract namespace if `folder` is empty.
-  static Endpoint local(const std::string& folder, const std::string& name);
-  static Endpoint near_end(int socket);
-  static Endpoint far_end(int socket);
+  static SocketAddress local(const std::string& folder, const std::string& name);
+  static SocketAddress near_end(int socket);
+  static SocketAddress far_end(int socket);
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   bool is_local() const { return storage.ss_family == AF_UNIX; }
   bool is_loopback() const;
-  Endpoint with_port(std::uint16_t port) const;
+  SocketAddress with_port(std::uint16_t port) const;
   /// The numeric form. Empty for a Unix socket.
   Address address() const;
 };

@@ -1,4 +1,4 @@
-#include "base/endpoint.h"
+#include "base/socket_address.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -20,8 +20,8 @@
 namespace towline {
 namespace {
 
-Endpoint copy_of(const sockaddr* address, socklen_t length) {
-  Endpoint endpoint{.length = length};
+SocketAddress copy_of(const sockaddr* address, socklen_t length) {
+  SocketAddress endpoint{.length = length};
   std::memcpy(&endpoint.storage, address, length);
   return endpoint;
 }
@@ -50,7 +50,7 @@ std::string default_interface(const Routes& routes) {
 
 }  // namespace
 
-std::vector<Endpoint> Endpoint::resolve(const Address& address) {
+std::vector<SocketAddress> SocketAddress::resolve(const Address& address) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
@@ -65,14 +65,14 @@ std::vector<Endpoint> Endpoint::resolve(const Address& address) {
     fail(Code::kUnavailable, "cannot resolve ", quote(address.host), ": ", why);
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
-  std::vector<Endpoint> endpoints;
+  std::vector<SocketAddress> endpoints;
   for (; found != nullptr; found = found->ai_next) {
     endpoints.push_back(copy_of(found->ai_addr, found->ai_addrlen));
   }
   return endpoints;
 }
 
-Endpoint Endpoint::local(const std::string& folder, const std::string& name) {
+SocketAddress SocketAddress::local(const std::string& folder, const std::string& name) {
   const std::string path = folder.empty() ? '\0' + name : folder + '/' + name;
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   if (path.size() >= sizeof address.sun_path) {
@@ -83,33 +83,33 @@ Endpoint Endpoint::local(const std::string& folder, const std::string& name) {
                  static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + path.size()));
 }
 
-Endpoint Endpoint::near_end(int socket) {
-  Endpoint endpoint;
+SocketAddress SocketAddress::near_end(int socket) {
+  SocketAddress endpoint;
   ::getsockname(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
   return endpoint;
 }
 
-Endpoint Endpoint::far_end(int socket) {
-  Endpoint endpoint;
+SocketAddress SocketAddress::far_end(int socket) {
+  SocketAddress endpoint;
   ::getpeername(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
   return endpoint;
 }
 
-bool Endpoint::is_loopback() const {
+bool SocketAddress::is_loopback() const {
   const std::string host = address().host;
   return host.starts_with("127.") || host.starts_with("::ffff:127.") || host == "::1";
 }
 
-Endpoint Endpoint::with_port(std::uint16_t port) const {
+SocketAddress SocketAddress::with_port(std::uint16_t port) const {
   static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
-  Endpoint moved = *this;
+  SocketAddress moved = *this;
   const std::uint16_t in_network_order = htons(port);
   std::memcpy(reinterpret_cast<char*>(&moved.storage) + offsetof(sockaddr_in, sin_port), &in_network_order,
               sizeof in_network_order);
   return moved;
 }
 
-Address Endpoint::address() const {
+Address SocketAddress::address() const {
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};
   if (is_local() || ::getnameinfo(get(), length, host.data(), host.size(), port.data(), port.size(),

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "protocol/ids.h"
+#include "transport/copiers.h"
+#include "transport/transfer.h"
+#include "wire/messages.h"
+
+namespace towline {
+
+/// The memory of one lease. Any thread may read it, with a pass of its gate.
+struct LeasedMemory {
+  /// `on_quiet` runs on the last thread to leave a gate that was closed while it was inside.
+  LeasedMemory(Layout lent, std::function<void()> on_quiet, std::function<void(const Error&)> on_unreadable)
+      : layout(std::move(lent)), gate(std::move(on_quiet)), on_failure(std::move(on_unreadable)) {}
+
+  const Layout layout;
+  Gate gate;
+  /// For a thread that cannot read it, and holds no lock. That ends this lease, and no other.
+  const std::function<void(const Error&)> on_failure;
+  /// The bytes that are written, from the first. Less than all only while an item grows.
+  std::atomic<std::uint64_t> ready = layout.size();
+};
+
+/// All that the executor asks of the network and the transports. A node has the real ones, and the simulator
+/// its own. Calls come under the node's lock, so none may block, end a transfer or call the engine back,
+/// except to say that a dial has failed or a session has closed.
+class Backend {
+ public:
+  using SessionId = protocol::SessionId;
+
+  virtual ~Backend() = default;
+
+  /// Answered by `Engine::opened` or `Engine::dial_failed`.
+  virtual void dial(const std::string& address) = 0;
+  /// Where to append a frame, which leaves with the next `flush`. One that is not urgent may wait a
+  /// millisecond for another.
+  virtual std::string& outbox(SessionId session, bool is_urgent) = 0;
+  virtual void flush() = 0;
+  /// True if the session keeps up well enough to carry a payload inside a message.
+  virtual bool has_room(SessionId session) const = 0;
+  /// Lets the acceptor of a session that this node has dialled read from this node. May be repeated.
+  virtual void introduce(SessionId session) = 0;
+  /// Closes the session's connections, after sending what can be sent. No call names the session afterwards,
+  /// but for `close_lease`. It is trouble if this node has given up on the peer.
+  virtual void hang_up(SessionId session, const Error& why, bool is_trouble) = 0;
+  /// Never kAuto.
+  virtual Transport transport(SessionId session) const = 0;
+
+  /// Opens memory to a reader, and writes into `grant` how that reaches it. Not for an inline payload.
+  virtual void open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<LeasedMemory>& memory,
+                          wire::Abilities reader, wire::Grant& grant) = 0;
+  /// After this the reader cannot succeed with bytes that it has yet to read. The executor closes the gate.
+  virtual void close_lease(protocol::RemoteRequestId lease) = 0;
+
+  /// Starts to move what is ready of a grant that is not inline. Throws kRefused if it is out of bounds.
+  virtual void fetch(SessionId session, const wire::Grant& grant,
+                     const std::shared_ptr<Transfer>& transfer) = 0;
+  /// More of that transfer has become ready.
+  virtual void resume(SessionId session, const wire::Grant& grant,
+                      const std::shared_ptr<Transfer>& transfer) {
+    fetch(session, grant, transfer);
+  }
+  /// A transfer has failed on `route`. True if it is worth fetching again, with a grant that names no route.
+  virtual bool fall_back(SessionId session, Route route, const Error& why) = 0;
+  /// Runs a copy or a checksum within this process, also once the node has hung up on all its peers.
+  virtual void submit(const std::shared_ptr<const CopyJob>& job) = 0;
+};
+
+}  // namespace towline

@@ -160,8 +160,8 @@ std::shared_ptr<void> allocate_on(int device, std::uint64_t bytes) {
 // A writable copy, made once the work on the recorded streams has ended.
 Tensor copy_to(int device, const Tensor& tensor) {
   return without_gil([&](const Interrupt& interrupt) {
-    cuda::Backlog backlog = cuda::Backlog::of({tensor});
-    for (Backoff backoff; !backlog.has_finished(); backoff.pause()) {
+    cuda::StreamDependency dependency = cuda::StreamDependency::of({tensor});
+    for (Backoff backoff; !dependency.has_finished(); backoff.pause()) {
       if (interrupt && interrupt()) fail(Code::kCancelled, "interrupted");
     }
     Tensor made = tensor;
@@ -210,7 +210,8 @@ nb::object to_dlpack(PythonTensor& self, std::optional<std::int64_t> stream, std
 
 nb::bytes to_bytes(const PythonTensor& self) {
   Tensor tensor = present(self.current());
-  if (tensor.device != kHost || !cuda::Backlog::of({tensor}).empty()) tensor = copy_to(kHost, tensor);
+  if (tensor.device != kHost || !cuda::StreamDependency::of({tensor}).empty())
+    tensor = copy_to(kHost, tensor);
   return nb::bytes(tensor.data, tensor.nbytes());
 }
 

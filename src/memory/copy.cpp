@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 #include "memory/cuda/device_copy.h"
-#include "memory/cuda/equipment.h"
 #include "memory/cuda/pinned.h"
+#include "memory/cuda/resources.h"
 #include "memory/host_copy.h"
 
 namespace towline {

@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "memory/cuda/driver.h"
-#include "memory/registry.h"
+#include "memory/range_set.h"
 
 namespace towline {
 namespace {
@@ -47,8 +47,8 @@ class Mappings {
 
  private:
   cuda::Driver* cuda_ = cuda::started_driver();
-  Registry readable_;
-  Registry writable_;
+  RangeSet readable_;
+  RangeSet writable_;
 };
 
 // A futex call has the kernel read a word, or atomically OR it with zero, and reports a fault as an error.

@@ -18,17 +18,22 @@ std::string_view timed_as(std::string_view verb) {
 
 Stats Runtime::stats() {
   Stats stats;
+  HeldMemory held;
   {
     const Turn turn(*this);
     stats = counters_;
     stats.uptime = Seconds(now_ - started_).count();
     engine_.report(stats);
     if (network_) network_->report(stats);
-    stats.registered_bytes += registrations_.bytes();
+    held = engine_.regions().held();
+    for (const auto& [op, entry] : entries_) {
+      if (entry.memory.layout && !entry.is_raw) held.layouts.push_back(*entry.memory.layout);
+    }
   }
+  stats.registered_bytes = std::move(held).bytes();
   stats.version = version();
   stats.address = address_;
-  anchoring_->report(stats);
+  registrar_->report(stats);
   return stats;
 }
 

@@ -116,7 +116,7 @@ void Runtime::perform(protocol::Warn& action) {
 }
 
 void Runtime::perform(protocol::Open& action) {
-  entries_.emplace(action.op, raw_entry("open", "", anchors_.located(std::move(action.layout))))
+  entries_.emplace(action.op, raw_entry("open", "", located(std::move(action.layout))))
       .first->second.needs_permit = action.is_write;
 }
 
@@ -163,7 +163,6 @@ void Runtime::perform(protocol::Finish& action) {
 
 void Runtime::perform(protocol::Forget& action) {
   Entry entry = std::move(entries_.extract(action.op).mapped());
-  if (entry.memory.layout && !entry.is_raw) registrations_.release(*entry.memory.layout);
   if (entry.events) entry.events->end();
   aftermath_.forgotten.push_back(std::move(entry));
 }

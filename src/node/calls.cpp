@@ -36,7 +36,7 @@ Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vecto
   entry.address = "from " + request.address;
   entry.content = content;
   request.into_pool = entry.into_pool;
-  if (request.timeout == Duration::zero()) entry.backlog.limit(request.timeout);
+  if (request.timeout == Duration::zero()) entry.dependency.limit(request.timeout);
   // An offer may be replaced, so its item is kept no longer than the get itself might have taken.
   entry.result.receipt = std::make_shared<protocol::Receipt>(
       protocol::Receipt{request.address, request.tag, content, request.select,
@@ -53,7 +53,7 @@ Op Runtime::take(protocol::Takes::Take take, const TakeOptions& options) {
   entry.result.receipt =
       std::make_shared<protocol::Receipt>(protocol::Receipt{.tag = {take.key}, .ttl = delivery_ttl()});
   take.out = entry.memory.manifest;
-  entry.backlog.limit(timeout);  // The protocol stretches the deadline once a delivery is there.
+  entry.dependency.limit(timeout);  // The protocol stretches the deadline once a delivery is there.
   return begin(std::move(entry),
                [&](protocol::OpId op) {
                  take.deadline = now_ + timeout;
@@ -153,7 +153,9 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer&
   std::shared_ptr<void> occupancy;
   if (item.draft == 0) {
     occupancy = occupy({verb, offer.tag.key, false, item.source.manifest, *item.source.layout}, item.tensors);
-    offer.lent = registrations_.in_pool(*item.source.layout);
+    for (const Range extent : item.source.layout->extents()) {
+      if (registrar_->is_in_pool(extent)) offer.lent.push_back(extent);
+    }
   } else {
     offer.copied_bytes = Allocator::rounded(item.source.manifest->placed_bytes());
   }
@@ -162,7 +164,7 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer&
           .tensors = std::move(item.tensors),
           .memory = std::move(item.source),
           .occupancy = std::move(occupancy),
-          .backlog = std::move(item.backlog),
+          .dependency = std::move(item.dependency),
           .began = item.began};
 }
 
@@ -177,7 +179,7 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, const std::string& key,
   if (is_exclusive)
     entry.occupancy = occupy({verb, key, true, entry.memory.manifest, *entry.memory.layout}, *out);
   entry.result.is_in_out = true;
-  entry.backlog = backlog_of(*out);
+  entry.dependency = dependency_of(*out);
   return entry;
 }
 
@@ -189,13 +191,12 @@ Runtime::Started Runtime::begin(Entry entry, const std::function<void(protocol::
 }
 
 Op Runtime::add(protocol::OpId op, Entry entry) {
-  if (entry.memory.layout && !entry.is_raw) registrations_.acquire(*entry.memory.layout);
   entry.operation = std::make_shared<Operation>(weak_from_this(), op);
   if (entry.result.receipt) entry.result.receipt->turn = op;
   if (entry.began == Time()) entry.began = now_;
-  if (entry.is_raw) entry.memory.layout = anchors_.located(entry.memory.layout);
+  if (entry.is_raw) entry.memory.layout = located(entry.memory.layout);
   Entry& added = entries_.emplace(op, std::move(entry)).first->second;
-  wait_for_backlog(op, added);
+  wait_for_streams(op, added);
   return Operation::handle(added.operation);
 }
 

@@ -1,54 +1,51 @@
-// What NICs and GPUs add to the turns: memory that is anchored first, and actions that wait for a stream.
+// What NICs and GPUs add to the turns: memory that is registered first, and actions that wait for a stream.
 #include "node/runtime.h"
 #include "node/turn.h"
 
 namespace towline {
 
-cuda::Backlog Runtime::backlog_of(const std::vector<Tensor>& tensors) {
+cuda::StreamDependency Runtime::dependency_of(const std::vector<Tensor>& tensors) {
   const auto on_gpu =
       std::ranges::find_if(tensors, [](const Tensor& tensor) { return tensor.device != kHost; });
-  if (on_gpu != tensors.end()) anchoring_->notice(on_gpu->device);
-  return cuda::Backlog::of(tensors);
+  if (on_gpu != tensors.end()) registrar_->notice(on_gpu->device);
+  return cuda::StreamDependency::of(tensors);
 }
 
-void Runtime::anchor_pool() {
+void Runtime::register_pool() {
   cuda::Driver* cuda = cuda::started_driver();
-  if (cuda != nullptr) anchoring_->notice(cuda->device_in_use().value_or(kHost));
+  if (cuda != nullptr) registrar_->notice(cuda->device_in_use().value_or(kHost));
   if (options_.pool == 0) return;
-  Anchor anchor = anchoring_->anchor(pool_->addresses(), pool_->device());
-  anchor.memory = pool_;
-  anchors_.add(std::move(anchor));
+  const MemoryRegion pool{pool_->addresses(), false, pool_->device(), MemoryRegion::Kind::kPool, pool_};
+  engine_.regions().add(std::move(registrar_->prepare({pool}).front()));
 }
 
 void Runtime::register_memory(const std::vector<Tensor>& tensors) {
-  std::vector<Anchor> made;
-  for (const auto& region : registrations_.regions_of(tensors)) {
-    made.push_back(anchoring_->anchor(region.addresses, region.device));
-  }
+  std::vector<MemoryRegion> regions = registrar_->prepare(registrar_->regions_of(tensors));
   const Turn turn(*this);
   engine_.check_open();
-  registrations_.add(tensors);
-  for (Anchor& anchor : made) anchors_.add(std::move(anchor));
+  for (MemoryRegion& region : regions) engine_.regions().add(std::move(region));
 }
 
 void Runtime::unregister_memory(const std::vector<Tensor>& tensors) {
+  std::vector<Range> ranges;
+  for (const MemoryRegion& region : registrar_->regions_of(tensors)) ranges.push_back(region.addresses);
   const Turn turn(*this);
   if (!network_) return;
-  Registrations::Owners owners = registrations_.remove(tensors);
-  for (const auto& region : registrations_.regions_of(tensors)) retire(anchors_.remove(region.addresses));
-  std::ranges::move(owners, std::back_inserter(aftermath_.released));
+  for (MemoryRegion& region : engine_.regions().remove_registered(ranges)) retire(std::move(region));
 }
 
-void Runtime::retire(std::shared_ptr<const Anchor> anchor) {
-  if (anchor && !anchor->exported.handle.empty()) network_->retire(anchor->id);
-  aftermath_.released.push_back(std::move(anchor));
+void Runtime::retire(MemoryRegion region) {
+  for (const auto& one : region.exports) {
+    if (one->kind == Export::Kind::kCudaIpc) network_->retire(one->id);
+  }
+  aftermath_.released.push_back(std::make_shared<MemoryRegion>(std::move(region)));
 }
 
-void Runtime::wait_for_backlog(protocol::OpId op, Entry& entry) {
-  if (entry.backlog.empty()) return;
+void Runtime::wait_for_streams(protocol::OpId op, Entry& entry) {
+  if (entry.dependency.empty()) return;
   const Outcome problem = attempt([&] {
     entry.wait =
-        std::move(entry.backlog).when_finished([weak = weak_from_this(), op](const Outcome& outcome) {
+        std::move(entry.dependency).when_finished([weak = weak_from_this(), op](const Outcome& outcome) {
           enter(weak, [&](Runtime& self) { self.resume(op, outcome); });
         });
   });

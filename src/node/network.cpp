@@ -21,7 +21,7 @@ Error lane_failed(const Error& why) {
 
 }  // namespace
 
-Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
+Network::Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
                  protocol::Engine& engine, Vigil& vigil, Threads& threads, Copiers& copiers, Enter enter,
                  Log log, std::function<Stats()> stats)
     : options_(options),
@@ -38,7 +38,7 @@ Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Ancho
       ranks_later_(options.ranks_later),
       doorman_(options, incarnation_, poller_, warner()),
       reporter_(threads, to_duration(options.peer_timeout, "peer_timeout"), std::move(stats)),
-      lender_(std::move(pool), anchors, incarnation_, options),
+      lender_(std::move(pool), regions, incarnation_, options),
       fabric_(open_fabric()),
       dialer_(std::make_shared<Dialer>(options, lender_.home(), address(), fabric_, why_no_rdma_)) {}
 

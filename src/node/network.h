@@ -25,7 +25,7 @@ class Network final : public Backend {
   /// Runs a function under the node's lock, unless the network has been destroyed. For other threads.
   using Enter = std::function<void(const std::function<void()>&)>;
   using Log = std::function<void(LogLevel, const std::string&)>;
-  Network(const Options& options, std::shared_ptr<Pool> pool, const Anchors& anchors,
+  Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
           protocol::Engine& engine, Vigil& vigil, Threads& threads, Copiers& copiers, Enter enter, Log log,
           std::function<Stats()> stats);
   ~Network() override { closing_->raise(); }

@@ -31,13 +31,13 @@ struct Batch {
         timeout(
             to_duration(options.timeout + Seconds(static_cast<double>(here->size()) / kSlowestBytesPerSecond),
                         "timeout")),
-        backlog(options.stream ? cuda::Backlog({*options.stream}) : cuda::Backlog()) {}
+        dependency(options.stream ? cuda::StreamDependency({*options.stream}) : cuda::StreamDependency()) {}
 
   std::string address;
   std::shared_ptr<const Layout> here;
   std::vector<Range> there;
   Duration timeout;
-  cuda::Backlog backlog;
+  cuda::StreamDependency dependency;
 };
 
 // A write of no bytes.
@@ -63,14 +63,14 @@ Op Raw::read(const std::string& peer, const Pieces& pieces, const RawOptions& op
                                   .timeout = std::max(batch.timeout, Duration(1)),
                                   .into_pool = false,
                                   .pieces = std::move(batch.there)},
-                                 std::move(batch.backlog));
+                                 std::move(batch.dependency));
 }
 
 Op Raw::write(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   Batch batch(peer, pieces, options);
   return runtime_->usable().write("write to", batch.here,
                                   {std::move(batch.address), batch.timeout, std::move(batch.there)},
-                                  std::move(batch.backlog));
+                                  std::move(batch.dependency));
 }
 
 bool Raw::is_connected(const std::string& peer) const {

@@ -5,12 +5,12 @@
 namespace towline {
 
 void Runtime::expose(const std::vector<Region>& regions) {
-  std::vector<Anchor> made;
-  for (const Region& region : regions)
-    made.emplace_back(anchoring_->anchor(region.range, region.device)).is_exposed = true;
+  std::vector<MemoryRegion> made;
+  made.reserve(regions.size());
+  for (const Region& region : regions) made.push_back({region.range, region.writable, region.device});
+  made = registrar_->prepare(std::move(made));
   const Turn turn(*this);
-  engine_.expose(regions);
-  for (Anchor& anchor : made) anchors_.add(std::move(anchor));
+  engine_.expose(std::move(made));
 }
 
 Op Runtime::withdraw(std::uint64_t address) {
@@ -19,22 +19,21 @@ Op Runtime::withdraw(std::uint64_t address) {
                  // A closed node has stopped everything, unless it was left with a stuck thread that no timer
                  // would report.
                  if (!network_ && !entries_.empty()) engine_.check_open();
-                 engine_.withdraw(op, address);
-                 retire(anchors_.remove_longest_exposed(address));
+                 retire(engine_.withdraw(op, address));
                })
       .op;
 }
 
 Op Runtime::read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request,
-                 cuda::Backlog backlog) {
-  return begin(raw_entry("read from", request.address, destination, std::move(backlog)),
+                 cuda::StreamDependency dependency) {
+  return begin(raw_entry("read from", request.address, destination, std::move(dependency)),
                [&](protocol::OpId op) { engine_.read(op, destination, std::move(request)); })
       .op;
 }
 
 Op Runtime::write(std::string_view verb, const std::shared_ptr<const Layout>& source,
-                  protocol::Writes::Request request, cuda::Backlog backlog) {
-  return begin(raw_entry(verb, request.address, source, std::move(backlog)),
+                  protocol::Writes::Request request, cuda::StreamDependency dependency) {
+  return begin(raw_entry(verb, request.address, source, std::move(dependency)),
                [&](protocol::OpId op) { engine_.write(op, source, std::move(request)); })
       .op;
 }
@@ -49,14 +48,19 @@ bool Runtime::is_connected(const std::string& address) {
   return engine_.is_connected(address);
 }
 
+std::shared_ptr<const Layout> Runtime::located(std::shared_ptr<const Layout> pieces) {
+  std::optional<Layout> marked = engine_.regions().located(*pieces);
+  return marked ? std::make_shared<Layout>(std::move(*marked)) : std::move(pieces);
+}
+
 Runtime::Entry Runtime::raw_entry(std::string_view verb, const std::string& address,
-                                  std::shared_ptr<const Layout> layout, cuda::Backlog backlog) {
+                                  std::shared_ptr<const Layout> layout, cuda::StreamDependency dependency) {
   static const auto kNoTensors = std::make_shared<const Manifest>();
   return {.verb = verb,
           .address = address,
           .memory = {kNoTensors, std::move(layout)},
           .is_raw = true,
-          .backlog = std::move(backlog)};
+          .dependency = std::move(dependency)};
 }
 
 }  // namespace towline

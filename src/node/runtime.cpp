@@ -24,7 +24,7 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
   raise_descriptor_limit();
   auto runtime = std::make_shared<Runtime>(resolved(options));
   runtime->network_ = std::make_unique<Network>(
-      runtime->options_, runtime->pool_, runtime->anchors_, runtime->engine_, *runtime->vigil_,
+      runtime->options_, runtime->pool_, runtime->engine_.regions(), runtime->engine_, *runtime->vigil_,
       runtime->threads_, *runtime->copiers_,
       [weak = std::weak_ptr(runtime)](const std::function<void()>& event) {
         enter(weak, [&](Runtime& self) {
@@ -41,9 +41,9 @@ std::shared_ptr<Runtime> Runtime::start(const Options& options) {
       });
   runtime->address_ = runtime->network_->address();
   if (options.prefault) runtime->pool_->prefault();
-  runtime->anchoring_ = std::make_unique<Anchoring>(
+  runtime->registrar_ = std::make_unique<Registrar>(
       runtime->options_, runtime->pool_, runtime->network_->fabric(), runtime->network_->why_no_rdma());
-  runtime->anchor_pool();
+  runtime->register_pool();
   runtime->threads_.spawn("towline-control",
                           [runtime, vigil = runtime->vigil_] { runtime->control(*vigil); });
   return runtime;
@@ -53,8 +53,7 @@ Runtime::Runtime(const Options& options)
     : options_(options),
       copiers_(std::make_shared<Copiers>(threads_, options.threads)),
       pool_(std::make_shared<Pool>(options)),
-      engine_(options),
-      registrations_(pool_->addresses()) {
+      engine_(options) {
   counters_.bytes_received = {{"shm", 0}, {"tcp", 0}, {"rdma", 0}, {"cuda_ipc", 0}};
   counters_.bytes_sent = {{"shm", 0}, {"tcp", 0}, {"rdma", 0}};
 }
@@ -95,10 +94,10 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
     if (!network_) return;
     engine_.abort();  // Sessions may have opened meanwhile.
     settle();
-    aftermath_.released = {std::make_shared<Cover>(anchors_.clear()), network_->fabric()};
+    aftermath_.released = {std::make_shared<std::vector<MemoryRegion>>(engine_.regions().clear()),
+                           network_->fabric()};
     network_.reset();
     idle_.notify_all();
-    std::ranges::move(registrations_.clear(), std::back_inserter(aftermath_.released));
     pool = std::move(pool_);
     std::exchange(vigil_, nullptr)->poller().wake();
   }

@@ -12,11 +12,11 @@
 #include "base/safeguard.h"
 #include "base/threads.h"
 #include "memory/cuda/ordering.h"
-#include "node/anchoring.h"
+#include "memory/region.h"
 #include "node/event_queue.h"
 #include "node/network.h"
 #include "node/operation.h"
-#include "node/registrations.h"
+#include "node/registrar.h"
 #include "protocol/engine.h"
 #include "transport/copiers.h"
 
@@ -62,7 +62,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     Source source;
     /// The reservation that it was copied into, or zero.
     protocol::OpId draft = 0;
-    cuda::Backlog backlog{};
+    cuda::StreamDependency dependency{};
     Time began{};
   };
 
@@ -100,7 +100,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   // In device_calls.cpp.
   /// The work on GPUs that must end before the tensors are touched. Takes no turn.
-  cuda::Backlog backlog_of(const std::vector<Tensor>& tensors);
+  cuda::StreamDependency dependency_of(const std::vector<Tensor>& tensors);
   void register_memory(const std::vector<Tensor>& tensors);
   void unregister_memory(const std::vector<Tensor>& tensors);
 
@@ -108,9 +108,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void expose(const std::vector<Region>& regions);
   Op withdraw(std::uint64_t address);
   Op read(const std::shared_ptr<const Layout>& destination, protocol::Pulls::Request request,
-          cuda::Backlog backlog);
+          cuda::StreamDependency dependency);
   Op write(std::string_view verb, const std::shared_ptr<const Layout>& source,
-           protocol::Writes::Request request, cuda::Backlog backlog = {});
+           protocol::Writes::Request request, cuda::StreamDependency dependency = {});
   std::vector<Note> take_notes();
   bool is_connected(const std::string& address);
 
@@ -160,7 +160,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     bool needs_permit = false;
     /// What was queued on its streams when it began. While it has a `wait` for that, the actions that would
     /// touch its memory are `held`.
-    cuda::Backlog backlog{};
+    cuda::StreamDependency dependency{};
     std::shared_ptr<void> wait{};
     std::vector<std::function<void()>> held{};
     /// The pool memory that was reserved for it, or that it copies from.
@@ -189,7 +189,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// What a turn leaves to do once the lock is free, as it may run a caller's code or take a turn of its own.
   struct Aftermath {
     std::vector<Entry> forgotten;
-    Registrations::Owners released;
+    std::vector<std::shared_ptr<const void>> released;
     std::vector<Completion> completions;
     std::vector<std::pair<LogLevel, std::string>> logs;
   };
@@ -212,15 +212,16 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Op add(protocol::OpId op, Entry entry);
 
   // In raw_calls.cpp.
+  std::shared_ptr<const Layout> located(std::shared_ptr<const Layout> pieces);
   static Entry raw_entry(std::string_view verb, const std::string& address,
-                         std::shared_ptr<const Layout> layout, cuda::Backlog backlog = {});
+                         std::shared_ptr<const Layout> layout, cuda::StreamDependency dependency = {});
 
   // In device_calls.cpp.
-  void anchor_pool();
-  void retire(std::shared_ptr<const Anchor> anchor);
-  void wait_for_backlog(protocol::OpId op, Entry& entry);
+  void register_pool();
+  void retire(MemoryRegion region);
+  void wait_for_streams(protocol::OpId op, Entry& entry);
   void resume(protocol::OpId op, const Outcome& outcome);
-  /// True if `action` has been put off until the entry's backlog has ended.
+  /// True if `action` has been put off until the entry's dependency has ended.
   template <class Action>
   bool hold(Entry& entry, Action& action) {
     if (entry.wait) entry.held.emplace_back([this, later = std::move(action)]() mutable { perform(later); });
@@ -296,10 +297,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::atomic<bool> has_pushed_all_ = true;
   const int pool_device_ = pool_->device();
   /// Needs no lock.
-  std::unique_ptr<Anchoring> anchoring_;
-  Anchors anchors_;
+  std::unique_ptr<Registrar> registrar_;
   protocol::Engine engine_;
-  Registrations registrations_;
   std::unordered_map<protocol::OpId, Entry> entries_;
   /// The leases whose grants wait for a checksum.
   std::map<protocol::RemoteRequestId, std::shared_ptr<Summing>> summing_;

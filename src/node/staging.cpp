@@ -47,11 +47,11 @@ class Interruption {
 
 Error interrupted() { return {Code::kCancelled, "the copy was interrupted"}; }
 
-void await_backlog(cuda::Backlog& backlog, const Staging& how) {
-  backlog.limit(how.timeout);
+void await_streams(cuda::StreamDependency& dependency, const Staging& how) {
+  dependency.limit(how.timeout);
   Interruption interruption(how.interrupt);
   const Outcome problem = attempt([&] {
-    for (Backoff backoff; !backlog.has_finished(); backoff.pause()) {
+    for (Backoff backoff; !dependency.has_finished(); backoff.pause()) {
       if (interruption.has_come()) throw interrupted();
     }
   });
@@ -75,12 +75,13 @@ void await_copiers(Transfer& transfer, const std::future<Outcome>& outcome, cons
   }
 }
 
-// Copies tensors into `room`, once the work in `backlog` has ended, and adds them to `sum` if there is one.
+// Copies tensors into `room`, once the work in `dependency` has ended, and adds them to `sum` if there is
+// one.
 void fill(Copiers& copiers, const std::vector<Tensor>& tensors, const Layout& source,
-          const Layout& destination, const Room& room, cuda::Backlog backlog, const Staging& how,
+          const Layout& destination, const Room& room, cuda::StreamDependency dependency, const Staging& how,
           const std::shared_ptr<Checksum>& sum = nullptr) {
   if (source.size() == 0) return;
-  if (!backlog.empty()) await_backlog(backlog, how);
+  if (!dependency.empty()) await_streams(dependency, how);
   const auto ended = std::make_shared<std::promise<Outcome>>();
   auto outcome = ended->get_future();
   const auto job = std::make_shared<CopyJob>(
@@ -131,23 +132,23 @@ Tensor allocate(Runtime& runtime, const Shape& shape, DType dtype, Duration time
 Item duplicate(Runtime& runtime, Item item, const Staging& how) {
   const Manifest manifest = Manifest::of(item.tensors, item.metadata);
   const Layout original = Layout::of(item.tensors);
-  cuda::Backlog backlog = runtime.backlog_of(item.tensors);
+  cuda::StreamDependency dependency = runtime.dependency_of(item.tensors);
   Room room = make_room(runtime, manifest, protocol::Use::kTensor, how);
-  fill(runtime.copiers(), item.tensors, original, Layout::of(room.tensors), room, std::move(backlog), how);
+  fill(runtime.copiers(), item.tensors, original, Layout::of(room.tensors), room, std::move(dependency), how);
   return {std::move(room.tensors), std::move(item.metadata)};
 }
 
 Op stage(Runtime& runtime, Item item, const Staging& how, const std::function<Op(Runtime::Staged)>& offer) {
   const auto manifest = std::make_shared<Manifest>(Manifest::of(item.tensors, std::move(item.metadata)));
   const auto original = std::make_shared<Layout>(Layout::of(item.tensors));
-  cuda::Backlog backlog = runtime.backlog_of(item.tensors);
-  if (!how.copy) return offer({std::move(item.tensors), {manifest, original}, 0, std::move(backlog)});
+  cuda::StreamDependency dependency = runtime.dependency_of(item.tensors);
+  if (!how.copy) return offer({std::move(item.tensors), {manifest, original}, 0, std::move(dependency)});
 
   Room room = make_room(runtime, *manifest, protocol::Use::kOffer, how);
   try {
     const auto copied = std::make_shared<Layout>(Layout::of(room.tensors));
     const auto sum = runtime.options().checksum ? std::make_shared<Checksum>() : nullptr;
-    fill(runtime.copiers(), item.tensors, *original, *copied, room, std::move(backlog), how, sum);
+    fill(runtime.copiers(), item.tensors, *original, *copied, room, std::move(dependency), how, sum);
     return offer({std::move(room.tensors), {manifest, copied, sum ? sum->value() : 0}, room.id});
   } catch (...) {
     runtime.cancel(room.id);

@@ -283,7 +283,6 @@ void Engine::report(Stats& stats) const {
   shelf_.report(stats);
   stats.offers = offers_.size() - pushes_.size() - writes_.size();
   stats.pushes = pushes_.size() + writes_.size();
-  stats.registered_bytes = regions_.bytes();
   stats.leases = offers_.leases();
   stats.waiting_readers = offers_.waiting_readers();
   stats.gets = pulls_.size();

@@ -64,8 +64,9 @@ class Engine {
   void watch(OpId op, const std::vector<std::string>& addresses);
 
   // The same by address, in engine_raw.cpp. Memory that is not exposed throws kInvalidArgument.
-  void expose(const std::vector<Region>& regions);
-  void withdraw(OpId op, std::uint64_t address);
+  RegionTable& regions() { return regions_.table(); }
+  void expose(std::vector<MemoryRegion>&& regions);
+  MemoryRegion withdraw(OpId op, std::uint64_t address);
   void read(OpId op, std::shared_ptr<const Layout> destination, Pulls::Request request);
   void write(OpId op, std::shared_ptr<const Layout> source, Writes::Request request);
   std::vector<Note> take_notes() { return raw_requests_.take_notes(); }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/timers.h"
-#include "memory/registry.h"
+#include "memory/range_set.h"
 #include "protocol/context.h"
 #include "towline/stats.h"
 
@@ -129,7 +129,7 @@ class Offers {
   Timers<OpId> item_timers_;
   Timers<RemoteRequestId> lease_timers_;
   std::uint64_t next_turn_ = 0;
-  Registry lent_;
+  RangeSet lent_;
   std::size_t lease_count_ = 0;
   std::size_t waiting_count_ = 0;
   std::size_t unfenced_ = 0;

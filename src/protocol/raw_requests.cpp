@@ -8,7 +8,7 @@ void RawRequests::on_read(SessionId session, const wire::Read& read) {
   const RemoteRequestId claim{session, read.request};
   offers_.check_unused(claim);
   const Outcome problem =
-      attempt([&] { offers_.lend_once(open(read.pieces, Regions::Access::kRead), claim, read.abilities); });
+      attempt([&] { offers_.lend_once(open(read.pieces, Right::kRead), claim, read.abilities); });
   if (problem) context_.send(session, wire::Deny{read.request, problem->code(), problem->what()});
 }
 
@@ -21,7 +21,7 @@ void RawRequests::on_write(SessionId session, wire::Abilities abilities, wire::W
   context_.emit(Extend{session, from_wire(write.permit)});
   const Outcome problem =
       attempt([&] { is_empty ? keep(std::move(write.notes)) : land(claim, abilities, write); });
-  if (problem || is_empty) answer(claim, problem, is_empty ? regions_.oldest() : 0);
+  if (problem || is_empty) answer(claim, problem, is_empty ? regions_.table().oldest_exposed() : 0);
 }
 
 // An unknown write has been answered already.
@@ -54,12 +54,12 @@ std::vector<Note> RawRequests::take_notes() {
   return std::exchange(notes_, {});
 }
 
-OpId RawRequests::open(const std::vector<Range>& pieces, Regions::Access access) {
+OpId RawRequests::open(const std::vector<Range>& pieces, Right right) {
   if (closing_) fail(Code::kPeerLost, "the peer is closing its node");
   const OpId op = context_.new_id();
   const auto layout = std::make_shared<const Layout>(Layout::of_pieces(pieces));
-  regions_.use(op, layout, access, "the peer");
-  context_.emit(Open{op, layout, access == Regions::Access::kWrite});
+  regions_.use(op, layout, right, "the peer");
+  context_.emit(Open{op, layout, right == Right::kWrite});
   return op;
 }
 
@@ -67,7 +67,7 @@ void RawRequests::land(RemoteRequestId claim, wire::Abilities abilities, wire::W
   if (landings_.size() >= kMaxRequestsPerSession) {
     fail(Code::kUnavailable, "the peer takes at most ", kMaxRequestsPerSession, " writes at once");
   }
-  const OpId op = open(write.pieces, Regions::Access::kWrite);
+  const OpId op = open(write.pieces, Right::kWrite);
   landings_.emplace(claim, op);
   claims_.emplace(op, claim);
   // Only a grant can carry a checksum.

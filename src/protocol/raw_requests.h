@@ -36,7 +36,7 @@ class RawRequests {
 
  private:
   /// Makes an operation of the node's own for the pieces. Throws if they cannot be used.
-  OpId open(const std::vector<Range>& pieces, Regions::Access access);
+  OpId open(const std::vector<Range>& pieces, Right right);
   void land(RemoteRequestId claim, wire::Abilities abilities, wire::Write& write);
   void keep(std::vector<Note> notes);
   void answer(RemoteRequestId claim, const Outcome& outcome, std::uint64_t oldest_region = 0);

@@ -5,11 +5,11 @@
 
 namespace towline {
 
-Lender::Lender(std::shared_ptr<Pool> pool, const Anchors& anchors, std::uint64_t incarnation,
+Lender::Lender(std::shared_ptr<Pool> pool, const RegionTable& regions, std::uint64_t incarnation,
                const Options& options)
     : pool_(std::move(pool)),
       board_(incarnation),
-      home_{.anchors = &anchors,
+      home_{.regions = &regions,
             .pool = pool_->addresses(),
             .lends_pages = !options.isolate && (pool_->file() >= 0 || pool_->device() != kHost) &&
                            board_.memory().file() >= 0,
@@ -31,7 +31,7 @@ void Lender::close_session(protocol::SessionId session) {
   const auto closed = sessions_.extract(session);
   if (!closed) return;
   closed.mapped().lanes->stop();
-  for (auto& [request, cover] : closed.mapped().covers) let_go(std::move(cover));
+  for (auto& [request, lent] : closed.mapped().exports) let_go(std::move(lent));
 }
 
 void Lender::lend(protocol::RemoteRequestId claim, const std::shared_ptr<LeasedMemory>& memory,
@@ -40,12 +40,12 @@ void Lender::lend(protocol::RemoteRequestId claim, const std::shared_ptr<LeasedM
   Opening opening = memory->layout.fits_in_a_grant() ? link.open(memory->layout, reader) : Opening{};
   if (const auto lease = opening.route != wire::Route::kLane ? board_.post() : std::nullopt) {
     words_.emplace(claim, *lease);
-    if (!opening.cover.empty()) session.covers.emplace(grant.request, std::move(opening.cover));
+    grant.keys = wire::remote_keys(opening.exports);
+    if (!opening.exports.empty()) session.exports.emplace(grant.request, std::move(opening.exports));
     grant.route = opening.route;
     grant.segments = std::move(opening.segments);
     grant.word = lease->word;
     grant.stamp = lease->stamp;
-    grant.reach = std::move(opening.reach);
   }
   // Whatever the route, so that a reader who finds it closed can turn to a lane.
   session.lanes->lend(claim.request, memory);
@@ -58,17 +58,17 @@ void Lender::recall(protocol::RemoteRequestId claim) {
 }
 
 std::vector<std::uint64_t> Lender::released(protocol::RemoteRequestId claim) {
-  auto cover = sessions_.at(claim.session).covers.extract(claim.request);
-  return cover ? let_go(std::move(cover.mapped())) : std::vector<std::uint64_t>();
+  auto lent = sessions_.at(claim.session).exports.extract(claim.request);
+  return lent ? let_go(std::move(lent.mapped())) : std::vector<std::uint64_t>();
 }
 
-std::vector<std::uint64_t> Lender::let_go(Cover cover) const {
-  std::erase_if(cover, [this](const auto& anchor) { return home_.anchors->contains(*anchor); });
+std::vector<std::uint64_t> Lender::let_go(ExportSet exports) const {
+  std::erase_if(exports, [this](const auto& one) { return home_.regions->contains(*one); });
   std::vector<std::uint64_t> retired;
-  for (const auto& anchor : cover) {
-    if (!anchor->exported.handle.empty()) retired.push_back(anchor->id);
+  for (const auto& one : exports) {
+    if (one->kind == Export::Kind::kCudaIpc) retired.push_back(one->id);
   }
-  if (!cover.empty()) release_in_background(std::make_shared<Cover>(std::move(cover)));
+  if (!exports.empty()) release_in_background(std::make_shared<ExportSet>(std::move(exports)));
   return retired;
 }
 

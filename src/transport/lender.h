@@ -21,7 +21,7 @@ namespace towline {
 class Lender {
  public:
   /// With the option `isolate`, readers get only copies.
-  Lender(std::shared_ptr<Pool> pool, const Anchors& anchors, std::uint64_t incarnation,
+  Lender(std::shared_ptr<Pool> pool, const RegionTable& regions, std::uint64_t incarnation,
          const Options& options);
 
   /// What a reader on this host needs to map: the lease board and a host pool, or nothing.
@@ -46,10 +46,10 @@ class Lender {
   struct Session {
     std::shared_ptr<LaneServer> lanes;
     /// These outlast a recall: a READ with a key that is gone would break the pair for other transfers too.
-    std::map<wire::RequestId, Cover> covers{};
+    std::map<wire::RequestId, ExportSet> exports{};
   };
 
-  std::vector<std::uint64_t> let_go(Cover cover) const;
+  std::vector<std::uint64_t> let_go(ExportSet exports) const;
 
   std::shared_ptr<Pool> pool_;
   LeaseBoard board_;

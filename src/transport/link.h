@@ -28,7 +28,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/anchors.h"
+#include "memory/region_table.h"
 #include "transport/copiers.h"
 #include "transport/errands.h"
 #include "transport/lane.h"
@@ -37,7 +37,7 @@ namespace towline {
 
 /// What links know of their own node.
 struct Home {
-  const Anchors* anchors = nullptr;
+  const RegionTable* regions = nullptr;
   Range pool{};
   /// Whether readers on this host are given the lease board.
   bool lends_pages = false;
@@ -61,9 +61,8 @@ struct Introduction {
 struct Opening {
   wire::Route route = wire::Route::kLane;
   std::vector<Segment> segments{};
-  wire::Reach reach{};
   /// Held until the reader has stopped.
-  Cover cover{};
+  ExportSet exports{};
 };
 
 /// How a reader copies one payload.

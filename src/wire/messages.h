@@ -124,8 +124,8 @@ enum class Route : std::uint8_t {
   kMapped,   ///< The segments are offsets in the source's pool.
   kAttach,   ///< The segments are addresses in the source's process.
   kLane,     ///< The reader fetches ranges over lanes.
-  kCudaIpc,  ///< The segments are addresses on the source's GPUs, each inside one window.
-  kRdma,     ///< The segments are addresses in the source's process, inside the windows.
+  kCudaIpc,  ///< The segments are addresses on the source's GPUs, each inside one region of the keys.
+  kRdma,     ///< The segments are addresses in the source's process, inside the regions of the keys.
 };
 
 /// Starts a lease.
@@ -138,13 +138,13 @@ struct Grant {
   /// For lent pages: the lease holds while this word of the board has this value.
   std::uint32_t word = 0;
   std::uint64_t stamp = 0;
-  Reach reach{};
+  RemoteKeys keys{};
   /// Of the payload, as the source has it. Zero if there is none.
   std::uint64_t checksum = 0;
   /// The offer is for whoever may come, so a reader that drops the item can ask again.
   bool is_for_anybody = false;
   auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
-  auto extras() { return std::tie(reach, checksum, manifest.ties, is_for_anybody); }
+  auto extras() { return std::tie(keys, checksum, manifest.ties, is_for_anybody); }
 };
 
 /// Ends a request from the source's side, before or after its grant.

@@ -6,32 +6,34 @@
 #include <tuple>
 #include <vector>
 
-#include "memory/range.h"
+#include "memory/region_table.h"
 
 namespace towline::wire {
 
 /// Chosen by the side that asks, and never used twice in a session.
 using RequestId = std::uint64_t;
 
-/// Memory that a reader may reach by itself: with a key for each NIC of the source, or through CUDA IPC.
-struct Window {
+/// An `Export` as a reader sees it. A reader that does not know its kind has the payload sent instead.
+struct RemoteRegion {
   Range addresses{};
-  std::vector<std::uint32_t> keys{};
-  /// Names the export until it is retired. `base` is the address at which the handle's allocation starts.
+  /// Names the export until it is retired.
   std::uint64_t id = 0;
-  std::string handle{};
-  std::uint64_t base = 0;
-  auto fields() { return std::tie(addresses, keys, id, handle, base); }
+  std::uint8_t kind = 0;
+  /// Only the backend of that kind understands them.
+  std::string bytes{};
+  /// How many of the descriptors that came with the frame are its own, in the order of the regions.
+  std::uint8_t files = 0;
+
+  bool is(Export::Kind known) const { return kind == static_cast<std::uint8_t>(known); }
+  auto fields() { return std::tie(addresses, id, kind, bytes, files); }
 };
 
-/// Windows in the order of their addresses, and how far each NIC is from them.
-struct Reach {
-  static constexpr std::uint8_t kNoKey = 255;
+/// Both their starts and their ends rise.
+using RemoteKeys = std::vector<RemoteRegion>;
 
-  std::vector<Window> windows{};
-  std::vector<std::uint8_t> distances{};
-  auto fields() { return std::tie(windows, distances); }
-};
+RemoteKeys remote_keys(const ExportSet& exports);
+/// The one that has `address` and reaches furthest. Throws kRefused if none has it.
+const RemoteRegion& region_at(const RemoteKeys& keys, std::uint64_t address);
 
 /// How the source has answered for a chunk, on any lane.
 enum class Answer : std::uint8_t {

@@ -46,6 +46,22 @@ struct QueueEnd {
   auto fields() { return std::tie(gid, lid, number, first_packet, mtu, reads); }
 };
 
+/// Memory with a key for each NIC of the source.
+struct Window {
+  Range addresses{};
+  std::vector<std::uint32_t> keys{};
+  auto fields() { return std::tie(addresses, keys); }
+};
+
+/// Windows in the order of their addresses, and how far each NIC is from them.
+struct Reach {
+  static constexpr std::uint8_t kNoKey = 255;
+
+  std::vector<Window> windows{};
+  std::vector<std::uint8_t> distances{};
+  auto fields() { return std::tie(windows, distances); }
+};
+
 struct Survey {
   static auto fields() { return std::tie(); }
 };

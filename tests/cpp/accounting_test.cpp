@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "memory/allocator.h"
-#include "memory/registry.h"
+#include "memory/range_set.h"
 #include "support.h"
 
 namespace towline {
@@ -47,22 +47,20 @@ TEST(Allocator, AgreesWithAMapOfPages) {
   }
 }
 
-TEST(Registry, CountsOverlappingRegionsOnce) {
+TEST(RangeSet, CountsOverlappingRangesOnce) {
   std::vector<int> users(100);
-  Registry registry;
+  RangeSet set;
   std::vector<Range> held;
   Dice dice(2);
   for (int step = 0; step < 5000; ++step) {
     const bool adds = held.empty() || (held.size() < 6 && dice.below(2) == 0);
     const Range region =
         adds ? held.emplace_back(Range{dice.below(70), dice.below(30)}) : take_any(dice, held);
-    adds ? registry.add(region) : registry.remove(region);
+    adds ? set.add(region) : set.remove(region);
     for (std::uint64_t at = region.offset; at < region.end(); ++at) users[at] += adds ? 1 : -1;
-    ASSERT_EQ(registry.bytes(), users.size() - static_cast<std::size_t>(std::ranges::count(users, 0)));
+    ASSERT_EQ(set.bytes(), users.size() - static_cast<std::size_t>(std::ranges::count(users, 0)));
     const std::uint64_t address = dice.below(users.size());
-    const Range stretch = registry.stretch_at(address);
-    ASSERT_EQ(stretch.contains({address, 1}), users[address] > 0);
-    for (std::uint64_t at = stretch.offset; at < stretch.end(); ++at) ASSERT_GT(users[at], 0);
+    ASSERT_EQ(set.covers({address, 1}), users[address] > 0);
   }
 }
 

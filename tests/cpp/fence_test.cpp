@@ -147,8 +147,8 @@ class Lending : public testing::TestWithParam<bool> {
 
   std::vector<char> caller = pattern(kBytes);
   std::shared_ptr<Pool> pool = std::make_shared<Pool>(Options{.pool = kBytes});
-  Anchors anchors;
-  Lender lender{pool, anchors, 42, {.attach_limit = kBytes}};
+  RegionTable regions;
+  Lender lender{pool, regions, 42, {.attach_limit = kBytes}};
   Destination destination;
   Threads threads;
   std::unique_ptr<Link> lane_link;

@@ -30,9 +30,9 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
     engine.set_time(Clock::now());
     event();
   };
-  const Anchors anchors;
+  const RegionTable regions;
   Network network(
-      options, std::make_shared<Pool>(Options{.pool = 0}), anchors, engine, vigil, threads, copiers, enter,
+      options, std::make_shared<Pool>(Options{.pool = 0}), regions, engine, vigil, threads, copiers, enter,
       [](LogLevel, const std::string&) {}, nullptr);
   const auto write = [&] {
     enter([&] {

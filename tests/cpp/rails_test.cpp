@@ -89,10 +89,10 @@ class TestNic final : public rdma::Nic {
   const wire::Port& port() const override { return port_; }
   const NicStats& facts() const override { return facts_; }
   std::string location() const override { return {}; }
-  rdma::Key enrol(Range /*addresses*/, rdma::Access /*access*/) override {
+  rdma::Key enrol(Range /*addresses*/, rdma::Rights /*access*/) override {
     return {1, 2, std::make_shared<char>()};
   }
-  rdma::Key enrol(const Fd& /*file*/, Range addresses, rdma::Access access) override {
+  rdma::Key enrol(const Fd& /*file*/, Range addresses, rdma::Rights access) override {
     return enrol(addresses, access);
   }
   std::unique_ptr<rdma::QueuePair> create_pair(Role /*role*/) override {
@@ -115,7 +115,7 @@ class RdmaLane : public testing::Test {
     fabric = std::make_shared<rdma::Fabric>(std::move(nics), lender.board(), Options{});
     for (const std::vector<char>* bytes : {&sent, &landed}) {
       const Range addresses{reinterpret_cast<std::uint64_t>(bytes->data()), kReadBytes};
-      anchors.add({.addresses = addresses, .enrolment = fabric->enrol(addresses, kHost, {true, true})});
+      regions.add({.addresses = addresses, .exports = {fabric->register_memory(addresses, kHost, true)}});
     }
     lender.open_session(kReadClaim.session);
   }
@@ -165,8 +165,8 @@ class RdmaLane : public testing::Test {
   Faults& faults = *shared_faults;
   std::vector<char> sent = pattern(kReadBytes);
   std::vector<char> landed = std::vector<char>(kReadBytes);
-  Anchors anchors;
-  Lender lender{std::make_shared<Pool>(Options{.pool = 0}), anchors, 42, {}};
+  RegionTable regions;
+  Lender lender{std::make_shared<Pool>(Options{.pool = 0}), regions, 42, {}};
   std::shared_ptr<rdma::Fabric> fabric;
   std::promise<Outcome> ended;
   std::future<Outcome> outcome = ended.get_future();
@@ -193,12 +193,12 @@ TEST_F(RdmaLane, ConfirmsTheLeaseAfterTheLastByte) {
 
 TEST_F(RdmaLane, KeysOutlastTheirRegistrationUntilTheReaderHasStopped) {
   start_and_stall();
-  const std::weak_ptr<const Anchor> anchor =
-      anchors.remove({reinterpret_cast<std::uint64_t>(sent.data()), kReadBytes});
+  const std::weak_ptr<Export> keys =
+      regions.remove_exposed(reinterpret_cast<std::uint64_t>(sent.data())).exports.at(0);
   lender.recall(kReadClaim);
-  EXPECT_FALSE(anchor.expired());
+  EXPECT_FALSE(keys.expired());
   lender.released(kReadClaim);
-  wait_until([&] { return anchor.expired(); });
+  wait_until([&] { return keys.expired(); });
   transfer->stop();
 }
 

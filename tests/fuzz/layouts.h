@@ -11,7 +11,6 @@
 #include "memory/host_copy.h"
 #include "memory/tensor.h"
 #include "target.h"
-#include "transport/anchors.h"
 #include "transport/rdma/chains.h"
 
 namespace towline::fuzz {
@@ -143,11 +142,13 @@ inline void check_grant(const wire::Grant& grant) {
   }
   for (const Range extent : source.extents()) {
     accepts(Code::kRefused, [&] {
-      require(window_at(grant.reach, extent.offset).addresses.contains({extent.offset, 1}),
-              "a window holds the address that it was found for");
+      require(region_at(grant.keys, extent.offset).addresses.contains({extent.offset, 1}),
+              "a region holds the address that it was found for");
     });
   }
-  check_reads(source, grant.reach);
+  wire::Reach reach;
+  for (const wire::RemoteRegion& region : grant.keys) reach.windows.push_back({region.addresses, {1}});
+  check_reads(source, reach);
 }
 
 inline void check_pieces(const std::vector<Range>& pieces) {

@@ -24,9 +24,10 @@ inline Seeds frames() {
   const auto pages = std::make_shared<Positions>(std::vector<std::uint32_t>{5, 1, 2});
   const Manifest manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}, {"none", {2, 32}, {0, 9}}}, "plain"};
   const std::vector<Segment> segments{{512, 2, {{3, -4}, {3, 64, pages}}}, {9, 7, {{3, 8, pages}, {4, 100}}}};
-  const wire::Reach reach{{{{0, 600}, {5, 6}, 7, "handle", 8}, {{590, 900}, {3, 4}}}, {0, 2}};
+  const wire::Reach reach{{{{0, 600}, {5, 6}}, {{590, 900}, {3, 4}}}, {0, 2}};
+  const wire::RemoteKeys keys{{{0, 600}, 7, 1, "abcde"}, {{590, 900}, 8, 1, "fghij"}};
   for (const wire::Message& message : std::vector<wire::Message>{
-           wire::Grant{1, manifest, wire::Route::kRdma, "bytes", segments, 5, 6, reach},
+           wire::Grant{1, manifest, wire::Route::kRdma, "bytes", segments, 5, 6, keys},
            wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
            wire::Get{.select = {Index::of({3, -1}), Index::slice(1)}},
            wire::Get{.select = {Index::at(-2), Index::ellipsis(), Index::of({0, 1})}},

@@ -43,12 +43,11 @@ def test_transports_keep_to_themselves(transport):
 
 
 def test_what_transports_share_knows_none_of_them():
-    """An anchor holds its memory's keys, so that registration is done once."""
     shared = (file for file in sources("src/transport") if file.parent.name == "transport")
     found = {
         (file.name, name) for file in shared for name in includes(file) if re.match("transport/.*/", name)
     }
-    assert found == {("anchors.h", "transport/rdma/fabric.h")}
+    assert found == set()
 
 
 @pytest.mark.parametrize("layer", ["wire", "protocol"])

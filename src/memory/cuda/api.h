@@ -101,6 +101,6 @@ CUstream create_stream();
 
 /// These two need a `Scope` of `context`.
 CUfunction load_kernel();
-std::unique_ptr<Mover> create_mover(CUcontext context, CUfunction kernel, Allocation list);
+std::unique_ptr<CopyStream> create_copy_stream(CUcontext context, CUfunction kernel, Allocation list);
 
 }  // namespace towline::cuda

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "memory/cuda/equipment.h"
+#include "memory/cuda/resources.h"
 
 namespace towline::cuda {
 namespace {
@@ -51,11 +51,11 @@ std::vector<Move> as_plain_copies(Cursor from, Cursor to) {
 
 void copy(int device, Cursor from, Cursor to) {
   std::vector<Move> moves = as_plain_copies(from, to);
-  if (!moves.empty()) return borrow_mover(device)->copy(moves);
+  if (!moves.empty()) return borrow_stream(device)->copy(moves);
   while (from.left() > 0) {
     moves.push_back(next_move(from, to, kLongestMove));
-    if (from.left() > 0 && moves.size() < Mover::kMostMoves) continue;
-    borrow_mover(device)->launch(moves);
+    if (from.left() > 0 && moves.size() < CopyStream::kMostMoves) continue;
+    borrow_stream(device)->launch(moves);
     moves.clear();
   }
 }

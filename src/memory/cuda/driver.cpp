@@ -138,12 +138,13 @@ class LoadedDriver final : public Driver {
     return number_of(shares ? busy : gpu.spares.emplace_back(create_stream()));
   }
 
-  std::unique_ptr<Mover> mover(int device) override {
+  std::unique_ptr<CopyStream> copy_stream(int device) override {
     const Scope scope(context(device));
-    return create_mover(context(device), kernel(device), allocate(device, Mover::kMostMoves * sizeof(Move)));
+    return create_copy_stream(context(device), kernel(device),
+                              allocate(device, CopyStream::kMostMoves * sizeof(Move)));
   }
 
-  Export export_memory(int device, Range range) override {
+  IpcHandle export_memory(int device, Range range) override {
     constexpr std::string_view kCure =
         "only memory from cudaMalloc can be, so turn off torch's expandable_segments and cudaMallocAsync";
     const std::string failure = cat(describe(range), " on cuda:", device, " cannot be exported");

@@ -27,11 +27,11 @@ class Event {
 };
 
 /// A private stream on one GPU, for one thread at a time.
-class Mover {
+class CopyStream {
  public:
   static constexpr std::size_t kMostMoves = 16384;
 
-  virtual ~Mover() = default;
+  virtual ~CopyStream() = default;
   /// These two take addresses of this GPU or of pinned memory. Whether they return or throw, nothing that
   /// they issued is still running. `copy` uses the copy engines, and needs moves of one run each.
   virtual void copy(std::span<const Move> moves) = 0;
@@ -39,7 +39,7 @@ class Mover {
 };
 
 /// What lets another process of this host map an allocation.
-struct Export {
+struct IpcHandle {
   std::string handle;
   /// Where the allocation starts in this process.
   std::uint64_t base = 0;
@@ -75,9 +75,9 @@ class Driver {
   virtual std::unique_ptr<Event> record(Stream stream) = 0;
   /// A stream that a producer may tell to wait for its work, as DLPack has it.
   virtual std::uintptr_t spare_stream(int device) = 0;
-  virtual std::unique_ptr<Mover> mover(int device) = 0;
+  virtual std::unique_ptr<CopyStream> copy_stream(int device) = 0;
 
-  virtual Export export_memory(int device, Range range) = 0;
+  virtual IpcHandle export_memory(int device, Range range) = 0;
   virtual Allocation import_memory(int device, const std::string& handle) = 0;
 
   /// Readies memory for a NIC. Returns the dma-buf of the `pages` around it, or no file if the GPU makes

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/sentry.h"
-#include "memory/cuda/equipment.h"
+#include "memory/cuda/resources.h"
 
 namespace towline {
 namespace {
@@ -15,14 +15,14 @@ void add_once(std::vector<Stream>& streams, Stream stream) {
 }
 
 // Any other trouble, such as a stream that is capturing, may pass, and says nothing of the work.
-bool has_ended(const std::vector<Stream>& streams, std::optional<cuda::Backlog>& backlog) {
+bool has_ended(const std::vector<Stream>& streams, std::optional<cuda::StreamDependency>& dependency) {
   try {
-    if (!backlog) backlog.emplace(streams);
-    return backlog->has_finished();
+    if (!dependency) dependency.emplace(streams);
+    return dependency->has_finished();
   } catch (const cuda::Broken&) {
     return true;
   } catch (const std::exception&) {
-    backlog.reset();
+    dependency.reset();
     return false;
   }
 }
@@ -49,11 +49,12 @@ class Users {
     const std::function<void()> give_back = std::move(give_back_);
     if (streams_.empty() || generation_ != fork_generation()) return give_back();
     attempt([&] {
-      sentry::watch([streams = streams_, give_back, backlog = std::optional<cuda::Backlog>()]() mutable {
-        if (!has_ended(streams, backlog)) return false;
-        give_back();
-        return true;
-      });
+      sentry::watch(
+          [streams = streams_, give_back, dependency = std::optional<cuda::StreamDependency>()]() mutable {
+            if (!has_ended(streams, dependency)) return false;
+            give_back();
+            return true;
+          });
     });
   }
 
@@ -84,7 +85,7 @@ void Tensor::record_stream(Stream user) const {
 
 namespace cuda {
 
-Backlog::Backlog(const std::vector<Stream>& streams) {
+StreamDependency::StreamDependency(const std::vector<Stream>& streams) {
   for (const Stream stream : streams) {
     // The second look is for a capture that has just begun, whose events must not be queried.
     const bool was_capturing = driver().is_capturing(stream);
@@ -97,7 +98,7 @@ Backlog::Backlog(const std::vector<Stream>& streams) {
   }
 }
 
-Backlog Backlog::of(const std::vector<Tensor>& tensors) {
+StreamDependency StreamDependency::of(const std::vector<Tensor>& tensors) {
   std::vector<Stream> streams;
   std::set<int> devices;
   for (const Tensor& tensor : tensors) {
@@ -107,14 +108,14 @@ Backlog Backlog::of(const std::vector<Tensor>& tensors) {
     if (auto* users = std::get_deleter<Users>(tensor.owner)) users->add_to(streams);
     if (tensor.device != kHost) devices.insert(tensor.device);
   }
-  Backlog backlog(streams);
+  StreamDependency dependency(streams);
   for (const int device : devices) {
-    if (auto equipping = start_equipping(device)) backlog.events_.push_back(std::move(equipping));
+    if (auto preparing = start_preparing(device)) dependency.events_.push_back(std::move(preparing));
   }
-  return backlog;
+  return dependency;
 }
 
-bool Backlog::has_finished() {
+bool StreamDependency::has_finished() {
   const bool is_late = deadline_ != kNever && Clock::now() >= deadline_;
   while (!events_.empty() && events_.back()->has_fired()) events_.pop_back();
   if (is_late && !events_.empty())
@@ -122,13 +123,13 @@ bool Backlog::has_finished() {
   return events_.empty();
 }
 
-std::shared_ptr<void> Backlog::when_finished(std::function<void(const Outcome&)> then) && {
+std::shared_ptr<void> StreamDependency::when_finished(std::function<void(const Outcome&)> then) && {
   auto interest = std::make_shared<char>();
   sentry::watch(
-      [backlog = std::move(*this), then = std::move(then), weak = std::weak_ptr(interest)]() mutable {
+      [dependency = std::move(*this), then = std::move(then), weak = std::weak_ptr(interest)]() mutable {
         if (weak.expired()) return true;
         bool finished = false;
-        const Outcome problem = attempt([&] { finished = backlog.has_finished(); });
+        const Outcome problem = attempt([&] { finished = dependency.has_finished(); });
         if (finished || problem) then(problem);
         return finished || problem;
       });

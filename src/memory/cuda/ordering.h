@@ -17,14 +17,14 @@ inline Time deadline_after(Duration timeout) {
 }
 
 /// The work that was queued on some streams at one moment.
-class Backlog {
+class StreamDependency {
  public:
-  Backlog() = default;
+  StreamDependency() = default;
   /// Throws kInvalidArgument if a stream is capturing a graph, or kUnavailable.
-  explicit Backlog(const std::vector<Stream>& streams);
-  /// That of the tensors' own streams, and of those that were recorded on them. It includes equipping their
+  explicit StreamDependency(const std::vector<Stream>& streams);
+  /// That of the tensors' own streams, and of those that were recorded on them. It includes preparing their
   /// GPUs.
-  static Backlog of(const std::vector<Tensor>& tensors);
+  static StreamDependency of(const std::vector<Tensor>& tensors);
 
   bool empty() const { return events_.empty(); }
   /// Asks the driver. Throws kUnavailable if the work has failed.

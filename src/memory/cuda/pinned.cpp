@@ -4,14 +4,14 @@
 #include <mutex>
 
 #include "memory/cuda/driver.h"
-#include "memory/registry.h"
+#include "memory/range_set.h"
 
 namespace towline::cuda {
 namespace {
 
 struct Books {
   std::mutex mutex;
-  Registry pinned;
+  RangeSet pinned;
   std::multimap<std::uint64_t, char*> spare;
 };
 

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
-#include "transport/anchors.h"
-
 namespace towline::rdma {
 
 Range Chains::Walk::peek(const Cursor& cursor) {
   const Row run = cursor.peek();
   if (run.address - addresses.offset >= addresses.length) {
-    const wire::Window& window = window_at(side.reach, run.address);
+    const auto after = std::ranges::upper_bound(side.reach.windows, run.address, {},
+                                                [](const wire::Window& one) { return one.addresses.offset; });
+    if (after == side.reach.windows.begin() || !after[-1].addresses.contains({run.address, 1}))
+      fail(Code::kRefused, "the peer granted memory that is out of bounds");
+    const wire::Window& window = after[-1];
     addresses = window.addresses;
     keys = window.keys.data();
   }

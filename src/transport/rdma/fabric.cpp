@@ -18,7 +18,7 @@ Range whole_pages(Range addresses) {
 }
 
 // By dma-buf, or else by the kernel module that lets the NIC's driver pin a GPU's pages.
-Key enrol_device_memory(Nic& nic, const Fd& file, Range addresses, Access access) {
+Key enrol_device_memory(Nic& nic, const Fd& file, Range addresses, Rights access) {
   Key key;
   if (file && !attempt([&] { key = nic.enrol(file, whole_pages(addresses), access); })) return key;
   if (const Outcome problem = attempt([&] { key = nic.enrol(addresses, access); })) {
@@ -28,7 +28,39 @@ Key enrol_device_memory(Nic& nic, const Fd& file, Range addresses, Access access
   return key;
 }
 
+void extend(wire::Reach& reach, wire::Window window, const std::vector<std::uint8_t>& distances) {
+  reach.windows.push_back(std::move(window));
+  reach.distances.resize(distances.size());
+  for (std::size_t nic = 0; nic < distances.size(); ++nic)
+    reach.distances[nic] = std::max(reach.distances[nic], distances[nic]);
+}
+
 }  // namespace
+
+wire::Reach reach_of(const ExportSet& exports) {
+  wire::Reach reach;
+  for (const auto& one : exports) {
+    const Enrolment& enrolment = dynamic_cast<const MemoryKeys&>(*one).enrolment;
+    extend(reach, enrolment.window(one->addresses, &Key::local), enrolment.distances);
+  }
+  return reach;
+}
+
+wire::Reach reach_of(const wire::RemoteKeys& keys) {
+  wire::Reach reach;
+  for (const wire::RemoteRegion& region : keys) {
+    if (!region.is(Export::Kind::kVerbs)) return {};
+    wire::Window window{region.addresses};
+    std::vector<std::uint8_t> distances;
+    for (std::string_view rest = region.bytes; rest.size() > sizeof(Key::remote);
+         rest.remove_prefix(1 + sizeof(Key::remote))) {
+      distances.push_back(static_cast<std::uint8_t>(rest[0]));
+      std::memcpy(&window.keys.emplace_back(), &rest[1], sizeof(Key::remote));
+    }
+    extend(reach, std::move(window), distances);
+  }
+  return reach;
+}
 
 wire::Window Enrolment::window(Range addresses, std::uint32_t Key::* which) const {
   wire::Window opened{addresses};
@@ -58,7 +90,7 @@ Fabric::Fabric(Nics nics, const LeaseBoard& board, const Options& options)
   if (nics_.empty()) fail(Code::kUnavailable, problems_);
 }
 
-Enrolment Fabric::enrol(Range addresses, int device, Access access) const {
+Enrolment Fabric::enrol(Range addresses, int device, Rights access) const {
   const bool on_gpu = device != kHost;
   const Fd file = on_gpu ? cuda::driver().share_with_nic(device, addresses, whole_pages(addresses)) : Fd();
   Enrolment enrolment{std::vector<Key>(nics_.size()), {}, access};
@@ -90,6 +122,22 @@ Enrolment Fabric::enrol(Range addresses, int device, Access access) const {
                                       : wire::Reach::kNoKey);
   }
   return enrolment;
+}
+
+std::shared_ptr<MemoryKeys> Fabric::register_memory(Range addresses, int device, bool lend) const {
+  auto made = std::make_shared<MemoryKeys>(Export::Kind::kVerbs, addresses, device);
+  Enrolment& enrolment = made->enrolment;
+  const Outcome problem = attempt([&] { enrolment = enrol(addresses, device, {lend, true}); });
+  // Memory that is mapped read-only can still be a source.
+  if (problem && (!lend || attempt([&] { enrolment = enrol(addresses, device, {lend, false}); })))
+    throw Error(*problem);
+  made->is_writable = !problem;
+  made->problem = enrolment.problem;
+  for (std::size_t nic = 0; lend && nic < nics_.size(); ++nic) {
+    made->bytes += static_cast<char>(enrolment.distances[nic]);
+    made->bytes.append(reinterpret_cast<const char*>(&enrolment.keys[nic].remote), sizeof(Key::remote));
+  }
+  return made;
 }
 
 Buffer Fabric::buffer(int device, std::uint64_t bytes, bool lend) const {

@@ -18,13 +18,24 @@ struct Enrolment {
   /// By NIC. One that could not register it has the distance `Reach::kNoKey`.
   std::vector<Key> keys{};
   std::vector<std::uint8_t> distances{};
-  Access access{};
+  Rights access{};
   /// Why a NIC has no key.
   std::string problem{};
 
   /// For a part of it. `which` is `&Key::local` or `&Key::remote`.
   wire::Window window(Range addresses, std::uint32_t Key::* which) const;
 };
+
+struct MemoryKeys final : Export {
+  using Export::Export;
+  Enrolment enrolment;
+  std::string problem;
+};
+
+/// The local keys of some exports, and the remote ones of a peer's, which are empty if they are of another
+/// kind.
+wire::Reach reach_of(const ExportSet& exports);
+wire::Reach reach_of(const wire::RemoteKeys& keys);
 
 /// A buffer of the node's own that its NICs know.
 struct Buffer {
@@ -52,7 +63,8 @@ class Fabric {
   const std::string& problems() const { return problems_; }
 
   /// These two throw kUnavailable if no NIC takes the memory. A buffer for a GPU is pinned host memory.
-  Enrolment enrol(Range addresses, int device, Access access) const;
+  Enrolment enrol(Range addresses, int device, Rights access) const;
+  std::shared_ptr<MemoryKeys> register_memory(Range addresses, int device, bool lend) const;
   Buffer buffer(int device, std::uint64_t bytes, bool lend) const;
 
   void warn(const std::string& message) const;

@@ -17,10 +17,9 @@ class RdmaLink final : public Link {
   // A NIC pays by the run, so short runs are better packed by the source.
   Opening open(const Layout& source, wire::Abilities /*reader*/) const override {
     if (source.is_fine()) return {};
-    Cover cover =
-        home_.anchors->cover(source, [](const Anchor& anchor) { return anchor.enrolment.access.lend; });
-    if (cover.empty()) return {};
-    return {wire::Route::kRdma, source.segments(), reach_of(cover, &rdma::Key::remote), std::move(cover)};
+    ExportSet exports = home_.regions->exports(source, Export::Kind::kVerbs, Right::kRead);
+    if (exports.empty()) return {};
+    return {wire::Route::kRdma, source.segments(), std::move(exports)};
   }
 
   LaneSource lane_source() const override { return rdma_lane_source(path_->shared_fabric()); }
@@ -29,7 +28,7 @@ class RdmaLink final : public Link {
     if (grant.route != wire::Route::kLane && grant.route != wire::Route::kRdma) refuse_route();
     return {
         .route = Route::kRdma,
-        .plan = std::make_shared<rdma::Plan>(grant, transfer->destination(), *home_.anchors, home_.isolate)};
+        .plan = std::make_shared<rdma::Plan>(grant, transfer->destination(), *home_.regions, home_.isolate)};
   }
 
   LaneReader lane_reader() const override {

@@ -18,7 +18,7 @@
 namespace towline::rdma {
 
 /// What a NIC may do with memory. No key ever lets a peer write.
-struct Access {
+struct Rights {
   bool lend = false;
   bool fill = false;
 };
@@ -76,9 +76,9 @@ class Nic {
   /// Its PCI device in sysfs.
   virtual std::string location() const = 0;
 
-  virtual Key enrol(Range addresses, Access access) = 0;
+  virtual Key enrol(Range addresses, Rights access) = 0;
   /// The same for GPU memory that `file` stands for.
-  virtual Key enrol(const Fd& file, Range addresses, Access access) = 0;
+  virtual Key enrol(const Fd& file, Range addresses, Rights access) = 0;
   virtual std::unique_ptr<QueuePair> create_pair(Role role) = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "transport/rdma/reader.h"
 
 #include "memory/copy.h"
+#include "memory/cuda/driver.h"
 #include "transport/frame_io.h"
 #include "transport/rdma/rails.h"
 #include "transport/tcp/stream_carrier.h"
@@ -165,11 +166,11 @@ class Reader {
     return Result::kDone;
   }
 
-  static void flush(const Cover& cover) {
+  static void flush(const ExportSet& cover) {
     int flushed = kHost;
-    for (const auto& anchor : cover) {
-      if (anchor->device == kHost || anchor->device == flushed) continue;
-      flushed = anchor->device;
+    for (const auto& one : cover) {
+      if (one->device == kHost || one->device == flushed) continue;
+      flushed = one->device;
       cuda::driver().flush_nic_writes(flushed);
     }
   }
@@ -224,15 +225,15 @@ class Reader {
 
 }  // namespace
 
-Plan::Plan(const wire::Grant& grant, const Layout& destination, const Anchors& anchors, bool isolate) {
+Plan::Plan(const wire::Grant& grant, const Layout& destination, const RegionTable& regions, bool isolate) {
   if (grant.route == wire::Route::kRdma && !isolate) {
-    lent = Lent{Layout(grant.segments), grant.reach, {grant.word, grant.stamp}};
+    lent = Lent{Layout(grant.segments), reach_of(grant.keys), {grant.word, grant.stamp}};
     if (lent->layout.size() != destination.size())
       fail(Code::kRefused, "the peer granted memory of the wrong size");
   }
   if (destination.is_fine()) return;
-  cover = anchors.cover(destination, [](const Anchor& anchor) { return anchor.enrolment.access.fill; });
-  destination_reach = reach_of(cover, &Key::local);
+  cover = regions.exports(destination, Export::Kind::kVerbs, Right::kWrite);
+  destination_reach = reach_of(cover);
 }
 
 void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal& stop) {

@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "base/socket.h"
-#include "transport/anchors.h"
 #include "transport/errands.h"
 #include "transport/lease_board.h"
 #include "transport/rdma/path.h"
@@ -21,11 +20,11 @@ struct Plan final : Errand::Plan {
   };
 
   /// With `isolate`, nothing that the source lends is used. Throws kRefused if the grant does not fit.
-  Plan(const wire::Grant& grant, const Layout& destination, const Anchors& anchors, bool isolate);
+  Plan(const wire::Grant& grant, const Layout& destination, const RegionTable& regions, bool isolate);
 
   std::optional<Lent> lent;
   /// Empty if the NICs cannot write to the destination, which is then filled through a buffer.
-  Cover cover;
+  ExportSet cover;
   wire::Reach destination_reach;
   /// Set once READs of the memory itself fail on rails that work, as where PCIe keeps a NIC from a GPU.
   mutable std::atomic<bool> is_suspect = false;

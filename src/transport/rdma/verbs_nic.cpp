@@ -93,13 +93,13 @@ class VerbsNic final : public Nic {
   const NicStats& facts() const override { return facts_; }
   std::string location() const override { return cat(context()->device->ibdev_path, "/device"); }
 
-  Key enrol(Range addresses, Access access) override {
+  Key enrol(Range addresses, Rights access) override {
     return key_of(verbs().reg_mr(fixed_.domain.get(), reinterpret_cast<void*>(addresses.offset),
                                  addresses.length, addresses.offset, flags_of(access)),
                   addresses);
   }
 
-  Key enrol(const Fd& file, Range addresses, Access access) override {
+  Key enrol(const Fd& file, Range addresses, Rights access) override {
     return key_of(verbs().reg_dmabuf_mr(fixed_.domain.get(), 0, addresses.length, addresses.offset,
                                         file.get(), static_cast<int>(flags_of(access))),
                   addresses);
@@ -111,7 +111,7 @@ class VerbsNic final : public Nic {
 
  private:
   // Relaxed ordering is a hint that older kernels drop. It is safe, as only completions are waited for.
-  static unsigned flags_of(Access access) {
+  static unsigned flags_of(Rights access) {
     return IBV_ACCESS_RELAXED_ORDERING | (access.lend ? IBV_ACCESS_REMOTE_READ : 0) |
            (access.fill ? IBV_ACCESS_LOCAL_WRITE : 0);
   }

@@ -1,18 +1,32 @@
 #include "transport/shm/gpu_mappings.h"
 
 #include <atomic>
+#include <cstring>
 #include <mutex>
 
 #include "base/backoff.h"
 #include "base/threads.h"
-#include "transport/anchors.h"
+#include "memory/cuda/driver.h"
 
 namespace towline {
 
+// The bytes are the address at which the allocation starts, and then its handle.
+std::shared_ptr<Export> export_gpu_memory(Range addresses, int device) {
+  const cuda::IpcHandle exported = cuda::driver().export_memory(device, addresses);
+  auto made = std::make_shared<Export>(Export::Kind::kCudaIpc, addresses, device);
+  made->bytes.assign(reinterpret_cast<const char*>(&exported.base), sizeof exported.base) += exported.handle;
+  return made;
+}
+
 class GpuMappings::Mapping {
  public:
-  Mapping(const wire::Window& window, int device, const std::shared_ptr<std::atomic<int>>& closing)
-      : handle_(window.handle), base_(window.base), device_(device), closing_(closing) {}
+  Mapping(const wire::RemoteRegion& region, int device, const std::shared_ptr<std::atomic<int>>& closing)
+      : device_(device), closing_(closing) {
+    if (region.bytes.size() < sizeof base_)
+      fail(Code::kRefused, Reason::kMalformed, "the peer's keys are malformed");
+    std::memcpy(&base_, region.bytes.data(), sizeof base_);
+    handle_ = region.bytes.substr(sizeof base_);
+  }
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping() {
@@ -58,8 +72,8 @@ class GpuMappings::Mapping {
 
   static constexpr Duration kRetryAfter = std::chrono::seconds(1);
 
-  const std::string handle_;
-  const std::uint64_t base_;
+  std::string handle_;
+  std::uint64_t base_ = 0;
   const int device_;
   const std::shared_ptr<std::atomic<int>> closing_;
   std::mutex mutex_;
@@ -67,7 +81,7 @@ class GpuMappings::Mapping {
   std::atomic<Time> retry_at_ = Time::min();
 };
 
-struct GpuMappings::Loan {
+struct GpuMappings::Granted {
   Layout layout;
   /// One for each segment.
   std::vector<std::shared_ptr<Mapping>> mappings{};
@@ -87,19 +101,20 @@ struct GpuMappings::Loan {
 };
 
 GpuMappings::Source GpuMappings::source(const wire::Grant& grant, int device) {
-  const auto loan = std::make_shared<Loan>(Layout(grant.segments));
-  for (const Range extent : loan->layout.extents()) {
-    const wire::Window& window = window_at(grant.reach, extent.offset);
-    std::shared_ptr<Mapping>& mapping = by_window_[{window.id, device}];
-    if (!mapping) mapping = std::make_shared<Mapping>(window, device, closing_);
+  const auto granted = std::make_shared<Granted>(Layout(grant.segments));
+  for (const Range extent : granted->layout.extents()) {
+    const wire::RemoteRegion& region = region_at(grant.keys, extent.offset);
+    if (!region.is(Export::Kind::kCudaIpc)) return nullptr;
+    std::shared_ptr<Mapping>& mapping = by_region_[{region.id, device}];
+    if (!mapping) mapping = std::make_shared<Mapping>(region, device, closing_);
     if (mapping->has_just_failed()) return nullptr;
-    loan->mappings.push_back(mapping);
+    granted->mappings.push_back(mapping);
   }
-  return [loan]() -> const Layout& { return loan->translated(); };
+  return [granted]() -> const Layout& { return granted->translated(); };
 }
 
-void GpuMappings::retire(std::uint64_t window) {
-  std::erase_if(by_window_, [window](const auto& entry) { return entry.first.first == window; });
+void GpuMappings::retire(std::uint64_t region) {
+  std::erase_if(by_region_, [region](const auto& entry) { return entry.first.first == region; });
 }
 
 }  // namespace towline

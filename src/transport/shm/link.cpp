@@ -9,19 +9,6 @@
 namespace towline {
 namespace {
 
-// What a reader needs to map the layout's GPU memory, if each segment lies in one export.
-wire::Reach exports_of(const Layout& layout, const Cover& cover) {
-  wire::Reach reach;
-  for (const auto& anchor : cover) {
-    reach.windows.push_back(
-        {anchor->addresses, {}, anchor->id, anchor->exported.handle, anchor->exported.base});
-  }
-  const auto is_in_one = [&](Range extent) {
-    return window_at(reach, extent.offset).addresses.contains(extent);
-  };
-  return !cover.empty() && std::ranges::all_of(layout.extents(), is_in_one) ? reach : wire::Reach{};
-}
-
 class ShmLink final : public Link {
  public:
   explicit ShmLink(const Home& home) : home_(home) {}
@@ -80,11 +67,14 @@ class ShmLink final : public Link {
 
  private:
   Opening open_gpu_memory(const Layout& source) const {
-    Cover cover =
-        home_.anchors->cover(source, [](const Anchor& anchor) { return !anchor.exported.handle.empty(); });
-    wire::Reach reach = exports_of(source, cover);
-    if (reach.windows.empty()) return {};
-    return {wire::Route::kCudaIpc, source.segments(), std::move(reach), std::move(cover)};
+    ExportSet exports = home_.regions->exports(source, Export::Kind::kCudaIpc, Right::kRead);
+    const wire::RemoteKeys keys = wire::remote_keys(exports);
+    // A reader maps each segment as a whole.
+    const auto is_in_one = [&](Range extent) {
+      return region_at(keys, extent.offset).addresses.contains(extent);
+    };
+    if (exports.empty() || !std::ranges::all_of(source.extents(), is_in_one)) return {};
+    return {wire::Route::kCudaIpc, source.segments(), std::move(exports)};
   }
 
   Home home_;

@@ -11,9 +11,9 @@ constexpr const char* kKernelText =
 #include "move_ptx.inc"
     ;
 
-class StreamMover final : public Mover {
+class PrivateStream final : public CopyStream {
  public:
-  StreamMover(CUcontext context, CUfunction kernel, Allocation list)
+  PrivateStream(CUcontext context, CUfunction kernel, Allocation list)
       : context_(context),
         kernel_(kernel),
         list_(std::move(list)),
@@ -77,8 +77,8 @@ CUfunction load_kernel() {
   return kernel;
 }
 
-std::unique_ptr<Mover> create_mover(CUcontext context, CUfunction kernel, Allocation list) {
-  return std::make_unique<StreamMover>(context, kernel, std::move(list));
+std::unique_ptr<CopyStream> create_copy_stream(CUcontext context, CUfunction kernel, Allocation list) {
+  return std::make_unique<PrivateStream>(context, kernel, std::move(list));
 }
 
 }  // namespace towline::cuda

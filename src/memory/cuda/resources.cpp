@@ -1,4 +1,4 @@
-#include "memory/cuda/equipment.h"
+#include "memory/cuda/resources.h"
 
 #include <atomic>
 #include <condition_variable>
@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kOfEach = 8;
 
 template <class Thing>
-class Rack {
+class FreeList {
  public:
   template <class Make>
   void fill(const Make& make) {
@@ -45,13 +45,13 @@ class Rack {
   std::vector<std::shared_ptr<Thing>> idle_;
 };
 
-class Equipping final : public Event {
+class Preparation final : public Event {
  public:
-  explicit Equipping(int device) {
+  explicit Preparation(int device) {
     const auto done = std::make_shared<std::promise<Outcome>>();
     outcome_ = done->get_future();
-    Threads().spawn("towline-equip",
-                    [device, done] { done->set_value(attempt([device] { equip(device); })); });
+    Threads().spawn("towline-cuda",
+                    [device, done] { done->set_value(attempt([device] { prepare_device(device); })); });
   }
 
   bool has_fired() const override {
@@ -65,47 +65,47 @@ class Equipping final : public Event {
   std::shared_future<Outcome> outcome_;
 };
 
-struct Equipment {
+struct DeviceResources {
   std::mutex making;
   std::atomic<bool> is_complete = false;
-  Rack<Mover> movers;
-  Rack<char> bounces;
+  FreeList<CopyStream> streams;
+  FreeList<char> bounces;
   std::mutex starting;
   std::weak_ptr<Event> under_way;
 };
 
-Equipment& equipment_of(int device) {
+DeviceResources& resources_of(int device) {
   driver();  // Refuses a forked child, where any of these locks may be held.
   static auto* const all =
-      new std::pair<std::mutex, std::map<int, Equipment>>;  // Threads may outlive statics.
+      new std::pair<std::mutex, std::map<int, DeviceResources>>;  // Threads may outlive statics.
   const std::lock_guard lock(all->first);
   return all->second[device];
 }
 
-Equipment& equipped(int device) {
-  Equipment& equipment = equipment_of(device);
-  if (equipment.is_complete) return equipment;
-  const std::lock_guard lock(equipment.making);
-  equipment.movers.fill([device] { return driver().mover(device); });
-  equipment.bounces.fill([device] { return borrow_pinned(device, kBounceBytes); });
-  equipment.is_complete = true;
-  return equipment;
+DeviceResources& prepared(int device) {
+  DeviceResources& resources = resources_of(device);
+  if (resources.is_complete) return resources;
+  const std::lock_guard lock(resources.making);
+  resources.streams.fill([device] { return driver().copy_stream(device); });
+  resources.bounces.fill([device] { return borrow_pinned(device, kBounceBytes); });
+  resources.is_complete = true;
+  return resources;
 }
 
 }  // namespace
 
-void equip(int device) { equipped(device); }
+void prepare_device(int device) { prepared(device); }
 
-std::shared_ptr<Event> start_equipping(int device) {
-  Equipment& equipment = equipment_of(device);
-  if (equipment.is_complete) return nullptr;
-  const std::lock_guard lock(equipment.starting);
-  std::shared_ptr<Event> event = equipment.under_way.lock();
-  if (!event) equipment.under_way = event = std::make_shared<Equipping>(device);
+std::shared_ptr<Event> start_preparing(int device) {
+  DeviceResources& resources = resources_of(device);
+  if (resources.is_complete) return nullptr;
+  const std::lock_guard lock(resources.starting);
+  std::shared_ptr<Event> event = resources.under_way.lock();
+  if (!event) resources.under_way = event = std::make_shared<Preparation>(device);
   return event;
 }
 
-std::shared_ptr<Mover> borrow_mover(int device) { return equipped(device).movers.borrow(); }
-std::shared_ptr<char> borrow_bounce(int device) { return equipped(device).bounces.borrow(); }
+std::shared_ptr<CopyStream> borrow_stream(int device) { return prepared(device).streams.borrow(); }
+std::shared_ptr<char> borrow_bounce(int device) { return prepared(device).bounces.borrow(); }
 
 }  // namespace towline::cuda

@@ -7,16 +7,14 @@
 
 namespace towline {
 
-/// Counts the users of each byte of caller memory. Regions may repeat and overlap.
-class Registry {
+/// A multiset of ranges, which may repeat and overlap. It counts the users of each byte.
+class RangeSet {
  public:
   void add(Range region) { change(region, 1); }
   /// Undoes one `add` of the same region.
   void remove(Range region) { change(region, -1); }
   /// True if each of its bytes has a user.
   bool covers(Range range) const;
-  /// Bytes around `address` that all have a user, or none. It need not be all of them.
-  Range stretch_at(std::uint64_t address) const;
   /// The bytes that have a user.
   std::uint64_t bytes() const { return bytes_; }
 

@@ -12,12 +12,12 @@ namespace towline::cuda {
 constexpr std::uint64_t kBounceBytes = 4 * kMiB;
 
 /// Throws kUnavailable, and may then be called again.
-void equip(int device);
-/// The same on another thread. Null if the GPU is equipped.
-std::shared_ptr<Event> start_equipping(int device);
+void prepare_device(int device);
+/// The same on another thread. Null if the GPU is prepared.
+std::shared_ptr<Event> start_preparing(int device);
 
-/// These two wait until one is free. A holder of a buffer may ask for a mover, but not the other way round.
-std::shared_ptr<Mover> borrow_mover(int device);
+/// These two wait until one is free. A holder of a buffer may ask for a stream, but not the other way round.
+std::shared_ptr<CopyStream> borrow_stream(int device);
 std::shared_ptr<char> borrow_bounce(int device);
 
 }  // namespace towline::cuda

@@ -1,14 +1,14 @@
-#include "memory/registry.h"
+#include "memory/range_set.h"
 
 #include <iterator>
 
 namespace towline {
 
-std::int64_t Registry::users_before(Steps::iterator step) {
+std::int64_t RangeSet::users_before(Steps::iterator step) {
   return step == users_from_.begin() ? 0 : std::prev(step)->second;
 }
 
-bool Registry::covers(Range range) const {
+bool RangeSet::covers(Range range) const {
   auto step = users_from_.upper_bound(range.offset);
   if (step == users_from_.begin() || range.end() < range.offset) return false;
   // The last step has no users, so the walk stops there.
@@ -18,13 +18,7 @@ bool Registry::covers(Range range) const {
   return false;
 }
 
-Range Registry::stretch_at(std::uint64_t address) const {
-  const auto next = users_from_.upper_bound(address);
-  if (next == users_from_.begin() || std::prev(next)->second == 0) return {};
-  return {std::prev(next)->first, next->first - std::prev(next)->first};
-}
-
-void Registry::change(Range region, std::int64_t by) {
+void RangeSet::change(Range region, std::int64_t by) {
   if (region.length == 0) return;
   const auto split = [this](std::uint64_t address) {
     return users_from_.try_emplace(address, users_before(users_from_.lower_bound(address))).first;

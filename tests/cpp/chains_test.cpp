@@ -1,83 +1,17 @@
-// Which registered memory holds a layout, how that becomes READs, and which NICs are chosen for it.
+// How a layout becomes READs, and which NICs are chosen for it.
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 
 #include "base/crypto.h"
 #include "memory/copy.h"
-#include "memory/registry.h"
 #include "support.h"
-#include "transport/anchors.h"
 #include "transport/rdma/chains.h"
 #include "transport/rdma/rail.h"
+#include "transport/rdma/topology.h"
 
 namespace towline {
 namespace {
-
-bool any(const Anchor& /*anchor*/) { return true; }
-
-std::vector<std::uint64_t> starts_of(const Cover& cover) {
-  std::vector<std::uint64_t> starts;
-  for (const auto& anchor : cover) starts.push_back(anchor->addresses.offset);
-  return starts;
-}
-
-TEST(Anchors, CoverExactlyWhatTheirUnionDoes) {
-  Dice dice(1);
-  for (int round = 0; round < 2000; ++round) {
-    Anchors anchors;
-    Registry all;
-    for (std::uint64_t count = dice.below(8); count > 0; --count) {
-      const Range range{100 + dice.below(60), 1 + dice.below(30)};
-      anchors.add({range});
-      all.add(range);
-    }
-    const std::vector<Range> pieces{{100 + dice.below(60), 1 + dice.below(20)}, {100 + dice.below(60), 1}};
-    const Cover cover = anchors.cover(Layout::of_pieces(pieces), any);
-    ASSERT_EQ(!cover.empty(), all.covers(pieces[0]) && all.covers(pieces[1]));
-    const wire::Reach reach = reach_of(cover, &rdma::Key::local);
-    for (std::uint64_t at = pieces[0].offset; !cover.empty() && at < pieces[0].end(); ++at) {
-      ASSERT_TRUE(window_at(reach, at).addresses.contains({at, 1}));
-    }
-  }
-}
-
-TEST(Anchors, ThoseThatDoNotFitAreNotUsed) {
-  Anchors anchors;
-  anchors.add({{100, 50}, 0});
-  anchors.add({{110, 10}});
-  const Layout layout = Layout::of_pieces({{112, 4}});
-  EXPECT_EQ(starts_of(anchors.cover(layout, [](const Anchor& one) { return one.device == 0; })),
-            std::vector<std::uint64_t>{100});
-  EXPECT_TRUE(anchors.cover(layout, [](const Anchor& one) { return one.device == 1; }).empty());
-}
-
-TEST(Anchors, EachKindIsRemovedOnlyByItsOwnCall) {
-  Anchors anchors;
-  anchors.add({{100, 50}});
-  anchors.add({{100, 10}, kHost, true});
-  anchors.add({{100, 20}, kHost, true});
-  EXPECT_EQ(anchors.remove({100, 20}), nullptr);
-  EXPECT_EQ(anchors.remove_longest_exposed(100)->addresses.length, 20U);
-  EXPECT_EQ(anchors.remove_longest_exposed(100)->addresses.length, 10U);
-  EXPECT_EQ(anchors.remove_longest_exposed(100), nullptr);
-  EXPECT_NE(anchors.remove({100, 50}), nullptr);
-}
-
-TEST(Anchors, APieceThatSpansHostAndGpuMemoryIsCut) {
-  Anchors anchors;
-  anchors.add({{100, 50}, kHost, true});
-  anchors.add({{150, 50}, 1, true});
-  const auto layout =
-      anchors.located(std::make_shared<Layout>(Layout::of_pieces({{140, 10}, {150, 20}, {100, 5}})));
-  EXPECT_EQ(layout->size(), 35U);
-  const auto stretch = [&](std::uint64_t at) {
-    return std::pair(layout->stretch_at(at).device, layout->stretch_at(at).end);
-  };
-  EXPECT_EQ(stretch(9), std::pair(kHost, std::uint64_t{10}));
-  EXPECT_EQ(stretch(10), std::pair(1, std::uint64_t{30}));
-  EXPECT_EQ(stretch(30), std::pair(kHost, std::uint64_t{35}));
-}
 
 // Shuffled pages of `bytes`, under windows that end in the middle of pages. A window's key is its number.
 struct Paged {

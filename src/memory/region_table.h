@@ -1,0 +1,146 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "base/fd.h"
+#include "memory/layout.h"
+
+namespace towline {
+
+enum class Right : std::uint8_t { kRead, kWrite };
+
+/// What one backend has made so that a device reaches a region by itself. Making it is slow, so that is done
+/// once, on the thread that registers. It outlives its region while a transfer uses it, and releasing the
+/// last copy may block. A backend derives from it to keep what only it understands.
+struct Export {
+  /// These numbers travel.
+  enum class Kind : std::uint8_t { kVerbs = 1, kCudaIpc = 2 };
+
+  Export(Kind its_kind, Range its_addresses, int its_device)
+      : kind(its_kind), addresses(its_addresses), device(its_device) {}
+  virtual ~Export() = default;
+
+  Kind kind;
+  Range addresses;
+  int device;
+  /// That of its region.
+  std::uint64_t id = 0;
+  /// What the same backend needs in a peer, in order to read the memory. Empty if peers may not.
+  std::string bytes;
+  std::vector<Fd> files;
+  /// Whether the backend can write to the memory.
+  bool is_writable = false;
+};
+
+/// The exports of one kind that hold a layout. Both their starts and their ends rise.
+using ExportSet = std::vector<std::shared_ptr<const Export>>;
+
+struct MemoryRegion {
+  enum class Kind : std::uint8_t {
+    kExposed,     ///< Given by address. Peers may name it.
+    kRegistered,  ///< Given as a tensor.
+    kPool,
+  };
+
+  Range addresses;
+  /// Whether peers may write to it, if it is exposed.
+  bool writable = false;
+  int device = kHost;
+  Kind kind = Kind::kExposed;
+  /// Keeps the memory; null if the caller does.
+  std::shared_ptr<const void> owner{};
+  std::vector<std::shared_ptr<Export>> exports{};
+  /// Given by the table, from 1 upward.
+  std::uint64_t id = 0;
+};
+
+/// The caller memory of a node at one moment. It is counted when statistics are asked for, and without a
+/// lock.
+struct HeldMemory {
+  Range pool{};
+  std::vector<Range> exposed{};
+  std::vector<Range> registered{};
+  /// Those of operations on tensors.
+  std::vector<Layout> layouts{};
+
+  /// Overlaps count once, but memory that is also exposed counts twice.
+  std::uint64_t bytes() &&;
+};
+
+/// The regions of one node. They may repeat and overlap. It does no I/O, and is not thread-safe.
+/// What it removes it returns, so that owners and exports can be released without a lock.
+class RegionTable {
+ public:
+  RegionTable() = default;
+  RegionTable(const RegionTable&) = delete;
+  RegionTable& operator=(const RegionTable&) = delete;
+
+  /// The result lasts until it is removed.
+  const MemoryRegion& add(MemoryRegion region);
+  /// One for each range. Throws kInvalidArgument, and then removes none.
+  std::vector<MemoryRegion> remove_registered(std::span<const Range> ranges);
+  /// The longest that starts at `address`, as its owner may be about to free it. Throws kNotFound.
+  MemoryRegion remove_exposed(std::uint64_t address);
+  /// Gives up all owners and exports. Exposed regions stay without them, as callers go on to remove those.
+  std::vector<MemoryRegion> clear();
+
+  /// True if exposed regions, one or several, give that right to all of `range`.
+  bool is_exposed(Range range, Right right) const {
+    const MemoryRegion* latest = latest_[static_cast<std::size_t>(right)];
+    return (latest != nullptr && latest->addresses.contains(range)) || search_exposed(range, right);
+  }
+  /// Throws kInvalidArgument unless that holds for each piece. `whose` is for the message.
+  void check_exposed(const Layout& pieces, Right right, std::string_view whose) const;
+  /// True if a piece that meets `removed` has lost that right.
+  bool is_stranded(const Layout& pieces, Right right, Range removed) const;
+  /// Exposed pieces, each marked with the GPU that has it. Nothing if no GPU's memory is exposed, as the
+  /// pieces are then right as they are.
+  std::optional<Layout> located(const Layout& pieces) const;
+  /// The start of the oldest exposed region, or zero.
+  std::uint64_t oldest_exposed() const { return exposed_.empty() ? 0 : exposed_.begin()->second; }
+
+  /// Exports that let peers read all of `layout`, or let the backend write all of it. Empty if there are
+  /// none.
+  ExportSet exports(const Layout& layout, Export::Kind kind, Right right) const;
+  /// False once its region has been removed.
+  bool contains(const Export& one) const;
+
+  /// Without the layouts, which the caller adds.
+  HeldMemory held() const;
+
+ private:
+  /// By address, length and id.
+  using Regions = std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint64_t>, MemoryRegion>;
+  /// By kind, and by the bits of their length. So a search for an address need look back only so far in each
+  /// group, and one long region does not make it pass all short ones.
+  using Groups = std::map<std::pair<MemoryRegion::Kind, int>, Regions>;
+
+  bool search_exposed(Range range, Right right) const;
+  /// One that fits and has the start of `wanted`, and as much of it as any does. Null if there is none.
+  template <class Fits>
+  const MemoryRegion* find(Range wanted, const Fits& fits) const;
+  /// Calls `visit(region, part)` for each part of `range`. False if one has no region. Tries `latest` first.
+  template <class Fits, class Visit>
+  bool walk(Range range, const MemoryRegion*& latest, const Fits& fits, const Visit& visit) const;
+  const MemoryRegion& insert(MemoryRegion region);
+  MemoryRegion take(Groups::iterator group, Regions::iterator which);
+
+  Groups groups_;
+  /// The starts of the exposed regions, by id.
+  std::map<std::uint64_t, std::uint64_t> exposed_;
+  std::size_t exposed_on_gpus_ = 0;
+  std::uint64_t last_id_ = 0;
+  /// For each right, the exposed region that last gave it. Most pieces lie where the one before did.
+  mutable std::array<const MemoryRegion*, 2> latest_{};
+};
+
+}  // namespace towline

@@ -102,6 +102,7 @@ int start_connecting(int fd, const SocketAddress& endpoint, const Deadline& pati
 std::size_t moved(ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
   if (errno == EAGAIN || errno == EINTR) return 0;
+  if (errno == EFAULT) fail(Code::kInvalidArgument, Reason::kMemoryGone, "the memory of a transfer is gone");
   fail_errno(Code::kPeerLost, "the connection broke");
 }
 

@@ -12,6 +12,8 @@
 namespace towline {
 namespace {
 
+thread_local bool was_spawned = false;
+
 // A new thread inherits the mask of the thread that starts it.
 class BlockedSignals {
  public:
@@ -41,6 +43,7 @@ void Threads::spawn(const char* name, std::function<void()> work) {
   std::list<std::thread> added(1);
   auto body = [name, shared = shared_, self = added.begin(), work = std::move(work)]() mutable {
     ::pthread_setname_np(::pthread_self(), name);
+    was_spawned = true;
     work();
     work = nullptr;
     std::unique_lock finishing(shared->mutex);
@@ -72,6 +75,8 @@ void Threads::join(Time deadline) {
 void Threads::Shared::reap() {
   if (last_ended.joinable()) last_ended.join();
 }
+
+bool is_own_thread() { return was_spawned; }
 
 void release_in_background(std::shared_ptr<const void> owner) {
   attempt([&] { Threads().spawn("towline-release", [last = std::move(owner)] {}); });

@@ -36,6 +36,9 @@ class Threads {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
+/// True on a thread that `Threads` has started, and false on a caller's.
+bool is_own_thread();
+
 /// Lets go of `owner` on a thread of its own, for what is slow to release. Without a thread, does it here.
 void release_in_background(std::shared_ptr<const void> owner);
 

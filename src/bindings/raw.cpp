@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "bindings/blocking.h"
 #include "bindings/results.h"
+#include "memory/copy.h"
 #include "memory/region.h"
 #include "node/operation.h"
 
@@ -79,12 +80,26 @@ nb::list take_notes(const Raw& raw) {
   return notes;
 }
 
-// Read-only if the memory is.
-nb::object view_memory(std::uint64_t address, std::uint64_t length) {
-  const Region region = inspect({{address, length}}).front();
-  if (region.device != kHost) fail(Code::kInvalidArgument, describe(region.range), " are on a GPU");
-  return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(address), static_cast<Py_ssize_t>(length),
-                                           region.writable ? PyBUF_WRITE : PyBUF_READ));
+// The map of the process is read only for an address that it did not have last time. The copy finds out
+// if the memory has gone since.
+Layout host_memory(Range range, bool writing) {
+  if (!was_host_memory(range, writing)) {
+    const Region region = without_gil([&](const Interrupt& /*unused*/) { return inspect({range}).front(); });
+    if (region.device != kHost) fail(Code::kInvalidArgument, describe(range), " are on a GPU");
+    if (writing && !region.writable) fail(Code::kInvalidArgument, describe(range), " are read-only");
+  }
+  return Layout::of_pieces({range});
+}
+
+nb::bytes read_memory(std::uint64_t address, std::uint64_t length) {
+  const Layout source = host_memory({address, length}, false);
+  nb::bytes bytes(static_cast<const char*>(nullptr), length);
+  gather(source, {0, length}, PyBytes_AsString(bytes.ptr()));
+  return bytes;
+}
+
+void write_memory(std::uint64_t address, const nb::bytes& bytes) {
+  scatter(bytes.c_str(), host_memory({address, bytes.size()}, true), {0, bytes.size()});
 }
 
 }  // namespace
@@ -99,7 +114,8 @@ void define_raw(nb::module_& module) {
       .def("probe", probe)
       .def("send_note", send_note)
       .def("take_notes", take_notes);
-  module.def("view_memory", view_memory);
+  module.def("read_memory", read_memory);
+  module.def("write_memory", write_memory);
 }
 
 }  // namespace towline::bindings

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/safeguard.h"
 #include "memory/copy.h"
+#include "memory/copy_guard.h"
 #include "memory/cursor.h"
 
 namespace towline {
@@ -32,7 +33,8 @@ void Checksum::add(const Layout& layout, Range chunk) {
   for (std::uint64_t at = chunk.offset; at < chunk.end(); at += kChecksumBlock) {
     const Range block{at, std::min(kChecksumBlock, chunk.end() - at)};
     const Row first = Cursor(layout, block).peek();
-    const bool lies_ready = layout.device() == kHost && first.length == block.length;
+    const bool may_vanish = copies_are_guarded() && !TOWLINE_WITHOUT(checksum_of_a_copy);
+    const bool lies_ready = layout.device() == kHost && first.length == block.length && !may_vanish;
     if (!lies_ready) {
       buffer.resize(block.length);
       gather(layout, block, buffer.data());

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/text.h"
+#include "memory/copy_guard.h"
 #include "memory/cuda/device_copy.h"
 #include "memory/cuda/pinned.h"
 #include "memory/cuda/resources.h"
@@ -13,6 +14,23 @@ namespace towline {
 namespace {
 
 using cuda::kBounceBytes;
+
+// Up to here, setting up a kernel costs more than it saves.
+constexpr std::uint64_t kLongestPlainCopy = 8 * kKiB;
+
+// Where `range` starts, if the layout is one short run of host memory.
+char* short_run(const Layout& layout, Range range) {
+  if (layout.size() > kLongestPlainCopy || layout.device() != kHost) return nullptr;
+  const auto& segments = layout.segments();
+  if (segments.size() != 1 || !segments.front().axes.empty()) return nullptr;
+  return reinterpret_cast<char*>(segments.front().base + range.offset);
+}
+
+// Only the driver could take back what it has been handed, so this is the last check.
+void copy_on_gpu(int device, const Cursor& from, const Cursor& to, Time deadline) {
+  if (Clock::now() >= deadline) throw permit_lapsed();
+  cuda::copy(device, from, to);
+}
 
 Range addresses_of(const char* buffer, Range part) {
   return {reinterpret_cast<std::uint64_t>(buffer), part.length};
@@ -50,10 +68,10 @@ void download(int device, const Layout& source, Range range, char* buffer) {
   });
 }
 
-void upload(int device, const char* buffer, const Layout& destination, Range range) {
+void upload(int device, const char* buffer, const Layout& destination, Range range, Time deadline) {
   const auto direct = [&](const char* pinned, Range part) {
     const Layout flat = Layout::of_pieces({addresses_of(pinned, part)});
-    cuda::copy(device, {flat, {0, part.length}}, {destination, part});
+    copy_on_gpu(device, {flat, {0, part.length}}, {destination, part}, deadline);
   };
   if (cuda::is_pinned(addresses_of(buffer, range))) return direct(buffer, range);
   bouncing(device, range, [&](char* pinned, Range part) {
@@ -62,27 +80,34 @@ void upload(int device, const char* buffer, const Layout& destination, Range ran
   });
 }
 
-void copy_part(const Layout& source, int from, const Layout& destination, int to, Range range) {
-  if (from == kHost && to == kHost) return host::copy(source, destination, range);
+void copy_part(const Layout& source, int from, const Layout& destination, int to, Range range,
+               Time deadline) {
+  if (from == kHost && to == kHost) {
+    return run_guarded(deadline, [&] { host::copy(source, destination, range); });
+  }
   const int device = to != kHost ? to : from;
   const auto is_in_reach = [device](const Layout& layout, int where) {
     return where == device || (where == kHost && std::ranges::all_of(layout.extents(), cuda::is_pinned));
   };
   if (is_in_reach(source, from) && is_in_reach(destination, to)) {
-    return cuda::copy(device, {source, range}, {destination, range});
+    return copy_on_gpu(device, {source, range}, {destination, range}, deadline);
   }
   bouncing(device, range, [&](char* pinned, Range part) {
     gather(source, part, pinned);
-    scatter(pinned, destination, part);
+    scatter(pinned, destination, part, deadline);
   });
 }
 
 }  // namespace
 
 void gather(const Layout& source, Range range, char* buffer) {
+  if (const char* from = short_run(source, range)) {
+    return run_guarded(kNever, [&] { std::memcpy(buffer, from, range.length); });
+  }
   by_device(source, range, [&](int device, Range part) {
     char* to = buffer + (part.offset - range.offset);
-    device == kHost ? host::gather(source, part, to) : download(device, source, part, to);
+    if (device != kHost) return download(device, source, part, to);
+    run_guarded(kNever, [&] { host::gather(source, part, to); });
   });
 }
 
@@ -92,17 +117,23 @@ std::string packed(const Layout& source) {
   return payload;
 }
 
-void scatter(const char* buffer, const Layout& destination, Range range) {
+void scatter(const char* buffer, const Layout& destination, Range range, Time deadline) {
+  if (char* to = short_run(destination, range)) {
+    return run_guarded(deadline, [&] { std::memcpy(to, buffer, range.length); });
+  }
   by_device(destination, range, [&](int device, Range part) {
     const char* from = buffer + (part.offset - range.offset);
-    device == kHost ? host::scatter(from, destination, part) : upload(device, from, destination, part);
+    if (device != kHost) return upload(device, from, destination, part, deadline);
+    run_guarded(deadline, [&] { host::scatter(from, destination, part); });
   });
 }
 
-void copy(const Layout& source, const Layout& destination, Range range) {
+void copy(const Layout& source, const Layout& destination, Range range, Time deadline) {
+  const char* run = destination.device() == kHost ? short_run(source, range) : nullptr;
+  if (run != nullptr) return scatter(run, destination, range, deadline);
   by_device(source, range, [&](int from, Range outer) {
     by_device(destination, outer,
-              [&](int to, Range part) { copy_part(source, from, destination, to, part); });
+              [&](int to, Range part) { copy_part(source, from, destination, to, part, deadline); });
   });
 }
 

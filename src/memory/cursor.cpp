@@ -18,9 +18,8 @@ void Cursor::enter(std::size_t segment, std::uint64_t offset) {
   into_run_ = offset;
   if (entered.axes.empty()) return;
   into_run_ %= entered.run;
-  index_.resize(entered.axes.size());
   std::uint64_t runs = offset / entered.run;
-  for (std::size_t axis = index_.size(); axis-- > 0;) {
+  for (std::size_t axis = entered.axes.size(); axis-- > 0;) {
     index_[axis] = runs % entered.axes[axis].count;
     runs /= entered.axes[axis].count;
     run_address_ += entered.axes[axis].offset(index_[axis]);
@@ -55,7 +54,7 @@ Row Cursor::peek_row() const {
   const Segment& segment = segments_[segment_];
   Row row = peek();
   if (segment.axes.empty() || segment.axes.back().list || row.length < segment.run) return row;
-  row.count = std::min(segment.axes.back().count - index_.back(), left_ / segment.run);
+  row.count = std::min(segment.axes.back().count - index_[segment.axes.size() - 1], left_ / segment.run);
   row.stride = segment.axes.back().stride;
   return row;
 }

@@ -2,10 +2,12 @@
 
 #include <sys/uio.h>
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "memory/layout.h"
+#include "memory/tensor.h"
 
 namespace towline {
 
@@ -43,9 +45,9 @@ class Cursor {
   const std::vector<Segment>& segments_;
   std::uint64_t left_;
   std::size_t segment_ = 0;
-  std::vector<std::uint64_t> index_;
   std::uint64_t run_address_ = 0;
   std::uint64_t into_run_ = 0;
+  std::array<std::uint64_t, kMaxDimensions> index_;  // Set only for the axes of the segment.
 };
 
 /// Lists as much of `range` as one system call takes.

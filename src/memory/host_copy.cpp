@@ -18,16 +18,10 @@ constexpr std::uint64_t kStreamFrom = 8 * kMiB;
 constexpr std::size_t kShortestStrand = 2 * kLine;
 constexpr std::int64_t kBytesAhead = 8 * kKiB;
 
-/// Gathers runs into sets of equally long strands for a kernel. All have landed when it is destroyed.
-class Loom {
+/// Gathers runs into sets of equally long strands for a kernel. All have landed after `finish`.
+class CopyBatcher {
  public:
-  explicit Loom(bool streams) : streams_(streams) {}
-  Loom(const Loom&) = delete;
-  Loom& operator=(const Loom&) = delete;
-  ~Loom() {
-    flush();
-    if (streams_) drain_streaming_stores();
-  }
+  explicit CopyBatcher(bool streams) : streams_(streams) {}
 
   void add(char* to, const char* from, std::size_t bytes) {
     const std::size_t head = streams_ ? std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine) : 0;
@@ -43,19 +37,26 @@ class Loom {
   }
 
   void flush() {
-    static const Kernels& best = usable_kernels().front();
-    if (count_ > 0)
-      (streams_ ? best.streaming : best.cached)({strands_.data(), std::exchange(count_, 0)}, length_);
+    if (count_ > 0) kernel_({strands_.data(), std::exchange(count_, 0)}, length_);
+  }
+
+  void finish() {
+    flush();
+    if (streams_) drain_streaming_stores();
   }
 
  private:
   static constexpr std::size_t kLongest = 4 * kKiB;
 
   const bool streams_;
+  const Weave kernel_ = streams_ ? usable_kernels().front().streaming : usable_kernels().front().cached;
   std::array<Strand, 8> strands_{};
   std::size_t count_ = 0;
   std::size_t length_ = 0;
 };
+
+// A guarded copy may be left without unwinding.
+static_assert(std::is_trivially_destructible_v<CopyBatcher> && std::is_trivially_destructible_v<Cursor>);
 
 // With a constant length, each memcpy becomes one load and one store.
 template <std::size_t kLength>
@@ -69,8 +70,8 @@ void copy_runs_of(char* to, std::int64_t to_stride, const char* from, std::int64
 }
 
 // The CPU does not foresee short runs with gaps between them, so it is told of those that come next.
-void weave_runs(Loom& loom, char* to, std::int64_t to_stride, const char* from, std::int64_t from_stride,
-                const Row& row) {
+void weave_runs(CopyBatcher& batcher, char* to, std::int64_t to_stride, const char* from,
+                std::int64_t from_stride, const Row& row) {
   const auto count = static_cast<std::int64_t>(row.count);
   const auto length = static_cast<std::int64_t>(row.length);
   const bool prefetches = from_stride != length && 2 * length < kBytesAhead;
@@ -79,14 +80,14 @@ void weave_runs(Loom& loom, char* to, std::int64_t to_stride, const char* from, 
     for (std::int64_t at = 0; run + ahead < count && at < length; at += kLine) {
       __builtin_prefetch(from + (run + ahead) * from_stride + at, 0, 2);
     }
-    loom.add(to + run * to_stride, from + run * from_stride, row.length);
-    if (prefetches) loom.flush();  // Prefetches in bursts would stall.
+    batcher.add(to + run * to_stride, from + run * from_stride, row.length);
+    if (prefetches) batcher.flush();  // Prefetches in bursts would stall.
   }
 }
 
-void copy_runs(Loom& loom, char* to, std::int64_t to_stride, const char* from, std::int64_t from_stride,
-               const Row& row) {
-  if (row.length >= kShortestStrand) return weave_runs(loom, to, to_stride, from, from_stride, row);
+void copy_runs(CopyBatcher& batcher, char* to, std::int64_t to_stride, const char* from,
+               std::int64_t from_stride, const Row& row) {
+  if (row.length >= kShortestStrand) return weave_runs(batcher, to, to_stride, from, from_stride, row);
   switch (row.length) {
     case 1:
       return copy_runs_of<1>(to, to_stride, from, from_stride, row);
@@ -113,36 +114,39 @@ void copy_fine(const Layout& source, const Layout& destination, Range range) {
 }  // namespace
 
 void gather(const Layout& source, Range range, char* buffer) {
-  Loom loom(false);
+  CopyBatcher batcher(false);
   for (Cursor cursor(source, range); cursor.left() > 0;) {
     const Row row = cursor.next_row();
-    copy_runs(loom, buffer, static_cast<std::int64_t>(row.length), row.pointer(), row.stride, row);
+    copy_runs(batcher, buffer, static_cast<std::int64_t>(row.length), row.pointer(), row.stride, row);
     buffer += row.count * row.length;
   }
+  batcher.finish();
 }
 
 void scatter(const char* buffer, const Layout& destination, Range range) {
-  Loom loom(destination.size() >= kStreamFrom);
+  CopyBatcher batcher(destination.size() >= kStreamFrom);
   for (Cursor cursor(destination, range); cursor.left() > 0;) {
     const Row row = cursor.next_row();
-    copy_runs(loom, row.pointer(), row.stride, buffer, static_cast<std::int64_t>(row.length), row);
+    copy_runs(batcher, row.pointer(), row.stride, buffer, static_cast<std::int64_t>(row.length), row);
     buffer += row.count * row.length;
   }
+  batcher.finish();
 }
 
 void copy(const Layout& source, const Layout& destination, Range range) {
   if (source.is_fine() || destination.is_fine()) return copy_fine(source, destination, range);
-  Loom loom(destination.size() >= kStreamFrom);
+  CopyBatcher batcher(destination.size() >= kStreamFrom);
   Cursor reader(source, range);
   Cursor writer(destination, range);
   while (reader.left() > 0) {
     const Row from = reader.peek();
     const Row to = writer.peek();
     const std::uint64_t bytes = std::min(from.length, to.length);
-    loom.add(to.pointer(), from.pointer(), bytes);
+    batcher.add(to.pointer(), from.pointer(), bytes);
     reader.skip(bytes);
     writer.skip(bytes);
   }
+  batcher.finish();
 }
 
 }  // namespace towline::host

@@ -1,4 +1,4 @@
-// The kernels behind copy.h, for ranges that lie in host memory.
+// The kernels behind copy.h, for ranges that lie in host memory. Each is fit for `run_guarded`.
 #pragma once
 
 #include "memory/layout.h"

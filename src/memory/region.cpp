@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "memory/copy_guard.h"
 #include "memory/cuda/driver.h"
 #include "memory/range_set.h"
 
@@ -45,11 +46,15 @@ class Mappings {
     return {range, writable_.covers(range)};
   }
 
+  bool allows(Range range, bool writing) const { return (writing ? writable_ : readable_).covers(range); }
+
  private:
   cuda::Driver* cuda_ = cuda::started_driver();
   RangeSet readable_;
   RangeSet writable_;
 };
+
+thread_local std::optional<Mappings> last_mappings;
 
 // A futex call has the kernel read a word, or atomically OR it with zero, and reports a fault as an error.
 bool can_touch(std::uint64_t address, bool writing) {
@@ -75,10 +80,15 @@ std::optional<Region> host_mapping(std::string_view line) {
 }
 
 std::vector<Region> inspect(const std::vector<Range>& ranges) {
-  const Mappings mappings;
+  const Mappings& mappings = last_mappings.emplace();
   std::vector<Region> regions(ranges.size());
   std::ranges::transform(ranges, regions.begin(), [&](Range range) { return mappings.region(range); });
+  guard_copies();
   return regions;
+}
+
+bool was_host_memory(Range range, bool writing) {
+  return last_mappings && last_mappings->allows(range, writing);
 }
 
 bool is_accessible(Range range, bool writing) {

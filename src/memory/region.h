@@ -20,7 +20,12 @@ std::optional<Region> host_mapping(std::string_view line);
 
 /// Asks the kernel and CUDA what lies at each range, without touching it. Throws kInvalidArgument unless each
 /// is host memory that this process can read, or a GPU's: another accelerator's must never reach memcpy.
+/// As that memory may go at any time, all copies are guarded from then on.
 std::vector<Region> inspect(const std::vector<Range>& ranges);
+
+/// Whether this thread's last `inspect` saw host memory at `range`. That asks no kernel, and may be out of
+/// date.
+bool was_host_memory(Range range, bool writing);
 
 /// Whether the first and the last page of host memory can be read, or written, without a signal. It changes
 /// nothing, and takes one system call for each.

@@ -127,7 +127,8 @@ void Runtime::perform(protocol::SendWrite& action) {
   const Layout& source = *entry.memory.layout;
   if (source.size() <= wire::kMaxInlineBytes && source.device() == kHost && !entry.wait &&
       !options_.checksum && network_->has_room(action.session)) {
-    action.write.payload = packed(source);
+    // If the memory is gone, the target reads instead, and that fails the write.
+    attempt([&] { action.write.payload = packed(source); });
   }
   entry.session = action.session;
   entry.transport = network_->transport(action.session);
@@ -295,15 +296,15 @@ bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {
       fail(Code::kRefused, "the peer sent a payload of the wrong size");
     }
     entry.route = Route::kInline;
+    const Time deadline = entry.needs_permit ? permit->deadline() : kNever;
     if (destination.device() != kHost) {
-      const auto unpack = [payload = std::move(grant.payload)](const Layout& to, Range chunk) {
-        scatter(payload.data() + chunk.offset, to, chunk);
+      const auto unpack = [payload = std::move(grant.payload), deadline](const Layout& to, Range chunk) {
+        scatter(payload.data() + chunk.offset, to, chunk, deadline);
       };
       copy_here(action.op, std::move(destination), entry.needs_permit ? permit : nullptr, {.copy = unpack});
       return true;
     }
-    if (entry.needs_permit && !permit->holds()) throw Permit::lapsed();
-    scatter(grant.payload.data(), destination, {0, entry.bytes});
+    scatter(grant.payload.data(), destination, {0, entry.bytes}, deadline);
     if (entry.checksum != 0) Checksum::compare(entry.checksum, Checksum::of(destination));
     return false;
   }

@@ -44,6 +44,10 @@ class Gate {
   bool has_lapsed() const { return lapsed_; }
   /// False once the permit, if there is one, has run out.
   bool is_in_time() const { return !permit_ || permit_->holds(); }
+  /// For each copy that lands bytes, so that one that stalls with its pass stops too.
+  Time deadline() const { return permit_ ? permit_->deadline() : kNever; }
+  /// Whether a system call may write to the memory. No deadline stops the kernel in the middle of its copy.
+  bool admits_the_kernel() const { return !permit_ || TOWLINE_WITHOUT(permit_keeps_kernel_out); }
 
  private:
   static constexpr std::uint32_t kClosed = 1U << 31U;

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/safeguard.h"
+#include "memory/copy_guard.h"
 
 namespace towline {
 
@@ -14,10 +15,11 @@ namespace towline {
 class Permit {
  public:
   void extend(Time until) { until_ = std::max(until_.load(), until); }
+  Time deadline() const { return TOWLINE_WITHOUT(permit_check) ? kNever : until_.load(); }
   /// Reads the clock itself: a time that was read earlier may lie before a stall.
-  bool holds() const { return Clock::now() < until_.load() || TOWLINE_WITHOUT(permit_check); }
+  bool holds() const { return Clock::now() < deadline(); }
 
-  static Error lapsed() { return {Code::kTimeout, "the writer's permit has lapsed"}; }
+  static Error lapsed() { return permit_lapsed(); }
 
  private:
   std::atomic<Time> until_ = Time::min();

@@ -80,7 +80,6 @@ class Ledger:
         print("\n" + _row("survivors", *ROUTES))
         print(_row("MiB read", *(self["bytes", route] // MIB for route in ROUTES)))
         print(f"\n{self['torn']} operations ended with their destination partly filled.")
-        print(f"{self['late chunk']} raw writes landed a chunk late on a frozen target, as is documented.")
         print(f"The latest status came {self._latest:.2f} s after its deadline, not counting time frozen.")
 
 

@@ -8,14 +8,11 @@ from random import Random
 import numpy as np
 
 from cargo import BAY, Cargo, Place, strays
-from cluster import OPTIONS
-from support import KIB, MIB, PATIENCE, wait_until
+from support import KIB, PATIENCE
 from worker import Ending, Plan
 
 # With this, all processes together use about half a core.
 _MEAN_PAUSE = 0.15
-# docs/guarantees.md: what a raw write may still land on a target that was frozen, at 1 MiB for each thread.
-_LATE_CHUNKS = max(OPTIONS["threads"], OPTIONS["streams"]) * MIB
 # A writer that is killed gives no status, and what it has sent may land for this long.
 _PERMIT = 1.1
 
@@ -113,8 +110,6 @@ class Player:
             is_whole = written and written.status == "done" and np.array_equal(there.read(bay), cargo.array)
             self._ledger.count("torn", amount=bool(written) and there.is_partly_filled(bay))
             there.spoil(bay)
-            if written and written.status != "done" and target.frozen_between(written.began, written.ended):
-                self._excuse_late_chunks(target, there)
         if written and written.status == "done" and is_whole is False:
             self._ledger.violate(f"wrong bytes: a write ({self._story}) ended in done")
 
@@ -138,14 +133,6 @@ class Player:
         if is_whole is None:
             there.spoil(target.bays[self._number])
         return ending, is_whole
-
-    def _excuse_late_chunks(self, target, there):
-        wait_until(lambda: target.is_up or target.is_killed, pause=0.05)
-        time.sleep(0.2)  # A target that ignored the permit would go on meanwhile.
-        self._fence(target)
-        if 0 < strays(target.bays[self._number]) <= _LATE_CHUNKS:
-            self._ledger.count("late chunk")
-            there.spoil(target.bays[self._number])
 
     def _fence(self, target):
         self._together((target, "withdraw"))

@@ -18,7 +18,7 @@ endfunction()
 towline_fuzzed(protocol protocol/*.cpp)
 towline_fuzzed(wire wire/*.cpp transport/rdma/chains.cpp)
 towline_fuzzed(base base/*.cpp transport/rdma/topology.cpp)
-towline_fuzzed(memory memory/allocator.cpp memory/cursor.cpp memory/range.cpp
+towline_fuzzed(memory memory/allocator.cpp memory/copy_guard.cpp memory/cursor.cpp memory/range.cpp
   memory/cuda/absent.cpp memory/destination.cpp memory/host_copy.cpp
   memory/kernels.cpp memory/layout.cpp memory/manifest.cpp memory/region.cpp memory/range_set.cpp
   memory/region_table.cpp memory/tensor.cpp

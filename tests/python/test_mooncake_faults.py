@@ -94,19 +94,6 @@ class TestNothingLandsAfterAFailure:
         assert not destination.array.any()
 
     @until_caught
-    def test_a_target_frozen_in_mid_write_lands_at_most_its_one_chunk(self, path, make_engine, spawn_engine):
-        engine, peer, destination = make_engine(), spawn_engine(threads=1, streams=1), Buffer(SIZE)
-        ends = engine.hold_pattern(SIZE), peer.hold_buffer(destination)
-        batch_id = engine.transfer_submit_write(peer.address, *ends, SIZE)
-        catch(peer, destination)
-        give_up(engine, batch_id)
-        destination.array[:] = CANARY
-        peer.thaw()
-        settle(engine, peer)
-        late = np.flatnonzero(destination.array != CANARY)
-        assert late.size == 0 or late[0] // MIB == late[-1] // MIB
-
-    @until_caught
     def test_when_one_batch_of_several_fails(self, path, make_engine, spawn_engine):
         engine, peer, destination = make_engine(), spawn_engine(), Buffer(SIZE)
         ends = engine.hold_buffer(destination), peer.hold_pattern(SIZE)

@@ -52,7 +52,7 @@ class Buffers:
             return False
         try:
             if length:
-                _core.view_memory(address, length)[:] = memoryview(given)[:length]
+                _core.write_memory(address, bytes(given[:length]))
         except (towline.Error, TypeError) as error:
             self._station.complain(error)
             return False
@@ -60,4 +60,4 @@ class Buffers:
 
     @staticmethod
     def read(address: int, length: int) -> bytes:
-        return bytes(_core.view_memory(address, length)) if length else b""
+        return _core.read_memory(address, length) if length else b""

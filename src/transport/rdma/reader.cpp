@@ -161,7 +161,7 @@ class Reader {
                                          piece.length, destination.gate);
       if (result != Result::kDone) return result;
       if (!Gate::Pass{destination.gate}) return Result::kStopped;
-      scatter(bounce.memory.get(), destination.layout, piece);
+      scatter(bounce.memory.get(), destination.layout, piece, destination.gate.deadline());
     }
     return Result::kDone;
   }

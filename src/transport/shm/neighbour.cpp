@@ -14,7 +14,7 @@ std::size_t read_process(pid_t pid, const std::vector<iovec>& here, const std::v
   const ssize_t bytes = ::process_vm_readv(pid, here.data(), here.size(), there.data(), there.size(), 0);
   if (bytes > 0) return static_cast<std::size_t>(bytes);
   if (errno == ESRCH) fail(Code::kPeerLost, "the peer's process has ended");
-  if (errno == EFAULT) fail(Code::kPeerLost, "the peer's memory is gone");
+  if (errno == EFAULT) throw memory_gone("host memory at one end of the transfer");
   fail_errno(Code::kUnavailable, "cross-memory attach is forbidden");
 }
 
@@ -43,15 +43,19 @@ void check_lease(const SharedMemory& board, Lease lease) {
 
 void Neighbour::Process::check_identity() const {
   std::uint64_t found = 0;
-  read_process(pid, {{&found, sizeof found}}, {{reinterpret_cast<void*>(board_address), sizeof found}});
+  const Outcome problem = attempt([&] {
+    read_process(pid, {{&found, sizeof found}}, {{reinterpret_cast<void*>(board_address), sizeof found}});
+  });
+  if (problem && problem->reason() != Reason::kMemoryGone) throw Error(*problem);
   if (found != incarnation && !TOWLINE_WITHOUT(process_identity_check))
     fail(Code::kPeerLost, "the peer's pid belongs to another process");
 }
 
-void Neighbour::Process::read(const Layout& source, const Layout& destination, Range chunk) const {
+void Neighbour::Process::read(const Layout& source, Transfer& transfer, Range chunk) const {
+  const Layout& destination = transfer.destination();
+  const bool is_direct = !destination.needs_packing() && transfer.gate().admits_the_kernel();
   const std::shared_ptr<char> packed =
-      destination.needs_packing() ? scratch(destination.device(), chunk_for(kHost, destination.device()))
-                                  : nullptr;
+      is_direct ? nullptr : scratch(destination.device(), chunk_for(kHost, destination.device()));
   std::vector<iovec> here;
   std::vector<iovec> there;
   for (std::uint64_t done = 0; done < chunk.length; done += read_process(pid, here, there)) {
@@ -63,7 +67,7 @@ void Neighbour::Process::read(const Layout& source, const Layout& destination, R
       here = {{packed.get() + done, rest.length}};
     }
   }
-  if (packed) scatter(packed.get(), destination, chunk);
+  if (packed) scatter(packed.get(), destination, chunk, transfer.gate().deadline());
 }
 
 Neighbour::Neighbour(const Introduction& introduction, bool isolate)
@@ -125,20 +129,21 @@ Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& tr
   };
 
   if (mapped) {
-    return way_of(Route::kMapped,
-                  {transfer,
-                   [pool = pool_, source = source.rebased(0, pool_->addresses().offset)](
-                       const Layout& destination, Range chunk) { copy(source, destination, chunk); },
-                   confirm});
+    return way_of(Route::kMapped, {transfer,
+                                   [pool = pool_, source = source.rebased(0, pool_->addresses().offset),
+                                    transfer](const Layout& destination, Range chunk) {
+                                     copy(source, destination, chunk, transfer->gate().deadline());
+                                   },
+                                   confirm});
   }
   if (grant.route == wire::Route::kCudaIpc) {
     const GpuMappings::Source there = gpu_mappings_.source(grant, device);
     if (!there) return {};
     // The lease is also checked first, as a source that has ended it may be about to free the memory.
     return way_of(Route::kCudaIpc, {transfer,
-                                    [there, confirm](const Layout& destination, Range chunk) {
+                                    [there, confirm, transfer](const Layout& destination, Range chunk) {
                                       confirm();
-                                      copy(there(), destination, chunk);
+                                      copy(there(), destination, chunk, transfer->gate().deadline());
                                     },
                                     confirm, device,
                                     [there, confirm] {
@@ -148,11 +153,13 @@ Way Neighbour::way(const wire::Grant& grant, const std::shared_ptr<Transfer>& tr
   }
   return way_of(Route::kAttach,
                 {transfer,
-                 [process = process_, source, confirm](const Layout& destination, Range chunk) {
+                 [process = process_, source, confirm, transfer](const Layout& /*same*/, Range chunk) {
                    // A source that has revoked the lease may also have unmapped the memory.
-                   const Outcome problem = attempt([&] { process.read(source, destination, chunk); });
+                   const Outcome problem = attempt([&] { process.read(source, *transfer, chunk); });
                    confirm();
-                   if (problem) throw Error(*problem);
+                   if (!problem) return;
+                   if (problem->reason() == Reason::kMemoryGone) process.check_identity();
+                   throw Error(*problem);
                  },
                  [process = process_] { process.check_identity(); }});
 }

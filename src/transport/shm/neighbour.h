@@ -39,7 +39,7 @@ class Neighbour {
     std::uint64_t incarnation = 0;
 
     void check_identity() const;
-    void read(const Layout& source, const Layout& destination, Range chunk) const;
+    void read(const Layout& source, Transfer& transfer, Range chunk) const;
   };
 
   std::string probe(const Introduction& introduction);

@@ -46,7 +46,8 @@ class RingCarrier final : public Carrier {
     socket_.receive_all({&byte, 1}, patience_);
     const auto answer = static_cast<wire::Answer>(byte);
     if (answer == wire::Answer::kHeld)
-      destination.touch([&] { scatter(slot, destination.layout, fetch.chunk()); });
+      destination.touch(
+          [&] { scatter(slot, destination.layout, fetch.chunk(), destination.gate.deadline()); });
     return answer;
   }
 

@@ -52,7 +52,8 @@ class StreamCarrier final : public Carrier {
       if (received == 0) socket_.await_readable(patience_);
       if (!received) {
         socket_.receive_all({buffer.memory.get(), part.length}, patience_);
-        destination.touch([&] { scatter(buffer.memory.get(), destination.layout, part); });
+        destination.touch(
+            [&] { scatter(buffer.memory.get(), destination.layout, part, destination.gate.deadline()); });
       }
       chunk = after(chunk, received.value_or(part.length));
     }
@@ -147,11 +148,17 @@ class StreamCarrier final : public Carrier {
   // The bytes that `call` has moved with `pieces_`, or nothing if they have to go through the buffer.
   template <class Call>
   std::optional<std::size_t> in_place(const Guarded& memory, Range chunk, const Call& call) {
-    if (memory.layout.needs_packing()) return std::nullopt;
+    if (memory.layout.needs_packing() || !memory.gate.admits_the_kernel()) return std::nullopt;
     const Gate::Pass pass{memory.gate};
     if (!pass) return std::nullopt;
     list_pieces(memory.layout, chunk, pieces_);
-    return call();
+    try {
+      return call();
+    } catch (const Error& error) {
+      // The call has moved nothing, and the copy through the buffer fails the transfer alone.
+      if (error.reason() != Reason::kMemoryGone || TOWLINE_WITHOUT(lane_outlives_memory)) throw;
+      return std::nullopt;
+    }
   }
 
   const Socket& socket_;

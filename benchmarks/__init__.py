@@ -1,1 +1,7 @@
 """Measures Towline beside Mooncake and NIXL. docs/performance.md gives the method."""
+
+import sys
+from pathlib import Path
+
+# The processes and the CUDA calls are those of the tests.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))

@@ -12,15 +12,21 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import backlog, frozen, limits, namespace, results, scatter, tables
-from benchmarks.errors import BenchmarkError
-from benchmarks.lineup import CONTENDERS
-from benchmarks.part import FULL_MEMORY, Plan, Record, announce
-from benchmarks.workloads import MIB, WORKLOADS
+from benchmarks import results
+from benchmarks.cases import backlog, frozen, readers, scatter
+from benchmarks.engines import limits
+from benchmarks.engines.lineup import CONTENDERS
+from benchmarks.harness import machine, namespace
+from benchmarks.harness.case import FULL_MEMORY, Plan, Record, announce
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.workloads import MIB, WORKLOADS
+from loopback import require_loopback_only
 
 _INSIDE = "--inside-namespace"
-_SPEED_PARTS = ("speed", "strided", "fanout", "link", "beside", "first")
-_PARTS = (*_SPEED_PARTS, "footprint", "scale", "frozen", "growth")
+# What a process of an engine may take beside the memory that it walks through.
+_PROCESS_BYTES = 100 * MIB
+_SPEED_PARTS = ("speed", "strided", "fanout", "link", "beside", "first", "reread")
+_PARTS = (*_SPEED_PARTS, "footprint", "scale", "frozen", "growth", "readers", "instructions")
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -65,11 +71,24 @@ def _parse() -> tuple[argparse.Namespace, Plan]:
             frozen.TIMED,
             "calls of each kind that are timed beside a frozen peer, or beside bulk",
         ),
+        ("--readers", int, readers.MANY, "peers that read from one node at once"),
         ("--usual", float, 1, "share of the usual items, pages and peers from which growth is measured"),
     ):
         parser.add_argument(
             flag, type=_positive(kind), default=default, help=f"{meaning} (default {default})"
         )
+    parser.add_argument(
+        "--together",
+        type=_positive(int),
+        help="pairs of processes that take turns pass by pass (default: as many as the free memory holds)",
+    )
+    parser.add_argument(
+        "--profiles",
+        type=Path,
+        default=Path("build/profiles"),
+        metavar="FOLDER",
+        help="where `instructions` keeps its profiles (default %(default)s)",
+    )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
     output.add_argument("--json", action="store_true", help="print every round as JSON")
@@ -92,14 +111,29 @@ def _parse() -> tuple[argparse.Namespace, Plan]:
         parser.error("--chart takes a file that ends in .svg or .png, and the part `speed`")
     if options.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart takes matplotlib")
-    names = "rounds", "passes", "engines", "idle", "deliveries", "pages", "calls", "usual"
-    return options, Plan(workloads, options.memory * MIB, **{name: getattr(options, name) for name in names})
+    memory = options.memory * MIB
+    together = options.together or max(machine.spare_memory() * 4 // 5 // (2 * (memory + _PROCESS_BYTES)), 1)
+    names = (
+        "rounds",
+        "passes",
+        "engines",
+        "idle",
+        "deliveries",
+        "pages",
+        "calls",
+        "usual",
+        "readers",
+        "profiles",
+    )
+    return options, Plan(
+        workloads, memory, together=together, **{name: getattr(options, name) for name in names}
+    )
 
 
 def _run(options: argparse.Namespace, plan: Plan) -> Record:
     if not options.inside_namespace:
         namespace.reexecute(["-m", "benchmarks", *sys.argv[1:], _INSIDE])
-    namespace.require_loopback_only()
+    require_loopback_only()
     return results.measure(
         [*options.only, *(("backlog", "scatter") if "scale" in options.only else ())], plan
     )
@@ -112,7 +146,7 @@ def _report(found: Record, options: argparse.Namespace) -> None:
     if options.json:
         print(text)
     else:
-        tables.show(found, markdown=options.markdown)
+        results.show(found, markdown=options.markdown)
     if options.chart:
         from benchmarks import chart  # noqa: PLC0415 - nothing else needs matplotlib.
 

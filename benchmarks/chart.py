@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from benchmarks import limits
-from benchmarks.comparison import figure
-from benchmarks.errors import BenchmarkError
-from benchmarks.part import Record
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.cases.comparison import figure
+from benchmarks.engines import limits
+from benchmarks.harness.case import Record
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.workloads import WORKLOADS, Workload
 
 _COLORS = {"Towline": "#0b62c4", "Towline's drop-in": "#6fb3f2", "NIXL": "#e08a1e", "Mooncake": "#8c8c8c"}
 # Each panel's title, and the engines whose best is each bar.
@@ -32,7 +32,7 @@ def draw(results: Record, path: Path) -> None:
     speed = results.get("speed", {})
     if not speed.get("engines"):
         raise BenchmarkError("a chart takes the part `speed`")
-    workloads = [each for each in WORKLOADS if each.key in speed["workloads"]]
+    workloads = [each for each in WORKLOADS if each.key in speed["workloads"] and any(each.targets)]
     with mpl.rc_context(_STYLE):
         chart = Figure(figsize=(9, 1.1 + 0.8 * len(workloads)), layout="constrained", facecolor="white")
         for axes, panel in zip(chart.subplots(1, len(_PANELS), sharey=True), _PANELS, strict=True):

@@ -1,4 +1,4 @@
-"""All that a run found, as plain data: measured, read from files, and merged over runs."""
+"""All that a run found, as plain data: measured, read from files, merged over runs, and printed."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import (
+import rich.box
+import rich.console
+import rich.table
+
+from benchmarks.cases import (
     backlog,
     beside,
     fanout,
@@ -14,29 +18,38 @@ from benchmarks import (
     footprint,
     frozen,
     growth,
+    instructions,
     link,
-    machine,
+    readers,
+    reread,
     scatter,
     speed,
     strided,
 )
-from benchmarks.errors import BenchmarkError
-from benchmarks.part import Part, Plan, Record, Table
-from benchmarks.workloads import MIB
+from benchmarks.harness import machine
+from benchmarks.harness.case import Plan, Record, Table
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.workloads import MIB
 
-# By their keys in the results.
-PARTS: Mapping[str, Part] = {
+# By their keys in the results. Each can `run` a plan, and make `tables` of what that returned.
+_ALONE = (
+    strided,
+    fanout,
+    link,
+    beside,
+    first,
+    reread,
+    footprint,
+    backlog,
+    scatter,
+    frozen,
+    growth,
+    readers,
+    instructions,
+)
+PARTS: Mapping[str, Any] = {
     "speed": speed,
-    "strided": strided,
-    "fanout": fanout,
-    "link": link,
-    "beside": beside,
-    "first": first,
-    "footprint": footprint,
-    "backlog": backlog,
-    "scatter": scatter,
-    "frozen": frozen,
-    "growth": growth,
+    **{each.__name__.rpartition(".")[2]: each.CASE for each in _ALONE},
 }
 
 
@@ -84,10 +97,26 @@ def _merge(values: Sequence[Any]) -> Any:
     return sample if len(set(values)) == 1 else median(values)
 
 
-def tables(results: Record) -> Iterator[Table]:
-    for key, part in PARTS.items():
-        if key in results:
-            yield from part.tables(results[key])
+def show(found: Record, *, markdown: bool) -> None:
+    settings = "; ".join(f"{name}: {value}" for name, value in (found["machine"] | found["plan"]).items())
+    print(f"{settings}.")
+    for table in (table for key, part in PARTS.items() if key in found for table in part.tables(found[key])):
+        if table.rows:
+            print(f"\n{table.caption}\n")
+            (_print_markdown if markdown else _print_aligned)(table)
+
+
+def _print_markdown(table: Table) -> None:
+    for cells in table.header, ["---"] * len(table.header), *table.rows:
+        print(f"| {' | '.join(cells)} |")
+
+
+def _print_aligned(table: Table) -> None:
+    aligned = rich.table.Table(*table.header, box=rich.box.SIMPLE_HEAD, show_edge=False)
+    for cells in table.rows:
+        aligned.add_row(*cells)
+    # Wider than any table, so that no figure is folded or cut short.
+    rich.console.Console(width=400).print(aligned)
 
 
 def failures(record: Record, path: Sequence[str] = ()) -> Iterator[str]:

@@ -31,7 +31,7 @@ jobs:
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
           init-shell: none
-      - run: PATH=$RUNNER_TEMP/bin:$PATH scripts/build-packages --test
+      - run: PATH=$RUNNER_TEMP/bin:$PATH scripts/build packages --test
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.machine }}

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.lineup import Setup
-from benchmarks.memory import Bytes, Pages
-from benchmarks.workloads import Move
+from benchmarks.engines.lineup import Setup
+from benchmarks.harness.memory import Bytes, Pages
+from benchmarks.harness.workloads import Move
 
 Call = Callable[[], object]
 

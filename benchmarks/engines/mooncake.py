@@ -4,17 +4,18 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from benchmarks import memory, namespace
 from benchmarks.engines.base import Call, Engine
-from benchmarks.errors import BenchmarkError
-from benchmarks.workloads import Move
+from benchmarks.harness import memory, namespace
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.workloads import Move
+from loopback import require_loopback_only
 
 
 class Mooncake(Engine):
     module = "mooncake.engine"
 
     def open(self, size: int) -> None:
-        namespace.require_loopback_only()
+        require_loopback_only()
         self.memory = memory.ordinary(size)
         self._engine = importlib.import_module(self.module).TransferEngine()
         if status := self._engine.initialize(namespace.HOST, "P2PHANDSHAKE", "tcp", ""):

@@ -6,15 +6,16 @@ import numpy as np
 from nixl_cu12._api import nixl_agent, nixl_agent_config
 from numpy.typing import ArrayLike
 
-from benchmarks import memory, namespace
 from benchmarks.engines.base import Call, Engine
-from benchmarks.errors import BenchmarkError
-from benchmarks.workloads import Move
+from benchmarks.harness import memory
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.workloads import Move
+from loopback import require_loopback_only
 
 
 class Nixl(Engine):
     def open(self, size: int) -> None:
-        namespace.require_loopback_only()
+        require_loopback_only()
         self.memory = memory.ordinary(size)
         # The driver makes progress by polling, so a progress thread would only compete with it.
         config = nixl_agent_config(enable_prog_thread=not self.drives, backends=[])

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 import towline
-from benchmarks import memory
 from benchmarks.engines.base import Call, Engine
-from benchmarks.workloads import Move
+from benchmarks.harness import memory
+from benchmarks.harness.workloads import Move
 
 
 class Towline(Engine):

@@ -1,4 +1,4 @@
-# A libibverbs.so.1 that does no work, for benchmarks/posting.py. It is never installed.
+# A libibverbs.so.1 that does no work, for benchmarks/cases/posting.py. It is never installed.
 add_library(idle_verbs SHARED idle_verbs.cpp)
 set_target_properties(idle_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1 CXX_VISIBILITY_PRESET default)
 target_compile_features(idle_verbs PRIVATE cxx_std_20)

@@ -69,18 +69,20 @@ def run(cluster, ledger, minutes, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/stress chaos", description=__doc__)
     parser.add_argument("--minutes", type=float, default=30, help="how long the load runs (default: 30)")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="(default: a random one)")
+    parser.add_argument("--plain", action="store_true", help="set encrypt=False (default: TLS between hosts)")
     options = parser.parse_args()
     if not 0 < options.minutes < math.inf:
         parser.error("--minutes must be more than 0")
-    print(f"{options.minutes:g} minutes with seed {options.seed}", flush=True)
+    traffic = "plain TCP" if options.plain else "TLS"
+    print(f"{options.minutes:g} minutes of {traffic} with seed {options.seed}", flush=True)
 
     os.environ.update(ENVIRONMENT)
     ledger = Ledger()
     with tempfile.TemporaryDirectory() as folder, Site() as site:
-        run(Cluster(site, pathlib.Path(folder)), ledger, options.minutes, options.seed)
+        run(Cluster(site, pathlib.Path(folder), options.plain), ledger, options.minutes, options.seed)
     print()
     ledger.report()
     print("", *(f"FAILED: {violation}" for violation in ledger.violations), sep="\n")

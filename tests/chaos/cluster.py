@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from cargo import BAY, CANARY
 from processes import Buffer
-from support import ALWAYS_ATTACH, wait_until
+from remote import Proxy
+from support import ALWAYS_ATTACH, PATIENCE, wait_until
 from worker import Worker
 
 PLAYERS = 10
@@ -42,7 +43,8 @@ class Life:
         self._arena.array[:] = CANARY
         self.bays = self._arena.array.reshape(PLAYERS, BAY)
         self.last_uses = ["nothing"] * PLAYERS
-        self.connections, theirs = zip(*(multiprocessing.Pipe() for _ in range(PLAYERS)), strict=True)
+        ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(PLAYERS)), strict=True)
+        self.hands = [Proxy(connection, PATIENCE) for connection in ours]
         options = {**OPTIONS, **member.options, "listen": member.address}
         self.remote = member.host.spawn(
             Worker, connections=theirs, arena=self._arena, at=self.base, **options
@@ -99,7 +101,7 @@ class Member:
 class Cluster:
     """On each host, one worker lives through the whole run, and its neighbour may be killed."""
 
-    def __init__(self, site, folder):
+    def __init__(self, site, folder, is_plain):
         self._site = site
         self.members = []
         for number, name in enumerate("abc", 1):
@@ -116,6 +118,8 @@ class Cluster:
         c1.options = {"ranks": [c1.address, c2.address], **ALWAYS_ATTACH}
         self._lay_slow_line(folder)
         for member in self.members:
+            if is_plain:
+                member.options["encrypt"] = False
             member.start()
 
     @property

@@ -8,7 +8,8 @@ from random import Random
 import numpy as np
 
 from cargo import BAY, Cargo, Place, strays
-from support import KIB, PATIENCE
+from remote import ProcessEnded, RemoteError
+from support import KIB
 from worker import Ending, Plan
 
 # With this, all processes together use about half a core.
@@ -141,22 +142,19 @@ class Player:
     def _together(self, *jobs):
         """Runs the jobs at once, and returns their answers: None from a worker that was killed."""
         for life, name, *arguments in jobs:
-            try:
-                life.connections[self._number].send((name, arguments))
-            except ConnectionError:
-                continue  # Its answer is missed below.
+            life.hands[self._number].tell(name, *arguments)
         return [self._answer(life, name) for life, name, *_ in jobs]
 
     def _answer(self, life, name):
-        connection, what = life.connections[self._number], f"{name} on {life.member.name} ({self._story})"
+        what = f"{name} on {life.member.name} ({self._story})"
         try:
-            assert connection.poll(PATIENCE), f"{what} hangs"
-            answer = connection.recv()
-        except (EOFError, ConnectionError):
+            answer = life.hands[self._number].answer()
+        except ProcessEnded:
             assert life.is_killed, f"the process has died during {what}"
             self._ledger.count(name, "killed")
             return None
-        assert not isinstance(answer, Exception), f"{what}: {answer}"
+        except RemoteError as error:
+            raise AssertionError(f"{what}: {error}") from None
         if isinstance(answer, Ending):
             self._ledger.judge(life, answer, self._story)
             life.last_uses[self._number] = f"{what}, which ended in {answer.status} {answer.message}"

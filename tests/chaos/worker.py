@@ -11,13 +11,13 @@ import re
 import sys
 import threading
 import time
-import traceback
 from dataclasses import dataclass
 
 import numpy as np
 
 import towline
 from cargo import BAY, spoil, strays
+from remote import serve
 from support import KIB
 
 _FIXED_UNLESS_TAKEN = 0x100000
@@ -86,7 +86,7 @@ class Worker:
         bays = _mapped_at(address, arena).reshape(-1, BAY)
         self._hands = [Hand(self._node, bay, options["max_lease"]) for bay in bays]
         for hand, connection in zip(self._hands, connections, strict=True):
-            threading.Thread(target=hand.serve, args=(connection,), daemon=True).start()
+            threading.Thread(target=serve, args=(connection, hand), daemon=True).start()
 
     def expose(self):
         for hand in self._hands:
@@ -139,17 +139,6 @@ class Hand:
         self._bay = bay
         self._max_lease = max_lease
         self._slot = None
-
-    def serve(self, connection):
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                connection.send(self._do(*connection.recv()))
-
-    def _do(self, name, arguments):
-        try:
-            return getattr(self, name)(*arguments)
-        except Exception:
-            return AssertionError(traceback.format_exc())
 
     def put(self, key, cargo, place, copy, plan):
         def start(data):

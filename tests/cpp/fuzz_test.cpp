@@ -1,4 +1,4 @@
-// The properties of scripts/fuzz, on the same damaged inputs in every run.
+// The properties of scripts/stress fuzz, on the same damaged inputs in every run.
 #include "../fuzz/text_parsers.h"
 #include "../fuzz/wire_parsers.h"
 #include "support.h"

@@ -6,21 +6,17 @@ import ctypes
 import gc
 import os
 import pathlib
-import sys
 
 import pytest
 
+import gpu
+import towline
+from agents import GpuAgent, GpuEngine
+from gpu_driver import Stream, device_count
+from paths import PATHS
+from processes import Remote
+
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT), str(ROOT / "tests/python")]
-
-from benchmarks.gpu_driver import Stream, device_count  # noqa: E402
-
-import gpu  # noqa: E402
-import towline  # noqa: E402
-from agents import GpuAgent, GpuEngine  # noqa: E402
-from paths import PATHS  # noqa: E402
-from processes import Remote  # noqa: E402
-
 DEFAULTS = {"pool": "32MiB", "prefault": False, "peer_timeout": 60}
 
 
@@ -37,7 +33,7 @@ def mistakes(tmp_path_factory):
         for name in set(os.environ) - {"TOWLINE_BUILD_DIR"}:
             if name.startswith(("TOWLINE_", "MC_")):
                 patch.delenv(name)
-        _prepend(patch, "PYTHONPATH", ROOT, ROOT / "tests/cuda", ROOT / "tests/python")
+        _prepend(patch, "PYTHONPATH", ROOT / "tests/cuda", ROOT / "tests/support")
         if not gpu.IS_REAL:
             folder = ROOT / os.environ.get("TOWLINE_BUILD_DIR", "build/dev") / "tests/cuda/driver"
             if not (folder / "libcuda.so.1").exists():

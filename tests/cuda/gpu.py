@@ -9,9 +9,9 @@ import weakref
 
 import numpy as np
 import pytest
-from benchmarks.gpu_driver import LEGACY_STREAM, Stream, call, device_count, library, on
-from benchmarks.gpu_memory import DLPACK_CUDA, Allocation, Array, bounce, tensor_in
 
+from gpu_driver import LEGACY_STREAM, Stream, call, device_count, library, on
+from gpu_memory import DLPACK_CUDA, Allocation, Array, bounce, tensor_in
 from support import PATIENCE
 
 IS_REAL = os.environ.get("TEST_CUDA_REAL") == "1"
@@ -21,7 +21,7 @@ MOMENT = 0.05
 _CAPTURE_GLOBAL = 0
 
 needs_knobs = pytest.mark.skipif(IS_REAL, reason="needs the counters and faults of the test driver")
-needs_a_real_gpu = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU: run scripts/test-gpu")
+needs_a_real_gpu = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU: run scripts/test gpu")
 
 _allocations = []
 _libc = ctypes.CDLL(None)

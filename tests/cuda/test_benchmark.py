@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from benchmarks import gpu_loads, gpu_nodes
-from benchmarks.errors import BenchmarkError
 
+from benchmarks.cases import gpu
+from benchmarks.harness.errors import BenchmarkError
 from support import MIB, PATIENCE
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -21,7 +21,7 @@ def run(*command):
 
 
 def test_every_row_has_every_figure():
-    done = run(sys.executable, "-m", "benchmarks.gpu", "--memory", "19", "--rounds", "1")
+    done = run(sys.executable, "-m", "benchmarks.cases.gpu", "--memory", "19", "--rounds", "1")
     assert done.returncode == 0, done.stderr
     header, _, *rows = (line for line in done.stdout.splitlines() if line.startswith("|"))
     assert header == "| GPU to GPU | 4 KiB | 18.4 MiB | 486 x 32 KiB | 3,891 x 4 KiB |"
@@ -29,26 +29,24 @@ def test_every_row_has_every_figure():
 
 
 def test_the_full_size_has_the_stated_loads():
-    labels = [load.label for load in gpu_loads.loads(640 * MIB)]
+    labels = [load.label for load in gpu.loads(640 * MIB)]
     assert labels == ["4 KiB", "18.4 MiB", "256 MiB", "16,384 x 32 KiB", "40,960 x 4 KiB"]
 
 
 def test_missing_bytes_and_another_route_get_no_figure():
-    source, reader = (
-        side({"transport": "tcp"}, MIB, 0) for side in (gpu_nodes.Source, gpu_nodes.Destination)
-    )
-    pages = gpu_loads.loads(MIB)[-1]
+    source, reader = (side({"transport": "tcp"}, MIB, 0) for side in (gpu.Source, gpu.Destination))
+    pages = gpu.loads(MIB)[-1]
     source.offer(pages)
     with pytest.raises(BenchmarkError, match="bytes moved by"):
-        reader.fetch(source.address(), pages, "cuda_ipc")
+        reader.fetch(source.address, pages, "cuda_ipc")
     assert reader.check(pages) == pages.moves[0].size
     with pytest.raises(BenchmarkError, match="wrong bytes"):
-        reader.check(gpu_loads.loads(MIB)[0])
+        reader.check(gpu.loads(MIB)[0])
 
 
 def test_without_a_gpu_the_script_says_why(monkeypatch, tmp_path):
     (tmp_path / "libcuda.so.1").touch()  # Hides the real one.
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
-    done = run("scripts/test-gpu", "--no-install", "--version")
+    done = run("scripts/test", "gpu", "--no-install", "--version")
     assert (done.returncode, done.stdout) == (0, "")
     assert done.stderr.startswith("Skipped, as there is no CUDA driver")

@@ -7,10 +7,9 @@ import sys
 
 import numpy as np
 import pytest
-from benchmarks.errors import BenchmarkError
-from benchmarks.gpu_driver import Stream, ask, call, library, on
 
 import gpu
+from gpu_driver import DriverError, Stream, ask, call, library, on
 from support import SANITIZED, pattern, run_script
 
 pytestmark = gpu.needs_knobs
@@ -73,7 +72,7 @@ def allocate_during_a_capture(stream):
     ],
 )
 def test_a_mistake_fails_and_is_listed(mistake, words, stream, mistakes):
-    with pytest.raises(BenchmarkError):
+    with pytest.raises(DriverError):
         mistake(stream)
     assert words in mistakes.read_text()
     mistakes.write_text("")
@@ -86,7 +85,7 @@ def test_a_handle_does_not_open_in_its_own_process():
     handle = Handle()
     with on(0):
         call("cuIpcGetMemHandle", ctypes.byref(handle), gpu.canaries(8).address)
-        with pytest.raises(BenchmarkError, match="INVALID_CONTEXT"):
+        with pytest.raises(DriverError, match="INVALID_CONTEXT"):
             ask("cuIpcOpenMemHandle_v2", handle, 1)
 
 

@@ -4,11 +4,11 @@ import logging
 import time
 
 import pytest
-from benchmarks.gpu_driver import Stream
 
 import gpu
 import towline
 from agents import OnGpu
+from gpu_driver import Stream
 from paths import routes
 from support import MIB, pattern, wait_until
 

@@ -5,12 +5,12 @@ import functools
 
 import numpy as np
 import pytest
-from benchmarks.gpu_driver import on
 
 import gpu
 import towline
 from agents import OnGpu
 from gpu import MOMENT
+from gpu_driver import on
 from support import KIB, MIB, PATIENCE, pattern, wait_for_stats, wait_until
 
 SIZE = MIB + 1

@@ -31,7 +31,7 @@ def test_a_host_only_process_never_starts_cuda(peer):
 def test_a_driver_that_is_started_but_has_no_context_gets_none():
     script = """
         import ctypes, towline
-        from benchmarks.gpu_driver import call, device_count
+        from gpu_driver import call, device_count
         flags, active = ctypes.c_uint(), ctypes.c_int()
         device_count()
         node = towline.Node(pool="8MiB")

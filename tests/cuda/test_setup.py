@@ -20,7 +20,7 @@ DATA = pattern(MIB)
 def test_the_first_transfer_on_a_busy_gpu_times_out_cleanly_and_delays_no_other():
     script = """
         import gpu, pytest, towline
-        from benchmarks.gpu_driver import Stream
+        from gpu_driver import Stream
         from support import MIB, pattern, same
         source, node = towline.Node(pool="8MiB"), towline.Node(pool="8MiB", threads=1)
         source.put("key", pattern(MIB), readers=3)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from benchmarks.gpu_driver import ask, device_count, on
-from benchmarks.gpu_memory import bounce, tensor_in
 
 import gpu
 import towline
+from gpu_driver import ask, device_count, on
+from gpu_memory import bounce, tensor_in
 from support import MIB, pattern
 
 

@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
-from benchmarks.gpu_driver import Stream
 
 import gpu
 import towline
 from agents import OnGpu
+from gpu_driver import Stream
 from paths import routes
 from support import MIB, PATIENCE, pattern, run_script, wait_for_stats
 

@@ -1,9 +1,11 @@
-"""These tests run through scripts/test-frameworks, which gives them their environments."""
+"""These tests run through scripts/test frameworks, which gives them their environments."""
+
+import multiprocessing
 
 import pytest
-from benchmarks.namespace import require_loopback_only
 
 from harness import PATIENCE, loopback_bytes
+from loopback import require_loopback_only
 from remote import Remote
 
 
@@ -18,11 +20,13 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def start():
-    """Makes a `Remote` that ends with the test."""
+    """Makes a `Remote` of `driver`, given as "module:Class", that ends with the test."""
     remotes = []
 
-    def start(*arguments, **keywords):
-        remotes.append(Remote(*arguments, **keywords))
+    def start(driver, *arguments, environment=(), **keywords):
+        # All processes are forked from one, so that the framework is imported only once.
+        multiprocessing.set_forkserver_preload([driver.partition(":")[0]])
+        remotes.append(Remote(driver, arguments, keywords, environment=dict(environment), patience=PATIENCE))
         return remotes[-1]
 
     yield start

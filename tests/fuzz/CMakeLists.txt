@@ -1,4 +1,4 @@
-# The fuzzers of scripts/fuzz, which need Clang. In a build of the tests they are only known, for clang-tidy.
+# The fuzzers of scripts/stress fuzz, which need Clang. In a build of the tests they are only known, for clang-tidy.
 set(src ${PROJECT_SOURCE_DIR}/src)
 include_directories(${PROJECT_SOURCE_DIR}/include ${src})
 set(CMAKE_CXX_STANDARD 20)

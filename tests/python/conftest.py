@@ -7,6 +7,7 @@ import pytest
 
 import towline
 from engines import Engine
+from hosts import Site
 from processes import Remote
 from support import ALWAYS_ATTACH
 
@@ -94,6 +95,12 @@ def make_engine(request):
 @pytest.fixture
 def spawn_engine(request):
     return _factory(request, lambda **options: Remote(Engine, **options), Remote.kill)
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site
 
 
 @pytest.fixture

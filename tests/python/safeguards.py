@@ -1,6 +1,6 @@
 """Removes each safeguard in turn from a copy of the project, and sees that its tests then fail.
 
-The copy is built once, with the hooks of src/base/safeguard.h turned on. scripts/test-safeguards runs this.
+The copy is built once, with the hooks of src/base/safeguard.h turned on. scripts/stress safeguards runs this.
 """
 
 import os

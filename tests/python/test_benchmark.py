@@ -3,24 +3,38 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
-import time
 import xml.etree.ElementTree
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from benchmarks.cases import speed
+from benchmarks.engines import lineup
+from benchmarks.harness import memory, workloads
+from benchmarks.harness.case import Plan
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.results import show
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ["--memory", "40", "--rounds", "1", "--passes", "1", "--idle", "0.3"]
-TINY_SCALE = ["--deliveries", "500", "--pages", "1024", "--usual", "0.01", "--calls", "20"]
+TINY_SCALE = ["--deliveries", "500", "--pages", "1024", "--usual", "0.01", "--calls", "20", "--readers", "24"]
 # The bytes of a call. Pages fill half of a small memory.
-SIZES = {"4KiB": 4096, "18.4MiB": 19_289_088, "32KiB-pages": 20 << 20, "4KiB-pages": 20 << 20}
+SPACED = {"4KiB-spaced-reads": {"get", "read"}, "4KiB-spaced-writes": {"write"}}
+SIZES = {
+    **dict.fromkeys(["4KiB", *SPACED], 4096),
+    "18.4MiB": 19_289_088,
+    "32KiB-pages": 20 << 20,
+    "4KiB-pages": 20 << 20,
+}
 PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
-DROP_INS = {"drop-in-tcp", "drop-in-host"}
-OURS = {"towline-tcp", "towline-host", "towline-pool", "towline-ring", *DROP_INS}
+DROP_INS = {"drop-in-tcp", "drop-in-tls", "drop-in-host"}
+OURS = {"towline-tcp", "towline-tls", "towline-host", "towline-pool", "towline-ring", *DROP_INS}
 
 FAULTY_ENGINES = """
 import os
@@ -76,18 +90,11 @@ def search_path(folder):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-
-
 def cells_of_towline_with(keys, **changes):
-    from benchmarks import lineup, part, speed, workloads
-
     ours = lineup.CONTENDERS[0]
     setup = dataclasses.replace(ours.setups[0], options={"transport": "tcp", "pool": 0}, **changes)
     chosen = [each for each in workloads.WORKLOADS if each.key in keys]
-    plan = part.Plan(chosen, memory=40 << 20, rounds=1, passes=1)
+    plan = Plan(chosen, memory=40 << 20, rounds=1, passes=1)
     return speed.measure([dataclasses.replace(ours, setups=(setup,))], plan)["engines"][ours.key]["workloads"]
 
 
@@ -100,7 +107,7 @@ def failure_of_towline_with(workload="18.4MiB", **changes):
 @pytest.fixture
 def faulty_engines(tmp_path, monkeypatch):
     (tmp_path / "faulty_engines.py").write_text(FAULTY_ENGINES)
-    monkeypatch.setenv("PYTHONPATH", search_path(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -121,17 +128,21 @@ def test_every_engine_gives_checked_results(saved):
     assert not results["speed"]["is_judged"], "a cache can hold a small run"
 
     for row, record in (engines | limits).items():
-        assert record["workloads"].keys() == SIZES.keys() - ({"4KiB"} if row == "memcpy" else set())
+        setups = {"read", "write"} if row in PEERS | DROP_INS else {"get"} if row in OURS else set()
+        left_out = {each for each in SPACED if not setups & SPACED[each]} | (
+            {"4KiB"} if row == "memcpy" else set()
+        )
+        assert record["workloads"].keys() == SIZES.keys() - left_out
         for workload, figure in record["workloads"].items():
             if row in engines:
-                assert figure["rounds"].keys() == ({"read", "write"} if row in PEERS | DROP_INS else {"get"})
+                assert figure["rounds"].keys() == setups & SPACED.get(workload, setups)
             samples = [sample for (sample,) in figure["rounds"].values()]
             for sample in samples:
                 assert sample["checked_bytes"] == sample["calls"] * SIZES[workload] > 0
                 assert sum(sample["bytes_by_route"].values()) == sample["checked_bytes"] * (row in OURS)
-            speed, cost = (min, max) if row in OURS else (max, min)
+            rate, cost = (min, max) if row in OURS else (max, min)
             assert figure["gb_per_second"] == pytest.approx(
-                speed(each["checked_bytes"] / 1e9 / each["seconds"] for each in samples)
+                rate(each["checked_bytes"] / 1e9 / each["seconds"] for each in samples)
             )
             assert figure["cpu_seconds_per_gb"] == pytest.approx(
                 cost(each["cpu_seconds"] * 1e9 / each["checked_bytes"] for each in samples)
@@ -139,9 +150,15 @@ def test_every_engine_gives_checked_results(saved):
 
     assert results["speed"]["comparisons"].keys() == OURS
     for row, comparisons in results["speed"]["comparisons"].items():
-        rivals = ("mooncake", "nixl-tcp") if row.endswith("tcp") else ("nixl-host", "nixl-tuned")
+        rivals = ("mooncake", "nixl-tcp") if row.endswith(("tcp", "tls")) else ("nixl-host", "nixl-tuned")
         for workload, comparison in comparisons.items():
-            ours, *theirs = (engines[each]["workloads"][workload] for each in (row, *rivals))
+            ours, *theirs = (engines[each]["workloads"].get(workload) for each in (row, *rivals))
+            if not ours:
+                continue
+            if row in ("towline-tcp", "towline-host"):
+                (read,) = engines[row.replace("towline", "drop-in")]["workloads"][workload]["rounds"]["read"]
+                times = ours["microseconds_per_call"] / (read["seconds"] * 1e6 / read["calls"])
+                assert comparison["over_drop_in"] == pytest.approx(times)
             for ratio, name, best in (
                 ("ratio", "gb_per_second", max),
                 ("cpu_ratio", "cpu_seconds_per_gb", min),
@@ -162,7 +179,7 @@ def test_the_chart_shows_the_figures(saved):
 
 @pytest.mark.parametrize(
     ("ratios", "cell"),
-    [((9, 1, 1.4), "1.40 x mooncake (1.5: MISSED)"), ((1.6, 1, 2), "1.60 x mooncake (1.5: met)")],
+    [((9, 1, 2.4), "2.40 x mooncake (2.5: MISSED)"), ((2.6, 1, 3), "2.60 x mooncake (2.5: met)")],
 )
 def test_saved_runs_are_judged_by_their_median(saved, tmp_path, ratios, cell):
     run = json.loads(saved.read_text())
@@ -188,9 +205,7 @@ def test_runs_that_do_not_belong_together_are_refused(saved, tmp_path, text, mes
 
 
 def test_the_parts_without_peers_give_results(capsys):
-    from benchmarks import tables
-
-    parts = "strided", "fanout", "link", "beside", "first"
+    parts = "strided", "fanout", "link", "beside", "first", "reread"
     run = benchmark("--json", "--workloads", "18.4MiB", "--only", *parts)
     assert run.returncode == 0, run.stderr
     results = json.loads(run.stdout)
@@ -204,16 +219,16 @@ def test_the_parts_without_peers_give_results(capsys):
         assert beside["bulk_gb_per_second"] > 0
         for pool in "small", "large":
             assert results["first"][f"{path}-{pool}"]["cases"].keys() == {"18.4MiB-own", "18.4MiB-pool"}
+    for record in results["reread"].values():
+        assert record["ratio"] == pytest.approx(record["gb_per_second"] / record["memcpy_gb_per_second"])
     shares = results["link"]["1Gbit"]["workloads"]["18.4MiB"]
     assert max(shares["share"], shares["plain_share"]) < 1.01, "the link must be limited"
 
-    tables.show(results, markdown=True)
-    assert capsys.readouterr().out.count("| not judged |") == 4 + 2 + 2 + 2 + 8
+    show(results, markdown=True)
+    assert capsys.readouterr().out.count("| not judged |") == 4 + 2 + 2 + 2 + 8 + 2
 
 
 def test_the_scale_part_gives_checked_results(capsys):
-    from benchmarks import tables
-
     run = benchmark("--json", "--only", "scale")
     assert run.returncode == 0, run.stderr
     results = json.loads(run.stdout)
@@ -236,14 +251,12 @@ def test_the_scale_part_gives_checked_results(capsys):
         )
         assert not record["is_judged"]
 
-    tables.show(results, markdown=True)
+    show(results, markdown=True)
     markdown = capsys.readouterr().out
     assert markdown.count(" us with 500 |") == markdown.count("| 64 x 16 |") == 2
 
 
 def test_the_frozen_and_growth_parts_give_checked_results(capsys):
-    from benchmarks import tables
-
     run = benchmark("--json", "--only", "frozen", "growth")
     assert run.returncode == 0, run.stderr
     results = json.loads(run.stdout)
@@ -267,19 +280,35 @@ def test_the_frozen_and_growth_parts_give_checked_results(capsys):
         assert record["ratios"]["cpu_seconds"] == pytest.approx(many["cpu_seconds"] / few["cpu_seconds"])
         assert not record["is_judged"]
 
-    tables.show(results, markdown=True)
+    show(results, markdown=True)
     markdown = capsys.readouterr().out
     assert (markdown.count("| push, 256 KiB |"), markdown.count("| 50 / 500 items |")) == (3, 2)
+
+
+def test_many_readers_and_the_instructions_of_a_get_are_counted(tmp_path):
+    run = benchmark("--json", "--only", "readers", "instructions", "--profiles", tmp_path)
+    assert run.returncode == 0, run.stderr
+    results = json.loads(run.stdout)
+
+    assert results["readers"].keys() == {"tcp", "host", "ring"}
+    for record in results["readers"].values():
+        assert (record["few"]["checked_bytes"], record["many"]["checked_bytes"]) == (8 << 20, 24 << 20)
+        assert record["many"]["descriptors"] >= record["few"]["descriptors"] + 16
+        assert record["few"]["threads"] > 1
+
+    for role in "reader", "source":
+        record = results["instructions"][f"host-{role}"]
+        profile = (tmp_path / f"host-{role}.txt").read_text()
+        total = int(re.search(r"([\d,]+) .*PROGRAM TOTALS", profile)[1].replace(",", ""))
+        assert record["instructions"] + record["python_instructions"] == pytest.approx(total / 200, rel=1e-2)
+        assert record["instructions"] > 100
+    assert results["instructions"]["host-reader"]["python_instructions"] > 100
 
 
 @pytest.mark.parametrize(
     ("page", "message"), [(3, "wrong bytes arrived in page 3"), (1, "outside the pages")]
 )
 def test_the_check_of_pages_sees_one_bit(page, message):
-    import numpy as np
-    from benchmarks import memory
-    from benchmarks.errors import BenchmarkError
-
     source, destination = memory.ordinary(4 * 2048), memory.ordinary(4 * 2048)
     memory.fill(source)
     sources, destinations = np.array([2, 1]), np.array([0, 3])
@@ -345,46 +374,9 @@ def test_nothing_runs_without_a_namespace(tmp_path):
     assert "Round" not in run.stderr
 
 
-def test_a_call_that_hangs_ends_with_its_process():
-    from benchmarks.errors import BenchmarkError
-    from benchmarks.worker import Worker
-
-    with Worker("threading:Event", variables={}, patience=0.5) as worker:
-        with pytest.raises(BenchmarkError, match="wait did not return"):
-            worker.call("wait")
-        pid = worker._process.pid
-    assert not Path(f"/proc/{pid}").exists()
-
-
-def test_killing_the_benchmark_leaves_no_process():
-    def is_running(pid):
-        try:
-            return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
-        except OSError:
-            return False
-
-    program = (
-        "from benchmarks.worker import Worker\n"
-        "worker = Worker('threading:Event', variables={})\n"
-        "worker.call('is_set')\n"
-        "worker._pipe.send(('wait', ()))\n"
-        "print(worker._process.pid, flush=True)\n"
-        "worker._pipe.recv()"
-    )
-    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE) as parent:
-        pid = int(parent.stdout.readline())
-        was_running = is_running(pid)
-        parent.kill()
-    assert was_running
-    deadline = time.monotonic() + 10
-    while is_running(pid) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not is_running(pid)
-
-
 def test_posting_turns_each_page_into_one_read_in_chains():
     build = ROOT / os.environ.get("TOWLINE_BUILD_DIR", "build/dev")
     provider = build / "benchmarks/idle_verbs/libibverbs.so.1"
-    command = [sys.executable, "-m", "benchmarks.posting", provider, "--rounds", "1"]
+    command = [sys.executable, "-m", "benchmarks.cases.posting", provider, "--rounds", "1"]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert [row.split(" | ")[3:] for row in printed.splitlines()[2:]] == [["32", "32 |"]] * 2 + [["8", "8 |"]]

@@ -1,4 +1,4 @@
-"""The short form of scripts/chaos."""
+"""The short form of scripts/stress chaos."""
 
 import os
 import pathlib
@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-HERE = pathlib.Path(__file__).parent
+TESTS = pathlib.Path(__file__).parents[1]
 
 
 @pytest.mark.slow
 def test_the_promise_holds_through_half_a_minute_of_chaos():
-    search = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, HERE.parent / "chaos", "--minutes", "0.5"]
+    search = os.pathsep.join([str(TESTS / "support"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, TESTS / "chaos", "--minutes", "0.5"]
     assert subprocess.run(command, env={**os.environ, "PYTHONPATH": search}).returncode == 0

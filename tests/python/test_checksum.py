@@ -152,15 +152,21 @@ def test_a_source_that_its_caller_changes_in_mid_read(spawn, path):
 def test_a_cancel_in_mid_sum_frees_the_buffer(make_node, side):
     """The memory is unmapped right after the status, so a thread that still summed it would crash."""
     source, reader = make_node(), make_node(checksum=True)
-    size = 64 * MIB
-    for _ in range(5):
-        data, out = np.ones(size, np.uint8), np.zeros(size, np.uint8)
+
+    def cancels_in_mid_sum():
+        data, out = np.ones(64 * MIB, np.uint8), np.zeros(64 * MIB, np.uint8)
+        landed = out[64 * KIB - 1 :: 64 * KIB]
         put = source.put("key", data, copy=False)
         get = reader.get_async(source.address, "key", out=out)
-        while not (get.done() or (source.stats()["leases"] if side == "source" else out[-1])):
+        # The source sums between its lease and the first byte, and the reader after the last byte.
+        while not (get.done() or (source.stats()["leases"] if side == "source" else landed.all())):
             pass
-        for op in (put, get) if side == "source" else (get, put):
-            op.cancel()
-        del data, out, put, get
+        is_caught = put.cancel() and not landed.any() if side == "source" else get.cancel()
+        get.cancel()
+        put.cancel()
+        return is_caught
+
+    for _ in range(3):
+        assert any(cancels_in_mid_sum() for _ in range(20)), "the sum ended before the cancel each time"
     wait_for_stats(source, offers=0, leases=0, registered_bytes=0)
     wait_for_stats(reader, gets=0, registered_bytes=0)

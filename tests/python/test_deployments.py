@@ -7,15 +7,8 @@ import time
 import pytest
 
 import towline
-from hosts import Site
 from stage import OPTIONS, SIZE, gets, pushes, reason, routes, start, writes
 from support import MIB, PATIENCE, pattern, run_script, same, wait_until
-
-
-@pytest.fixture
-def site():
-    with Site() as site:
-        yield site
 
 
 @pytest.fixture

@@ -82,8 +82,9 @@ def test_the_commands_have_real_options_and_scripts(page):
     text = "".join(blocks(page, "sh")).replace("\\\n", " ")
     for line in re.findall(r"^(?:\w+=\S+ )*towline (.*?)(?: &)?$", text, re.M):
         assert _parser().parse_args(shlex.split(line, comments=True)).run
-    for script in re.findall(r"\bscripts/[\w.-]*\w", page.read_text()):
+    for script, word in re.findall(r"\b(scripts/[\w.-]*\w)( [a-z][a-z-]*(?![\w/-]))?", page.read_text()):
         assert (ROOT / script).exists(), script
+        assert not word or f"#   {script}{word}" in (ROOT / script).read_text(), f"{script}{word}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -130,7 +131,7 @@ def test_the_pod_of_the_kubernetes_guide_gets_ready_and_is_reached(tmp_path):
 
 
 def test_the_tables_are_those_of_the_code():
-    subprocess.run([sys.executable, ROOT / "scripts/update-docs", "--check"], check=True)
+    subprocess.run([sys.executable, ROOT / "tests/python/doc_tables.py", "--check"], check=True)
     assert set(inspect.signature(towline.Node).parameters) == first_column("settings.md", "Settings")
 
 

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+import support
 import wire
 from commands import assert_one_line_error, command, on_startup, running
 from hosts import Site
@@ -66,7 +67,7 @@ class TestThisMachine:
         forbid = f"""
             import sys
             if "read_all" in " ".join(sys.orig_argv):
-                sys.path.append({os.path.dirname(__file__)!r})
+                sys.path.append({os.path.dirname(support.__file__)!r})
                 from processes import Agent
                 Agent.forbid_attach(None)
         """

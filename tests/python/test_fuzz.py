@@ -1,4 +1,4 @@
-"""The properties of scripts/fuzz, on the same few thousand damaged inputs in every run."""
+"""The properties of scripts/stress fuzz, on the same few thousand damaged inputs in every run."""
 
 import importlib
 import pathlib

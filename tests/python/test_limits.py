@@ -15,7 +15,7 @@ import pytest
 
 import towline
 import wire
-from support import KIB, MIB, PATIENCE, SANITIZED, run_script, wait_for_stats
+from support import KIB, MIB, PATIENCE, SANITIZED, run_script, wait_for_stats, with_helpers
 from towline import _nesting
 
 PAGES = 1 << 22
@@ -27,8 +27,7 @@ def capped(mebibytes, cpu_seconds=20):
 
     def decorate(body):
         def test():
-            code = "import sys; sys.path.insert(0, sys.argv[1]); import test_limits; "
-            run_script(f"{code} test_limits.{body.__name__}.run()", os.path.dirname(__file__))
+            run_script(with_helpers(f"import test_limits; test_limits.{body.__name__}.run()"))
 
         def cap():
             taken = int(re.search(r"VmData:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])

@@ -1,7 +1,7 @@
 """Checks the packages that a release ships, installs them as a user does, and runs them outside the checkout.
 
 Each build is dear, so the newest Python gets a wheel, and the oldest installs from the git URL.
-`scripts/build-packages --test` has built all wheels, and names their folder in TEST_PACKAGES.
+`scripts/build packages --test` has built all wheels, and names their folder in TEST_PACKAGES.
 """
 
 import email
@@ -77,7 +77,7 @@ def packages(tmp_path_factory):
     if GIVEN:
         return Path(GIVEN)
     folder = tmp_path_factory.mktemp("dist")
-    run(ROOT / "scripts" / "build-packages", "--out", folder, *PYTHONS)
+    run(ROOT / "scripts/build", "packages", "--out", folder, *PYTHONS)
     return folder
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import pathlib
 import re
 import subprocess
 import sys
@@ -10,12 +9,10 @@ import textwrap
 
 import pytest
 
-from support import PATIENCE, in_namespace
+from support import PATIENCE, in_namespace, with_helpers
 from towline.compat import memfabric, mooncake
 
 pytestmark = pytest.mark.slow
-
-HERE = pathlib.Path(__file__).parent
 
 # Mooncake's result and Towline's. docs/drop-in.md gives the reasons.
 DELIBERATE = {
@@ -38,7 +35,8 @@ def run(*arguments):
 
 
 def test_the_same_calls_give_the_same_results_and_bytes():
-    theirs, ours = (run(HERE / "same_calls.py", name)[0] for name in ("mooncake.engine", mooncake.__name__))
+    calls = with_helpers("import same_calls")
+    theirs, ours = (run("-c", calls, name)[0] for name in ("mooncake.engine", mooncake.__name__))
     # Whether Mooncake moves the good piece of a failed batch depends on its timing.
     assert theirs.pop("one bad piece")["result"] == -1
     assert ours.pop("one bad piece") == {"result": -1, "bytes": ours["probe"]["bytes"]}

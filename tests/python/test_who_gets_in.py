@@ -7,7 +7,6 @@ import pytest
 
 import towline
 from commands import command
-from hosts import Site
 from stage import OPTIONS, SIZE, Stage, gets, pushes, routes, start, writes
 from support import in_namespace, run_script, wait_until, with_helpers
 from towline.cli.inspection import Obstacle, inspect
@@ -44,12 +43,6 @@ class Visitor(Stage):
 
 def visitor(host, **options):
     return host.spawn(Visitor, **{**OPTIONS, **options})
-
-
-@pytest.fixture
-def site():
-    with Site() as site:
-        yield site
 
 
 @pytest.fixture

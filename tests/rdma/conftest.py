@@ -1,16 +1,16 @@
-"""These tests run through scripts/test-rdma, in a guest whose network they may change."""
+"""These tests run through scripts/test rdma, in a guest whose network they may change."""
 
 import pytest
-from tests.python.conftest import DEFAULTS, PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
 
 from fabric import Cable, make_pod
 from support import EMULATED
+from tests.python.conftest import DEFAULTS, PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _only_in_the_guest():
     if not EMULATED:
-        pytest.skip("needs the guest of scripts/test-rdma")
+        pytest.skip("needs the guest of scripts/test rdma")
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import collections
 import gc
 import logging
 import math
-import multiprocessing
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -26,12 +25,9 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
 from ec.rank import BLOCK_SIZE, BLOCKS, Rank, configure
+from harness import PATIENCE
 from remote import Remote
 from vllm import SamplingParams
-
-
-class _Forked(Remote):
-    context = multiprocessing.get_context("fork")
 
 
 class Instance:
@@ -49,7 +45,7 @@ class Instance:
         for name in ("vllm", "towline"):
             logging.getLogger(name).addHandler(handler)
         others = [
-            _Forked("ec.rank:Rank", config, rank, port, shows_weights)
+            Remote(Rank, [config, rank, port, shows_weights], start="fork", patience=PATIENCE)
             for rank in range(1, config.parallel_config.world_size)
         ]
         self._ranks = [Rank(config, 0, port, shows_weights), *others]
@@ -211,8 +207,9 @@ class Instance:
 
     def close(self):
         self._scheduler.shutdown()
-        for rank in self._ranks:
-            rank.close()
+        self._ranks[0].close()
+        for rank in self._ranks[1:]:
+            rank.shut_down()
 
     def _step(self):
         for name, until in self._stalled.items():  # vLLM passes over a request that is not due.
@@ -258,8 +255,10 @@ class Instance:
             for name, tokens in plan.num_scheduled_tokens.items()
         }
         step = plan, to_encode, set().union(*to_read.values())
-        others = [rank.begin("execute", *step) for rank in self._ranks[1:]]  # They may wait for each other.
-        results = [self._ranks[0].execute(*step), *(result() for result in others)]
+        first, *others = self._ranks
+        for rank in others:  # They may wait for each other.
+            rank.tell("execute", *step)
+        results = [first.execute(*step), *(rank.answer() for rank in others)]
         for name, identifiers in to_read.items():
             outcome = self._outcomes[name]
             outcome.by_rank = outcome.by_rank or [outcome.seen, *({} for _ in results[1:])]

@@ -30,7 +30,7 @@ def test_encodings_arrive_exactly_and_the_consumer_encodes_nothing(start, route)
         assert (received.finish, received.encoded, received.seen) == ("length", [], sent.seen)
         moved += sum(digest.size for digest in sent.seen.values())
     assert route.carried(moved)
-    assert (encoder.finish(), consumer.finish()) == (0, 0)
+    assert (encoder.shut_down(), consumer.shut_down()) == (0, 0)
 
 
 def test_the_engine_starts_lazily_and_once_from_eight_threads(start):

@@ -11,7 +11,7 @@ import pytest
 
 from harness import HOST, PATIENCE, fresh_port, wait_for
 
-# scripts/test-frameworks installs it there, as no other test may find a real Mooncake.
+# scripts/test frameworks installs it there, as no other test may find a real Mooncake.
 MOONCAKE = pathlib.Path(sys.prefix).with_name("mooncake")
 
 

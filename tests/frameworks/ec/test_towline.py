@@ -1,6 +1,7 @@
 """TowlineECConnector under vLLM's scheduler."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -25,7 +26,7 @@ def test_pushes_and_pulls_reach_two_tensor_ranks(instance, route):
     wait_for(lambda: encoder.counts()["pushes"] == 2 and consumer.counts()["received"] == 4, "the counts")
     assert consumer.counts()["pulled"] >= 4
     assert encoder.counts()["bytes_pushed"] > 0
-    assert (encoder.finish(), consumer.finish()) == (0, 0)
+    assert (encoder.shut_down(), consumer.shut_down()) == (0, 0)
 
 
 def test_the_branches_for_a_gpu_push_an_output_and_keep_it(instance):
@@ -129,10 +130,10 @@ def test_a_producer_lost_after_it_reserved_gives_the_pool_back(instance, route, 
         (silent,) = started(instance("consumer"))
         leader.ranks = [consumer.address, silent.address]
         assert_delivered(*relay(lost, silent, {"hello": 1}, silent.address))
-        silent.signal(signal.SIGSTOP)
+        silent.freeze()
         encode(lost, {"cat": tokens}, leader.address)
         wait_for_node(consumer, pool_bytes_used=tokens * TOKEN_BYTES, deliveries=1)
-        lost.signal(fault)
+        os.kill(lost.pid, fault)
         wait_for_node(consumer, pool_bytes_used=0, deliveries=0)
     assert_delivered(*relay(healthy, consumer, {"dog": tokens}, consumer.address))
 
@@ -229,7 +230,7 @@ def test_shutdown_flushes_a_push_that_still_waits(instance):
     (encoder,) = started(instance("producer"))
     sent, params = encode(encoder, {"cat": 64}, f"{HOST}:{port}")
     with towline.Node(listen=port) as late:
-        assert encoder.finish() == 0
+        assert encoder.shut_down() == 0
         assert late.take(params["cat"]["towline"]["key"], timeout=0).shape == sent.seen["cat"].shape
 
 

@@ -16,7 +16,7 @@ def test_every_kind_of_payload_arrives_typed(stage, routed):
     assert routed.carried(expected["large"].size)
     assert receiver.health()["bytes_got"] == sender.health()["bytes_put"]
     assert receiver.health()["node"]["pool_bytes_used"] == 0
-    assert (sender.finish(), receiver.finish()) == (0, 0)
+    assert (sender.shut_down(), receiver.shut_down()) == (0, 0)
 
 
 def test_each_way_to_name_a_sender(stage, edge):

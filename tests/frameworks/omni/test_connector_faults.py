@@ -1,9 +1,6 @@
 """TowlineConnector beside senders that are absent, frozen, stalled or dead."""
 
 import contextlib
-import os
-import pathlib
-import signal
 
 import pytest
 
@@ -15,14 +12,11 @@ EMBEDDING = (2691, 3584)
 
 @contextlib.contextmanager
 def frozen(link):
-    pid = link.pid()
-    os.kill(pid, signal.SIGSTOP)
-    threads = list(pathlib.Path(f"/proc/{pid}/task").glob("*/stat"))
-    wait_for(lambda: all(") T " in thread.read_text() for thread in threads), "the stop")
+    link.freeze()
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        link.thaw()
 
 
 def test_a_get_that_timed_out_does_not_land_in_the_next_ones_slot(stage, edge, routed):

@@ -37,7 +37,7 @@ def test_chunks_stream_through_a_middle_stage(start, deployment, routed):
 
     assert routed.carried(size)
     assert middle.model_setting("codec_chunk_frames") == 25
-    assert [each.finish() for each in stages] == [0] * 3
+    assert [each.shut_down() for each in stages] == [0] * 3
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from harness import HOST, snippets, wait_for
 from omni import TOWLINE, WORKSHOP
 
-# scripts/test-frameworks unpacks it there.
+# scripts/test frameworks unpacks it there.
 NEXT_RELEASE = pathlib.Path(sys.prefix).with_name("omni-next") / "vllm_omni"
 
 

@@ -33,7 +33,7 @@ def test_tensors_and_objects_arrive_exactly(start, settings, route):
     assert receiver.get("nested") == nested
     assert receiver.get("absent") is None
     assert route.carried(tensor.size + nested["hidden"].size)
-    assert (sender.finish(), receiver.finish()) == (0, 0)
+    assert (sender.shut_down(), receiver.shut_down()) == (0, 0)
 
 
 def test_the_kv_manager_moves_exactly_the_blocks_of_a_request(start, settings, route):
@@ -45,4 +45,4 @@ def test_the_kv_manager_moves_exactly_the_blocks_of_a_request(start, settings, r
 
     assert receiver.receive("request", HOST, settings["zmq_port"] + KV_PORT_OFFSET) == sent
     assert route.carried(sum(layer.size for layer in sent))
-    assert (sender.finish(), receiver.finish()) == (0, 0)
+    assert (sender.shut_down(), receiver.shut_down()) == (0, 0)

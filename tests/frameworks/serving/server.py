@@ -10,10 +10,10 @@ import sys
 import urllib.request
 
 import psutil
-from benchmarks.namespace import require_loopback_only
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import HOST, PATIENCE, fresh_port, wait_for
+from loopback import require_loopback_only
 
 # A proxy in the environment would be out of this namespace's reach.
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))

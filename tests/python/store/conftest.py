@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from loopback import require_loopback_only
 from store import servers
 from store.entries import NAMESPACE
 from support import PATIENCE, wait_until
@@ -30,8 +31,6 @@ def kind(request):
 @pytest.fixture
 def idle_server(kind):
     if kind == "mooncake":
-        from benchmarks.namespace import require_loopback_only
-
         require_loopback_only()
     server = getattr(servers, kind.title())()
     yield server

@@ -1,6 +1,5 @@
 """The three real servers, on loopback, and a link that can be made slow."""
 
-import contextlib
 import functools
 import os
 import pathlib
@@ -12,6 +11,7 @@ import time
 
 import towline
 from relay import Relay
+from remote import freeze
 from support import MIB, PATIENCE, wait_until
 
 HOST = "127.0.0.1"
@@ -21,16 +21,6 @@ CAPACITY = 32 * MIB
 def free_port():
     with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
-
-
-def freeze(pid):
-    def is_stopped(thread):
-        with contextlib.suppress(OSError):
-            return (thread / "stat").read_text().rpartition(") ")[2][0] == "T"
-        return True
-
-    os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: all(map(is_stopped, pathlib.Path(f"/proc/{pid}/task").iterdir())))
 
 
 @functools.cache

@@ -9,8 +9,9 @@ import signal
 import pytest
 import torch
 
+from remote import freeze
 from store.entries import NAMESPACE, SHAPE, embedding, holds, log, put, wait_until_it_works
-from store.servers import CAPACITY, HOST, freeze
+from store.servers import CAPACITY, HOST
 from support import run_script, wait_until
 
 

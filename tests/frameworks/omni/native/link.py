@@ -2,7 +2,6 @@
 
 import logging
 import logging.handlers
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,9 +49,6 @@ class Link(Stage):
 
     def end_get(self):
         return self._get.result()
-
-    def pid(self):
-        return os.getpid()
 
     def put_samples(self):
         """Puts each under its name. Gives what must arrive."""

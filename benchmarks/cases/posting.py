@@ -1,0 +1,86 @@
+"""What the CPU pays for each page that RDMA moves, against a provider that does nothing."""
+
+import argparse
+import ctypes
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import towline
+from benchmarks.harness.errors import BenchmarkError
+
+TARGET_NANOSECONDS = 100
+LOADS = ((40_960, 4096, 1), (40_960, 4096, 80), (16_384, 32_768, 1))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Nanoseconds of CPU for each page, and READs for each doorbell and each completion."""
+
+    lanes: float
+    process: float
+    per_doorbell: float
+    per_completion: float
+
+
+def _lane_nanoseconds() -> int:
+    """The CPU time of the threads that post and complete."""
+    tasks = Path("/proc/self/task").iterdir()
+    lanes = [int(task.name) for task in tasks if (task / "comm").read_text() == "towline-fetch\n"]
+    # This is how the kernel names another thread's CPU clock.
+    return sum(time.clock_gettime_ns(~thread << 3 | 6) for thread in lanes)
+
+
+def _take_counts(provider: ctypes.CDLL) -> list[int]:
+    counts = (ctypes.c_uint64 * 4)()
+    provider.idle_verbs_take_counts(counts)
+    return list(counts)
+
+
+def _rounds(provider: ctypes.CDLL, pages: int, page_bytes: int, layers: int) -> Iterator[Cost]:
+    listed = pages // layers
+    random = np.random.default_rng(1)
+    with towline.Node(transport="rdma", pool=0) as source, towline.Node(transport="rdma", pool=0) as reader:
+        # Only even pages are listed, so that no two merge. The provider touches none of them.
+        caches = [[np.empty((2 * listed, page_bytes), np.uint8) for _ in range(layers)] for _ in range(2)]
+        source.register(caches[0])
+        reader.register(caches[1])
+        while True:
+            data, out = (towline.pages(cache, 2 * random.permutation(listed)) for cache in caches)
+            lanes, process = _lane_nanoseconds(), time.process_time_ns()
+            offer = source.put("pages", data, copy=False)
+            reader.get(source.address, "pages", out=out)
+            offer.result()
+            process, lanes = time.process_time_ns() - process, _lane_nanoseconds() - lanes
+            reads, moved, doorbells, signalled = _take_counts(provider)
+            if (reads, moved) != (pages, pages * page_bytes):
+                raise BenchmarkError(f"{pages} pages became {reads} READs of {moved} bytes in all")
+            yield Cost(lanes / pages, process / pages, reads / doorbells, reads / signalled)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("provider", type=Path, help="the libibverbs.so.1 built from benchmarks/idle_verbs")
+    parser.add_argument("--rounds", type=int, default=51)
+    arguments = parser.parse_args()
+    # A library that is already loaded under that name is the one that Towline gets.
+    provider = ctypes.CDLL(str(arguments.provider.resolve()))
+    print(
+        f"| Pages | Posting and completing, ns a page (target {TARGET_NANOSECONDS}) "
+        "| Both nodes in all | READs a doorbell | READs a completion |"
+    )
+    print("|---|--:|--:|--:|--:|")
+    for pages, page_bytes, layers in LOADS:
+        rounds = _rounds(provider, pages, page_bytes, layers)
+        costs = [cost for _, cost in zip(range(1 + arguments.rounds), rounds, strict=False)][1:]
+        figures = (median(getattr(cost, name) for cost in costs) for name in Cost.__annotations__)
+        name = f"{pages:,} of {page_bytes // 1024} KiB" + (f", in {layers} layers" if layers > 1 else "")
+        print(f"| {name} | " + " | ".join(f"{figure:.0f}" for figure in figures) + " |")
+
+
+if __name__ == "__main__":
+    main()

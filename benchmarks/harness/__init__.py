@@ -1,0 +1,1 @@
+"""What all cases share: processes, memory, workloads and records."""

@@ -38,24 +38,36 @@ class Side(Walker):
         switches.begin.restype = switches.end.restype = None
         self.begin, self.end = switches.begin, switches.end
 
+    def prepare(self) -> None:
+        self.clear()
+        self._outs = {f"{at}+{size}": self.memory[at : at + size] for at, _, size in _MOVES}
+
+    def get_all(self, peer: str) -> None:
+        for key, out in self._outs.items():
+            self.node.get(peer, key, out=out)
+
 
 def _count(profile: Path) -> Record:
-    """What a dump of callgrind holds, for each get."""
-    counts = {"instructions": 0.0, "python_instructions": 0.0, "yields": 0.0}
-    column, is_yield, lines = "instructions", False, iter(profile.read_text().splitlines())
+    """What a dump of callgrind holds, for each get. Python's share includes its calls to the C library."""
+    total = python = yields = 0
+    in_python, callee, lines = False, {}, iter(profile.read_text().splitlines())
     for line in lines:
         name, _, value = line.partition("=")
         if name == "ob":
-            library = Path(value)
-            is_python = "python" in library.name and library.parent.name != "towline"
-            column = "python_instructions" if is_python else "instructions"
-        elif name == "cfn":
-            is_yield = value == "sched_yield"
+            in_python = "python" in Path(value).name and Path(value).parent.name != "towline"
+        elif name in ("cob", "cfn"):
+            callee[name] = Path(value).name
         elif name == "calls":
-            counts["yields"] += is_yield * int(value.split()[0])
-            next(lines)  # What the callee took, which it lists itself.
+            # The next line has all that these calls took, which the callees also list themselves.
+            cost = sum(map(int, next(lines).split()[1:]))
+            python += cost * (in_python and callee.get("cob", "").startswith("libc."))
+            yields += int(value.split()[0]) * (callee["cfn"] == "sched_yield")
+            callee.clear()
         elif line[:1].isdigit():
-            counts[column] += sum(map(int, line.split()[1:]))
+            cost = sum(map(int, line.split()[1:]))
+            total += cost
+            python += cost * in_python
+    counts = {"instructions": total - python, "python_instructions": python, "yields": yields}
     return {name: count / _CALLS for name, count in counts.items()}
 
 
@@ -92,9 +104,9 @@ def _measure(crew: Crew, plan: Plan, pairing: Pairing, role: str) -> Record:
     address = source.address()
     for _ in range(_BATCHES):
         source.offer(_MOVES)
-        reader.clear()
+        reader.prepare()
         counted.begin()
-        reader.fetch(address, _MOVES)
+        reader.get_all(address)
         counted.end()
         source.settle()
         reader.check(_MOVES, pairing.route)

@@ -60,8 +60,8 @@ def _parse() -> tuple[argparse.Namespace, Plan]:
     )
     for flag, kind, default, meaning in (
         ("--memory", int, FULL_MEMORY // MIB, "MiB that tensors walk through in each process"),
-        ("--rounds", int, 3, "turns of each engine, and repeats in the other parts"),
-        ("--passes", int, 2, "timed walks through the memory in each turn"),
+        ("--rounds", int, 3, "rounds of the engines, and repeats in the other parts"),
+        ("--passes", int, 2, "timed walks through the memory in each round"),
         ("--idle", float, 5, "seconds to watch an idle node"),
         ("--deliveries", int, backlog.MANY, "deliveries outstanding while pushes are timed"),
         ("--pages", int, scatter.PAGES, "scattered pages in one transfer"),

@@ -9,7 +9,7 @@ from benchmarks.harness.case import Record
 
 @dataclass
 class Sample:
-    """The timed passes of one workload in one turn."""
+    """The timed passes of one workload in one round."""
 
     calls: int = 0
     checked_bytes: int = 0

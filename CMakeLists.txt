@@ -20,7 +20,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 1.1.1 REQUIRED COMPONENTS Crypto SSL)
 find_package(Threads REQUIRED)
 
 if(TOWLINE_SANITIZE)
@@ -38,7 +38,8 @@ set(TOWLINE_WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${TOWLINE_TESTS}>:-Werror>
   $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan -Wno-restrict -Wno-maybe-uninitialized -Wno-stringop-overread>)
 
 file(GLOB_RECURSE TOWLINE_SOURCES CONFIGURE_DEPENDS
-  src/base/*.cpp src/memory/*.cpp src/wire/*.cpp src/protocol/*.cpp src/transport/*.cpp src/node/*.cpp)
+  src/base/*.cpp src/memory/*.cpp src/wire/*.cpp src/net/*.cpp src/protocol/*.cpp src/transport/*.cpp
+  src/node/*.cpp)
 include(cmake/devices.cmake)
 add_library(towline STATIC ${TOWLINE_SOURCES})
 add_library(towline::towline ALIAS towline)
@@ -49,7 +50,7 @@ target_include_directories(towline
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(towline SYSTEM PRIVATE ${TOWLINE_DEVICE_INCLUDES})
-target_link_libraries(towline PRIVATE OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(towline PRIVATE OpenSSL::SSL OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 
 set_target_properties(towline PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS TOWLINE_SOURCES)

@@ -35,6 +35,7 @@ struct Options {
   std::string token{};
   std::string token_file{};
   bool allow_anonymous = false;
+  bool encrypt = true;
   bool isolate = false;
   bool checksum = false;
   Seconds peer_timeout{5};

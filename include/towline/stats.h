@@ -17,6 +17,8 @@ struct PeerStats {
   std::string transport{};
   /// What the probes found, and why no faster path is in use.
   std::string reason{};
+  /// Whether its TCP connections use TLS. Shared memory and RDMA are never encrypted.
+  bool encrypted = false;
   /// Payload of the completed transfers of its open sessions.
   std::uint64_t bytes_received = 0;
   std::uint64_t bytes_sent = 0;
@@ -124,6 +126,9 @@ struct Stats {
   /// and why memory has to be staged.
   std::string rdma;
   std::string cuda;
+  /// What keeps RDMA or a GPU from its full use, or empty. Each is also part of the text above.
+  std::string rdma_problem;
+  std::string cuda_problem;
   std::vector<NicStats> nics;
   /// Failed operations, by the name of their code.
   Tally errors;

@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from towline._arguments import whole_number
-from towline._errors import Error, InvalidArgument
+from towline._errors import Error, InvalidArgument, about
 from towline._node import Node
 from towline._text import printable
 from towline._variables import variable
@@ -48,7 +48,7 @@ def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
     """Like the engines that it stands for, it only warns of RDMA that it cannot have."""
     node = Node(**options)
     stats = node.stats()
-    if expects_rdma and stats["rdma"].startswith("unavailable") and not _chooses_nics(options):
+    if expects_rdma and stats["rdma_problem"] and not stats["nics"] and not _chooses_nics(options):
         warn_once(
             f"the protocol is rdma, but RDMA is {stats['rdma']}. Using shared memory on this host, else TCP"
         )
@@ -67,7 +67,7 @@ def serve_metrics() -> None:
         try:
             metrics.serve(printable(listen))
         except Error as error:
-            raise type(error)(f"TOWLINE_METRICS_LISTEN: {error}") from None
+            raise about("TOWLINE_METRICS_LISTEN", error) from None
 
 
 def _chooses_nics(options: dict[str, Any]) -> bool:

@@ -41,7 +41,7 @@ def listed(values: Iterable[Any], limit: int, name: str) -> list[Any]:
 
 
 def too_many(name: str, limit: int) -> InvalidArgument:
-    return InvalidArgument(f"there are too many {name}; the limit is {limit}")
+    return InvalidArgument(f"there are too many {name}; the limit is {limit}", reason="limit")
 
 
 def whole_number(digits: str) -> int | None:
@@ -65,7 +65,7 @@ def optional(value: object, name: str) -> str:
     if value is None:
         return ""
     if value == "":
-        raise InvalidArgument(f"the {name} is empty; leave it out, or pass None")
+        raise InvalidArgument(f"the {name} is empty", hint="leave it out, or pass None")
     return text(value, name)
 
 

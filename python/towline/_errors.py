@@ -2,7 +2,24 @@
 
 
 class Error(Exception):
-    """The base of all Towline errors."""
+    """The base of all Towline errors. Act on the class and on `reason`, as the wording may change."""
+
+    reason: str = "other"
+    """The cause, more exactly than the class gives it, such as "token". Later releases may add some."""
+    peer: str | None = None
+    """The address of the other node, if the error concerns one."""
+    hint: str | None = None
+    """What to do about it, if that is known. The message ends with it."""
+    detail: str = ""
+    """The message without the hint."""
+
+    def __init__(
+        self, *args: object, reason: str = "other", peer: str | None = None, hint: str | None = None
+    ) -> None:
+        super().__init__(*args)
+        self.reason, self.peer, self.hint, self.detail = reason, peer, hint or None, str(self)
+        if hint:
+            self.args = (f"{self.detail}; {hint}",)
 
 
 class Timeout(Error, TimeoutError):
@@ -51,3 +68,8 @@ class Unfenced(Error):
 
 class Pending(Error):
     """A wait ran out. The operation goes on."""
+
+
+def about(subject: str, error: Error) -> Error:
+    """The same error, with a message that starts with `subject`."""
+    return type(error)(f"{subject}: {error.detail}", reason=error.reason, peer=error.peer, hint=error.hint)

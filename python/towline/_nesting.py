@@ -180,7 +180,8 @@ class Flat:
         if self._size > _limits.PLAIN_BYTES:
             raise InvalidArgument(
                 "the data's plain values and names are too large; the limit is "
-                f"{_limits.PLAIN_BYTES >> 20} MiB, so send large values as tensors or bytes"
+                f"{_limits.PLAIN_BYTES >> 20} MiB, so send large values as tensors or bytes",
+                reason="limit",
             )
 
 
@@ -197,7 +198,9 @@ def _key(key: Any) -> object:
     if _frameworks.is_numpy_scalar(key) and key.dtype.kind in "biuf":
         key = key.item()
     if not isinstance(key, None | int | float | str):
-        raise InvalidArgument(f"a dict in the data has a key of type {type(key).__name__}; use str or int")
+        raise InvalidArgument(
+            f"a dict in the data has a key of type {type(key).__name__}", hint="use str or int"
+        )
     if isinstance(key, int) and key.bit_length() > 64:
         raise InvalidArgument(f"a dict in the data has a key of more than 64 bits: {_arguments.shown(key)}")
     return _plain(key)
@@ -218,7 +221,9 @@ def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
             tree = _decode(memoryview(metadata)[len(_PREFIX) :])
             data = _build(tree, dict(tensors), out is None, _limits.DEPTH)
         except (msgspec.DecodeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-            raise Refused(f"the peer's description of the item is malformed: {error!r:.300}") from None
+            raise Refused(
+                f"the peer's description of the item is malformed: {error!r:.300}", reason="malformed"
+            ) from None
         return data if out is None else _refill(out.data, data, set())
     if out is not None:
         return out.data

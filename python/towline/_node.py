@@ -37,6 +37,7 @@ class Node:
         token: str | None = None,
         token_file: str | os.PathLike[str] | None = None,
         allow_anonymous: bool | None = None,
+        encrypt: bool | None = None,
         isolate: bool | None = None,
         checksum: bool | None = None,
         peer_timeout: float | None = None,

@@ -22,7 +22,7 @@ def _module(name: str, purpose: str) -> Any:
 
 def to_numpy(tensor: Tensor) -> Any:
     if tensor.device != "cpu":
-        raise InvalidArgument(f"the tensor is on {tensor.device}; use torch(), DLPack or bytes()")
+        raise InvalidArgument(f"the tensor is on {tensor.device}", hint="use torch(), DLPack or bytes()")
     if tensor.dtype.startswith(_NUMPY_KINDS):
         return _module("numpy", "Tensor.numpy()").asarray(memoryview(tensor))
     return _from_bytes(tensor, memoryview(tensor))
@@ -33,7 +33,7 @@ def _from_bytes(tensor: Tensor, memory: memoryview | bytes) -> Any:
     if not tensor.dtype.startswith(_NUMPY_KINDS):
         dtype = getattr(_module("ml_dtypes", f"{tensor.dtype} in NumPy"), tensor.dtype, None)
     if dtype is None:
-        raise InvalidArgument(f"NumPy has no dtype {tensor.dtype}; use torch()")
+        raise InvalidArgument(f"NumPy has no dtype {tensor.dtype}", hint="use torch()")
     return _module("numpy", "Tensor.numpy()").frombuffer(memory, dtype).reshape(tensor.shape)
 
 

@@ -130,6 +130,7 @@ def _start(host: str, first: int, last: int) -> str:
             return _arguments.address((host, server.server_port))
     ports = first if first == last else f"{first}-{last}"
     raise Unavailable(
-        f"cannot serve metrics on {_arguments.address((host, ports))}: no port is free; "
-        "each process needs one, so give a range such as :9400-9415"
+        f"cannot serve metrics on {_arguments.address((host, ports))}: no port is free",
+        reason="out_of_resources",
+        hint="each process needs one, so give a range such as :9400-9415",
     )

@@ -11,7 +11,7 @@ namespace {
 
 [[noreturn]] void reject(std::string_view text, std::string_view why) {
   fail(Code::kInvalidArgument, quote(text), " is not an address: ", why,
-       "; write host:port, as in 10.0.0.5:7000 or [::1]:7000");
+       hint("write host:port, as in 10.0.0.5:7000 or [::1]:7000"));
 }
 
 bool is_ipv6(const std::string& host) {

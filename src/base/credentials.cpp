@@ -107,7 +107,8 @@ std::string why_stranger_over_tcp(const Socket& socket) {
   if (TOWLINE_WITHOUT(connection_not_listener_check) ? answer.header.nlmsg_type == SOCK_DIAG_BY_FAMILY
                                                      : is_here && is_held)
     return why_other_user(answer.body.idiag_uid);
-  if (is_here || !is_established(socket)) fail(Code::kPeerLost, "the peer closed the connection");
+  if (is_here || !is_established(socket))
+    fail(Code::kPeerLost, Reason::kConnectionLost, "the peer closed the connection");
   return "on different hosts or in different network namespaces";
 }
 

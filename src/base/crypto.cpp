@@ -40,7 +40,8 @@ std::string hmac_sha256(std::string_view key, std::string_view message) {
   if (::HMAC(::EVP_sha256(), stored.data(), static_cast<int>(stored.size()),
              reinterpret_cast<const unsigned char*>(message.data()), message.size(),
              reinterpret_cast<unsigned char*>(mac.data()), nullptr) == nullptr) {
-    fail(Code::kUnavailable, "OpenSSL cannot compute HMAC-SHA256");
+    fail(Code::kUnavailable, Reason::kEncryption, "OpenSSL cannot compute HMAC-SHA256",
+         hint("check the providers in the host's openssl.cnf"));
   }
   return mac;
 }
@@ -63,7 +64,8 @@ std::uint64_t gmac(std::uint64_t key, std::string_view message) {
                           static_cast<int>(message.size())) != 1 ||
       ::EVP_EncryptFinal_ex(context.get(), zeros.data(), &length) != 1 ||
       ::EVP_CIPHER_CTX_ctrl(context.get(), EVP_CTRL_GCM_GET_TAG, sizeof tag, &tag) != 1) {
-    fail(Code::kUnavailable, "OpenSSL cannot compute AES-GMAC, which checksum=True needs");
+    fail(Code::kUnavailable, "OpenSSL cannot compute AES-GMAC, which checksum=True needs",
+         hint("check the providers in the host's openssl.cnf"));
   }
   return tag;
 }

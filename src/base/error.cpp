@@ -75,14 +75,17 @@ Error out_of_resources(const std::exception& cause) {
   }
 }
 
-std::string errno_text(int number) {
+Error errno_error(int number) {
   const std::string text = std::generic_category().message(number);
   if (rlimit files{}; number == EMFILE && ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    return cat(text, "; raise the limit of ", files.rlim_cur, " open files (ulimit -n)");
+    return make_error(Code::kUnavailable, Reason::kOutOfResources, text,
+                      hint("raise the limit of ", files.rlim_cur, " open files (ulimit -n)"));
   }
-  return number == ENFILE ? text + "; raise fs.file-max" : text;
+  const bool is_shortage = number == ENFILE || number == ENOMEM || number == ENOBUFS || number == ENOSPC;
+  return make_error(Code::kUnavailable, is_shortage ? Reason::kOutOfResources : Reason::kOther, text,
+                    hint(number == ENFILE ? "raise fs.file-max" : ""));
 }
 
-void fail_errno(Code code, std::string_view what, int number) { fail(code, what, ": ", errno_text(number)); }
+void fail_errno(Code code, std::string_view what, int number) { fail(code, what, ": ", errno_error(number)); }
 
 }  // namespace towline

@@ -62,8 +62,9 @@ template <class... Parts>
   throw make_error(code, parts...);
 }
 
-/// With the cure, if it is the same wherever the error arises.
-std::string errno_text(int number);
+/// A part for other errors. It has a reason and a hint, if those are the same wherever the error arises.
+Error errno_error(int number);
+inline std::string errno_text(int number) { return errno_error(number).what(); }
 
 /// Throws "`what`: the text of errno".
 [[noreturn]] void fail_errno(Code code, std::string_view what, int number = errno);

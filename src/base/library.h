@@ -9,13 +9,14 @@
 
 namespace towline {
 
-/// A shared library that is loaded at run time, and stays. Failures throw kUnavailable, and end in `cure`.
+/// A shared library that is loaded at run time, and stays. Failures throw kUnavailable, with `cure` as their
+/// hint.
 class Library {
  public:
   Library(const char* name, std::string_view cure)
       : handle_(::dlopen(name, RTLD_NOW | RTLD_LOCAL)), name_(name), cure_(cure) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): the C library keeps this text for each thread.
-    if (handle_ == nullptr) fail(Code::kUnavailable, ::dlerror(), "; ", cure_);
+    if (handle_ == nullptr) fail(Code::kUnavailable, Reason::kDevice, ::dlerror(), hint(cure_));
   }
 
   static bool is_loaded(const char* name) {
@@ -34,7 +35,8 @@ class Library {
   template <class Function>
   Function need(const char* symbol) const {
     const auto function = find<Function>(symbol);
-    if (function == nullptr) fail(Code::kUnavailable, name_, " is too old to have ", symbol, "; ", cure_);
+    if (function == nullptr)
+      fail(Code::kUnavailable, Reason::kDevice, name_, " is too old to have ", symbol, hint(cure_));
     return function;
   }
 

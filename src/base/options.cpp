@@ -14,7 +14,8 @@ namespace {
 
 void check_range(std::string_view name, double value, double least, double most) {
   if (!(value >= least && value <= most)) {
-    fail(Code::kInvalidArgument, name, " must be from ", least, " to ", most, ", not ", value);
+    fail(Code::kInvalidArgument, Reason::kBadSetting, name, " must be from ", least, " to ", most, ", not ",
+         value);
   }
 }
 
@@ -26,11 +27,13 @@ std::string read_token(const std::string& path) {
   if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
   if (!file || std::ferror(file.get()) != 0) {
     const int problem = errno;
-    fail_errno(problem == EMFILE ? Code::kUnavailable : Code::kInvalidArgument, "it cannot be read", problem);
+    if (problem == EMFILE) fail_errno(Code::kUnavailable, "it cannot be read", problem);
+    fail(Code::kInvalidArgument, Reason::kBadSetting, "it cannot be read: ", errno_error(problem));
   }
-  if (text.size() > kMaxBytes) fail(Code::kInvalidArgument, "it has more than ", format_size(kMaxBytes));
+  if (text.size() > kMaxBytes)
+    fail(Code::kInvalidArgument, Reason::kBadSetting, "it has more than ", format_size(kMaxBytes));
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  if (trim(text).empty()) fail(Code::kInvalidArgument, "it is empty");
+  if (trim(text).empty()) fail(Code::kInvalidArgument, Reason::kBadSetting, "it is empty");
   return std::string(trim(text));
 }
 
@@ -43,10 +46,16 @@ std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses
     bytes += ranks.emplace_back(Address::of_peer(address).text()).size();
   }
   if (ranks.size() > kMaxRanks || bytes > kMaxRankBytes) {
-    fail(Code::kInvalidArgument, "a list has at most ", kMaxRanks, " addresses, of ",
+    fail(Code::kInvalidArgument, Reason::kLimit, "a list has at most ", kMaxRanks, " addresses, of ",
          format_size(kMaxRankBytes), " in all");
   }
   return ranks;
+}
+
+void check_roster(const std::vector<std::string>& ranks) {
+  if (const Outcome problem = attempt([&] { checked_ranks(ranks); })) {
+    fail(Code::kRefused, Reason::kMalformed, "a node's ranks are malformed: ", problem->what());
+  }
 }
 
 std::optional<int> parse_device(std::string_view text) {
@@ -55,7 +64,8 @@ std::optional<int> parse_device(std::string_view text) {
   if (device == "cuda") return std::nullopt;
   const auto ordinal = device.starts_with("cuda:") ? to_integer(trim(device.substr(5))) : std::nullopt;
   if (!ordinal || *ordinal > 65535) {
-    fail(Code::kInvalidArgument, "device: ", quote(text), R"( is not "cpu", "cuda" or such as "cuda:1")");
+    fail(Code::kInvalidArgument, Reason::kBadSetting, "device: ", quote(text),
+         R"( is not "cpu", "cuda" or such as "cuda:1")");
   }
   return static_cast<int>(*ordinal);
 }
@@ -76,8 +86,9 @@ Options resolved(Options options) {
   parse_device(options.device);
   if (const std::string path = std::exchange(options.token_file, {}); !path.empty()) {
     if (!options.token.empty()) {
-      fail(Code::kInvalidArgument,
-           "both token (TOWLINE_TOKEN) and token_file (TOWLINE_TOKEN_FILE) are set; keep one of them");
+      fail(Code::kInvalidArgument, Reason::kBadSetting,
+           "both token (TOWLINE_TOKEN) and token_file (TOWLINE_TOKEN_FILE) are set",
+           hint("keep one of them"));
     }
     options.token = about(cat("token_file \"", printable(path), '"'), [&] { return read_token(path); });
   }

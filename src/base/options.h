@@ -11,6 +11,8 @@ constexpr std::size_t kMaxRankBytes = 32768;
 
 /// The addresses in their canonical form. Throws kInvalidArgument.
 std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses);
+/// The same check for a peer's ranks, each of which will be dialled. Throws kRefused.
+void check_roster(const std::vector<std::string>& ranks);
 
 /// Checks every option, reads `token_file` into `token`, and replaces the options that are left to the node
 /// (`threads`, `streams`) by its choice.
@@ -19,6 +21,10 @@ Options resolved(Options options);
 /// Whether the kernel, and not a token, says who gets in. The options must be resolved.
 inline bool admits_by_user(const Options& options) {
   return options.token.empty() && !options.allow_anonymous;
+}
+
+inline bool allows_shm(const Options& options) {
+  return options.transport == Transport::kAuto || options.transport == Transport::kShm;
 }
 
 /// A CUDA ordinal or `kHost`; nothing for "cuda", which means the GPU in use. Throws kInvalidArgument.

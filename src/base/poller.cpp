@@ -43,16 +43,17 @@ void Poller::watch(int fd, std::uint64_t id, bool for_writing) const {
 
 void Poller::forget(int fd) const { ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
-std::vector<std::uint64_t> Poller::collect(int timeout_ms) const {
-  std::array<epoll_event, 64> events;
-  const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
+std::vector<std::uint64_t> Poller::collect(int timeout_ms, std::size_t most) const {
+  std::array<epoll_event, kMostIds> events;
+  const int count =
+      ::epoll_wait(epoll_.get(), events.data(), static_cast<int>(std::min(most, kMostIds)), timeout_ms);
   std::vector<std::uint64_t> ids(static_cast<std::size_t>(std::max(count, 0)));
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = events[i].data.u64;
   return ids;
 }
 
-std::vector<std::uint64_t> Poller::wait(Time deadline) const {
-  auto ids = collect(milliseconds_until(deadline));
+std::vector<std::uint64_t> Poller::wait(Time deadline, std::size_t most) const {
+  auto ids = collect(milliseconds_until(deadline), most);
   if (std::erase(ids, kWaker) > 0) waker_.clear();
   return ids;
 }
@@ -65,9 +66,17 @@ void Poller::doze(Time deadline) const {
 }
 
 std::vector<std::uint64_t> Poller::peek() const {
-  auto ids = collect(0);
+  auto ids = collect(0, kMostIds);
   std::erase(ids, kWaker);
   return ids;
+}
+
+bool await_ready(int fd, bool for_writing, Time deadline, const Interrupt& interrupt) {
+  constexpr Duration kLongestWait = std::chrono::milliseconds(50);
+  pollfd asked{fd, static_cast<short>(for_writing ? POLLOUT : POLLIN), 0};
+  if (::poll(&asked, 1, milliseconds_until(std::min(deadline, Clock::now() + kLongestWait))) > 0) return true;
+  if (interrupt && interrupt()) fail(Code::kCancelled, Reason::kByCaller, "interrupted");
+  return false;
 }
 
 }  // namespace towline

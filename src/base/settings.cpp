@@ -39,6 +39,8 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"token_file", &Options::token_file,
      "A file that holds the token, such as a mounted secret. It is read when the node starts"},
     {"allow_anonymous", &Options::allow_anonymous, "Without a token, lets anyone in. Set it at both ends"},
+    {"encrypt", &Options::encrypt,
+     "With a token, TCP connections use TLS 1.3. They are plain only if this is false at both ends"},
     {"isolate", &Options::isolate,
      "Uses only routes that copy, so that peers see no memory but the items that they read"},
     {"checksum", &Options::checksum,
@@ -157,7 +159,9 @@ std::string show(const std::vector<std::string>& list) {
 }
 
 void assign(Options& options, const Setting& setting, std::string_view text, std::string_view origin) {
-  about(origin, [&] { std::visit([&](auto member) { parse(text, options.*member); }, setting.member); });
+  const auto set = [&](auto member) { parse(text, options.*member); };
+  if (const Outcome problem = attempt([&] { std::visit(set, setting.member); }))
+    fail(problem->code(), Reason::kBadSetting, origin, ": ", *problem);
 }
 
 std::string variable_of(const Setting& setting) {
@@ -182,7 +186,8 @@ void Options::set(std::string_view name, std::string_view value) {
     if (setting.name == wanted) return assign(*this, setting, value, setting.name);
     known += cat(known.empty() ? "" : ", ", setting.name);
   }
-  fail(Code::kInvalidArgument, "there is no setting ", quote(name), "; the settings are ", known);
+  fail(Code::kInvalidArgument, Reason::kBadSetting, "there is no setting ", quote(name),
+       hint("the settings are ", known));
 }
 
 Options Options::from_environment(const std::vector<std::string>& except) {

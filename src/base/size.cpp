@@ -28,7 +28,8 @@ std::uint64_t parse_size(std::string_view text) {
   const auto number = to_real(std::string_view(folded).substr(0, split));
   const auto unit = unit_bytes(trim(std::string_view(folded).substr(split)));
   if (!number || !unit || !(*number >= 0 && *number * *unit < 0x1p62)) {
-    fail(Code::kInvalidArgument, quote(text), " is not a size; write bytes, or a unit as in 256MiB or 2 GB");
+    fail(Code::kInvalidArgument, quote(text), " is not a size",
+         hint("write bytes, or a unit as in 256MiB or 2 GB"));
   }
   return static_cast<std::uint64_t>(*number * *unit);
 }

@@ -1,11 +1,12 @@
 #include "base/socket.h"
 
+#include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 
 #include <array>
 #include <cstring>
+#include <limits>
 
 namespace towline {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 constexpr std::size_t kMaxFiles = 4;
 // The kernel cuts it to net.core.somaxconn. SOMAXCONN is only what the build's headers say, which may be 128.
 constexpr int kBacklog = 65535;
-constexpr int kRetryMilliseconds = 2;
 
 struct alignas(cmsghdr) FileBuffer {
   std::array<char, CMSG_SPACE(kMaxFiles * sizeof(int))> bytes;
@@ -42,68 +42,55 @@ void tune_tcp(int fd, const SocketAddress& endpoint) {
   if (endpoint.is_loopback()) skip_pacing(fd);
 }
 
-std::string_view cure_for_listening(int problem, const SocketAddress& endpoint) {
-  if (endpoint.is_local()) return "";
+Hint hint_for_listening(int problem, const SocketAddress& endpoint) {
+  if (endpoint.is_local()) return {};
   if (problem == EADDRINUSE) {
-    return endpoint.address().port == 0
-               ? "; this host has no free port, so widen net.ipv4.ip_local_port_range or name a port"
-               : "; choose another port or a wider range, or port 0 for any free one";
+    return hint(endpoint.address().port == 0
+                    ? "this host has no free port, so widen net.ipv4.ip_local_port_range or name a port"
+                    : "choose another port or a wider range, or port 0 for any free one");
   }
   if (problem == EADDRNOTAVAIL) {
-    return "; no interface has that address. If it is that of a NAT or a service, give it as advertise, and "
-           "listen on \":port\"";
+    return hint(
+        "no interface has that address. If it is that of a NAT or a service, give it as advertise, and "
+        "listen on \":port\"");
   }
-  return problem == EACCES ? "; choose a port from 1024 up" : "";
+  return hint(problem == EACCES ? "choose a port from 1024 up" : "");
 }
 
-constexpr std::string_view kCureForNoWay =
-    "; if the peer is behind a firewall or NAT, or on several networks, open its port and set its advertise "
-    "to "
-    "an address that this host reaches";
-
 [[noreturn]] void fail_to_connect(int problem, const SocketAddress& endpoint) {
-  const std::string cause = "cannot connect: " + errno_text(problem);
+  const Error cause = make_error(Code::kUnavailable, "cannot connect: ", errno_error(problem));
   switch (problem) {
     case ECONNREFUSED:
-      throw Socket::NobodyListens(Code::kUnavailable,
-                                  cat("nobody listens there (connection refused)",
-                                      endpoint.is_local() || endpoint.is_loopback()
-                                          ? ""
-                                          : "; if the peer runs, check its listen, which is loopback by "
-                                            "default, and any port mapping"));
+      fail(
+          Code::kUnavailable, Reason::kNobodyListens, "nobody listens there (connection refused)",
+          hint(endpoint.is_local() || endpoint.is_loopback() ? ""
+                                                             : "if the peer runs, check its listen, which is "
+                                                               "loopback by default, and any port mapping"));
     case ENETUNREACH:
     case EHOSTUNREACH:
     case ETIMEDOUT:
-      throw Socket::Unreachable(Code::kUnavailable, cat(cause, kCureForNoWay));
+      fail(Code::kUnavailable, Reason::kUnreachable, cause, hint_for_no_way());
     case ENOENT:
     case ECONNRESET:
     case EPIPE:
-      throw Socket::Unreachable(Code::kUnavailable, cause);
+      fail(Code::kUnavailable, Reason::kUnreachable, cause);
     case EADDRNOTAVAIL:
-      fail(Code::kUnavailable, cause,
-           "; this host has no free port to call from (widen net.ipv4.ip_local_port_range), or no address of "
-           "that IP version");
+      fail(Code::kUnavailable, Reason::kOutOfResources, cause,
+           hint("this host has no free port to call from (widen net.ipv4.ip_local_port_range), or no address "
+                "of "
+                "that IP version"));
     default:
-      fail(Code::kUnavailable, cause);
+      throw Error(cause);
   }
-}
-
-// A Unix socket whose backlog is full turns the caller away, and has no event for when there is room.
-int start_connecting(int fd, const SocketAddress& endpoint, const Deadline& patience) {
-  while (::connect(fd, endpoint.get(), endpoint.length) != 0) {
-    if (errno != EAGAIN || !endpoint.is_local()) return errno;
-    if (Clock::now() >= patience.deadline) fail(Code::kTimeout, "the peer does not answer");
-    pollfd stop{patience.stop.fd(), POLLIN, 0};
-    if (::poll(&stop, 1, kRetryMilliseconds) > 0) fail(Code::kCancelled, "the connection was given up");
-  }
-  return 0;
 }
 
 std::size_t moved(ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
   if (errno == EAGAIN || errno == EINTR) return 0;
   if (errno == EFAULT) fail(Code::kInvalidArgument, Reason::kMemoryGone, "the memory of a transfer is gone");
-  fail_errno(Code::kPeerLost, "the connection broke");
+  const Error cause = errno_error(errno);
+  fail(Code::kPeerLost, cause.reason() == Reason::kOther ? Reason::kConnectionLost : cause.reason(),
+       "the connection broke: ", cause);
 }
 
 msghdr message_of(std::span<iovec> pieces) {
@@ -114,6 +101,12 @@ msghdr message_of(std::span<iovec> pieces) {
 }
 
 }  // namespace
+
+Hint hint_for_no_way() {
+  return hint(
+      "if the peer is behind a firewall or NAT, or on several networks, open its port and set its advertise "
+      "to an address that this host reaches");
+}
 
 Socket Socket::open(const SocketAddress& endpoint) {
   Fd fd(::socket(endpoint.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
@@ -127,30 +120,23 @@ Socket Socket::listen(const SocketAddress& endpoint) {
   if (endpoint.storage.ss_family == AF_INET6) set_option(socket.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.fd(), endpoint.get(), endpoint.length) != 0 || ::listen(socket.fd(), kBacklog) != 0) {
     const int problem = errno;
-    fail(Code::kUnavailable, errno_text(problem), cure_for_listening(problem, endpoint));
+    fail(Code::kUnavailable, errno_error(problem), hint_for_listening(problem, endpoint));
   }
   return socket;
 }
 
-Socket Socket::connect(const SocketAddress& endpoint, const Deadline& patience) {
-  Socket socket = open(endpoint);
-  int problem = start_connecting(socket.fd(), endpoint, patience);
-  if (problem == EINPROGRESS) {
-    if (const Outcome silence = attempt([&] { socket.await_writable(patience); })) {
-      fail(silence->code(), silence->what(), silence->code() == Code::kTimeout ? kCureForNoWay : "");
-    }
-    socklen_t length = sizeof problem;
-    ::getsockopt(socket.fd(), SOL_SOCKET, SO_ERROR, &problem, &length);
-  }
+bool Socket::connect(const SocketAddress& endpoint) const {
+  int problem = ::connect(fd(), endpoint.get(), endpoint.length) == 0 || errno == EISCONN ? 0 : errno;
+  if (problem == EINPROGRESS || problem == EALREADY || (problem == EAGAIN && local_)) return false;
   // TCP lets a socket connect to itself when it happens to be given the port that it dials.
-  if (problem == 0 && !socket.local_ &&
-      SocketAddress::near_end(socket.fd()).address().text() == endpoint.address().text()) {
+  if (problem == 0 && !local_ &&
+      SocketAddress::near_end(fd()).address().text() == endpoint.address().text()) {
     const linger reset{.l_onoff = 1, .l_linger = 0};
-    ::setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    ::setsockopt(fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
     problem = ECONNREFUSED;
   }
   if (problem != 0) fail_to_connect(problem, endpoint);
-  return socket;
+  return true;
 }
 
 Socket Socket::accept() const {
@@ -190,7 +176,7 @@ std::size_t Socket::receive_some(std::span<iovec> pieces, std::vector<Fd>* files
     message.msg_controllen = sizeof buffer;
   }
   const ssize_t result = ::recvmsg(fd(), &message, MSG_CMSG_CLOEXEC);
-  if (result == 0) fail(Code::kPeerLost, "the peer closed the connection");
+  if (result == 0) fail(Code::kPeerLost, Reason::kConnectionLost, "the peer closed the connection");
   const cmsghdr* header = result > 0 && files != nullptr ? CMSG_FIRSTHDR(&message) : nullptr;
   if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
     for (std::size_t at = 0; at < header->cmsg_len - CMSG_LEN(0); at += sizeof(int)) {
@@ -203,35 +189,16 @@ std::size_t Socket::receive_some(std::span<iovec> pieces, std::vector<Fd>* files
   return moved(result);
 }
 
-void Socket::send_all(std::string_view bytes, const Deadline& patience, int flags) const {
-  while (!bytes.empty()) {
-    iovec piece = to_iovec(bytes);
-    bytes.remove_prefix(send_some({&piece, 1}, flags));
-    if (!bytes.empty()) await_writable(patience);
-  }
-}
-
-void Socket::receive_all(std::span<char> bytes, const Deadline& patience, std::vector<Fd>* files) const {
-  while (!bytes.empty()) {
-    iovec piece{bytes.data(), bytes.size()};
-    bytes = bytes.subspan(receive_some({&piece, 1}, files));
-    if (!bytes.empty()) await_readable(patience);
-  }
+std::size_t Socket::send_room() const {
+  std::array<std::uint32_t, SK_MEMINFO_VARS> memory{};
+  socklen_t length = sizeof memory;
+  if (::getsockopt(fd(), SOL_SOCKET, SO_MEMINFO, memory.data(), &length) != 0)
+    return std::numeric_limits<std::uint32_t>::max();
+  return memory[SK_MEMINFO_SNDBUF] - std::min(memory[SK_MEMINFO_SNDBUF], memory[SK_MEMINFO_WMEM_QUEUED]);
 }
 
 void Socket::push() const { set_option(fd(), IPPROTO_TCP, TCP_NODELAY, 1); }
 
 void Socket::shut_down() const { ::shutdown(fd(), SHUT_RDWR); }
-
-void Socket::await_readable(const Deadline& patience) const { await(POLLIN, patience); }
-void Socket::await_writable(const Deadline& patience) const { await(POLLOUT, patience); }
-
-void Socket::await(short events, const Deadline& patience) const {
-  std::array<pollfd, 2> watched{{{fd(), events, 0}, {patience.stop.fd(), POLLIN, 0}}};
-  while (::poll(watched.data(), watched.size(), milliseconds_until(patience.deadline)) <= 0) {
-    if (Clock::now() >= patience.deadline) fail(Code::kTimeout, "the peer does not answer");
-  }
-  if (watched[1].revents != 0) fail(Code::kCancelled, "the connection was given up");
-}
 
 }  // namespace towline

@@ -7,37 +7,22 @@
 #include <string_view>
 #include <vector>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/fd.h"
-#include "base/poller.h"
 #include "base/socket_address.h"
 
 namespace towline {
 
-/// When a blocking call on a socket gives up: with kCancelled once `stop` is raised, else with kTimeout.
-struct Deadline {
-  const Signal& stop;
-  Time deadline = kNever;
-};
-
 /// A non-blocking stream socket, TCP or Unix. A broken connection throws kPeerLost.
 class Socket {
  public:
-  /// The kUnavailable of a `connect` that failed at the far end or on the way, and not for want of anything
-  /// here.
-  struct Unreachable : Error {
-    using Error::Error;
-  };
-  /// The host was reached, and has nothing at that port.
-  struct NobodyListens : Unreachable {
-    using Unreachable::Unreachable;
-  };
-
   Socket() = default;
-  /// These two throw kUnavailable.
+  /// These three throw kUnavailable. `open` makes a socket for `connect`.
   static Socket listen(const SocketAddress& endpoint);
-  static Socket connect(const SocketAddress& endpoint, const Deadline& patience);
+  static Socket open(const SocketAddress& endpoint);
+  /// True once it is connected. Until then, call it again: over TCP when the socket is writable, and on a
+  /// Unix socket after a pause.
+  bool connect(const SocketAddress& endpoint) const;
   /// Empty if no connection waits. Throws kUnavailable if one waits and cannot be taken.
   Socket accept() const;
 
@@ -51,11 +36,8 @@ class Socket {
   /// If the kernel had to drop some, the last that is received is empty.
   std::size_t send_some(std::span<iovec> pieces, int flags = 0, std::span<const int> files = {}) const;
   std::size_t receive_some(std::span<iovec> pieces, std::vector<Fd>* files = nullptr) const;
-
-  void send_all(std::string_view bytes, const Deadline& patience, int flags = 0) const;
-  void receive_all(std::span<char> bytes, const Deadline& patience, std::vector<Fd>* files = nullptr) const;
-  void await_readable(const Deadline& patience) const;
-  void await_writable(const Deadline& patience) const;
+  /// About how many bytes a send would take.
+  std::size_t send_room() const;
 
   /// Sends what TCP has kept back for MSG_MORE.
   void push() const;
@@ -64,12 +46,18 @@ class Socket {
 
  private:
   Socket(Fd fd, bool local) : fd_(std::move(fd)), local_(local) {}
-  static Socket open(const SocketAddress& endpoint);
-  void await(short events, const Deadline& patience) const;
 
   Fd fd_;
   bool local_ = false;
 };
+
+/// Whether a connection could not be opened because of the far end or the way there, and not for want of
+/// anything at either end.
+inline bool is_unreachable(const Error& error) {
+  return error.code() == Code::kUnavailable &&
+         (error.reason() == Reason::kUnreachable || error.reason() == Reason::kNobodyListens);
+}
+Hint hint_for_no_way();
 
 /// Bytes to send, in the form that the kernel takes.
 inline iovec to_iovec(std::string_view bytes) { return {const_cast<char*>(bytes.data()), bytes.size()}; }

@@ -48,22 +48,22 @@ std::string default_interface(const Routes& routes) {
   return {};
 }
 
-}  // namespace
-
-std::vector<SocketAddress> SocketAddress::resolve(const Address& address) {
+// Empty only if AI_NUMERICHOST is among the flags, and the host is a name.
+std::vector<SocketAddress> look_up(const Address& address, int flags) {
   addrinfo hints{};
-  hints.ai_flags = AI_NUMERICSERV;
+  hints.ai_flags = AI_NUMERICSERV | flags;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   errno = 0;
   const int status =
       ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
-  if (status != 0) {
-    // A resolver that cannot open its files may report that the name is unknown.
-    const std::string why =
-        status == EAI_SYSTEM || errno == EMFILE ? errno_text(errno) : ::gai_strerror(status);
-    fail(Code::kUnavailable, "cannot resolve ", quote(address.host), ": ", why);
-  }
+  if (status != 0 && flags == AI_NUMERICHOST) return {};
+  // A resolver that cannot open its files may report that the name is unknown.
+  if (const int problem = errno; status == EAI_SYSTEM || (status != 0 && problem == EMFILE))
+    fail_errno(Code::kUnavailable, "cannot resolve " + quote(address.host), problem);
+  if (status != 0)
+    fail(Code::kUnavailable, Reason::kNameNotFound, "cannot resolve ", quote(address.host), ": ",
+         ::gai_strerror(status));
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
   std::vector<SocketAddress> endpoints;
   for (; found != nullptr; found = found->ai_next) {
@@ -72,11 +72,21 @@ std::vector<SocketAddress> SocketAddress::resolve(const Address& address) {
   return endpoints;
 }
 
+}  // namespace
+
+std::vector<SocketAddress> SocketAddress::resolve(const Address& address) { return look_up(address, 0); }
+
+std::optional<SocketAddress> SocketAddress::parse(const Address& address) {
+  const std::vector<SocketAddress> found = look_up(address, AI_NUMERICHOST);
+  return found.empty() ? std::nullopt : std::optional(found.front());
+}
+
 SocketAddress SocketAddress::local(const std::string& folder, const std::string& name) {
   const std::string path = folder.empty() ? '\0' + name : folder + '/' + name;
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   if (path.size() >= sizeof address.sun_path) {
-    fail(Code::kInvalidArgument, "socket_dir ", quote(folder), " is too long for the path of a Unix socket");
+    fail(Code::kInvalidArgument, Reason::kBadSetting, "socket_dir ", quote(folder),
+         " is too long for the path of a Unix socket");
   }
   path.copy(address.sun_path, path.size());
   return copy_of(reinterpret_cast<const sockaddr*>(&address),
@@ -122,7 +132,8 @@ Address SocketAddress::address() const {
 std::string own_host(bool allow_ipv6) {
   ifaddrs* interfaces = nullptr;
   if (::getifaddrs(&interfaces) != 0) {
-    fail_errno(Code::kUnavailable, "cannot list the interfaces; set advertise");
+    const Error cause = errno_error(errno);
+    fail(Code::kUnavailable, "cannot list the interfaces: ", cause, hint("set advertise"));
   }
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(interfaces, ::freeifaddrs);
   const std::string ipv4_default = default_interface(kIpv4Routes);

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,8 @@ struct SocketAddress {
 
   /// May block on DNS. Never empty; throws kUnavailable.
   static std::vector<SocketAddress> resolve(const Address& address);
+  /// Never blocks. Nothing if the host is a name.
+  static std::optional<SocketAddress> parse(const Address& address);
   /// The Unix socket `name` in `folder`, or in the abstract namespace if `folder` is empty.
   static SocketAddress local(const std::string& folder, const std::string& name);
   static SocketAddress near_end(int socket);

@@ -56,8 +56,8 @@ void Threads::spawn(const char* name, std::function<void()> work) {
   try {
     added.front() = std::thread(std::move(body));
   } catch (const std::system_error& error) {
-    fail(Code::kUnavailable, "cannot start a thread: ", error.what(),
-         "; raise the limit on threads (ulimit -u, or the cgroup's pids.max)");
+    fail(Code::kUnavailable, Reason::kOutOfResources, "cannot start a thread: ", error.what(),
+         hint("raise the limit on threads (ulimit -u, or the cgroup's pids.max)"));
   }
   shared_->running.splice(shared_->running.end(), added);
 }

@@ -1,4 +1,4 @@
-// Only for a module that has libcrypto linked in, and so shares it with nobody.
+// Only for a module that has libcrypto and libssl linked in, and so shares them with nobody.
 #include <openssl/crypto.h>
 
 namespace towline::bindings {

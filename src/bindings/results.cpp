@@ -8,6 +8,11 @@
 namespace nb = nanobind;
 
 namespace towline::bindings {
+namespace {
+
+nb::object optional_text(const std::string& text) { return text.empty() ? nb::none() : lenient_text(text); }
+
+}  // namespace
 
 nb::object lenient_text(std::string_view text) {
   return nb::steal(
@@ -20,7 +25,13 @@ nb::handle error_classes() {
 }
 
 nb::object to_python(const Error& error) {
-  return error_classes().attr(lenient_text(name(error.code())))(lenient_text(error.what()));
+  // Python's class puts the hint back, at the end.
+  std::string detail = error.what();
+  if (const auto at = detail.rfind("; " + error.hint()); !error.hint().empty() && at != std::string::npos)
+    detail.erase(at, error.hint().size() + 2);
+  return error_classes().attr(lenient_text(name(error.code())))(
+      lenient_text(detail), nb::arg("reason") = name(error.reason()),
+      nb::arg("peer") = optional_text(error.peer()), nb::arg("hint") = optional_text(error.hint()));
 }
 
 nb::tuple to_python(Item item, bool with_tensors) {
@@ -34,11 +45,8 @@ nb::tuple to_python(Item item, bool with_tensors) {
 }
 
 nb::tuple to_python(const Event& event) {
-  const auto optional = [](const std::string& text) {
-    return text.empty() ? nb::none() : lenient_text(text);
-  };
-  return nb::make_tuple(name(event.kind), lenient_text(event.address), optional(event.key),
-                        optional(event.group), optional(event.content),
+  return nb::make_tuple(name(event.kind), lenient_text(event.address), optional_text(event.key),
+                        optional_text(event.group), optional_text(event.content),
                         event.error ? to_python(*event.error) : nb::none());
 }
 

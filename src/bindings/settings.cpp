@@ -9,10 +9,12 @@
 #include "base/settings.h"
 #include "bindings/blocking.h"
 #include "bindings/results.h"
+#include "memory/cuda/driver.h"
 #include "memory/manifest.h"
 #include "memory/tensor.h"
 #include "memory/view.h"
 #include "node/inspection.h"
+#include "transport/rdma/nic.h"
 
 namespace nb = nanobind;
 
@@ -31,12 +33,10 @@ nb::tuple parse_listen(std::string_view text) {
   return nb::make_tuple(address.host, address.port, address.port + address.more_ports);
 }
 
-nb::tuple inspect(const std::string& address, const Settings& settings) {
+nb::object inspect(const std::string& address, const Settings& settings) {
   const Options options = resolved(options_of(settings));
-  const Inspection found =
-      without_gil([&](const Interrupt& interrupt) { return inspect_node(address, options, interrupt); });
-  return nb::make_tuple(lenient_text(found.report), found.error ? to_python(*found.error) : nb::none(),
-                        found.obstacle);
+  return lenient_text(
+      without_gil([&](const Interrupt& interrupt) { return inspect_node(address, options, interrupt); }));
 }
 
 }  // namespace
@@ -63,6 +63,8 @@ void define_settings(nb::module_& module) {
   module.def("parse_seconds", [](std::string_view text) { return parse_seconds(text).count(); });
   module.def("item_size", [](std::string_view dtype) { return DType::parse(dtype).size(); });
   module.def("inspect", inspect);
+  module.def("check_rdma", [] { rdma::open_nics(resolved(Options::from_environment())); });
+  module.def("check_cuda", [] { cuda::driver(); });
 }
 
 }  // namespace towline::bindings

@@ -19,11 +19,12 @@ void check_fits(std::uint64_t pool) {
   // For the pool's page tables, and the node's stacks and buffers.
   const std::uint64_t overhead = std::min(usable.bytes, usable.bytes / 128 + 16 * kMiB);
   if (pool <= usable.bytes - overhead) return;
-  fail(Code::kUnavailable, "pool is ", format_size(pool), ", but this process may use only ",
-       format_size(usable.bytes - overhead), " more for it; lower pool (TOWLINE_POOL)",
-       usable.limit_file.empty()
-           ? ""
-           : cat(", or raise the memory limit of ", format_size(usable.limit), " in ", usable.limit_file));
+  fail(Code::kUnavailable, Reason::kTooLarge, "pool is ", format_size(pool),
+       ", but this process may use only ", format_size(usable.bytes - overhead), " more for it",
+       hint("lower pool (TOWLINE_POOL)", usable.limit_file.empty()
+                                             ? ""
+                                             : cat(", or raise the memory limit of ",
+                                                   format_size(usable.limit), " in ", usable.limit_file)));
 }
 
 }  // namespace

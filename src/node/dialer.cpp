@@ -1,7 +1,7 @@
 #include "node/dialer.h"
 
 #include "protocol/peer_clock.h"
-#include "transport/frame_io.h"
+#include "transport/blocking_stream.h"
 #include "transport/rdma/link.h"
 #include "transport/rdma/reader.h"
 #include "transport/shm/link.h"
@@ -13,18 +13,18 @@ namespace {
 // A READ that gets no answer fails after 2 to 4 s.
 constexpr Duration kProbeTimeout = std::chrono::seconds(8);
 
-Dialer::Path shm_path(Greeted local, const Home& home) {
+Dialer::Path shm_path(net::Connected local, const Home& home) {
   auto link = shm_link(home);
-  link->meet(
-      {std::move(local.files), local.socket.peer_pid(), local.welcome.board_address, local.incarnation});
+  link->meet({std::move(local.files), local.stream.socket().peer_pid(), local.welcome.board_address,
+              local.incarnation});
   return {std::move(local), std::move(link)};
 }
 
 }  // namespace
 
 Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop) const {
-  Greeted remote = greeter({}, stop).greet_any(SocketAddress::resolve(Address::of_peer(address)));
-  if (remote.socket.is_local()) return shm_path(std::move(remote), home_);
+  net::Connected remote = greet(Address::of_peer(address), {}, stop);
+  if (remote.stream.is_local()) return shm_path(std::move(remote), home_);
   std::string reason;
   try {
     return shm_path(greet_locally(remote, stop), home_);
@@ -50,30 +50,33 @@ Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop
   return {std::move(remote), tcp_link(std::move(reason))};
 }
 
-Greeter Dialer::greeter(Purpose purpose, const Signal& stop) const {
-  return {options_, {.ticket = purpose.ticket, .address = own_address_, .serves = purpose.serves}, stop};
+net::Connected Dialer::greet(net::Connector::Target target, Purpose purpose, const Signal& stop) const {
+  return net::connect_blocking(options_, std::move(target),
+                               {.ticket = purpose.ticket, .address = own_address_, .serves = purpose.serves},
+                               [&] { return stop.is_raised(); });
 }
 
-Greeted Dialer::open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const {
+net::Connected Dialer::open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const {
   try {
-    return greeter(purpose, stop).greet(endpoint);
-  } catch (const Socket::Unreachable& error) {
-    fail(Code::kPeerLost, error.what());
+    return greet(endpoint, purpose, stop);
+  } catch (const Error& error) {
+    if (is_unreachable(error)) fail(Code::kPeerLost, error);
+    throw;
   }
 }
 
-Greeted Dialer::greet_locally(const Greeted& remote, const Signal& stop) const {
+net::Connected Dialer::greet_locally(const net::Connected& remote, const Signal& stop) const {
   if (options_.transport == Transport::kTcp) fail(Code::kUnavailable, "this node has transport=tcp");
   if (options_.transport == Transport::kRdma) fail(Code::kUnavailable, "this node has transport=rdma");
   if (remote.welcome.needs_rdma) fail(Code::kUnavailable, "the peer has transport=rdma");
   if (!remote.welcome.has_socket) {
     fail(Code::kUnavailable, "the peer has transport=tcp, or cannot open a Unix socket");
   }
-  return greeter({}, stop).greet_neighbour(remote.incarnation);
+  return greet(net::Connector::Neighbour{remote.incarnation}, {}, stop);
 }
 
 // The peer already counts the session's silence, and a probe that fails takes seconds.
-std::shared_ptr<rdma::Path> Dialer::probe_rdma(const Greeted& remote, const std::string& address,
+std::shared_ptr<rdma::Path> Dialer::probe_rdma(net::Connected& remote, const std::string& address,
                                                const Signal& stop) const {
   if (!fabric_) fail(Code::kUnavailable, "this node has no RDMA: ", why_no_rdma_);
   if (!remote.welcome.why_no_rdma.empty())
@@ -85,10 +88,11 @@ std::shared_ptr<rdma::Path> Dialer::probe_rdma(const Greeted& remote, const std:
   Time next_beat = Clock::now();
   const auto beat = [&] {
     if (Clock::now() < next_beat) return;
-    remote.socket.send_all(wire::encode(wire::Heartbeat{protocol::to_wire(Clock::now())}), patience);
+    net::send_now(remote.stream, wire::Heartbeat{protocol::to_wire(Clock::now())});
     next_beat = Clock::now() + interval;
   };
-  rdma::probe(*path, greeter({remote.welcome.ticket}, stop).greet(remote.endpoint).socket, patience, beat);
+  rdma::probe(*path, BlockingStream(greet(remote.address, {remote.welcome.ticket}, stop).stream), patience,
+              beat);
   return path;
 }
 

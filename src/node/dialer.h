@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "node/greeting.h"
+#include "net/connector.h"
 #include "transport/link.h"
 #include "transport/rdma/path.h"
 #include "wire/messages.h"
@@ -17,7 +17,7 @@ namespace towline {
 class Dialer {
  public:
   struct Path {
-    Greeted connection;
+    net::Connected connection;
     /// It has met the peer.
     std::unique_ptr<Link> link;
     /// The session's first message, if the peer has to be told of the choice.
@@ -44,15 +44,15 @@ class Dialer {
     bool serves = false;
   };
   /// Throws kUnavailable only for what one of the two ends lacks, such as a descriptor, a port or a thread.
-  Greeted open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const;
+  net::Connected open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const;
 
  private:
-  Greeter greeter(Purpose purpose, const Signal& stop) const;
+  net::Connected greet(net::Connector::Target target, Purpose purpose, const Signal& stop) const;
   /// The same node on its Unix socket. Throws kUnavailable, with the reason, if it cannot be reached there.
-  Greeted greet_locally(const Greeted& remote, const Signal& stop) const;
+  net::Connected greet_locally(const net::Connected& remote, const Signal& stop) const;
 
   /// Throws kUnavailable, with the reason, unless a READ from the peer works.
-  std::shared_ptr<rdma::Path> probe_rdma(const Greeted& remote, const std::string& address,
+  std::shared_ptr<rdma::Path> probe_rdma(net::Connected& remote, const std::string& address,
                                          const Signal& stop) const;
 
   Options options_;

@@ -2,30 +2,21 @@
 // so it works whatever the node's transport, and does not show among its peers.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 
-#include "base/socket.h"
 #include "base/threads.h"
+#include "net/stream.h"
 #include "towline/options.h"
 #include "towline/stats.h"
+#include "wire/messages.h"
 
 namespace towline {
 
-struct Inspection {
-  /// As `to_json` gives it, unless there is an error.
-  std::string report{};
-  Outcome error{};
-  /// What stood in the way: "name", "refused", "unreachable", "silent", "foreign", "version", "token" or
-  /// "other".
-  std::string_view obstacle{};
-};
-
-/// Uses the `token` and the `peer_timeout`, and does not try again. Throws only kInvalidArgument, and
-/// kCancelled on an interrupt.
-Inspection inspect_node(const std::string& address, const Options& options, const Interrupt& interrupt = {});
+/// The report, as `to_json` gives it. Uses the settings of a handshake, and does not try again.
+std::string inspect_node(const std::string& address, const Options& options, const Interrupt& interrupt = {});
 
 /// Whoever knows a key can read its item. So a node that is isolated, or open to anyone, names none.
 Stats fit_for_peers(Stats stats, const Options& options);
@@ -36,16 +27,18 @@ class Reporter {
   /// `stats` runs on those threads, and may throw.
   Reporter(Threads& threads, Duration patience, std::function<Stats()> stats)
       : threads_(threads), patience_(patience), stats_(std::move(stats)) {}
+  ~Reporter() { *is_closed_ = true; }
 
-  /// Sends the frame `welcome`, then the report. Turns the caller away if too many are under way.
-  void answer(std::shared_ptr<Socket> socket, std::string welcome, std::shared_ptr<const Signal> stop);
+  /// Sends `welcome` and then the report, or turns the caller away if too many are under way. Takes the
+  /// stream, unless it throws.
+  void answer(net::Stream& stream, wire::Welcome welcome);
 
  private:
   Threads& threads_;
   Duration patience_;
   std::function<Stats()> stats_;
   /// Each thread has a copy.
-  std::shared_ptr<char> busy_ = std::make_shared<char>();
+  std::shared_ptr<std::atomic<bool>> is_closed_ = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace towline

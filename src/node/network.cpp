@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "base/crypto.h"
-#include "transport/frame_io.h"
 
 namespace towline {
 namespace {
@@ -14,10 +13,9 @@ constexpr std::size_t kInlineBacklog = kMiB;
 constexpr std::size_t kMaxBacklog = 256 * kMiB;
 // A session on one host that has had this many messages is worth the memory of a mailbox.
 constexpr std::uint64_t kBusySession = 8;
+constexpr std::uint64_t kAcceptorId = std::uint64_t{1} << 63U;
 
-Error lane_failed(const Error& why) {
-  return make_error(Code::kPeerLost, "a data connection failed: ", why.what());
-}
+Error lane_failed(const Error& why) { return make_error(Code::kPeerLost, "a data connection failed: ", why); }
 
 }  // namespace
 
@@ -32,37 +30,38 @@ Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Regio
       copiers_(copiers),
       enter_(std::move(enter)),
       log_(std::move(log)),
-      warn_(Doorman::seldom(warner())),
-      warn_of_loss_(Doorman::seldom(warner())),
+      warn_(net::seldom(warner())),
+      warn_of_loss_(net::seldom(warner())),
       ranks_(options.ranks),
       ranks_later_(options.ranks_later),
-      doorman_(options, incarnation_, poller_, warner()),
+      acceptor_(options, incarnation_, warner()),
       reporter_(threads, to_duration(options.peer_timeout, "peer_timeout"), std::move(stats)),
       lender_(std::move(pool), regions, incarnation_, options),
       fabric_(open_fabric()),
-      dialer_(std::make_shared<Dialer>(options, lender_.home(), address(), fabric_, why_no_rdma_)) {}
+      dialer_(std::make_shared<Dialer>(options, lender_.home(), address(), fabric_, why_no_rdma_)) {
+  poller_.watch(acceptor_.fd(), kAcceptorId);
+}
 
-Doorman::Warn Network::warner() const { return std::bind_front(log_, LogLevel::kWarning); }
+net::Warn Network::warner() const { return std::bind_front(log_, LogLevel::kWarning); }
 
 bool Network::has_room(protocol::SessionId session) const {
   return sessions_.at(session).connection.backlog() < kInlineBacklog;
 }
 
 void Network::on_ready(std::uint64_t id, Time now) {
-  if (!Doorman::owns(id)) {
+  if (id != kAcceptorId) {
     receive(id);
     return;
   }
-  auto guest = doorman_.on_ready(id, now);
-  if (!guest) return;
-  const Outcome problem = attempt([&] {
-    if (guest->hello.inspects)
-      return reporter_.answer(guest->socket, wire::encode(welcome(*guest, 0)), closing_);
-    guest->hello.ticket == 0 ? admit(*guest) : admit_lane(*guest);
-  });
-  if (!problem) return;
-  if (problem->code() == Code::kUnavailable) warn_(cat(address(), " turns peers away: ", problem->what()));
-  turn_away(*guest->socket, *problem);
+  for (net::Accepted& guest : acceptor_.on_ready(now)) {
+    const Outcome problem = attempt([&] {
+      if (guest.hello.inspects) return reporter_.answer(guest.stream, welcome(guest, 0));
+      guest.hello.ticket == 0 ? admit(guest) : admit_lane(guest);
+    });
+    if (!problem) continue;
+    if (problem->code() == Code::kUnavailable) warn_(cat(address(), " turns peers away: ", problem->what()));
+    net::turn_away(guest.stream, *problem);
+  }
 }
 
 void Network::set_ranks(std::vector<std::string> ranks) {
@@ -95,7 +94,7 @@ void Network::flush() {
     Session& session = found->second;
     if (session.connection.backlog() == 0 && !session.awaits_room) continue;
     const bool can_wait = !std::exchange(session.is_urgent, false) && !session.awaits_room;
-    const bool holds = can_wait && !session.connection.socket().is_local() && vigil_.is_dozing();
+    const bool holds = can_wait && !session.connection.stream().is_local() && vigil_.is_dozing();
     session.connection.flush(holds);
     if (session.connection.backlog() > kMaxBacklog &&
         Clock::now() - session.connection.moved_at() > options_.peer_timeout) {
@@ -105,7 +104,7 @@ void Network::flush() {
     held_ = holds ? id : 0;
     const bool awaits_room = session.connection.needs_a_writable_socket();
     if (std::exchange(session.awaits_room, awaits_room) != awaits_room) {
-      poller_.watch(session.connection.socket().fd(), id, awaits_room);
+      poller_.watch(session.connection.stream().fd(), id, awaits_room);
     }
   }
   unflushed_.clear();
@@ -113,12 +112,12 @@ void Network::flush() {
 
 void Network::push() {
   const auto found = sessions_.find(std::exchange(held_, 0));
-  if (found != sessions_.end()) found->second.connection.socket().push();
+  if (found != sessions_.end()) found->second.connection.stream().socket().push();
 }
 
 void Network::retire(std::uint64_t window) {
   for (const auto& [id, session] : sessions_) {
-    if (session.connection.socket().is_local()) send(id, wire::Retire{window});
+    if (session.connection.stream().is_local()) send(id, wire::Retire{window});
   }
 }
 
@@ -126,9 +125,9 @@ void Network::hang_up(SessionId session, const Error& why, bool is_trouble) {
   const std::string line =
       cat(address(), " has ended its session with ", sessions_.at(session).name, ": ", why.what());
   is_trouble ? warn_of_loss_(line) : log_(LogLevel::kDebug, line);
-  Connection& connection = sessions_.at(session).connection;
+  net::Connection& connection = sessions_.at(session).connection;
   connection.flush();
-  poller_.forget(connection.socket().fd());
+  poller_.forget(connection.stream().fd());
   lender_.close_session(session);
   vigil_.forget(session);
   if (held_ == session) push();
@@ -136,7 +135,7 @@ void Network::hang_up(SessionId session, const Error& why, bool is_trouble) {
 }
 
 void Network::give_up(protocol::SessionId session, const Error& why) {
-  send(session, wire::Goodbye{why.code(), cat(address(), " reports: ", why.what())});
+  send(session, wire::Goodbye::of(make_error(why.code(), address(), " reports: ", why)));
   engine_.closed(session, why);
 }
 
@@ -177,14 +176,14 @@ Borrower::OnBroken Network::after_last_words(protocol::SessionId session, Borrow
 void Network::count_traffic(Session& session) {
   ++session.traffic;
   const bool is_due = session.traffic >= kBusySession && std::has_single_bit(session.traffic);
-  if (is_due && session.endpoint && session.endpoint->is_local()) session.connection.offer_mailbox();
+  if (is_due && session.endpoint && session.endpoint->is_local()) session.connection.offer_queue();
 }
 
 void Network::dispatch(protocol::SessionId session, wire::Message&& message) {
   if (!engine_.is_open(session)) return;
   if (const auto* use = std::get_if<wire::UseRdma>(&message)) return on_use_rdma(session, *use);
   Session& sender = sessions_.at(session);
-  if (const auto* step = std::get_if<wire::UseMailbox>(&message)) return sender.connection.on_mailbox(*step);
+  if (const auto* step = std::get_if<wire::UseQueue>(&message)) return sender.connection.on_use_queue(*step);
   if (!std::holds_alternative<wire::Heartbeat>(message)) count_traffic(sender);
   if (options_.transport == Transport::kRdma && sender.link->transport() != Transport::kRdma &&
       !std::holds_alternative<wire::Heartbeat>(message)) {
@@ -209,13 +208,13 @@ void Network::dispatch(protocol::SessionId session, wire::Message&& message) {
 bool Network::receive(protocol::SessionId session) {
   const auto found = sessions_.find(session);
   if (found == sessions_.end()) return false;
-  Connection& connection = found->second.connection;
+  net::Connection& connection = found->second.connection;
   unflushed_.push_back(session);
   bool heard = false;
   const Outcome problem = attempt([&] {
     heard = connection.receive();
     if (!heard) return;
-    if (connection.mailbox()) vigil_.note(session, connection.mailbox());
+    if (connection.shm_queue()) vigil_.note(session, connection.shm_queue());
     // The turn may have stalled since it began, and a peer's clock must not be dated before it was read.
     engine_.set_time(Clock::now());
     engine_.heard(session);

@@ -7,9 +7,8 @@
 #include <vector>
 
 #include "base/threads.h"
-#include "node/connection.h"
+#include "net/acceptor.h"
 #include "node/dialer.h"
-#include "node/doorman.h"
 #include "node/inspection.h"
 #include "node/vigil.h"
 #include "protocol/engine.h"
@@ -30,7 +29,7 @@ class Network final : public Backend {
           std::function<Stats()> stats);
   ~Network() override { closing_->raise(); }
 
-  const std::string& address() const { return doorman_.listeners().address(); }
+  const std::string& address() const { return acceptor_.address(); }
   const std::vector<std::string>& ranks() const { return ranks_; }
   void set_ranks(std::vector<std::string> ranks);
   /// Null if there is a reason why not.
@@ -60,8 +59,8 @@ class Network final : public Backend {
   }
 
   void on_ready(std::uint64_t id, Time now);
-  void tick(Time now) { doorman_.tick(now); }
-  Time next_deadline() const { return doorman_.next_deadline(); }
+  void tick(Time now) { acceptor_.tick(now); }
+  Time next_deadline() const { return acceptor_.next_deadline(); }
 
   void send(protocol::SessionId session, wire::Message&& message);
   /// While calls come in quick succession, a session's lone Release waits in the kernel for the next request,
@@ -77,7 +76,7 @@ class Network final : public Backend {
 
  private:
   struct Session {
-    Connection connection;
+    net::Connection connection;
     /// What a lane of this session shows its acceptor.
     std::uint64_t ticket = 0;
     std::string address{};
@@ -113,25 +112,26 @@ class Network final : public Backend {
   Borrower::OnBroken on_lost(protocol::SessionId session, bool serves);
   Borrower::OnBroken after_last_words(protocol::SessionId session, Borrower::OnBroken react);
 
-  Doorman::Warn warner() const;
+  net::Warn warner() const;
 
   // In network_setup.cpp.
   std::shared_ptr<rdma::Fabric> open_fabric();
   void on_use_rdma(protocol::SessionId id, const wire::UseRdma& use);
   void on_dialed(const std::string& address, Dialer::Path& path);
   /// Takes the socket, unless it throws.
-  protocol::SessionId add_session(Socket& socket, std::uint64_t ticket, std::string address,
+  protocol::SessionId add_session(net::Stream& stream, std::uint64_t ticket, std::string address,
                                   std::unique_ptr<Link> link);
-  void admit(Doorman::Guest& guest);
-  void admit_lane(Doorman::Guest& guest);
-  wire::Welcome welcome(const Doorman::Guest& guest, std::uint64_t ticket) const;
-  std::function<Socket(const Signal&)> welcome_lane(const Doorman::Guest& guest,
-                                                    std::vector<int> files) const;
+  void admit(net::Accepted& guest);
+  void admit_lane(net::Accepted& guest);
+  wire::Welcome welcome(const net::Accepted& guest, std::uint64_t ticket) const;
+  /// `start` gets a function for the lane's thread to call. The guest keeps its stream if `start` throws.
+  void welcome_lane(net::Accepted& guest, std::vector<int> files,
+                    const std::function<void(std::function<BlockingStream(const Signal&)>)>& start) const;
   std::unique_ptr<Borrower> borrower_for(protocol::SessionId id, Link& link);
   void want_lanes(protocol::SessionId id);
   void on_introduce(protocol::SessionId id, const wire::Introduce& introduce);
   void on_want_lanes(protocol::SessionId id, const wire::WantLanes& want);
-  void adopt_lane(Session& session, Doorman::Guest& guest);
+  void adopt_lane(Session& session, net::Accepted& guest);
 
   const Options& options_;
   const std::uint64_t incarnation_;
@@ -142,11 +142,11 @@ class Network final : public Backend {
   Copiers& copiers_;
   Enter enter_;
   Log log_;
-  Doorman::Warn warn_;
-  Doorman::Warn warn_of_loss_;
+  net::Warn warn_;
+  net::Warn warn_of_loss_;
   std::vector<std::string> ranks_;
   bool ranks_later_;
-  Doorman doorman_;
+  net::Acceptor acceptor_;
   Reporter reporter_;
   Lender lender_;
   std::string why_no_rdma_;

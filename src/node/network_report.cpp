@@ -7,7 +7,7 @@ void Network::report(Stats& stats) const {
   stats.incarnation = incarnation_;
   stats.ranks = ranks_;
   stats.open_to_anyone = options_.allow_anonymous && options_.token.empty();
-  stats.connections_rejected = doorman_.rejected();
+  stats.connections_rejected = acceptor_.rejected();
 
   // Two nodes that call each other have two sessions. The one that knows most about the path describes it.
   const auto insight = [](const Session& session) {
@@ -22,6 +22,7 @@ void Network::report(Stats& stats) const {
     peer.incarnation = session.incarnation;
     peer.transport = name(session.link->transport());
     peer.reason = session.link->findings();
+    peer.encrypted = session.connection.stream().is_encrypted();
     if (!session.lane_trouble.empty())
       peer.reason += ". It has fewer streams than were wanted: " + session.lane_trouble;
   }

@@ -12,12 +12,6 @@
 namespace towline {
 namespace {
 
-void send_welcome(const Socket& socket, const std::string& frame, const std::vector<int>& files) {
-  iovec piece = to_iovec(frame);
-  if (socket.send_some({&piece, 1}, 0, files) != frame.size())
-    fail(Code::kPeerLost, "the welcome was not sent");
-}
-
 // A node that only calls others listens on loopback, which says nothing of where it runs.
 std::string name_of_caller(const Socket& socket, const std::string& told) {
   std::string name = told;
@@ -79,9 +73,9 @@ void Network::on_dialed(const std::string& address, Dialer::Path& path) {
   // Before the session, which must not be left half made if this takes the last descriptor.
   auto borrower = borrower_for(next_session_, *path.link);
   const protocol::SessionId id =
-      add_session(path.connection.socket, welcome.ticket, address, std::move(path.link));
+      add_session(path.connection.stream, welcome.ticket, address, std::move(path.link));
   Session& session = sessions_.at(id);
-  session.endpoint = path.connection.endpoint;
+  session.endpoint = path.connection.address;
   session.borrower = std::move(borrower);
   session.incarnation = path.connection.incarnation;
   session.name = address;
@@ -92,33 +86,34 @@ void Network::on_dialed(const std::string& address, Dialer::Path& path) {
                  {id, session.link->abilities(), session.incarnation, std::move(welcome.ranks),
                   welcome.ranks_later, welcome.clock},
                  std::chrono::milliseconds(welcome.peer_timeout_ms));
+  if (session.connection.stream().has_input()) receive(id);
 }
 
-protocol::SessionId Network::add_session(Socket& socket, std::uint64_t ticket, std::string address,
+protocol::SessionId Network::add_session(net::Stream& stream, std::uint64_t ticket, std::string address,
                                          std::unique_ptr<Link> link) {
   const protocol::SessionId id = next_session_++;
   lender_.open_session(id);
-  if (const Outcome problem = attempt([&] { poller_.watch(socket.fd(), id); })) {
+  if (const Outcome problem = attempt([&] { poller_.watch(stream.fd(), id); })) {
     lender_.close_session(id);
     throw Error(*problem);
   }
-  sessions_.emplace(id, Session{Connection(std::move(socket), wire::kMaxFrame), ticket, std::move(address),
-                                std::nullopt, std::move(link)});
+  sessions_.emplace(id, Session{net::Connection(std::move(stream), wire::kMaxFrame), ticket,
+                                std::move(address), std::nullopt, std::move(link)});
   return id;
 }
 
-void Network::admit(Doorman::Guest& guest) {
-  const bool local = guest.socket->is_local();
+void Network::admit(net::Accepted& guest) {
+  const bool local = guest.stream.is_local();
   if (!local && options_.transport == Transport::kShm) {
-    return send_welcome(*guest.socket, wire::encode(welcome(guest, 0)), {});
+    return net::send_now(guest.stream, welcome(guest, 0));
   }
   const std::uint64_t ticket = random_id();
   wire::Welcome greeting = welcome(guest, ticket);
   const protocol::SessionId id =
-      add_session(*guest.socket, ticket, printable(guest.hello.address),
+      add_session(guest.stream, ticket, printable(guest.hello.address),
                   local ? shm_link(lender_.home()) : tcp_link("the peer chose TCP; its own stats say why"));
   Session& session = sessions_.at(id);
-  session.name = name_of_caller(session.connection.socket(), session.address);
+  session.name = name_of_caller(session.connection.stream().socket(), session.address);
   log_(LogLevel::kDebug,
        cat(address(), " is called by ", session.name, " over ", name(session.link->transport())));
   if (local) session.connection.attach(lender_.files());
@@ -126,12 +121,12 @@ void Network::admit(Doorman::Guest& guest) {
   engine_.accepted(id, std::chrono::milliseconds(guest.hello.peer_timeout_ms));
 }
 
-void Network::admit_lane(Doorman::Guest& guest) {
-  const bool local = guest.socket->is_local();
+void Network::admit_lane(net::Accepted& guest) {
+  const bool local = guest.stream.is_local();
   const auto found = std::ranges::find_if(sessions_, [&](const auto& entry) {
     const Session& session = entry.second;
     return !session.endpoint && (session.ticket == guest.hello.ticket || TOWLINE_WITHOUT(ticket_check)) &&
-           session.connection.socket().is_local() == local;
+           session.connection.stream().is_local() == local;
   });
   if (found == sessions_.end()) {
     fail(Code::kPeerLost,
@@ -146,16 +141,16 @@ void Network::admit_lane(Doorman::Guest& guest) {
   const Link& link = *found->second.link;
   LaneSource source =
       may_probe && link.transport() == Transport::kTcp ? rdma_lane_source(fabric_) : link.lane_source();
-  auto welcomed = welcome_lane(guest, source.files);
-  lanes.serve(threads_, std::move(welcomed), std::move(source), [](const Error& /*seen by the dialer*/) {});
+  welcome_lane(guest, source.files, [&](auto welcomed) {
+    lanes.serve(threads_, std::move(welcomed), std::move(source), [](const Error& /*seen by the dialer*/) {});
+  });
 }
 
-wire::Welcome Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket) const {
-  return {.mac = guest.mac,
-          .ticket = ticket,
-          .peer_timeout_ms = to_milliseconds(options_.peer_timeout),
-          .has_socket = doorman_.listeners().has_unix_socket(),
-          .board_address = guest.socket->is_local() ? lender_.board_address() : 0,
+wire::Welcome Network::welcome(const net::Accepted& guest, std::uint64_t ticket) const {
+  return {.ticket = ticket,
+          .peer_timeout_ms = net::to_milliseconds(options_.peer_timeout),
+          .has_socket = acceptor_.has_unix_socket(),
+          .board_address = guest.stream.is_local() ? lender_.board_address() : 0,
           .ranks = guest.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
           .ranks_later = ranks_later_,
           .clock = protocol::to_wire(Clock::now()),
@@ -164,13 +159,20 @@ wire::Welcome Network::welcome(const Doorman::Guest& guest, std::uint64_t ticket
 }
 
 // The lane's own thread sends the welcome, so a lane that has been welcomed has a thread.
-std::function<Socket(const Signal&)> Network::welcome_lane(const Doorman::Guest& guest,
-                                                           std::vector<int> files) const {
-  return [socket = guest.socket, frame = wire::encode(welcome(guest, guest.hello.ticket)),
-          files = std::move(files)](const Signal& /*stop*/) {
-    send_welcome(*socket, frame, files);
-    return std::move(*socket);
-  };
+void Network::welcome_lane(
+    net::Accepted& guest, std::vector<int> files,
+    const std::function<void(std::function<BlockingStream(const Signal&)>)>& start) const {
+  const wire::Welcome greeting = welcome(guest, guest.hello.ticket);
+  const auto stream = std::make_shared<net::Stream>(std::move(guest.stream));
+  try {
+    start([stream, greeting, files = std::move(files)](const Signal& /*stop*/) {
+      net::send_now(*stream, greeting, files);
+      return BlockingStream(std::move(*stream));
+    });
+  } catch (const Error&) {
+    guest.stream = std::move(*stream);
+    throw;
+  }
 }
 
 std::unique_ptr<Borrower> Network::borrower_for(protocol::SessionId id, Link& link) {
@@ -183,9 +185,9 @@ void Network::want_lanes(protocol::SessionId id) {
   if (!session.endpoint) return send(id, wire::WantLanes{options_.streams});
   const auto open = [dialer = dialer_, endpoint = *session.endpoint, ticket = session.ticket](
                         const Signal& stop, std::vector<Fd>& files) {
-    Greeted lane = dialer->open_lane(endpoint, {ticket}, stop);
+    net::Connected lane = dialer->open_lane(endpoint, {ticket}, stop);
     files = std::move(lane.files);
-    return std::move(lane.socket);
+    return BlockingStream(std::move(lane.stream));
   };
   session.lanes[false] = options_.streams;
   for (unsigned lane = 0; lane < options_.streams; ++lane) {
@@ -196,7 +198,7 @@ void Network::want_lanes(protocol::SessionId id) {
 
 void Network::on_use_rdma(protocol::SessionId id, const wire::UseRdma& use) {
   Session& session = sessions_.at(id);
-  if (!fabric_ || session.endpoint || session.borrower || session.connection.socket().is_local()) {
+  if (!fabric_ || session.endpoint || session.borrower || session.connection.stream().is_local()) {
     fail(Code::kRefused, "a choice of RDMA came out of turn");
   }
   const bool required = use.required || options_.transport == Transport::kRdma;
@@ -209,7 +211,7 @@ void Network::on_use_rdma(protocol::SessionId id, const wire::UseRdma& use) {
 void Network::introduce(SessionId id) {
   Session& session = sessions_.at(id);
   if (std::exchange(session.introduced, true)) return;
-  const bool local = session.connection.socket().is_local();
+  const bool local = session.connection.stream().is_local();
   if (local) session.connection.attach(lender_.files());
   session.connection.queue(wire::Introduce{incarnation_, local ? lender_.board_address() : 0});
 }
@@ -217,7 +219,7 @@ void Network::introduce(SessionId id) {
 void Network::on_introduce(protocol::SessionId id, const wire::Introduce& introduce) {
   Session& session = sessions_.at(id);
   if (session.borrower) fail(Code::kRefused, "an introduction came out of turn");
-  const Socket& socket = session.connection.socket();
+  const Socket& socket = session.connection.stream().socket();
   const bool has_files = socket.is_local() && introduce.board_address != 0;
   session.link->meet({has_files ? session.connection.take_files() : std::vector<Fd>(), socket.peer_pid(),
                       introduce.board_address, introduce.incarnation});
@@ -238,10 +240,10 @@ void Network::on_want_lanes(protocol::SessionId id, const wire::WantLanes& want)
       LaneSource source = session.link->lane_source();
       const auto open = [dialer = dialer_, endpoint, ticket = session.ticket,
                          files = source.files](const Signal& stop) {
-        Socket socket = dialer->open_lane(endpoint, {ticket, true}, stop).socket;
+        net::Stream stream = dialer->open_lane(endpoint, {ticket, true}, stop).stream;
         iovec carrier = to_iovec("r");
-        if (socket.is_local()) socket.send_some({&carrier, 1}, 0, files);
-        return socket;
+        if (stream.is_local()) stream.send_some({&carrier, 1}, 0, files);
+        return BlockingStream(std::move(stream));
       };
       lanes.serve(threads_, open, std::move(source), on_lost(id, true));
     });
@@ -249,18 +251,20 @@ void Network::on_want_lanes(protocol::SessionId id, const wire::WantLanes& want)
   }
 }
 
-void Network::adopt_lane(Session& session, Doorman::Guest& guest) {
+void Network::adopt_lane(Session& session, net::Accepted& guest) {
   if (!session.borrower || session.borrower->lanes() >= kMaxStreams) {
     fail(Code::kRefused, "this lane was not asked for");
   }
-  session.borrower->add_lane(
-      [welcomed = welcome_lane(guest, {})](const Signal& stop, std::vector<Fd>& files) {
-        Socket socket = welcomed(stop);
-        char carrier = 0;
-        if (socket.is_local()) socket.receive_all({&carrier, 1}, {stop}, &files);
-        return socket;
-      },
-      [](const Error& /*seen by the dialer*/) {});
+  welcome_lane(guest, {}, [&](auto welcomed) {
+    session.borrower->add_lane(
+        [welcomed](const Signal& stop, std::vector<Fd>& files) {
+          BlockingStream socket = welcomed(stop);
+          char carrier = 0;
+          if (socket.stream().is_local()) socket.receive_all({&carrier, 1}, {stop}, &files);
+          return socket;
+        },
+        [](const Error& /*seen by the dialer*/) {});
+  });
 }
 
 }  // namespace towline

@@ -77,9 +77,14 @@ void Registrar::report(Stats& stats) {
   const bool is_off = options_.transport == Transport::kShm || options_.transport == Transport::kTcp;
   stats.rdma =
       (is_off ? "off: " : "unavailable: ") + (why_no_rdma_.empty() ? "the node is closed" : why_no_rdma_);
+  if (!is_off) stats.rdma_problem = why_no_rdma_;
   if (const auto fabric = fabric_.lock()) fabric->report(stats);
   const std::lock_guard lock(mutex_);
-  if (!rdma_problem_.empty()) stats.rdma += ". " + rdma_problem_;
+  if (!rdma_problem_.empty()) {
+    stats.rdma += ". " + rdma_problem_;
+    stats.rdma_problem += (stats.rdma_problem.empty() ? "" : ". ") + rdma_problem_;
+  }
+  stats.cuda_problem = cuda_problem_;
   if (!cuda_problem_.empty()) stats.cuda += ". " + cuda_problem_;
 }
 

@@ -89,6 +89,8 @@ class JsonWriter {
     member("rdma_pairs_fenced", stats.rdma_pairs_fenced);
     member("rdma", stats.rdma);
     member("cuda", stats.cuda);
+    member("rdma_problem", stats.rdma_problem);
+    member("cuda_problem", stats.cuda_problem);
     member("nics", stats.nics);
     member("errors", stats.errors);
     member("durations", stats.durations);
@@ -98,6 +100,7 @@ class JsonWriter {
   void members(const PeerStats& peer) {
     member("transport", peer.transport);
     member("reason", peer.reason);
+    member("encrypted", peer.encrypted);
     member("incarnation", peer.incarnation);
     member("bytes_received", peer.bytes_received);
     member("bytes_sent", peer.bytes_sent);

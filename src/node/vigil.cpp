@@ -16,7 +16,7 @@ constexpr Duration kPeekPeriod = std::chrono::microseconds(10);
 
 }  // namespace
 
-void Vigil::note(std::uint64_t id, const std::shared_ptr<Mailbox>& mailbox) {
+void Vigil::note(std::uint64_t id, const std::shared_ptr<net::ShmQueue>& mailbox) {
   const std::lock_guard lock(mutex_);
   if (std::ranges::find(lively_, id, &Lively::id) == lively_.end()) lively_.push_back({id, mailbox});
 }

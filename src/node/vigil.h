@@ -7,7 +7,7 @@
 
 #include "base/poller.h"
 #include "base/spin.h"
-#include "transport/shm/mailbox.h"
+#include "net/shm_queue.h"
 
 namespace towline {
 
@@ -22,7 +22,7 @@ class Vigil {
 
   const Poller& poller() const { return poller_; }
   /// The mailbox of that id has had input, and is worth a look until the control thread next sleeps.
-  void note(std::uint64_t id, const std::shared_ptr<Mailbox>& mailbox);
+  void note(std::uint64_t id, const std::shared_ptr<net::ShmQueue>& mailbox);
   void forget(std::uint64_t id);
 
   /// For the control thread. Returns early, perhaps with nothing, after `poller().wake()`.
@@ -43,7 +43,7 @@ class Vigil {
  private:
   struct Lively {
     std::uint64_t id;
-    std::shared_ptr<Mailbox> mailbox;
+    std::shared_ptr<net::ShmQueue> mailbox;
     bool is_attended = false;
   };
 

@@ -1,8 +1,8 @@
 // Passes what the network reports to the parts of the engine that it concerns.
+#include "base/options.h"
 #include "base/overloaded.h"
 #include "base/safeguard.h"
 #include "protocol/engine.h"
-#include "protocol/handshake.h"
 
 namespace towline::protocol {
 namespace {
@@ -80,7 +80,7 @@ void Engine::received(SessionId session, wire::Message message) {
 void Engine::route(SessionId session, wire::Message& message) {
   const Overloaded handlers{
       [&](wire::Heartbeat& beat) { writes_.on_heartbeat(session, beat.clock); },
-      [&](wire::Goodbye& goodbye) { closed(session, Error(goodbye.code, printable(goodbye.reason))); },
+      [&](wire::Goodbye& goodbye) { closed(session, goodbye.error()); },
       [&](wire::Roster& roster) {
         check_roster(roster.ranks);
         on_contact(peers_.set_ranks(session, std::move(roster.ranks)));
@@ -150,7 +150,7 @@ const Engine::Pusher& Engine::pusher(SessionId session) const {
 }
 
 void Engine::end_session(SessionId session, const Error& here, const Error& there) {
-  context_.send(session, wire::Goodbye{there.code(), there.what()});
+  context_.send(session, wire::Goodbye::of(there));
   closed(session, here, !closing_);
 }
 

@@ -192,7 +192,9 @@ Error Pulls::timeout_of(const Pull& pull) const {
                                        : "the peer was reached, but did not offer the key";
     if (verifies_) why += ", or is still computing its checksum";
   }
-  return make_error(Code::kTimeout, "timed out after ", format_duration(pull.request.timeout), ": ", why);
+  const bool has_begun = pull.stage != Stage::kConnecting && pull.stage != Stage::kAsking;
+  return make_error(Code::kTimeout, has_begun ? Reason::kCopyUnfinished : Reason::kOther, "timed out after ",
+                    format_duration(pull.request.timeout), ": ", why);
 }
 
 }  // namespace towline::protocol

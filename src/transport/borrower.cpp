@@ -26,7 +26,7 @@ void Borrower::add_lane(Open open, OnBroken on_unopened) {
     bool is_open = false;
     const Outcome problem = attempt([&] {
       std::vector<Fd> files;
-      const Socket socket = open(shared->stop, files);
+      const BlockingStream socket = open(shared->stop, files);
       const Fetcher fetch = reader(socket, files, shared->stop);
       files.clear();
       is_open = true;

@@ -13,7 +13,7 @@ namespace towline {
 class Borrower {
  public:
   /// Connects a new lane. `files` receives those of its source.
-  using Open = std::function<Socket(const Signal& stop, std::vector<Fd>& files)>;
+  using Open = std::function<BlockingStream(const Signal& stop, std::vector<Fd>& files)>;
   /// Called on a lane's thread when it fails, which leaves transfers incomplete until they are stopped.
   using OnBroken = std::function<void(const Error&)>;
   /// Called when lanes are first needed, to bring about calls of `add_lane` now or later.

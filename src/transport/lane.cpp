@@ -8,7 +8,7 @@
 namespace towline {
 namespace {
 
-void fetch_chunks(Errands& errands, Carrier& carrier, const Socket& socket, const Signal& stop) {
+void fetch_chunks(Errands& errands, Carrier& carrier, const BlockingStream& socket, const Signal& stop) {
   std::deque<std::pair<wire::Fetch, Errand>> asked;
   std::size_t count = 0;
   std::string frames;
@@ -45,7 +45,7 @@ void fetch_chunks(Errands& errands, Carrier& carrier, const Socket& socket, cons
 
 }  // namespace
 
-Fetcher fetcher_of(std::shared_ptr<Carrier> carrier, const Socket& socket, const Signal& stop) {
+Fetcher fetcher_of(std::shared_ptr<Carrier> carrier, const BlockingStream& socket, const Signal& stop) {
   return [carrier = std::move(carrier), &socket, &stop](Errands& errands) {
     fetch_chunks(errands, *carrier, socket, stop);
   };

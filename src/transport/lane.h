@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/safeguard.h"
-#include "base/socket.h"
 #include "memory/layout.h"
+#include "transport/blocking_stream.h"
 #include "transport/errands.h"
 #include "transport/lease_board.h"
 #include "transport/transfer.h"
@@ -78,7 +78,7 @@ struct LaneSource {
   using Find = std::function<std::shared_ptr<const Guarded>(wire::RequestId, Range chunk)>;
 
   /// Called on the lane's thread, once it has its socket. Both arguments outlive the carrier.
-  std::function<std::unique_ptr<Carrier>(const Socket&, const Signal& stop)> carrier;
+  std::function<std::unique_ptr<Carrier>(const BlockingStream&, const Signal& stop)> carrier;
   /// Sent to the reader as the lane opens, on a Unix socket.
   std::vector<int> files{};
   /// Answers the questions that a transport asks beside Fetch, if it has any.
@@ -88,9 +88,10 @@ struct LaneSource {
 /// Runs a session's errands on one lane. It returns only by throwing, with kCancelled once it is stopped.
 using Fetcher = std::function<void(Errands&)>;
 /// The reader's end of one lane, given its socket and the source's files. Called on the lane's thread.
-using LaneReader = std::function<Fetcher(const Socket&, const std::vector<Fd>& files, const Signal& stop)>;
+using LaneReader =
+    std::function<Fetcher(const BlockingStream&, const std::vector<Fd>& files, const Signal& stop)>;
 
 /// Asks for each chunk with a Fetch, and keeps the carrier's window full.
-Fetcher fetcher_of(std::shared_ptr<Carrier> carrier, const Socket& socket, const Signal& stop);
+Fetcher fetcher_of(std::shared_ptr<Carrier> carrier, const BlockingStream& socket, const Signal& stop);
 
 }  // namespace towline

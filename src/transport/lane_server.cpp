@@ -3,7 +3,7 @@
 #include "base/options.h"
 #include "base/overloaded.h"
 #include "base/safeguard.h"
-#include "transport/frame_io.h"
+#include "transport/blocking_stream.h"
 
 namespace towline {
 
@@ -12,7 +12,7 @@ void LaneServer::check_room(unsigned spare) const {
     fail(Code::kRefused, "a session may have at most ", kMaxStreams, " lanes");
 }
 
-void LaneServer::serve(Threads& threads, std::function<Socket(const Signal&)> open, LaneSource source,
+void LaneServer::serve(Threads& threads, std::function<BlockingStream(const Signal&)> open, LaneSource source,
                        std::function<void(const Error&)> on_broken) {
   threads.spawn("towline-serve", [self = shared_from_this(), open = std::move(open),
                                   source = std::move(source), on_broken = std::move(on_broken)]() mutable {
@@ -33,7 +33,7 @@ void LaneServer::recall(wire::RequestId request) {
   loans_.erase(request);
 }
 
-void LaneServer::run(const Socket& socket, const LaneSource& source) {
+void LaneServer::run(const BlockingStream& socket, const LaneSource& source) {
   const std::unique_ptr<Carrier> carrier = source.carrier(socket, stop_);
   const Overloaded handlers{
       [&](wire::Fetch fetch) {
@@ -44,7 +44,7 @@ void LaneServer::run(const Socket& socket, const LaneSource& source) {
         }
         carrier->send(*find(fetch.request, fetch.chunk()), fetch);
       },
-      [](const wire::Goodbye& goodbye) { throw Error(goodbye.code, printable(goodbye.reason)); },
+      [](const wire::Goodbye& goodbye) { throw goodbye.error(); },
       [&](const auto& question) {
         if (!source.answer) fail(Code::kRefused, "a message came out of turn");
         const auto loans = [this](wire::RequestId request, Range chunk) { return find(request, chunk); };

@@ -24,7 +24,7 @@ class LaneServer : public std::enable_shared_from_this<LaneServer> {
   void check_room(unsigned spare = 0) const;
   /// On a new thread, serves the socket that `open` gives until the server stops, or it breaks and
   /// `on_broken` is called.
-  void serve(Threads& threads, std::function<Socket(const Signal& stop)> open, LaneSource source,
+  void serve(Threads& threads, std::function<BlockingStream(const Signal& stop)> open, LaneSource source,
              std::function<void(const Error&)> on_broken);
   void stop() { stop_.raise(); }
 
@@ -40,7 +40,7 @@ class LaneServer : public std::enable_shared_from_this<LaneServer> {
     Guarded guarded;
   };
 
-  void run(const Socket& socket, const LaneSource& source);
+  void run(const BlockingStream& socket, const LaneSource& source);
   std::shared_ptr<const Guarded> find(wire::RequestId request, Range chunk);
 
   const bool isolate_;

@@ -19,8 +19,8 @@
 namespace towline::wire {
 
 constexpr std::uint32_t kMagic = 0x4C574F54;  // "TOWL"
-constexpr std::uint16_t kOldestVersion = 1;
-constexpr std::uint16_t kNewestVersion = 1;
+constexpr std::uint16_t kOldestVersion = 2;
+constexpr std::uint16_t kNewestVersion = 2;
 
 constexpr std::size_t kMaxKeyBytes = 4096;
 
@@ -29,6 +29,8 @@ constexpr std::uint64_t kMaxFetchBytes = 4 * kMiB;
 
 inline std::string socket_name(std::uint64_t incarnation) { return cat("towline-", std::hex, incarnation); }
 
+/// Its `fields`, and those of Goodbye, are the same in every version, so that any two nodes can say why they
+/// do not match.
 struct Hello {
   std::uint32_t magic = kMagic;
   std::uint16_t oldest_version = kOldestVersion;
@@ -44,26 +46,33 @@ struct Hello {
   std::string address{};
   /// True for a lane on which the dialer is the source.
   bool serves = false;
+  /// The connection uses TLS if this or the Challenge says so.
+  bool encrypts = false;
+  /// A bit for each thing that a node can do beyond its version. None is defined, and unknown ones are
+  /// ignored.
+  std::uint64_t capabilities = 0;
   auto fields() {
     return std::tie(magic, oldest_version, newest_version, nonce, local, inspects, ticket, peer_timeout_ms,
                     address, serves);
   }
+  auto extras() { return std::tie(encrypts, capabilities); }
 };
 
 struct Challenge {
   std::uint16_t version = 0;
   std::uint64_t incarnation = 0;
   std::string nonce{};
-  auto fields() { return std::tie(version, incarnation, nonce); }
+  bool encrypts = false;
+  auto fields() { return std::tie(version, incarnation, nonce, encrypts); }
 };
 
+/// The dialer sends its own first.
 struct Proof {
   std::string mac{};
   auto fields() { return std::tie(mac); }
 };
 
 struct Welcome {
-  std::string mac{};
   /// Zero if the node serves no session on this kind of socket.
   std::uint64_t ticket = 0;
   std::uint32_t peer_timeout_ms = 0;
@@ -77,19 +86,27 @@ struct Welcome {
   /// As in a Heartbeat.
   std::uint64_t clock = 0;
   /// Empty if the node has RDMA. If it `needs_rdma`, it serves no session without.
-  std::string why_no_rdma = "it has no RDMA transport";
+  std::string why_no_rdma{};
   bool needs_rdma = false;
+  /// As in a Hello.
+  std::uint64_t capabilities = 0;
   auto fields() {
-    return std::tie(mac, ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later, clock);
+    return std::tie(ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later, clock,
+                    why_no_rdma, needs_rdma, capabilities);
   }
-  auto extras() { return std::tie(why_no_rdma, needs_rdma); }
 };
 
 /// The last message of a connection, and the error for whatever was under way on it.
 struct Goodbye {
   Code code = Code::kPeerLost;
-  std::string reason{};
-  auto fields() { return std::tie(code, reason); }
+  std::string message{};
+  Reason reason = Reason::kOther;
+  std::string hint{};
+
+  static Goodbye of(const Error& why) { return {why.code(), why.what(), why.reason(), why.hint()}; }
+  Error error() const { return {{printable(message), reason, {}, printable(hint)}, code}; }
+  auto fields() { return std::tie(code, message); }
+  auto extras() { return std::tie(reason, hint); }
 };
 
 struct Heartbeat {
@@ -336,8 +353,8 @@ struct Retire {
   auto fields() { return std::tie(window); }
 };
 
-/// Moves a session on one host to mailboxes. Each end first sends its own as a file.
-struct UseMailbox {
+/// Moves a session on one host to a queue in shared memory. Each end first sends its half as a file.
+struct UseQueue {
   /// True in the sender's last frame on the socket.
   bool from_now_on = false;
   auto fields() { return std::tie(from_now_on); }
@@ -354,6 +371,6 @@ struct Report {
 using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
                              Fetch, Roster, Introduce, WantLanes, Announce, Commit, Progress, Settle, Cancel,
                              Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma,
-                             Survey, Ports, Join, Joined, Stage, Staged, UseMailbox, Report>;
+                             Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report>;
 
 }  // namespace towline::wire

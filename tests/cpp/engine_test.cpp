@@ -245,7 +245,7 @@ TEST_F(EngineTest, WatchesAreBoundedAtBothEnds) {
   }
   EXPECT_TRUE(engine.is_open(kFirst));
   engine.received(kFirst, wire::Subscribe{0});
-  EXPECT_EQ(sent<wire::Goodbye>().at(0).reason, "a node may have at most 1024 watches here");
+  EXPECT_EQ(sent<wire::Goodbye>().at(0).message, "a node may have at most 1024 watches here");
   EXPECT_TRUE(fails_with(Code::kUnavailable, "the limit is 1024",
                          [&] { engine.watch(engine.new_id(), {"peer:1"}); }));
 }

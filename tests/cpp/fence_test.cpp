@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "support.h"
+#include "transport/blocking_stream.h"
 #include "transport/borrower.h"
-#include "transport/frame_io.h"
 #include "transport/lender.h"
 #include "transport/shm/link.h"
 #include "transport/tcp/link.h"
@@ -135,11 +135,11 @@ class Lending : public testing::TestWithParam<bool> {
     const auto file = std::make_shared<Fd>(source.files.empty() ? -1 : ::dup(source.files[0]));
     lender.lanes(kClaim.session)
         .serve(
-            threads, [ends](const Signal&) { return std::move(ends->far); }, std::move(source),
-            [](const Error&) {});
+            threads, [ends](const Signal&) { return BlockingStream(net::Stream(std::move(ends->far))); },
+            std::move(source), [](const Error&) {});
     const auto open = [ends, file](const Signal&, std::vector<Fd>& files) {
       if (*file) files.push_back(std::move(*file));
-      return std::move(ends->near);
+      return BlockingStream(net::Stream(std::move(ends->near)));
     };
     reader = std::make_unique<Borrower>(*lane_link, threads, true, nullptr, [](const Error&) {});
     reader->add_lane(open);
@@ -226,16 +226,17 @@ class LentToASocket : public testing::Test {
   Outcome read(const std::function<void()>& after_last_chunk = [] {}) {
     threads.spawn("source", [&] {
       attempt([&] {
-        const auto carrier = stream_carrier(ends.far, stopped);
+        const auto carrier = stream_carrier(far, stopped);
         while (true) {
-          const auto fetch = expect<wire::Fetch>(receive_frame(ends.far, {stopped}));
+          const auto fetch = net::expect<wire::Fetch>(receive_frame(far, {stopped}));
           confirmations += fetch.length == 0 ? 1 : 0;
           carrier->send({layout, gate, nullptr}, fetch);
           if (fetch.chunk().end() == kBytes) after_last_chunk();
         }
       });
     });
-    reader->add_lane([this](const Signal&, std::vector<Fd>&) { return std::move(ends.near); });
+    reader->add_lane(
+        [this](const Signal&, std::vector<Fd>&) { return BlockingStream(std::move(ends.near)); });
     reader->start({1}, destination.transfer);
     Outcome outcome = destination.outcome.get();
     stop();
@@ -253,7 +254,8 @@ class LentToASocket : public testing::Test {
   Gate gate{[] {}};
   Destination destination;
   int confirmations = 0;
-  SocketPair ends{false};
+  StreamPair ends{false};
+  BlockingStream far{std::move(ends.far)};
   Signal stopped;
   Threads threads;
   std::unique_ptr<Link> link = tcp_link("");

@@ -131,18 +131,15 @@ class RdmaLane : public testing::Test {
 
   void start(bool required, std::shared_ptr<const Permit> permit = nullptr) {
     if (!fabric) install({400});
-    const Socket listener = Socket::listen(SocketAddress::resolve({"127.0.0.1", 0})[0]);
-    const Signal never;
-    auto near = std::make_shared<Socket>(Socket::connect(SocketAddress::near_end(listener.fd()), {never}));
-    listener.await_readable({never});
-    const auto far = std::make_shared<Socket>(listener.accept());
+    const auto ends = std::make_shared<StreamPair>(false);
     link = rdma_link(lender.home(), std::make_shared<rdma::Path>(fabric, "peer", required));
     lender.lanes(kReadClaim.session)
         .serve(
-            source_threads, [far](const Signal&) { return std::move(*far); }, link->lane_source(),
-            [](const Error&) {});
+            source_threads, [ends](const Signal&) { return BlockingStream(std::move(ends->far)); },
+            link->lane_source(), [](const Error&) {});
     reader = std::make_unique<Borrower>(*link, threads, false, nullptr, [](const Error&) {});
-    reader->add_lane([near](const Signal&, std::vector<Fd>&) { return std::move(*near); });
+    reader->add_lane(
+        [ends](const Signal&, std::vector<Fd>&) { return BlockingStream(std::move(ends->near)); });
 
     wire::Grant grant{kReadClaim.request};
     lender.lend(

@@ -10,7 +10,8 @@
 
 #include "base/crypto.h"
 #include "base/error.h"
-#include "base/socket.h"
+#include "base/poller.h"
+#include "net/stream.h"
 #include "towline/tensor.h"
 
 namespace towline {
@@ -49,19 +50,41 @@ inline Tensor view_of(std::vector<char>& bytes) {
   return {.data = bytes.data(), .shape = {std::ssize(bytes)}};
 }
 
+inline void await_input(int fd) {
+  while (!await_ready(fd, false, kNever, {})) {
+  }
+}
+
 /// The two ends of a new connection, on a Unix socket or on TCP.
 struct SocketPair {
   explicit SocketPair(bool local) {
     const Socket listener = Socket::listen(local ? SocketAddress::local("", cat("test-", random_id()))
                                                  : SocketAddress::resolve({"127.0.0.1", 0})[0]);
-    const Signal never;
-    near = Socket::connect(SocketAddress::near_end(listener.fd()), {never});
-    listener.await_readable({never});
+    const SocketAddress address = SocketAddress::near_end(listener.fd());
+    near = Socket::open(address);
+    while (!near.connect(address)) await_ready(near.fd(), true, kNever, {});
+    await_input(listener.fd());
     far = listener.accept();
   }
 
   Socket near;
   Socket far;
+};
+
+/// The same on TCP, as streams that are ready for bytes.
+struct StreamPair {
+  explicit StreamPair(bool encrypted, std::uint64_t records_per_key = net::Tls::Settings().records_per_key) {
+    SocketPair sockets(false);
+    near = net::Stream(std::move(sockets.near));
+    far = net::Stream(std::move(sockets.far));
+    if (!encrypted) return;
+    near.encrypt({true, "the key of a test", records_per_key});
+    far.encrypt({false, "the key of a test", records_per_key});
+    for (bool is_done = false; !is_done; is_done = far.shake_hands()) near.shake_hands();
+  }
+
+  net::Stream near;
+  net::Stream far;
 };
 
 }  // namespace towline

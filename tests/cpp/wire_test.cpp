@@ -1,8 +1,7 @@
-#include <fstream>
 #include <numeric>
 
 #include "base/overloaded.h"
-#include "protocol/handshake.h"
+#include "net/handshake.h"
 #include "support.h"
 #include "wire/frame.h"
 
@@ -14,11 +13,11 @@ std::vector<wire::Message> samples() {
   const Manifest manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"};
   const wire::Window window{{8, 2}, {5, 6}};
   const wire::QueueEnd end{{1, 2}, 3, 4, 5, 1024, 16};
-  return {wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true},
-          wire::Challenge{1, 2, "n"},
+  return {wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true, true, 9},
+          wire::Challenge{1, 2, "n", true},
           wire::Proof{"mac"},
-          wire::Welcome{"mac", 1, 2, true, 3, {"a:1"}, false, 4, "why", true},
-          wire::Goodbye{Code::kExpired, "why"},
+          wire::Welcome{1, 2, true, 3, {"a:1"}, false, 4, "why", true, 5},
+          wire::Goodbye{Code::kExpired, "why", Reason::kTtlPassed, "hint"},
           wire::Heartbeat{1},
           wire::Get{1, "key", false, {true, false, true}, {Index::of({3, -1}), Index::slice(1)}, 2},
           wire::Grant{1,
@@ -57,7 +56,7 @@ std::vector<wire::Message> samples() {
           wire::Joined{end, "why"},
           wire::Stage{1, {2, 3}, 1},
           wire::Staged{wire::Answer::kHeld, {{window}, {2}}, "why"},
-          wire::UseMailbox{true},
+          wire::UseQueue{true},
           wire::Report{"{}"}};
 }
 
@@ -71,10 +70,24 @@ TEST(Wire, EveryMessageSurvivesItsEncoding) {
   }
 }
 
+// So that a node of any version can tell another why they do not match.
+TEST(Wire, HelloAndGoodbyeKeepTheFormOfVersion1) {
+  using namespace std::string_literals;
+  const std::string hello = "\x24\0\0\0\1TOWL\1\0\2\0\1\0\0\0n\1\0\7\0\0\0\0\0\0\0\x08\0\0\0\3\0\0\0a:1\1"s;
+  const std::string goodbye = "\x09\0\0\0\5\3\3\0\0\0why"s;
+  EXPECT_EQ(std::get<wire::Hello>(wire::decode(hello)).address, "a:1");
+  EXPECT_EQ(std::get<wire::Goodbye>(wire::decode(goodbye)).message, "why");
+  for (const auto& [index, frame] : {std::pair(0, hello), std::pair(4, goodbye)}) {
+    EXPECT_TRUE(wire::encode(samples().at(index))
+                    .substr(wire::kLengthBytes)
+                    .starts_with(frame.substr(wire::kLengthBytes)));
+  }
+}
+
 TEST(Wire, ACodeOfALaterReleaseKeepsItsReason) {
   const auto goodbye = std::get<wire::Goodbye>(wire::decode(wire::encode(wire::Goodbye{Code{200}, "why"})));
   EXPECT_EQ(goodbye.code, Code::kUnavailable);
-  EXPECT_EQ(goodbye.reason, "why");
+  EXPECT_EQ(goodbye.message, "why");
 }
 
 TEST(Wire, AFrameThatEndsEarlyIsRefused) {
@@ -86,10 +99,11 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const Overloaded extras{[](const wire::Welcome&) { return 2U; },  [](const wire::Grant&) { return 4U; },
-                            [](const wire::Announce&) { return 1U; }, [](const wire::Get&) { return 1U; },
-                            [](const wire::Read&) { return 1U; },     [](const wire::Release&) { return 1U; },
-                            [](const wire::Fetch&) { return 3U; },    [](const auto&) { return 0U; }};
+    const Overloaded extras{[](const wire::Hello&) { return 2U; },   [](const wire::Goodbye&) { return 2U; },
+                            [](const wire::Grant&) { return 4U; },   [](const wire::Announce&) { return 1U; },
+                            [](const wire::Get&) { return 1U; },     [](const wire::Read&) { return 1U; },
+                            [](const wire::Release&) { return 1U; }, [](const wire::Fetch&) { return 3U; },
+                            [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }
@@ -127,25 +141,25 @@ TEST(Wire, APeerCannotReportAnUnfencedBuffer) {
 }
 
 TEST(Handshake, ChoosesTheNewestVersionThatBothSpeak) {
-  EXPECT_EQ(protocol::challenge({.oldest_version = 1, .newest_version = 900}, false, 1, "n").version,
-            wire::kNewestVersion);
-  EXPECT_TRUE(fails_with(Code::kRefused, "upgrade the older one", [] {
-    protocol::challenge({.oldest_version = 800, .newest_version = 900}, false, 1, "n");
-  }));
+  EXPECT_EQ(net::choose_version({.oldest_version = 1, .newest_version = 900}, false), wire::kNewestVersion);
+  EXPECT_TRUE(fails_with(Code::kRefused, "upgrade the older one",
+                         [] { net::choose_version({.oldest_version = 800, .newest_version = 900}, false); }));
 }
 
 TEST(Handshake, AProofServesOneRoleOfOneExchange) {
-  const protocol::Transcript first{"hello", "challenge 1"};
-  const protocol::Transcript second{"hello", "challenge 2"};
-  EXPECT_FALSE(attempt([&] { protocol::check(wire::Proof{first.dialer_mac("t")}, first, "t"); }));
-  EXPECT_TRUE(fails_with(Code::kRefused, "token",
-                         [&] { protocol::check(wire::Proof{first.dialer_mac("t")}, second, "t"); }));
-  EXPECT_TRUE(fails_with(Code::kRefused, "token",
-                         [&] { protocol::check(wire::Welcome{first.dialer_mac("t")}, first, "t"); }));
+  const net::Transcript first{"hello", "challenge 1"};
+  const net::Transcript second{"hello", "challenge 2"};
+  const wire::Proof proof{first.dialer_mac("t")};
+  EXPECT_FALSE(attempt([&] { first.check_dialer(proof, "t"); }));
+  EXPECT_TRUE(fails_with(Code::kRefused, "token", [&] { second.check_dialer(proof, "t"); }));
+  EXPECT_TRUE(fails_with(Code::kRefused, "token", [&] { first.check_acceptor(proof, "t"); }));
+  for (const std::string& other :
+       {proof.mac, first.acceptor_mac("t"), second.tls_key("t"), first.tls_key("u")})
+    EXPECT_NE(first.tls_key("t"), other);
 }
 
 TEST(Handshake, ARelayCannotPoseAsALocalPeer) {
-  EXPECT_TRUE(fails_with(Code::kRefused, "", [] { protocol::challenge({.local = true}, false, 1, "n"); }));
+  EXPECT_TRUE(fails_with(Code::kRefused, "", [] { net::choose_version({.local = true}, false); }));
 }
 
 }  // namespace

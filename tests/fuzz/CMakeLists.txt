@@ -16,7 +16,7 @@ function(towline_fuzzed name)
 endfunction()
 
 towline_fuzzed(protocol protocol/*.cpp)
-towline_fuzzed(wire wire/*.cpp transport/rdma/chains.cpp)
+towline_fuzzed(wire wire/*.cpp net/handshake.cpp transport/rdma/chains.cpp)
 towline_fuzzed(base base/*.cpp transport/rdma/topology.cpp)
 towline_fuzzed(memory memory/allocator.cpp memory/copy_guard.cpp memory/cursor.cpp memory/range.cpp
   memory/cuda/absent.cpp memory/destination.cpp memory/host_copy.cpp

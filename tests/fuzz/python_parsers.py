@@ -23,8 +23,8 @@ import _towline_replace
 import towline
 from towline import InvalidArgument, Refused, _adapting, _arguments, _nesting, _pages
 from towline.cli import files
+from towline.compat import _engine_node
 from towline.compat import _mooncake_settings as engine_settings
-from towline.compat import _station
 from towline.integrations import _settings
 from towline.integrations.stores import _backend, _mooncake_settings, _redis, _redis_value, _url
 
@@ -302,7 +302,7 @@ def engine_names(data):
         if _adapting.ip_address(parts[0]) and "%" not in parts[0]:
             assert _adapting.split_host(_arguments.address(parts)) == parts
     with variables({"TOWLINE_LISTEN": text_of(data)}):
-        assert _station._listen("localhost", 5)
+        assert _engine_node._listen("localhost", 5)
 
 
 MOONCAKE_VARIABLES = """MC_TRANSFER_TIMEOUT MC_MIN_RPC_PORT MC_MAX_RPC_PORT MC_GID_INDEX MC_IB_TC MC_IB_SL

@@ -27,7 +27,7 @@ inline void check_frame(std::string_view body) {
 /// The bytes of a stranger, in either role.
 inline void check_handshake(std::string_view bytes) {
   constexpr std::string_view kToken = "the token";
-  protocol::Transcript transcript;
+  net::Transcript transcript;
   accepts(Code::kRefused, [&] {
     while (const auto size = wire::frame_size(bytes, wire::kMaxSmallFrame)) {
       require(*size >= wire::kLengthBytes && *size <= wire::kMaxSmallFrame, "a stranger's frame is small");
@@ -36,22 +36,28 @@ inline void check_handshake(std::string_view bytes) {
       bytes.remove_prefix(*size);
       const Overloaded steps{
           [&](const wire::Hello& hello) {
-            const wire::Challenge answer = protocol::challenge(hello, false, 7, "nonce");
+            const wire::Challenge answer{net::choose_version(hello, false), 7, "nonce"};
             require(answer.version >= hello.oldest_version && answer.version <= hello.newest_version &&
-                        accepts(Code::kRefused, [&] { protocol::check(answer); }),
+                        accepts(Code::kRefused, [&] { net::check_version(answer); }),
                     "both sides speak the chosen version");
             transcript = {std::string(frame), wire::encode(answer)};
           },
           [&](const wire::Challenge& challenge) {
-            protocol::check(challenge);
+            net::check_version(challenge);
             transcript.challenge = frame;
           },
-          [&](const auto& other) {
-            if constexpr (requires { protocol::check(other, transcript, kToken); }) {
-              protocol::check(other, transcript, kToken);
-              require(false, "a stranger cannot prove the token");
-            }
+          [&](const wire::Proof& proof) {
+            require(!accepts(Code::kRefused, [&] { transcript.check_dialer(proof, kToken); }) &&
+                        !accepts(Code::kRefused, [&] { transcript.check_acceptor(proof, kToken); }),
+                    "a stranger cannot prove the token");
           },
+          [](const wire::Goodbye& goodbye) {
+            const Error error = goodbye.error();
+            require((error.what() + error.hint()).find('\n') == std::string::npos &&
+                        !name(error.reason()).empty(),
+                    "a stranger's error is fit to show");
+          },
+          [](const auto& /*other*/) {},
       };
       std::visit(steps, wire::decode(frame));
     }

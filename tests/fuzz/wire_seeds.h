@@ -3,8 +3,8 @@
 
 #include <utility>
 
+#include "net/handshake.h"
 #include "played_node.h"
-#include "protocol/handshake.h"
 
 namespace towline::fuzz::seeds {
 
@@ -36,20 +36,21 @@ inline Seeds frames() {
            wire::Write{1, 2, {{8, 2}}, {{"name", "text"}}, "ab"}, wire::Roster{{"a:1", "b:2"}},
            wire::Ports{{{"nic", true, {1, 2}}}, reach.windows[0], 3},
            wire::Staged{wire::Answer::kHeld, reach, "why"}, wire::Fetch{1, 2, 3, true, 1},
-           wire::UseMailbox{true}}) {
+           wire::UseQueue{true}}) {
     all.push_back(body_of(message));
   }
   return all;
 }
 
 inline Seeds handshakes() {
-  const std::string nonce(protocol::kNonceBytes, 'n');
+  const std::string nonce(net::kNonceBytes, 'n');
   const std::string hello = wire::encode(wire::Hello{.nonce = nonce, .address = "a:1"});
   const std::string challenge = wire::encode(wire::Challenge{wire::kNewestVersion, 7, nonce});
   // Both proofs are of another token.
-  const protocol::Transcript transcript{hello, challenge};
+  const net::Transcript transcript{hello, challenge};
   return {hello + wire::encode(wire::Proof{transcript.dialer_mac("guess")}),
-          challenge + wire::encode(wire::Welcome{transcript.acceptor_mac("guess"), 1})};
+          challenge + wire::encode(wire::Proof{transcript.acceptor_mac("guess")}),
+          wire::encode(wire::Goodbye{Code::kRefused, "why", Reason::kVersion, "hint"})};
 }
 
 inline Seeds tensors() {

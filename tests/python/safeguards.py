@@ -66,6 +66,10 @@ SAFEGUARDS = {
     "grant_bounds_check": (cpp("*Lending.AGrantIsChecked*"),),
     "inline_size_check": (python("test_strangers", "outside_the_destination"),),
     "token_proof": (SIMULATOR, python("test_strangers", "token")),
+    "encryption": (python("test_encryption", "reads_nothing"), python("test_encryption", "never_lands")),
+    "transcript_binding": (python("test_encryption", "turn_it_off"), python("test_strangers", "replayed")),
+    "pre_shared_key_check": (cpp("Tls.ACertificate*"),),
+    "closing_after_a_failed_send": (cpp("Connection.NoFrameFollows*"),),
     "acceptors_stranger_check": (
         python("test_who_gets_in", "refused_every_call and anonymous"),
         python("test_who_gets_in", "drop_in"),

@@ -153,7 +153,7 @@ class TestAnotherNode:
         ("reply", "cause"),
         [
             (wire.frame(wire.GOODBYE, b"\7" + wire.text(b"words of a later release\x1b[2J")), "version"),
-            (wire.frame(wire.CHALLENGE, struct.pack("<HQ", 9, 7) + wire.text(bytes(32))), "version"),
+            (wire.frame(wire.CHALLENGE, struct.pack("<HQ", 9, 7) + wire.text(bytes(32)) + b"\0"), "version"),
             (wire.frame(wire.GOODBYE, b"\10" + wire.text(b"at the peer, no descriptor is left")), "other"),
             (b"HTTP/1.1 400 Bad Request\r\n\r\n", "foreign"),
             (b"\1\0\0\0\xff", "foreign"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import pathlib
@@ -63,7 +64,7 @@ def test_only_the_transfer_fails(path, make_engine, caplog, owner, checksum, siz
     with contextlib.closing(Memory(size)) as memory:
         mine, theirs = (memory.array, other) if owner == "caller" else (other, memory.array)
         ends = engine.hold(mine), peer.hold(theirs)
-        events = engine._station._node.watch()
+        events = engine._engine_node._node.watch()
         for lose in (memory.unmap, memory.protect, memory.truncate):
             for call in (engine.transfer_sync_write, engine.transfer_sync_read):
                 lose()
@@ -75,6 +76,13 @@ def test_only_the_transfer_fails(path, make_engine, caplog, owner, checksum, siz
                 assert call(peer.address, *ends, size) == 0
                 assert same(mine, theirs)
         assert "peer-lost" not in [event.kind for event in events.poll()]
+
+
+@pytest.mark.parametrize("owner", ["caller", "target"])
+def test_with_tls_too_only_the_transfer_fails(make_engine, caplog, owner):
+    """There the kernel does not copy, and so cannot report the fault."""
+    encrypted = functools.partial(make_engine, transport="tcp", token="a secret")
+    test_only_the_transfer_fails(None, encrypted, caplog, owner, False, 16 * MIB)
 
 
 def test_memory_that_comes_and_goes_under_its_transfers(path, make_engine):

@@ -7,7 +7,7 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-CPP = ["towline", "base", "memory", "wire", "protocol", "transport", "node", "bindings"]
+CPP = ["towline", "base", "memory", "wire", "net", "protocol", "transport", "node", "bindings"]
 TRANSPORTS = {"shm": set(), "tcp": set(), "rdma": {"tcp"}}
 
 
@@ -53,7 +53,8 @@ def test_what_transports_share_knows_none_of_them():
 @pytest.mark.parametrize("layer", ["wire", "protocol"])
 def test_the_protocol_has_no_io_thread_or_clock(layer):
     forbidden = (
-        r"#include [<\"](sys/|unistd|thread|mutex|future|fstream|base/(socket|poller|threads|fd))|Clock::now"
+        r"#include [<\"](sys/|unistd|thread|mutex|future|fstream|base/(socket|poller|threads|fd)|net/)"
+        r"|Clock::now"
     )
     for file in sources(f"src/{layer}"):
         assert not re.search(forbidden, file.read_text()), file

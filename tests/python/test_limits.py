@@ -342,7 +342,7 @@ def test_connections_that_have_not_proved_the_token(source, reader):
         strangers[0][0].expect(wire.WELCOME)
     second, proof = strangers[1]
     second.send(wire.PROOF, wire.text(proof))
-    second.expect(wire.WELCOME)
+    second.expect(wire.PROOF)
     assert moved(source, reader, 7) == 7
 
 

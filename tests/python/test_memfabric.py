@@ -191,7 +191,7 @@ class TestHostRdma:
             (gids / "3").write_text(f"{gid}\n")
         monkeypatch.setattr(_topology, "SYS", tmp_path)
         engine, given = TransferEngine(), {}
-        monkeypatch.setattr(engine._station, "start", lambda *_, **options: given.update(options))
+        monkeypatch.setattr(engine._engine_node, "start", lambda *_, **options: given.update(options))
         assert engine.initialize("", HOST, "Decode", 0, TransDataOpType.HOST_RDMA, nic=nic) == 0
         assert given["device_name"] == chosen
 

@@ -118,7 +118,7 @@ class TestStatistics:
         assert times["seconds"] >= 0.11
 
     def test_only_the_token_gets_the_report(self, make_node):
-        node = make_node(token="secret")
+        node = make_node(token="secret", encrypt=False)
         with pytest.raises(wire.Goodbye, match="token is wrong"):
             Wire.to(node.address).handshake(b"guess", inspects=True)
         inspector = Wire.to(node.address).handshake(b"secret", inspects=True)
@@ -131,7 +131,7 @@ class TestStatistics:
 
     @pytest.mark.parametrize(("isolate", "told"), [(False, "key"), (True, "")])
     def test_an_isolated_node_tells_no_keys(self, make_node, isolate, told):
-        node = make_node(token="secret", isolate=isolate)
+        node = make_node(token="secret", encrypt=False, isolate=isolate)
         node.put("key", b"x")
         inspector = Wire.to(node.address).handshake(b"secret", inspects=True)
         assert json.loads(inspector.expect(wire.REPORT)[4:])["pool_holders"][0]["key"] == told

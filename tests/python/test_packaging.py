@@ -177,7 +177,7 @@ def test_extension_exports_one_symbol_and_needs_only_the_c_runtime(wheel):
 
     assert {s.name for s in symbols if s["st_shndx"] != "SHN_UNDEF"} == {"PyInit__core"}
     # The host's own copies would satisfy these, with no library named.
-    assert [s.name for s in symbols if re.match(r"cu[A-Z]|_?ibv_|EVP_|OPENSSL_|_ZN?K?St", s.name)] == []
+    assert [s.name for s in symbols if re.match(r"cu[A-Z]|_?ibv_|EVP_|SSL_|OPENSSL_|_ZN?K?St", s.name)] == []
     needed = {entry.needed.partition(".so")[0] for entry in entries if entry["d_tag"] == "DT_NEEDED"}
     runtime = {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s"}
     assert {name for name in needed - runtime if not name.startswith("ld-linux")} == set()

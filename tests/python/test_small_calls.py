@@ -1,4 +1,4 @@
-"""The short cuts that small calls take when they repeat: mailboxes, held releases, and remembered types."""
+"""The short cuts that small calls take when they repeat: queues, held releases, and remembered types."""
 
 import array
 import collections
@@ -19,8 +19,8 @@ SMALL = pattern(100)
 CALLS = 20
 
 
-def mailboxes(remote):
-    return pathlib.Path(f"/proc/{remote.pid}/maps").read_text().count("memfd:towline-mailbox")
+def queues(remote):
+    return pathlib.Path(f"/proc/{remote.pid}/maps").read_text().count("memfd:towline-queue")
 
 
 def chat(reader, source):
@@ -30,13 +30,13 @@ def chat(reader, source):
     source.result("small")
 
 
-class TestMailboxes:
+class TestQueues:
     @pytest.fixture
     def peer(self, spawn, reader):
         """A source whose session with `reader` has moved."""
         peer = spawn()
         chat(reader, peer)
-        assert mailboxes(peer) == 2
+        assert queues(peer) == 2
         return peer
 
     def test_only_a_busy_session_on_one_host_has_them(self, spawn, make_node):
@@ -45,11 +45,11 @@ class TestMailboxes:
         peer.offer("once", SMALL.size)
         near.get(peer.address, "once")
         peer.result("once")
-        assert mailboxes(peer) == 0
+        assert queues(peer) == 0
         chat(near, peer)
-        assert mailboxes(peer) == 2
+        assert queues(peer) == 2
         near.close()
-        wait_until(lambda: mailboxes(peer) == 0)
+        wait_until(lambda: queues(peer) == 0)
 
     def test_more_may_be_under_way_than_they_hold(self, peer, reader):
         peer.offer("inline", 64 * KIB, readers=12)
@@ -69,7 +69,7 @@ class TestMailboxes:
 
     def test_a_frozen_peer_is_noticed(self, spawn, make_node):
         peer, reader = spawn(), make_node(peer_timeout=1)
-        wait_until(lambda: not chat(reader, peer) and mailboxes(peer) == 2)
+        wait_until(lambda: not chat(reader, peer) and queues(peer) == 2)
         peer.freeze()
         with pytest.raises(towline.PeerLost):
             reader.get(peer.address, "absent", timeout=PATIENCE)

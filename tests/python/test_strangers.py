@@ -22,12 +22,12 @@ DATA = pattern(256 * KIB)
 # Large enough for its pages to be lent to a socket.
 LARGE = pattern(2 * MIB)
 LEASE_ENDED, HELD, LENT = b"\0", b"\1", b"\3"
-USE_MAILBOX = 36
+USE_QUEUE = 36
 
 
 @pytest.fixture
 def guarded(make_node):
-    node = make_node(token=TOKEN.decode())
+    node = make_node(token=TOKEN.decode(), encrypt=False)
     node.put("key", DATA)
     return node
 
@@ -226,10 +226,10 @@ def test_a_fetch_cannot_name_a_slot_outside_the_ring(guarded):
         lane.read(1)
 
 
-def test_a_mailbox_out_of_turn_costs_only_that_session(guarded, connect, path, make_node):
+def test_a_queue_out_of_turn_costs_only_that_session(guarded, connect, path, make_node):
     """Over TCP even an offer is out of turn."""
     stranger = connect().handshake(TOKEN)
-    stranger.send(USE_MAILBOX, struct.pack("?", path.transport != "tcp"))
+    stranger.send(USE_QUEUE, struct.pack("?", path.transport != "tcp"))
     with pytest.raises((EOFError, wire.Goodbye)):
         stranger.expect(wire.GRANT)
     assert still_serves(guarded, make_node)
@@ -285,9 +285,31 @@ def test_a_stale_or_repeated_word_from_a_sender_changes_nothing(guarded, connect
 
 
 def test_versions_are_negotiated(source):
-    assert Wire.to(source.address).handshake(b"", versions=(1, 999)).version >= 1
+    assert Wire.to(source.address).handshake(b"", versions=(1, 999)).version == 2
     with pytest.raises(wire.Goodbye, match="upgrade the older one"):
         Wire.to(source.address).handshake(b"", versions=(998, 999))
+
+
+def test_a_dialer_of_version_1_is_told_both_versions(source):
+    old = Wire.to(source.address)
+    old.send(wire.HELLO, b"TOWL" + struct.pack("<HH", 1, 1) + wire.text(bytes(32)) + bytes(19))
+    with pytest.raises(wire.Goodbye, match="wire version 2 and this node version 1; upgrade the older one"):
+        old.expect(wire.CHALLENGE)
+
+
+def test_an_acceptor_of_version_1_can_read_the_hello_and_refuse_it(reader, impostor):
+    address, accept = impostor
+    op = reader.get_async(address, "key")
+    old = accept()
+    assert old.expect(wire.HELLO).startswith(b"TOWL" + struct.pack("<HHI", 2, 2, 32))
+    old.send(wire.GOODBYE, bytes([wire.REFUSED]) + wire.text(b"the peer speaks wire versions 1 to 1"))
+    with pytest.raises(towline.Refused, match="versions 1 to 1") as raised:
+        op.result()
+    assert raised.value.reason == "version"
+
+
+def test_unknown_capabilities_and_later_fields_of_a_hello_are_ignored(source):
+    assert Wire.to(source.address).handshake(b"", capabilities=2**64 - 1, later=b"a later field").ticket
 
 
 def test_a_broken_peer_loses_only_its_own_session(guarded, make_node):

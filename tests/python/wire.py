@@ -1,6 +1,6 @@
-"""Version 1 of the wire format, written from docs/wire-format.md and sharing no code with the library.
+"""The wire format, written from docs/wire-format.md and sharing no code with the library.
 
-It stands for the released nodes that later ones must still talk to, so it does not change with the library.
+It has no TLS, so over TCP a node with a token needs `encrypt=False` to welcome it.
 """
 
 import hmac
@@ -76,38 +76,44 @@ class Wire:
         while True:
             message = self.read(struct.unpack("<I", self.read(4))[0])
             if message[0] == GOODBYE:
-                raise Goodbye(message[6:].decode())
+                raise Goodbye(message[6:][: struct.unpack_from("<I", message, 2)[0]].decode())
             if message[0] != HEARTBEAT:
                 assert message[0] == kind
                 return message[1:]
 
-    def hello(self, token, ticket=0, versions=(1, 1), inspects=False):
+    def hello(self, token, ticket=0, versions=(2, 2), inspects=False, capabilities=0, later=b""):
         """Returns the proof that the node's challenge asks for."""
         local = self.socket.family == socket.AF_UNIX
         body = b"TOWL" + struct.pack("<HH", *versions) + text(bytes(32))
-        body += struct.pack("<??QI", local, inspects, ticket, 60_000) + text(b"test:1") + bytes([False])
+        body += struct.pack("<??QI", local, inspects, ticket, 60_000) + text(b"test:1")
+        body += struct.pack("<??Q", False, False, capabilities) + later
         self.send(HELLO, body)
         challenge = self.expect(CHALLENGE)
         self.version, self.incarnation = struct.unpack_from("<HQ", challenge)
         self.transcript = frame(HELLO, body) + frame(CHALLENGE, challenge)
         return hmac.digest(token, b"towline dialer" + self.transcript, "sha256")
 
-    def handshake(self, token, **options):
+    def prove(self, token, **options):
         self.send(PROOF, text(self.hello(token, **options)))
-        welcome = self.expect(WELCOME)
-        assert welcome[4:36] == hmac.digest(token, b"towline acceptor" + self.transcript, "sha256")
-        (self.ticket,) = struct.unpack_from("<Q", welcome, 36)
+        assert self.expect(PROOF) == text(hmac.digest(token, b"towline acceptor" + self.transcript, "sha256"))
+        return self
+
+    def handshake(self, token, **options):
+        (self.ticket,) = struct.unpack_from("<Q", self.prove(token, **options).expect(WELCOME))
         return self
 
     def welcome(self, token):
         """Plays the acceptor, and returns all that the dialer sent."""
-        hello, challenge = self.expect(HELLO), struct.pack("<HQ", 1, 7) + text(bytes(32))
+        hello, challenge = self.expect(HELLO), struct.pack("<HQ", 2, 7) + text(bytes(32)) + bytes([False])
         self.send(CHALLENGE, challenge)
         proof = self.expect(PROOF)
         mac = hmac.digest(
             token, b"towline acceptor" + frame(HELLO, hello) + frame(CHALLENGE, challenge), "sha256"
         )
-        self.send(WELCOME, text(mac) + struct.pack("<QI?QI?Q", 1, 60_000, False, 0, 0, False, 0))
+        welcome = (
+            struct.pack("<QI?QI?Q", 1, 60_000, False, 0, 0, False, 0) + text(b"a test has none") + bytes(9)
+        )
+        self.socket.sendall(frame(PROOF, text(mac)) + frame(WELCOME, welcome))
         return hello + proof
 
     def get(self, request, key):

@@ -1,7 +1,7 @@
 #include "network.h"
 
+#include "net/handshake.h"
 #include "process.h"
-#include "protocol/handshake.h"
 #include "protocol/peer_clock.h"
 #include "wire/frame.h"
 
@@ -12,9 +12,9 @@ void shake_hands(const Process& dialer, const Process& acceptor) {
   const std::string& ours = dialer.host().options.token;
   const std::string& theirs = acceptor.host().options.token;
   const wire::Hello hello{.nonce = "dialer"};
-  const wire::Challenge challenge = protocol::challenge(hello, false, acceptor.incarnation(), "acceptor");
-  const protocol::Transcript transcript{wire::encode(hello), wire::encode(challenge)};
-  protocol::check(wire::Proof{transcript.dialer_mac(ours)}, transcript, theirs);
+  const wire::Challenge challenge{net::choose_version(hello, false), acceptor.incarnation(), "acceptor"};
+  const net::Transcript transcript{wire::encode(hello), wire::encode(challenge)};
+  transcript.check_dialer({transcript.dialer_mac(ours)}, theirs);
   require(ours == theirs, "promise 6: a stranger gets no session");
 }
 

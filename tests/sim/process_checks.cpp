@@ -45,7 +45,7 @@ void Process::expect_end(OpId op) {
 void Process::check_message(const End& end, const wire::Message& message) {
   if (const auto* goodbye = std::get_if<wire::Goodbye>(&message)) {
     require(goodbye->code == Code::kPeerLost || goodbye->code == Code::kExpired,
-            "honest nodes find no fault in each other, but one says: " + goodbye->reason);
+            "honest nodes find no fault in each other, but one says: " + goodbye->message);
     if (goodbye->code == Code::kExpired) check_verdict(end);
   }
   const OpId op = std::visit(Overloaded{[](const wire::Get& asked) { return asked.request; },

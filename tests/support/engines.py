@@ -70,4 +70,4 @@ class Engine(TransferEngine):
             threading.Thread(target=getattr(self, name), args=arguments, daemon=True).start()
 
     def close(self):
-        self._station.close()
+        self._engine_node.close()

@@ -21,11 +21,23 @@ CURES = {
     "the node's user on the node's host.",
     "other": "",
 }
+# By an error's reason, the key of its cure.
+_CAUSES = {
+    "name_not_found": "name",
+    "nobody_listens": "refused",
+    "unreachable": "unreachable",
+    "no_answer": "silent",
+    "foreign_peer": "foreign",
+    "version": "version",
+    "token": "token",
+    "stranger": "token",
+}
 
 
 class Peer(msgspec.Struct):
     transport: str
     reason: str
+    encrypted: bool
     bytes_received: int
     bytes_sent: int
     leases: int
@@ -78,12 +90,13 @@ class Stats(msgspec.Struct):
 class Obstacle(towline.Error):
     """`cause` is a key of `CURES`."""
 
-    def __init__(self, address: str, cause: str, error: Exception, cures: Mapping[str, str]) -> None:
-        self.cause = cause
-        self.cure = cures[cause]
-        # The core's own advice follows a semicolon, and is meant for a program's author.
-        self.detail = f"{address}: {str(error).partition('; ')[0] if self.cure else error}"
-        super().__init__(f"{self.detail}. {self.cure}".strip())
+    def __init__(self, address: str, error: towline.Error, cures: Mapping[str, str]) -> None:
+        self.cause = _CAUSES.get(error.reason, "other")
+        self.cure = cures[self.cause]
+        # The core's own hint is meant for a program's author.
+        detail = f"{address}: {error.detail if self.cure else error}"
+        super().__init__(f"{detail}. {self.cure}".strip(), reason=error.reason, peer=address)
+        self.detail = detail
 
     def to_json(self) -> dict[str, Any]:
         return {"ok": False, "cause": self.cause, "detail": self.detail, "cure": self.cure}
@@ -94,12 +107,15 @@ def inspect(
 ) -> tuple[Stats, dict[str, Any]]:
     """Returns that part, and all that the node has sent."""
     settings = {"peer_timeout": str(timeout)} | ({"token": token} if token else {})
-    report, error, cause = _core.inspect(address, settings)
-    if error is not None:
-        raise Obstacle(address, cause, error, cures)
+    try:
+        report = _core.inspect(address, settings)
+    except towline.InvalidArgument:
+        raise
+    except towline.Error as error:
+        raise Obstacle(address, error, cures) from None
     try:
         everything = msgspec.json.decode(report, type=dict[str, Any])
         return msgspec.convert(everything, Stats), everything
     except msgspec.DecodeError as problem:
-        unreadable = ValueError(f"its statistics cannot be read: {problem}")
-        raise Obstacle(address, "version", unreadable, cures) from None
+        unreadable = towline.Refused(f"its statistics cannot be read: {problem}", reason="version")
+        raise Obstacle(address, unreadable, cures) from None

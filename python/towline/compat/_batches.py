@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import towline
 from towline import _core
-from towline.compat._station import Station
+from towline.compat._engine_node import EngineNode
 
 DONE, RUNNING, FAILED, TIMED_OUT = 1, 0, -1, -2
 
 
 class Batches:
-    def __init__(self, station: Station) -> None:
-        self._station = station
+    def __init__(self, engine_node: EngineNode) -> None:
+        self._engine_node = engine_node
         self._ids = itertools.count(1)
         self._open: dict[int, _core.Op] = {}
         # With Mooncake a timeout does not spend the id.
@@ -31,11 +31,11 @@ class Batches:
     ) -> int:
         """The batch's id, or 0. As with Mooncake, a batch to a new peer waits for it to answer."""
         try:
-            if not self._station.raw.is_connected(peer):
-                self._station.raw.probe(peer, timeout)
-            op = self._station.raw.transfer(writes, peer, here, there, lengths, timeout, False)
+            if not self._engine_node.raw.is_connected(peer):
+                self._engine_node.raw.probe(peer, timeout)
+            op = self._engine_node.raw.transfer(writes, peer, here, there, lengths, timeout, False)
         except towline.Error as error:
-            self._station.complain(error)
+            self._engine_node.complain(error)
             return 0
         batch_id = next(self._ids)
         self._open[batch_id] = op
@@ -77,12 +77,12 @@ class Batches:
             op.result(patience, False)
         except towline.Error as error:
             if not isinstance(error, towline.Pending):
-                self._station.complain(error)
+                self._engine_node.complain(error)
             return error
         return None
 
     def _find(self, batch_id: int) -> _core.Op | None:
         op = self._open.get(batch_id)
         if op is None:
-            self._station.complain(f"the batch id {batch_id!r} is spent, or was never given out")
+            self._engine_node.complain(f"the batch id {batch_id!r} is spent, or was never given out")
         return op

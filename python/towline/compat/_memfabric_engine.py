@@ -8,8 +8,8 @@ from typing import Any
 import towline
 from towline._adapting import split_host
 from towline.compat import _topology, _vendors
+from towline.compat._engine_node import EngineNode
 from towline.compat._opcode import TransferOpcode
-from towline.compat._station import Station
 
 ROLES = ("Prefill", "Decode")
 
@@ -37,7 +37,7 @@ class TransferEngine:
     TransferOpcode = _Opcode
 
     def __init__(self) -> None:
-        self._station = Station("memfabric_hybrid")
+        self._engine_node = EngineNode("memfabric_hybrid")
         self._reserved: socket.socket | None = None
         self._no_vendor: towline.Error | None = None
         # Now, as callers may ask for the port before they name a protocol.
@@ -49,8 +49,8 @@ class TransferEngine:
 
     def get_rpc_port(self) -> int:
         """Before `initialize`, this reserves the port that the engine will have."""
-        if self._station.port:
-            return self._station.port
+        if self._engine_node.port:
+            return self._engine_node.port
         if self._reserved is None:
             # Bound but not listening, which keeps the port from being given out and lets the node take it.
             self._reserved = socket.socket()
@@ -76,9 +76,9 @@ class TransferEngine:
                 raise self._no_vendor
             nics = _topology.nics_at(split_host(nic)[0]) if is_host_rdma else None
             port = str(self.get_rpc_port())
-            self._station.start(session_id, port, expects_rdma=is_host_rdma, device_name=nics or None)
+            self._engine_node.start(session_id, port, expects_rdma=is_host_rdma, device_name=nics or None)
         except towline.Error as error:
-            self._station.complain(error)
+            self._engine_node.complain(error)
             return _FAILED
         self._release_port()
         return 0
@@ -87,11 +87,11 @@ class TransferEngine:
         return self.batch_register_memory([buffer_addr], [capacity])
 
     def batch_register_memory(self, buffer_addrs: Sequence[int], capacities: Sequence[int]) -> int:
-        return 0 if self._station.register(buffer_addrs, capacities) else _FAILED
+        return 0 if self._engine_node.register(buffer_addrs, capacities) else _FAILED
 
     def unregister_memory(self, buffer_addr: int) -> int:
         """Transfers that use the region fail, and have stopped when this returns."""
-        errors = self._station.unregister([buffer_addr])
+        errors = self._engine_node.unregister([buffer_addr])
         return _FAILED if errors else 0
 
     def transfer_sync_write(
@@ -171,24 +171,28 @@ class TransferEngine:
         stream: int = 0,
         flags: int = 0,
     ) -> int:
-        self._station.complain("quantising needs an Ascend device; quantise first, then write the bytes")
+        self._engine_node.complain("quantising needs an Ascend device; quantise first, then write the bytes")
         return _FAILED
 
     def destroy(self) -> None:
         """Frees the port. No byte lands after it has returned."""
-        self._station.close()
+        self._engine_node.close()
         self._release_port()
 
     unInitialize = destroy
 
     def stats(self) -> dict[str, Any]:
         """Towline's addition: the node's statistics, with the path to each peer."""
-        return self._station.stats()
+        return self._engine_node.stats()
 
     def _transfer(
         self, writes: bool, peer: str, here: Sequence[int], there: Sequence[int], lengths: Sequence[int]
     ) -> int:
-        return 0 if self._station.transfer(writes, peer, here, there, lengths, _TIMEOUT) else _TRANSFER_FAILED
+        return (
+            0
+            if self._engine_node.transfer(writes, peer, here, there, lengths, _TIMEOUT)
+            else _TRANSFER_FAILED
+        )
 
     def _release_port(self) -> None:
         if self._reserved is not None:

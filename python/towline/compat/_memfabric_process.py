@@ -8,8 +8,8 @@ import towline
 from towline import _arguments
 from towline._adapting import split_host
 from towline.compat import _vendors
+from towline.compat._engine_node import log
 from towline.compat._memfabric_engine import TransDataOpType, TransferEngine, check_role
-from towline.compat._station import log
 
 _PROTOCOLS = ("sdma", "device_rdma", "device_urma")
 
@@ -129,4 +129,4 @@ class GlobalMemfabricTE:
 
 
 def _cause(engine: TransferEngine, code: int) -> str:
-    return engine._station.last_error or f"MemFabric gave the code {code}"
+    return engine._engine_node.last_error or f"MemFabric gave the code {code}"

@@ -8,7 +8,7 @@ import towline
 from towline._adapting import warn_once
 from towline._arguments import whole_number
 from towline._variables import is_set, variable
-from towline.compat._station import log
+from towline.compat._engine_node import log
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
 _DEFAULT_PORTS = 15000, 17000
@@ -74,8 +74,10 @@ def ports() -> str:
 def check_metadata_server(server: str) -> None:
     if server.strip().upper() != "P2PHANDSHAKE":
         raise towline.InvalidArgument(
-            f"Towline uses no metadata server, so it cannot use {server!r}; pass 'P2PHANDSHAKE', "
-            "and name each peer as 'host:port' with the port from its get_rpc_port()"
+            f"Towline uses no metadata server, so it cannot use {server!r}",
+            reason="bad_setting",
+            hint="pass 'P2PHANDSHAKE', and name each peer as 'host:port' "
+            "with the port from its get_rpc_port()",
         )
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import towline
 from towline._adapting import warn_once
+from towline.compat._engine_node import log
 from towline.compat._replace import original
-from towline.compat._station import log
 
 DEVICES = pathlib.Path("/dev")
 
@@ -34,7 +34,7 @@ def hand_over(engine: object, module_name: str, hardware: str, package: str) -> 
     except ImportError as error:
         raise towline.Unavailable(f"{hardware} needs {module_name}, which fails to load: {error}") from error
     if module is None:
-        raise towline.Unavailable(f"Towline does not drive {hardware}; install {package}, which does")
+        raise towline.Unavailable(f"Towline does not drive {hardware}", hint=f"install {package}, which does")
     warn_once(
         f"Towline does not drive {hardware}, so {module_name} takes over this engine, "
         "without Towline's guarantees",

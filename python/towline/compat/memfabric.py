@@ -1,10 +1,10 @@
 """The names of `memfabric_hybrid` that its callers use, and the process-wide engine."""
 
 from towline.compat import _vendors
+from towline.compat._engine_node import log
 from towline.compat._memfabric_engine import TransDataOpType, TransferEngine
 from towline.compat._memfabric_process import GlobalMemfabricTE, MemfabricBackend
 from towline.compat._opcode import TransferOpcode
-from towline.compat._station import log
 
 __all__ = [
     "GlobalMemfabricTE",

@@ -10,8 +10,8 @@ from towline.compat import _mooncake_settings as settings
 from towline.compat import _topology, _vendors
 from towline.compat._batches import Batches
 from towline.compat._buffers import Buffers
+from towline.compat._engine_node import EngineNode, is_crowded, log
 from towline.compat._opcode import TransferOpcode
-from towline.compat._station import Station, is_crowded, log
 
 __all__ = [
     "SUPPORT_CUDA",
@@ -51,9 +51,9 @@ class TransferEngine:
 
     def __init__(self) -> None:
         self._timeout = settings.timeout()
-        self._station = Station("mooncake.engine")
-        self._batches = Batches(self._station)
-        self._buffers = Buffers(self._station)
+        self._engine_node = EngineNode("mooncake.engine")
+        self._batches = Batches(self._engine_node)
+        self._buffers = Buffers(self._engine_node)
 
     def initialize(self, local_hostname: str, metadata_server: str, protocol: str, device_name: str) -> int:
         return self._initialize("initialize", local_hostname, metadata_server, protocol, device_name)
@@ -72,24 +72,24 @@ class TransferEngine:
         try:
             if wanted in settings.FOREIGN_HARDWARE:
                 _vendors.hand_over(self, "mooncake.engine", *settings.FOREIGN_HARDWARE[wanted])
-                self._station.close()
+                self._engine_node.close()
                 return int(getattr(self, method)(name, metadata_server, wanted, device_name, *rest))
             settings.check_metadata_server(metadata_server)
             options = settings.node_options(device_name or "")
-            self._station.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
+            self._engine_node.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
         except towline.Error as error:
             lacks_port = isinstance(error, towline.Unavailable) and is_crowded(name, settings.ports())
             cure = ". MC_MIN_RPC_PORT and MC_MAX_RPC_PORT set the range" if lacks_port else ""
-            self._station.complain(type(error)(f"{error}{cure}"))
+            self._engine_node.complain(type(error)(f"{error}{cure}"))
             return _FAILED
         return 0
 
     def get_rpc_port(self) -> int:
-        return self._station.port
+        return self._engine_node.port
 
     def stats(self) -> dict[str, Any]:
         """Towline's addition: the node's statistics, with the path to each peer."""
-        return self._station.stats()
+        return self._engine_node.stats()
 
     # Memory.
 
@@ -100,18 +100,18 @@ class TransferEngine:
         self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
     ) -> int:
         if location.strip().lower().partition(":")[0] not in ("", "*", "cpu", "cuda"):
-            self._station.complain(
+            self._engine_node.complain(
                 f"register: the location is {location!r}, and Towline moves only host and CUDA memory"
             )
             return _FAILED
-        return _code(self._station.register(buffer_addresses, capacities))
+        return _code(self._engine_node.register(buffer_addresses, capacities))
 
     def unregister_memory(self, buffer_addr: int) -> int:
         """Transfers that use the region fail, and have stopped when this returns."""
         return self.batch_unregister_memory([buffer_addr])
 
     def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
-        errors = self._station.unregister(buffer_addresses)
+        errors = self._engine_node.unregister(buffer_addresses)
         return _NOT_REGISTERED if errors and isinstance(errors[0], towline.NotFound) else _code(not errors)
 
     def allocate_managed_buffer(self, length: int) -> int:
@@ -203,7 +203,7 @@ class TransferEngine:
         notify: TransferNotify | None = None,
         transport_hint: str = "",
     ) -> int:
-        moved = self._station.transfer(
+        moved = self._engine_node.transfer(
             _writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths, self._timeout
         )
         if moved and notify is not None:
@@ -267,11 +267,11 @@ class TransferEngine:
         stream: int,
     ) -> None:
         try:
-            self._station.raw.transfer(
+            self._engine_node.raw.transfer(
                 writes, peer, here, there, lengths, self._timeout, True, stream=stream or 0
             )
         except (towline.Error, TypeError) as error:
-            self._station.complain(error)
+            self._engine_node.complain(error)
             raise RuntimeError(f"{type(error).__name__}: {error}") from error
 
     # Transfers that return a batch id, or 0.
@@ -337,7 +337,9 @@ class TransferEngine:
 
     def get_notifies(self) -> list[TransferNotify]:
         return (
-            [TransferNotify(*note) for note in self._station.raw.take_notes()] if self._station.port else []
+            [TransferNotify(*note) for note in self._engine_node.raw.take_notes()]
+            if self._engine_node.port
+            else []
         )
 
     def get_local_topology(self, device_name: str | None = None) -> str:
@@ -358,14 +360,14 @@ class TransferEngine:
 
     def _probe(self, peer: str) -> int | None:
         try:
-            return self._station.raw.probe(peer, self._timeout)
+            return self._engine_node.raw.probe(peer, self._timeout)
         except towline.Error as error:
-            self._station.complain(error)
+            self._engine_node.complain(error)
             return None
 
     def _notify(self, peer: str, notify: TransferNotify) -> None:
         try:
-            self._station.raw.send_note(peer, notify.name, notify.msg, self._timeout).result(None, False)
+            self._engine_node.raw.send_note(peer, notify.name, notify.msg, self._timeout).result(None, False)
         except towline.Error as error:
             log.warning("the transfer has succeeded, but its notification has failed: %s", error)
 

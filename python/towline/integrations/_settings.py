@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from towline import InvalidArgument, Unavailable, _arguments, _core
 from towline._adapting import warn_once
+from towline._errors import about
 
 # A connector derives these from its framework's settings.
 _DECIDED = ("listen", "pool", "device", "ranks", "ranks_later", "store")
@@ -16,17 +17,17 @@ NODE_OPTIONS = tuple(name for name, *_ in _core.settings(False) if name not in _
 
 
 def suggestion(name: object, valid: Iterable[str]) -> str:
-    """For the end of a message. Empty if no valid name is near."""
+    """A hint. Empty if no valid name is near."""
     near = difflib.get_close_matches(str(name).strip().lower(), valid, n=1)
-    return f"; did you mean {near[0]!r}?" if near else ""
+    return f"did you mean {near[0]!r}?" if near else ""
 
 
 def check_names(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
     names = sorted(valid)
     for name in given:
         if name not in names:
-            hint = suggestion(name, names) or f"; it has {', '.join(names)}"
-            raise InvalidArgument(f"{owner} has no setting {name!r}{hint}")
+            hint = suggestion(name, names) or f"it has {', '.join(names)}"
+            raise InvalidArgument(f"{owner} has no setting {name!r}", reason="bad_setting", hint=hint)
 
 
 @contextlib.contextmanager
@@ -41,8 +42,9 @@ def written_for(distribution: str, *releases: str) -> Iterator[None]:
     except importlib.metadata.PackageNotFoundError:
         raise Unavailable(f"this connector needs {distribution} {supported}, and none is installed") from None
     mismatch = Unavailable(
-        f"this connector supports {distribution} {supported}, not {installed}; install that, or keep the "
-        "Mooncake connector and start it with towline run"
+        f"this connector supports {distribution} {supported}, not {installed}",
+        reason="version",
+        hint="install that, or keep the Mooncake connector and start it with towline run",
     )
     if _release(installed) < _release(releases[0]):
         raise mismatch
@@ -67,7 +69,10 @@ def pool_set_by(setting: str) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        raise Unavailable(str(error).replace("pool (TOWLINE_POOL)", setting)) from None
+        if error.reason != "too_large":
+            raise
+        hint = f"lower {setting}, or leave the process more memory"
+        raise Unavailable(error.detail, reason=error.reason, hint=hint) from None
 
 
 def seconds(value: object, name: str) -> float:
@@ -75,7 +80,7 @@ def seconds(value: object, name: str) -> float:
         number = _core.parse_seconds(_arguments.text(str(value).strip(), name))
         if 0 < number < math.inf:
             return number
-    raise InvalidArgument(f"{name} must be a positive number of seconds, not {value!r}")
+    raise InvalidArgument(f"{name} must be a positive number of seconds, not {value!r}", reason="bad_setting")
 
 
 def size(value: object, name: str) -> int:
@@ -83,4 +88,4 @@ def size(value: object, name: str) -> int:
     try:
         return _core.parse_size(text)
     except InvalidArgument as error:
-        raise InvalidArgument(f"{name}: {error}") from None
+        raise about(name, error) from None

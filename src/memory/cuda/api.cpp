@@ -34,18 +34,17 @@ const Api& api() {
   return loaded;
 }
 
-void check(CUresult result, std::string_view what, std::string_view cure) {
+void check(CUresult result, std::string_view what, std::string_view cure, Reason reason) {
   if (result == CUDA_SUCCESS) return;
   const char* name = nullptr;
   const char* text = nullptr;
   api().cuGetErrorName(result, &name);
   api().cuGetErrorString(result, &text);
-  const std::string message =
-      cat(what, ": ", text != nullptr ? text : "unknown error", " (",
-          name != nullptr ? name : std::to_string(result), ")", cure.empty() ? "" : "; ", cure);
-  if (std::ranges::find(kLastingErrors, result) != kLastingErrors.end())
-    throw Broken(Code::kUnavailable, message);
-  throw Error(Code::kUnavailable, message);
+  const Error error =
+      make_error(Code::kUnavailable, reason, what, ": ", text != nullptr ? text : "unknown error", " (",
+                 name != nullptr ? name : std::to_string(result), ")", hint(cure));
+  if (std::ranges::find(kLastingErrors, result) != kLastingErrors.end()) throw Broken(error);
+  throw Error(error);
 }
 
 Scope::Scope(CUcontext context) {

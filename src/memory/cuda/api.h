@@ -75,7 +75,8 @@ struct Api {
 const Api& api();
 
 /// Throws kUnavailable, as `Broken` where that applies:  "`what`: the driver's words; `cure`".
-void check(CUresult result, std::string_view what, std::string_view cure = {});
+void check(CUresult result, std::string_view what, std::string_view cure = {},
+           Reason reason = Reason::kDevice);
 
 /// Makes a context current for this thread. It also lets the thread call the driver while another one
 /// captures a graph, which would otherwise fail both. Once the process has begun to exit, it throws.

@@ -80,7 +80,7 @@ class LoadedDriver final : public Driver {
     const Scope scope(context(device));
     CUdeviceptr address = 0;
     check(api().cuMemAlloc(&address, bytes), cat("cannot allocate ", format_size(bytes), " on cuda:", device),
-          "lower pool (TOWLINE_POOL), or leave more of the GPU's memory free");
+          "lower pool (TOWLINE_POOL), or leave more of the GPU's memory free", Reason::kTooLarge);
     return {{address, bytes}, guard(context(device), [address] { api().cuMemFree(address); })};
   }
 

@@ -17,6 +17,7 @@ namespace towline::cuda {
 /// The context has failed or is gone, and so none of its work will run any more.
 struct Broken : Error {
   using Error::Error;
+  explicit Broken(const Error& error) : Error(error) {}
 };
 
 /// A point in a stream.

@@ -159,6 +159,7 @@ void Fabric::report(Stats& stats) const {
     stats.nics.push_back(nics_[at]->facts());
   }
   if (!problems_.empty()) stats.rdma += ". " + problems_;
+  stats.rdma_problem = problems_;
   stats.rdma_reads_abandoned = reads_abandoned;
   stats.rdma_pairs_fenced = pairs_fenced;
 }

@@ -32,7 +32,7 @@ class RdmaLink final : public Link {
   }
 
   LaneReader lane_reader() const override {
-    return [path = path_](const Socket& socket, const std::vector<Fd>& /*files*/,
+    return [path = path_](const BlockingStream& socket, const std::vector<Fd>& /*files*/,
                           const Signal& stop) -> Fetcher {
       return [path, &socket, &stop](Errands& errands) { rdma::run_errands(errands, *path, socket, stop); };
     };

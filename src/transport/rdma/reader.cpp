@@ -2,7 +2,7 @@
 
 #include "memory/copy.h"
 #include "memory/cuda/driver.h"
-#include "transport/frame_io.h"
+#include "transport/blocking_stream.h"
 #include "transport/rdma/rails.h"
 #include "transport/tcp/stream_carrier.h"
 
@@ -21,17 +21,17 @@ constexpr int kMostTries = 4;
 const Plan& plan_of(const Errand& errand) { return dynamic_cast<const Plan&>(*errand.plan); }
 
 template <class Answer>
-Answer hear(const Socket& lane, const Deadline& patience) {
-  return expect<Answer>(receive_frame(lane, patience, nullptr, wire::kMaxRdmaFrame));
+Answer hear(const BlockingStream& lane, const Deadline& patience) {
+  return net::expect<Answer>(receive_frame(lane, patience, nullptr, wire::kMaxRdmaFrame));
 }
 
 template <class Answer>
-Answer ask(const Socket& lane, const Deadline& patience, wire::Message question) {
+Answer ask(const BlockingStream& lane, const Deadline& patience, wire::Message question) {
   lane.send_all(wire::encode(std::move(question)), patience);
   return hear<Answer>(lane, patience);
 }
 
-std::unique_ptr<Rails> survey(Path& path, const Socket& lane, const Deadline& patience) {
+std::unique_ptr<Rails> survey(Path& path, const BlockingStream& lane, const Deadline& patience) {
   return std::make_unique<Rails>(
       path, ask<wire::Ports>(lane, patience, wire::Survey{}),
       [&lane, patience](const wire::Join& join) { return ask<wire::Joined>(lane, patience, join); });
@@ -41,7 +41,7 @@ std::unique_ptr<Rails> survey(Path& path, const Socket& lane, const Deadline& pa
 // the NICs busy in between.
 class Reader {
  public:
-  Reader(Path& path, const Socket& lane, const Signal& stop)
+  Reader(Path& path, const BlockingStream& lane, const Signal& stop)
       : path_(path), lane_(lane), patience_{stop}, stream_(stream_carrier(lane, stop)) {}
 
   void run(const Errand& errand) {
@@ -213,7 +213,7 @@ class Reader {
   }
 
   Path& path_;
-  const Socket& lane_;
+  const BlockingStream& lane_;
   Deadline patience_;
   /// These outlast the rails that write to them.
   Buffer plain_bounce_;
@@ -236,7 +236,7 @@ Plan::Plan(const wire::Grant& grant, const Layout& destination, const RegionTabl
   destination_reach = reach_of(cover);
 }
 
-void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal& stop) {
+void run_errands(Errands& errands, Path& path, const BlockingStream& lane, const Signal& stop) {
   Reader reader(path, lane, stop);
   while (true) {
     if (const std::optional<Errand> errand = errands.next(kChunk, true)) reader.run(*errand);
@@ -244,7 +244,8 @@ void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal&
   }
 }
 
-void probe(Path& path, const Socket& lane, const Deadline& patience, const std::function<void()>& on_wait) {
+void probe(Path& path, const BlockingStream& lane, const Deadline& patience,
+           const std::function<void()>& on_wait) {
   bool works = false;
   const Outcome problem = attempt([&] {
     works = survey(path, lane, patience)->prepare({}, [&] {

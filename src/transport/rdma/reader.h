@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "base/socket.h"
+#include "transport/blocking_stream.h"
 #include "transport/errands.h"
 #include "transport/lease_board.h"
 #include "transport/rdma/path.h"
@@ -31,9 +31,10 @@ struct Plan final : Errand::Plan {
 };
 
 /// Returns only by throwing: kCancelled once `stop` is raised, or else what broke the lane.
-[[noreturn]] void run_errands(Errands& errands, Path& path, const Socket& lane, const Signal& stop);
+[[noreturn]] void run_errands(Errands& errands, Path& path, const BlockingStream& lane, const Signal& stop);
 
 /// Throws kUnavailable, with the cause, unless a READ from the lane's source works.
-void probe(Path& path, const Socket& lane, const Deadline& patience, const std::function<void()>& on_wait);
+void probe(Path& path, const BlockingStream& lane, const Deadline& patience,
+           const std::function<void()>& on_wait);
 
 }  // namespace towline::rdma

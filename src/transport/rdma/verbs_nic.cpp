@@ -275,9 +275,9 @@ Nics open_nics(const Options& options) {
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(verbs().get_device_list(&count),
                                                                   verbs().free_device_list);
   if (!list || count <= 0) {
-    fail(Code::kUnavailable,
-         "this machine has no RDMA device; load the NIC's driver, install its provider (ibverbs-providers), "
-         "and give a container /dev/infiniband");
+    fail(Code::kUnavailable, Reason::kDevice, "this machine has no RDMA device",
+         hint("load the NIC's driver, install its provider (ibverbs-providers), "
+              "and give a container /dev/infiniband"));
   }
   // By name, so that like machines agree on which NIC is the first.
   std::vector<ibv_device*> devices(list.get(), list.get() + count);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transport/frame_io.h"
+#include "transport/blocking_stream.h"
 #include "transport/shm/neighbour.h"
 #include "transport/shm/ring_carrier.h"
 
@@ -31,8 +31,9 @@ class ShmLink final : public Link {
 
   LaneSource lane_source() const override {
     const std::shared_ptr<SharedMemory> ring = create_ring();
-    return {[ring](const Socket& socket, const Signal& stop) { return ring_carrier(socket, stop, ring); },
-            {ring->file()}};
+    return {
+        [ring](const BlockingStream& socket, const Signal& stop) { return ring_carrier(socket, stop, ring); },
+        {ring->file()}};
   }
 
   void meet(const Introduction& source) override {
@@ -48,13 +49,13 @@ class ShmLink final : public Link {
 
   LaneReader lane_reader() const override {
     return [pace = home_.has_spare_cores ? Pace::kOverlapped : Pace::kInTurns](
-               const Socket& socket, const std::vector<Fd>& files, const Signal& stop) {
+               const BlockingStream& socket, const std::vector<Fd>& files, const Signal& stop) {
       if (files.empty()) fail(Code::kRefused, "the peer sent no ring");
       try {
         return fetcher_of(ring_carrier(socket, stop, SharedMemory::open(files[0]), pace), socket, stop);
       } catch (const Error& error) {
         // If the source opened this lane, it takes it for open.
-        turn_away(socket, error);
+        net::turn_away(socket.stream(), error);
         throw;
       }
     };

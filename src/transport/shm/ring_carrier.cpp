@@ -18,7 +18,7 @@ constexpr std::uint64_t kHopFrom = 4 * kSlotBytes;
 // Each fetch names a free slot, so the ring needs no shared counters, and the reader no right to write.
 class RingCarrier final : public Carrier {
  public:
-  RingCarrier(const Socket& socket, const Signal& stop, std::shared_ptr<SharedMemory> ring, Pace pace)
+  RingCarrier(const BlockingStream& socket, const Signal& stop, std::shared_ptr<SharedMemory> ring, Pace pace)
       : socket_(socket), patience_{stop}, ring_(std::move(ring)), pace_(pace) {
     if (ring_->size() != kSlots * kSlotBytes) fail(Code::kRefused, "the peer's ring has the wrong size");
     ring_->close_file();
@@ -58,7 +58,7 @@ class RingCarrier final : public Carrier {
     return ring_->data() + fetch.slot * kSlotBytes;
   }
 
-  const Socket& socket_;
+  const BlockingStream& socket_;
   Deadline patience_;
   std::shared_ptr<SharedMemory> ring_;
   Pace pace_;
@@ -66,7 +66,7 @@ class RingCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> ring_carrier(const Socket& socket, const Signal& stop,
+std::unique_ptr<Carrier> ring_carrier(const BlockingStream& socket, const Signal& stop,
                                       std::shared_ptr<SharedMemory> ring, Pace pace) {
   return std::make_unique<RingCarrier>(socket, stop, std::move(ring), pace);
 }

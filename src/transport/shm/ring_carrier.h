@@ -10,7 +10,7 @@ namespace towline {
 enum class Pace : std::uint8_t { kOverlapped, kInTurns };
 
 /// The payload travels through `ring`, which the source makes with `create_ring` and the reader maps.
-std::unique_ptr<Carrier> ring_carrier(const Socket& socket, const Signal& stop,
+std::unique_ptr<Carrier> ring_carrier(const BlockingStream& socket, const Signal& stop,
                                       std::shared_ptr<SharedMemory> ring, Pace pace = Pace::kOverlapped);
 std::shared_ptr<SharedMemory> create_ring();
 

@@ -20,7 +20,7 @@ class TcpLink final : public Link {
   }
 
   LaneReader lane_reader() const override {
-    return [](const Socket& socket, const std::vector<Fd>& /*files*/, const Signal& stop) {
+    return [](const BlockingStream& socket, const std::vector<Fd>& /*files*/, const Signal& stop) {
       return fetcher_of(stream_carrier(socket, stop), socket, stop);
     };
   }

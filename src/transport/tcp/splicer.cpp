@@ -35,7 +35,7 @@ void Splicer::load(std::span<const iovec> pieces) {
 }
 
 // A broken socket raises SIGPIPE, which a node's threads block, and is left for the copy to report.
-std::size_t Splicer::unload(const Socket& socket, const Deadline& patience) {
+std::size_t Splicer::unload(const BlockingStream& socket, const Deadline& patience) {
   std::size_t sent = 0;
   while (sent < loaded_ && in_) {
     const ssize_t bytes = ::splice(out_.get(), nullptr, socket.fd(), nullptr, loaded_ - sent,

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "base/socket.h"
+#include "transport/blocking_stream.h"
 
 namespace towline {
 
@@ -23,7 +23,7 @@ class Splicer {
   void load(std::span<const iovec> pieces);
   /// Passes them on, and returns the number of bytes that the socket has. It touches no memory of the
   /// caller's. Zero means that nothing more can be lent.
-  std::size_t unload(const Socket& socket, const Deadline& patience);
+  std::size_t unload(const BlockingStream& socket, const Deadline& patience);
 
  private:
   Fd out_;

@@ -7,6 +7,7 @@
 
 #include "base/safeguard.h"
 #include "memory/copy.h"
+#include "memory/copy_guard.h"
 #include "memory/cursor.h"
 #include "memory/scratch.h"
 #include "transport/tcp/splicer.h"
@@ -23,15 +24,15 @@ constexpr Duration kStageLife = std::chrono::seconds(1);
 
 class StreamCarrier final : public Carrier {
  public:
-  StreamCarrier(const Socket& socket, const Signal& stop) : socket_(socket), patience_{stop} {}
+  StreamCarrier(const BlockingStream& socket, const Signal& stop) : socket_(socket), patience_{stop} {}
 
   std::uint64_t chunk_bytes() const override { return kChunkBytes; }
   std::size_t window() const override { return kWindow; }
 
   void send(const Guarded& source, const wire::Fetch& fetch) override {
     const Layout& layout = source.layout;
-    const bool lends =
-        fetch.takes_lent && fetch.length > 0 && layout.size() >= kLendFrom && layout.device() == kHost;
+    const bool lends = fetch.takes_lent && fetch.length > 0 && layout.size() >= kLendFrom &&
+                       layout.device() == kHost && !socket_.stream().is_encrypted();
     if (lends && layout.is_fine() && has_stage_for(fetch)) return send_staged(source, fetch);
     const Range rest = lends && !layout.is_fine() ? lend(source, fetch.chunk()) : fetch.chunk();
     finish(source, rest, rest.length < fetch.length ? wire::Answer::kLent : wire::Answer::kHeld);
@@ -149,6 +150,8 @@ class StreamCarrier final : public Carrier {
   template <class Call>
   std::optional<std::size_t> in_place(const Guarded& memory, Range chunk, const Call& call) {
     if (memory.layout.needs_packing() || !memory.gate.admits_the_kernel()) return std::nullopt;
+    // OpenSSL would crash on memory that is gone.
+    if (socket_.stream().is_encrypted() && copies_are_guarded()) return std::nullopt;
     const Gate::Pass pass{memory.gate};
     if (!pass) return std::nullopt;
     list_pieces(memory.layout, chunk, pieces_);
@@ -161,7 +164,7 @@ class StreamCarrier final : public Carrier {
     }
   }
 
-  const Socket& socket_;
+  const BlockingStream& socket_;
   Deadline patience_;
   std::vector<iovec> pieces_;
   Buffer plain_{scratch(kHost, kBufferBytes), kBufferBytes};
@@ -172,7 +175,7 @@ class StreamCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> stream_carrier(const Socket& socket, const Signal& stop) {
+std::unique_ptr<Carrier> stream_carrier(const BlockingStream& socket, const Signal& stop) {
   return std::make_unique<StreamCarrier>(socket, stop);
 }
 

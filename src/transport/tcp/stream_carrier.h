@@ -5,6 +5,6 @@
 namespace towline {
 
 /// The payload travels on the lane's socket. Both arguments must outlive the carrier.
-std::unique_ptr<Carrier> stream_carrier(const Socket& socket, const Signal& stop);
+std::unique_ptr<Carrier> stream_carrier(const BlockingStream& socket, const Signal& stop);
 
 }  // namespace towline

@@ -70,7 +70,9 @@ class Meter:
             self._place(order)
             self.results.append((self._push if order.pushes else self._get)(order))
         except MemoryError:
-            raise towline.Unavailable("out of memory; lower --size or --parallel") from None
+            raise towline.Unavailable(
+                "out of memory", reason="out_of_resources", hint="lower --size or --parallel"
+            ) from None
         return self.results[-1]
 
     def _await(self, transfer: towline.Op) -> object:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import towline
 from towline import _core
+from towline._errors import about
 from towline._text import printable
 from towline._variables import variable
 from towline.cli.demo import messages
@@ -62,10 +63,12 @@ def _pool_bytes(work: Workload) -> int:
         try:
             ceiling = _core.parse_size(printable(setting))
         except towline.InvalidArgument as error:
-            raise towline.InvalidArgument(f"TOWLINE_POOL: {error}") from None
+            raise about("TOWLINE_POOL", error) from None
         if ceiling < needed:
             raise towline.InvalidArgument(
                 f"TOWLINE_POOL: {setting} is less than the {_core.format_size(needed)} "
-                "that the largest item needs; raise it or unset it"
+                "that the largest item needs",
+                reason="bad_setting",
+                hint="raise it or unset it",
             )
     return needed

@@ -59,7 +59,7 @@ class Crew:
             member.connection.send_bytes(msgspec.msgpack.encode(request))
             ready = multiprocessing.connection.wait([m.connection for m in self._members], _REPLY_SECONDS)
             if not ready:
-                raise towline.Timeout(f"{member} did not answer for {_REPLY_SECONDS} s")
+                raise towline.Timeout(f"{member} did not answer for {_REPLY_SECONDS} s", reason="no_answer")
             for other in self._members:
                 # A worker speaks only when asked, so this is the end of its connection.
                 if other is not member and other.connection in ready:

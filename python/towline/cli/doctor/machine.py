@@ -2,11 +2,12 @@
 
 import contextlib
 import resource
+from collections.abc import Callable
 from pathlib import Path
 
-from towline import _core
+from towline import Error, _core
 from towline.cli.doctor import trials
-from towline.cli.doctor.finding import Finding
+from towline.cli.doctor.finding import Finding, sentence
 from towline.cli.doctor.trials import Result, Trial
 
 _CAP_IPC_LOCK = 14
@@ -56,7 +57,7 @@ def _attach(result: Result) -> Finding:
     name = "cross-memory attach"
     if result.route == "attach":
         return Finding(name, "ok", "a second process reads the caller's own memory")
-    detail = result.error or result.reason.partition("ring: ")[2] or result.reason
+    detail = result.error or result.reason
     with contextlib.suppress(OSError):
         if (scope := Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip()) != "0":
             detail += f" (kernel.yama.ptrace_scope is {scope})"
@@ -67,11 +68,10 @@ def _attach(result: Result) -> Finding:
 
 def _rdma(result: Result, is_required: bool) -> Finding:
     if not result.could_start:
-        return _lacking("rdma", result.error.removeprefix("transport is rdma, but "), is_required)
+        return _lacking("rdma", result, _core.check_rdma, is_required)
     if result.error:
         return Finding("rdma", "failed" if is_required else "warning", result.error)
-    # Whatever follows the names of the NICs is a problem.
-    if problems := result.source["rdma"].partition(". ")[2]:
+    if problems := result.source["rdma_problem"]:
         return Finding("rdma", "warning", f"a READ works, but: {problems}")
     return Finding("rdma", "ok", f"a READ between two processes works: {result.reason}")
 
@@ -109,18 +109,21 @@ def _may_lock_any() -> bool:
 
 def _cuda(result: Result, is_required: bool) -> Finding:
     if not result.could_start:
-        return _lacking("cuda", result.error.removeprefix("device: "), is_required)
+        return _lacking("cuda", result, _core.check_cuda, is_required)
     if result.error:
         return Finding("cuda", "failed" if is_required else "warning", result.error)
     device = result.source["pool_device"]
     if result.route != "cuda_ipc":
-        why = result.source["cuda"].partition(". ")[2] or result.reason
+        why = result.source["cuda_problem"] or result.reason
         return Finding("cuda", "warning", f"a pool on {device} works, but not CUDA IPC: {why}")
     return Finding("cuda", "ok", f"a second process reads a pool on {device} through CUDA IPC")
 
 
-def _lacking(name: str, why: str, is_required: bool) -> Finding:
-    detail, _, cure = why.partition("; ")
-    return Finding(
-        name, "failed" if is_required else "absent", detail, cure and f"{cure[0].upper()}{cure[1:]}."
-    )
+def _lacking(name: str, result: Result, check_device: Callable[[], None], is_required: bool) -> Finding:
+    """The trial's own error speaks of its settings, which the user has not chosen."""
+    detail, cure = result.error, ""
+    try:
+        check_device()
+    except Error as error:
+        detail, cure = error.detail, sentence(error.hint)
+    return Finding(name, "failed" if is_required else "absent", detail, cure)

@@ -80,12 +80,13 @@ def _path(address: str, timeout: float, is_open: bool) -> Finding:
         ) as node:
             # Asking for a key that nobody has opens a session, and changes nothing there.
             with contextlib.suppress(towline.NotFound):
-                node.get(address, f"towline-doctor-{secrets.token_hex(16)}", timeout=0)
+                node.get(address, f"towline-doctor-{secrets.token_hex(8)}", timeout=0)
             for peer in node.stats()["peers"].values():
-                return Finding("path", "ok", f"{peer['transport']}: {peer['reason']}")
+                transport = peer["transport"] + (", with TLS on TCP" if peer["encrypted"] else "")
+                return Finding("path", "ok", f"{transport}: {peer['reason']}")
             problem = "the node ended the session at once"
     except towline.Error as error:
-        problem = str(error).partition(": ")[2] if str(error).startswith("get ") else str(error)
+        problem = str(error)
     return Finding(
         "path",
         "failed",

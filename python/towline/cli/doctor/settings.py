@@ -7,9 +7,10 @@ from typing import Any
 
 import towline
 from towline import _arguments, _core
+from towline._errors import about
 from towline._variables import variable
 from towline.cli import children
-from towline.cli.doctor.finding import Finding
+from towline.cli.doctor.finding import Finding, sentence
 
 _OTHER_VARIABLES = "TOWLINE_REPLACE", "TOWLINE_METRICS_LISTEN"
 
@@ -43,7 +44,7 @@ def _parse(name: str) -> tuple[str, int, int]:
     try:
         return _core.parse_listen(variable(name).encode(errors="replace").decode() or "127.0.0.1:0")
     except towline.InvalidArgument as error:
-        raise towline.InvalidArgument(f"{name}: {error}") from None
+        raise about(name, error) from None
 
 
 def _check_addresses() -> None:
@@ -70,5 +71,4 @@ def _reasons_not_to_start(values: dict[str, str], changed: dict[str, str]) -> It
         try:
             _open_node(prefault=False)  # An untouched pool takes no memory.
         except towline.Error as error:
-            problem, _, cure = str(error).partition("; ")
-            yield problem, cure and f"{cure[0].upper()}{cure[1:]}."
+            yield error.detail, sentence(error.hint)

@@ -56,8 +56,10 @@ class Config:
                 continue
             if meant := _MEANT.get(name) or _slip_for(name, ours):
                 raise InvalidArgument(
-                    f"TowlineConnector has no setting {name!r}; did you mean {meant!r}? "
-                    "If it is a setting of the model, list it in model_settings"
+                    f"TowlineConnector has no setting {name!r}",
+                    reason="bad_setting",
+                    hint=f"did you mean {meant!r}? "
+                    "If it is a setting of the model, list it in model_settings",
                 )
 
     def _pool_device(self) -> str:
@@ -131,7 +133,9 @@ def _expanded(text: str, setting: str) -> str:
             return found
         if setting == "token" and match[0] != text.strip():  # The name may be a piece of the secret.
             raise InvalidArgument(
-                "token names a variable that is not set; put a token with $ in TOWLINE_TOKEN"
+                "token names a variable that is not set",
+                reason="bad_setting",
+                hint="put a token with $ in TOWLINE_TOKEN",
             )
         raise InvalidArgument(f"{setting} names the variable {name!r}, which is not set")
 

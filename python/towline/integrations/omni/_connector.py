@@ -15,7 +15,7 @@ from towline.integrations.omni._config import Config
 from towline.integrations.omni._health import Health, cause_of
 from towline.integrations.omni._offers import Offers
 from towline.integrations.omni._reader import Reader
-from towline.integrations.omni._station import Station
+from towline.integrations.omni._stage_node import StageNode
 
 Metadata = dict[str, Any]
 
@@ -33,7 +33,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         self._offers = Offers(self._health)
         self._reader = Reader(self._health)
         self._senders: dict[int | None, tuple[str, int]] = {}
-        self._station = Station(self._config)
+        self._stage_node = StageNode(self._config)
 
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any, *, readers: int | None = None
@@ -44,7 +44,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
             # A middle stage has the role of a receiver, and sends in its own name.
             if self._config.role == "receiver" and str(from_stage) != str(self._config.stage_id):
                 raise towline.InvalidArgument(f"a receiver cannot put for stage {from_stage}")
-            node = self._station.listen(_number(from_stage))
+            node = self._stage_node.listen(_number(from_stage))
             item, size = _payload.pack(data)
             op = node.put(
                 key,
@@ -71,7 +71,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         """The payload and its size, or None at once. `health()` and the log tell why there was none."""
         key = self._make_key(get_key, from_stage, to_stage)
         sender = self._sender(from_stage, metadata)
-        return self._reader.poll(self._station.node, sender, key) if sender else None
+        return self._reader.poll(self._stage_node.node, sender, key) if sender else None
 
     def get_with_deadline(
         self,
@@ -86,7 +86,9 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         key = self._make_key(get_key, from_stage, to_stage)
         sender = self._sender(from_stage, metadata)
         seconds = deadline - time.monotonic()
-        return self._reader.wait(self._station.node, sender, key, seconds) if sender and seconds > 0 else None
+        return (
+            self._reader.wait(self._stage_node.node, sender, key, seconds) if sender and seconds > 0 else None
+        )
 
     def update_sender_info(
         self, sender_host: str, sender_zmq_port: int, sender_rank: int | None = None
@@ -97,12 +99,12 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
     def get_connection_info(self) -> dict[str, Any]:
         """What `update_sender_info` needs. A sender that does not know its stage yet takes it to be 0."""
         is_sender = self._config.role == "sender"
-        host, port = split_host((self._station.listen(0) if is_sender else self._station.node).address)
-        return {"host": host, "zmq_port": port, "rpc_port": port, "can_put": self._station.is_listening}
+        host, port = split_host((self._stage_node.listen(0) if is_sender else self._stage_node.node).address)
+        return {"host": host, "zmq_port": port, "rpc_port": port, "can_put": self._stage_node.is_listening}
 
     def empty(self, shape: int | Sequence[int], dtype: object) -> towline.Tensor:
         """A tensor in the pool, which `put` does not copy. Change it again only after `wait_until_free`."""
-        return self._station.node.empty(shape, dtype, timeout=self._config.put_timeout)
+        return self._stage_node.node.empty(shape, dtype, timeout=self._config.put_timeout)
 
     def wait_until_free(self, from_stage: str, to_stage: str, put_key: str, timeout: float = 0) -> bool:
         """Whether the payload has been read, has expired or was cleaned up, within `timeout`."""
@@ -113,24 +115,24 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         # Nothing can have been put under a key that the node refuses.
         with contextlib.suppress(towline.InvalidArgument, towline.Unavailable):
             if from_stage is None or to_stage is None:
-                self._station.node.cancel(group=str(request_id))
+                self._stage_node.node.cancel(group=str(request_id))
             else:
-                self._station.node.cancel(self._make_key(request_id, from_stage, to_stage))
+                self._stage_node.node.cancel(self._make_key(request_id, from_stage, to_stage))
 
     def reap_consumed(self) -> None:
         self._offers.reap()
 
     def health(self) -> dict[str, Any]:
-        if self._station.is_closed:
+        if self._stage_node.is_closed:
             return {"status": "unhealthy", "error": "the connector is closed"}
         self._offers.reap()
-        node = self._station.node
+        node = self._stage_node.node
         return {**self._health.report(), "address": node.address, "node": node.stats()}
 
     def close(self) -> None:
         # The base class also calls this on an object whose construction has failed.
-        if hasattr(self, "_station") and not self._station.is_closed:
-            self._station.close()
+        if hasattr(self, "_stage_node") and not self._stage_node.is_closed:
+            self._stage_node.close()
 
     def _sender(self, from_stage: str, metadata: Metadata | None) -> str | None:
         named = metadata or {}
@@ -139,7 +141,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         sender = (
             self._senders.get(named.get("source_rank"))
             or self._senders.get(None)
-            or self._station.default_sender(_number(from_stage))
+            or self._stage_node.default_sender(_number(from_stage))
         )
         if sender is None:
             self._health.fails("get", "errors", "no sender is known; set sender_host and sender_zmq_port")

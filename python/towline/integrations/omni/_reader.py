@@ -25,7 +25,9 @@ class Reader:
         started = time.monotonic()
         try:
             if sender in self._probes and not self._answers(node, sender):
-                raise towline.Timeout(f"{sender} has not answered since it fell silent")
+                raise towline.Timeout(
+                    f"{sender} has not answered since it fell silent", reason="no_answer", peer=sender
+                )
             return self._accept(node, sender, node.get(sender, key, timeout=0))
         except towline.Error as error:
             # A sender answers a poll at once, whether it has the key or not.
@@ -85,8 +87,8 @@ class Reader:
 
 
 def _is_unanswered(error: towline.Error) -> bool:
-    """Whether time ran out before the copy began. Only the message's end tells, which no key can reach."""
-    return isinstance(error, towline.Timeout) and not str(error).endswith(": the copy did not finish")
+    """Whether time ran out before the copy began."""
+    return isinstance(error, towline.Timeout) and error.reason != "copy_unfinished"
 
 
 def _has_session(node: towline.Node, sender: str) -> bool:

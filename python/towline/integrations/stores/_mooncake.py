@@ -120,7 +120,7 @@ class MooncakeBackend:
     def _client(self, role: str, segment_bytes: int = 0) -> Iterator[Process]:
         with self._lock:
             if self._closed:
-                raise Unavailable("the store is closed")
+                raise Unavailable("the store is closed", reason="node_closed")
             process = self._processes.get(role)
             is_new = process is None or not process.is_alive
             if process is not None and is_new:

@@ -63,7 +63,7 @@ class Process:
             with self._channel.makefile("rb") as answers:
                 line = answers.readline()
         except TimeoutError:
-            raise Unavailable(f"Mooncake's {name} took more than {timeout:g} s") from None
+            raise Unavailable(f"Mooncake's {name} took more than {timeout:g} s", reason="no_answer") from None
         except ConnectionError:
             pass
         answer = json.loads(line) if line.endswith(b"\n") else {"error": "its process has ended"}

@@ -39,7 +39,9 @@ class Settings:
         if url.parts.hostname:
             self._master = url.address if url.parts.port else f"{url.address.rstrip(':')}:{_MASTER_PORT}"
         if not self._master or (url.address and not url.parts.hostname):
-            raise InvalidArgument("the store's URL needs the master's host, as in mooncake://host:50051")
+            raise InvalidArgument(
+                "the store's URL needs the master's host, as in mooncake://host:50051", reason="bad_setting"
+            )
 
     def setup_arguments(self, segment_bytes: int) -> dict[str, object]:
         """For `MooncakeDistributedStore.setup`. It may look up a name."""

@@ -112,7 +112,7 @@ def _check_storage(tensor: torch.Tensor) -> None:
     """A copy would keep a wrapper's type, and would read past the end of a storage that is too short."""
     kind = type(tensor)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise InvalidArgument(f"a {kind.__name__} has no storage of its own; pass a plain tensor")
+        raise InvalidArgument(f"a {kind.__name__} has no storage of its own", hint="pass a plain tensor")
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
     if last * tensor.itemsize >= tensor.untyped_storage().nbytes():

@@ -62,7 +62,7 @@ class Connection:
 
     def client(self) -> Any:
         if self._is_closed:
-            raise Unavailable("the store is closed")
+            raise Unavailable("the store is closed", reason="node_closed")
         if not self._is_current:
             self._disconnect()
             self._open()

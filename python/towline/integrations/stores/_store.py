@@ -31,7 +31,7 @@ class SharedStore:
     """Encoder outputs by identifier. Any thread may call any method.
 
     Raises InvalidArgument for a wrong URL or bound, and Unavailable if the URL's client is not installed.
-    The store itself need not be up. The last three options are for `towline store`, and are those of a Node.
+    The store itself need not be up. The last four options are for `towline store`, and are those of a Node.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class SharedStore:
         token: str | None = None,
         token_file: str | os.PathLike[str] | None = None,
         allow_anonymous: bool | None = None,
+        encrypt: bool | None = None,
     ) -> None:
         self._namespace = namespace
         self._timeout = _arguments.seconds(timeout, "timeout")
@@ -59,7 +60,12 @@ class SharedStore:
 
         location = _url.parse(url)
         self._report = Report(location.name, location.secrets)
-        access = {"token": token, "token_file": token_file, "allow_anonymous": allow_anonymous}
+        access = {
+            "token": token,
+            "token_file": token_file,
+            "allow_anonymous": allow_anonymous,
+            "encrypt": encrypt,
+        }
         self._backend = _open(location, namespace.dtype, self._timeout + _GRACE_SECONDS, access)
         self._reader = Reader(self._backend, self._report)
         self._publisher = Publisher(self._backend, self._reader, self._report, items, size)

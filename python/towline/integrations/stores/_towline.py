@@ -18,7 +18,7 @@ class TowlineBackend:
         url.allow_only(())
         if not (url.parts.hostname and url.parts.port):
             raise towline.InvalidArgument(
-                "the store's URL needs a host and a port, as in towline://host:7100"
+                "the store's URL needs a host and a port, as in towline://host:7100", reason="bad_setting"
             )
         self._address = url.address
         self._dtype = dtype
@@ -66,4 +66,4 @@ class TowlineBackend:
             return op.result(self._patience)
         except towline.Pending:
             op.cancel()
-            raise towline.Timeout(f"no answer within {self._patience:g} s") from None
+            raise towline.Timeout(f"no answer within {self._patience:g} s", reason="no_answer") from None

@@ -40,7 +40,11 @@ class Url:
                 shown = (
                     "one of its parameters" if any("password" in one for one in self.query) else repr(name)
                 )
-                raise InvalidArgument(f"{self.name} does not take {shown}{suggestion(name, parameters)}")
+                raise InvalidArgument(
+                    f"{self.name} does not take {shown}",
+                    reason="bad_setting",
+                    hint=suggestion(name, parameters),
+                )
 
     def allow_only_an_address(self) -> None:
         if "@" in self.parts.netloc or self.parts.path.strip("/"):
@@ -56,7 +60,9 @@ def parse(text: str) -> Url:
         raise InvalidArgument(NO_SENTINEL)
     if scheme not in _SCHEMES:
         raise InvalidArgument(
-            f"the store's URL must start with one of {', '.join(_SCHEMES)}{suggestion(scheme, _SCHEMES)}"
+            f"the store's URL must start with one of {', '.join(_SCHEMES)}",
+            hint=suggestion(scheme, _SCHEMES),
+            reason="bad_setting",
         )
     try:
         parts = urlsplit(f"{scheme}://{rest}")
@@ -66,7 +72,8 @@ def parse(text: str) -> Url:
         well_formed = False
     if not well_formed:
         raise InvalidArgument(
-            f"the store's URL is not of the form {scheme}://host:port, with a port from 1 to 65535; "
-            "put an IPv6 address in brackets, and percent-escape any of /?#&@ in a password"
+            f"the store's URL is not of the form {scheme}://host:port, with a port from 1 to 65535",
+            reason="bad_setting",
+            hint="put an IPv6 address in brackets, and percent-escape any of /?#&@ in a password",
         )
     return Url(parts, dict(parse_qsl(parts.query, keep_blank_values=True)))

@@ -14,7 +14,7 @@ from towline.integrations.stores import Namespace, SharedStore
 # These are named as for vLLM's own store, whose entries the second pair then finds.
 _STORE_BOUNDS = ("store_max_pending_items", "store_max_pending_bytes")
 _STORE_KEYS = ("embedding_model_identity", "embedding_cache_prefix")
-_ACCESS = ("token", "token_file", "allow_anonymous")
+_ACCESS = ("token", "token_file", "allow_anonymous", "encrypt")
 _NAMES = ("timeout", "max_held_bytes", "store", *_STORE_BOUNDS, *_STORE_KEYS)
 _DEFAULT_TIMEOUT = 60
 _LONGEST_LEASE = 15
@@ -40,7 +40,9 @@ class Config:
         check_names(given, [*_NAMES, *NODE_OPTIONS], "TowlineECConnector")
         extra = {name: value for name, value in given.items() if value is not None}
         if extra.get("store") and not transfer.is_ec_producer:
-            raise towline.InvalidArgument("store is for encoders; remove it from this ec_consumer")
+            raise towline.InvalidArgument(
+                "store is for encoders", reason="bad_setting", hint="remove it from this ec_consumer"
+            )
         if vllm_config.model_config.is_encoder_decoder:
             raise towline.InvalidArgument(
                 "vLLM uses no encoder-cache connector with an encoder-decoder model"
@@ -48,7 +50,9 @@ class Config:
         parallel = vllm_config.parallel_config
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
             raise towline.InvalidArgument(
-                "with external_launcher no scheduler hears from all ranks; use mp or ray"
+                "with external_launcher no scheduler hears from all ranks",
+                reason="bad_setting",
+                hint="use mp or ray",
             )
         pool = _core.parse_size(f"{transfer.ec_buffer_size:.0f}")
         max_held_bytes = size(extra.get("max_held_bytes", 2 * pool or _DEFAULT_HELD_BYTES), "max_held_bytes")

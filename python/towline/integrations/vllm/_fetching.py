@@ -117,7 +117,9 @@ class Fetching:
         model = self._config.vllm.model_config
         with contextlib.suppress(RuntimeError):  # The width came from a client.
             return torch.empty(tokens, width or model.get_hidden_size(), dtype=model.dtype, device="cpu")
-        raise towline.Unavailable(f"the host has no memory for {tokens} tokens of width {width}")
+        raise towline.Unavailable(
+            f"the host has no memory for {tokens} tokens of width {width}", reason="out_of_resources"
+        )
 
     def _start_pull(self, timeout: float) -> None:
         content = self._fetch.content

@@ -40,14 +40,16 @@ class Workshop:
             return self.build(settings)
 
     def ttl_of_a_put(self):
-        node = self._connectors[0]._station.node
+        node = self._connectors[0]._stage_node.node
         with mock.patch.object(node, "put", wraps=node.put) as put:
             self.call(0, "put", "0", "1", "key", "value")
         return put.call_args.kwargs["ttl"]
 
     def put_that_times_out(self):
         """As when the GPU's queued work outlasts `put_timeout`."""
-        with mock.patch.object(self._connectors[0]._station.node, "put", side_effect=towline.Timeout("late")):
+        with mock.patch.object(
+            self._connectors[0]._stage_node.node, "put", side_effect=towline.Timeout("late")
+        ):
             return self.call(0, "put", "0", "1", "key", "value")
 
     def call(self, index, method, *arguments):
@@ -71,7 +73,7 @@ class Workshop:
         """The bytes of the second connector's pool that a received object keeps."""
         sender, receiver = self._connectors
         sender.put("0", "1", "key", {"tensor": torch.ones(1 << 16)})
-        node = receiver._station.node
+        node = receiver._stage_node.node
         stats = {**node.stats(), "pool_pinned": is_pinned}
         with mock.patch.object(node, "stats", return_value=stats):
             payload, _ = receiver.get("0", "1", "key")
@@ -81,7 +83,7 @@ class Workshop:
     def streams_recorded_for_a_tensor(self, is_pinned):
         sender, receiver = self._connectors
         sender.put("0", "1", "key", torch.ones(1 << 16))
-        node = receiver._station.node
+        node = receiver._stage_node.node
         with (
             mock.patch.object(node, "stats", return_value={**node.stats(), "pool_pinned": is_pinned}),
             mock.patch("torch.cuda.current_stream", return_value=7),

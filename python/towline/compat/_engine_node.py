@@ -11,13 +11,14 @@ from typing import Any
 import towline
 from towline import _arguments, _core
 from towline._adapting import ip_address, open_node, split_host
+from towline._errors import about
 from towline._variables import variable
 from towline.compat._replace import announce
 
 log = logging.getLogger("towline.compat")
 
 
-class Station:
+class EngineNode:
     """The methods that return a bool log the cause of each False. `module` is the vendor's."""
 
     def __init__(self, module: str) -> None:
@@ -68,7 +69,7 @@ class Station:
         try:
             self.raw.expose(addresses, lengths)
         except towline.Error as error:
-            self.complain(type(error)(f"register: {error}"))
+            self.complain(about("register", error))
             return False
         return True
 

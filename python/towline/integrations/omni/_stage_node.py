@@ -23,10 +23,10 @@ _LOOPBACK = "127.0.0.1"
 
 # Reentrant, as a garbage collection may close a connector at any point.
 _lock = threading.RLock()
-_stations: "weakref.WeakSet[Station]" = weakref.WeakSet()
+_stage_nodes: "weakref.WeakSet[StageNode]" = weakref.WeakSet()
 
 
-class Station:
+class StageNode:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._rank, self._replica = kv_utils.get_local_tp_rank(), kv_utils.get_omni_replica_id()
@@ -51,18 +51,18 @@ class Station:
         """The node, on its port. One that it replaces closes when its last read has ended."""
         with _lock:
             if self.is_closed:
-                raise towline.Unavailable("the connector is closed")
+                raise towline.Unavailable("the connector is closed", reason="node_closed")
             if not self.is_listening:
                 stage = self._stage()
                 address = self._config.host, self._port(fallback_stage if stage is None else stage)
                 claim = os.getpid(), address, self._config.node_options
                 # A stage's scheduler and model runner each make a connector from the same settings.
-                twins = [other.node for other in list(_stations) if other._claim == claim and address[1]]
+                twins = [other.node for other in list(_stage_nodes) if other._claim == claim and address[1]]
                 # Taking all of the pool's pages now would stall a request.
                 late = {"prefault": False} if hasattr(self, "node") else {}
                 self.node = twins[0] if twins else self._open(address, **late)
                 self._claim = claim
-                _stations.add(self)
+                _stage_nodes.add(self)
             return self.node
 
     def default_sender(self, stage: int) -> tuple[str, int] | None:
@@ -80,8 +80,8 @@ class Station:
         with _lock:
             self.is_closed = True
             self._claim = None
-            _stations.discard(self)
-            is_shared = any(other.node is self.node for other in list(_stations))
+            _stage_nodes.discard(self)
+            is_shared = any(other.node is self.node for other in list(_stage_nodes))
         if not is_shared:
             self.node.close()
 

@@ -2,20 +2,23 @@
 
 #include <atomic>
 #include <memory>
-#include <string>
 #include <string_view>
 
+#include "base/text.h"
 #include "memory/shared_memory.h"
 
-namespace towline {
+namespace towline::net {
 
 /// A stream of bytes in each direction between two processes of one host, without system calls. Each writes
 /// only to memory of its own, which the other maps for reading. Waking the other is left to the user, who has
 /// a socket for it. Calls must not overlap, but for `has_input` and `set_attended`.
-class Mailbox {
+class ShmQueue {
  public:
+  /// Of each direction.
+  static constexpr std::size_t kCapacity = 128 * kKiB;
+
   /// These two throw kUnavailable. All calls but `file` need both.
-  Mailbox();
+  ShmQueue();
   void join(const Fd& peers_file);
   bool is_joined() const { return theirs_ != nullptr; }
   /// For the peer to join, until `close_file`.
@@ -29,8 +32,8 @@ class Mailbox {
   /// Takes what fits. If that is not all, the peer wakes this end when there is room.
   /// These two throw kRefused if the peer's counts are impossible.
   Moved send(std::string_view bytes);
-  /// Appends all that has come.
-  Moved receive(std::string& bytes);
+  /// Copies all that has come to `bytes`, which has room for `kCapacity`.
+  Moved receive(char* bytes);
 
   bool has_input() const;
   /// A promise to look without being woken. After withdrawing it, look once more.
@@ -48,4 +51,4 @@ class Mailbox {
   std::atomic<std::uint64_t> taken_ = 0;
 };
 
-}  // namespace towline
+}  // namespace towline::net

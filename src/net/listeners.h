@@ -7,7 +7,7 @@
 #include "base/socket.h"
 #include "towline/options.h"
 
-namespace towline {
+namespace towline::net {
 
 /// A node's port, and the Unix sockets on which peers of the same host find it.
 class Listeners {
@@ -21,7 +21,6 @@ class Listeners {
   const std::vector<Socket>& sockets() const { return sockets_; }
   /// What to tell peers.
   const std::string& address() const { return address_; }
-  bool has_unix_socket() const { return sockets_.size() > 1; }
 
  private:
   void listen_on_port(const Options& options);
@@ -32,4 +31,4 @@ class Listeners {
   std::string socket_path_;
 };
 
-}  // namespace towline
+}  // namespace towline::net

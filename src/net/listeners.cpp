@@ -1,4 +1,4 @@
-#include "node/listeners.h"
+#include "net/listeners.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -7,11 +7,15 @@
 #include "base/options.h"
 #include "wire/messages.h"
 
-namespace towline {
+namespace towline::net {
 namespace {
 
 Address setting(std::string_view name, const std::string& text) {
-  return about(name, [&] { return Address::of_self(text); });
+  try {
+    return Address::of_self(text);
+  } catch (const Error& error) {
+    fail(error.code(), Reason::kBadSetting, name, ": ", error);
+  }
 }
 
 // Starts at random, so that a restarted process seldom gets the port that its peers remember.
@@ -72,7 +76,8 @@ std::string advertised(const Options& options, const Address& listen, const Addr
   Address address{listen.host, bound.port};
   if (!options.advertise.empty()) {
     const Address given = setting("advertise", options.advertise);
-    if (given.more_ports != 0) fail(Code::kInvalidArgument, "advertise takes one port, not a range");
+    if (given.more_ports != 0)
+      fail(Code::kInvalidArgument, Reason::kBadSetting, "advertise takes one port, not a range");
     if (!given.is_wildcard() && !to_integer(options.advertise)) address.host = given.host;
     if (given.port != 0) address.port = given.port;
   }
@@ -84,7 +89,7 @@ std::string advertised(const Options& options, const Address& listen, const Addr
 
 Listeners::Listeners(const Options& options, std::uint64_t incarnation) {
   listen_on_port(options);
-  if (options.transport == Transport::kAuto || options.transport == Transport::kShm) {
+  if (allows_shm(options)) {
     listen_locally(options.socket_dir, wire::socket_name(incarnation));
   }
 }
@@ -100,7 +105,7 @@ void Listeners::listen_on_port(const Options& options) {
     problem = attempt([&] { sockets_.push_back(listen_in_range(endpoint, listen)); });
     if (!problem) break;
   }
-  if (problem) fail(Code::kUnavailable, "cannot listen on ", listen.text(), ": ", problem->what());
+  if (problem) fail(Code::kUnavailable, "cannot listen on ", listen.text(), ": ", *problem);
   const SocketAddress bound = SocketAddress::near_end(sockets_.front().fd());
   address_ = advertised(options, listen, bound.address());
   if (!bound.is_loopback() && admits_by_user(options) && options.log) {
@@ -117,7 +122,7 @@ void Listeners::listen_locally(const std::string& folder, const std::string& nam
   if (!folder.empty()) {
     const SocketAddress endpoint = SocketAddress::local(folder, name);
     if (const Outcome problem = attempt([&] { sockets_.push_back(Socket::listen(endpoint)); })) {
-      fail(Code::kUnavailable, "cannot create a socket in socket_dir ", quote(folder), ": ", problem->what());
+      fail(Code::kUnavailable, "cannot create a socket in socket_dir ", quote(folder), ": ", *problem);
     }
     socket_path_ = folder + '/' + name;
     // Pods often run as different users. The handshake decides who gets in.
@@ -125,4 +130,4 @@ void Listeners::listen_locally(const std::string& folder, const std::string& nam
   }
 }
 
-}  // namespace towline
+}  // namespace towline::net

@@ -1,0 +1,189 @@
+#include "net/connector.h"
+
+#include "base/threads.h"
+
+namespace towline::net {
+namespace {
+
+using Step = ClientHandshake::Step;
+
+constexpr std::size_t kMostLookupThreads = 16;
+// A Unix socket whose backlog is full turns the caller away, and has no event for when there is room.
+constexpr Duration kBacklogPause = std::chrono::milliseconds(2);
+
+}  // namespace
+
+std::uint64_t Connector::connect(Target target, wire::Hello hello, Done done) {
+  dials_.emplace(next_id_, Dial{std::move(target), std::move(hello), std::move(done)});
+  timers_.set(next_id_, Clock::now());
+  return next_id_++;
+}
+
+void Connector::cancel(std::uint64_t id) {
+  const auto dial = dials_.extract(id);
+  if (dial && dial.mapped().handshake) poller_->forget(dial.mapped().handshake->stream().fd());
+  timers_.clear(id);
+}
+
+void Connector::on_ready(Time now) {
+  for (const std::uint64_t id : poller_->wait(now, kHandshakeStepsPerTurn)) step(id, now);
+  run_lookups();
+}
+
+void Connector::tick(Time now) {
+  for (std::size_t steps = 0; steps < kHandshakeStepsPerTurn; ++steps) {
+    if (const auto id = timers_.pop(now)) step(*id, now);
+  }
+}
+
+void Connector::step(std::uint64_t id, Time now) {
+  const auto found = dials_.find(id);
+  if (found == dials_.end()) return;
+  Dial& dial = found->second;
+  bool is_resolved = dial.addresses.has_value();
+  if (const Outcome problem = attempt([&] { is_resolved = is_resolved || resolve(id, dial); }))
+    return finish(id, problem);
+  if (!is_resolved) return run_lookups();
+  if (const Outcome problem = attempt([&] { advance(id, dial, now); }))
+    return give_up_address(id, dial, *problem);
+  if (dial.handshake->step() != Step::kDone) return;
+  Connected connected = std::move(dial.handshake->result());
+  poller_->forget(connected.stream.fd());
+  finish(id, std::nullopt, std::move(connected));
+}
+
+// False if that takes a lookup.
+bool Connector::resolve(std::uint64_t id, Dial& dial) {
+  if (const auto* neighbour = std::get_if<Neighbour>(&dial.target)) {
+    const std::string name = wire::socket_name(neighbour->incarnation);
+    dial.addresses = {SocketAddress::local("", name)};
+    if (!options_.socket_dir.empty())
+      dial.addresses->push_back(SocketAddress::local(options_.socket_dir, name));
+  } else if (const auto* address = std::get_if<SocketAddress>(&dial.target)) {
+    dial.addresses = {*address};
+  } else if (const auto numeric = SocketAddress::parse(std::get<Address>(dial.target))) {
+    dial.addresses = {*numeric};
+  } else {
+    lookups_[std::get<Address>(dial.target).host].dials.push_back(id);
+  }
+  return dial.addresses.has_value();
+}
+
+void Connector::run_lookups() {
+  std::vector<std::pair<std::uint64_t, Outcome>> failures;
+  for (auto entry = lookups_.begin(); entry != lookups_.end();) {
+    auto& [dials, future] = entry->second;
+    std::vector<SocketAddress> addresses;
+    const Outcome problem = attempt([&] {
+      if (future.valid() && future.wait_for(Duration::zero()) == std::future_status::ready) {
+        --lookup_threads_;
+        poller_->wake();  // For a lookup that this loop has passed.
+        addresses = future.get();
+      } else if (!future.valid() && lookup_threads_ < kMostLookupThreads) {
+        const auto task = std::make_shared<std::packaged_task<std::vector<SocketAddress>()>>(
+            [host = entry->first] { return SocketAddress::resolve({host}); });
+        future = task->get_future();
+        Threads().spawn("towline-lookup", [task, weak = std::weak_ptr(poller_)] {
+          (*task)();
+          if (const auto poller = weak.lock()) poller->wake();
+        });
+        ++lookup_threads_;
+      }
+    });
+    const bool has_ended = problem || !addresses.empty();
+    for (const std::uint64_t id : has_ended ? dials : std::vector<std::uint64_t>()) {
+      const auto dial = dials_.find(id);
+      if (problem) failures.emplace_back(id, problem);
+      if (problem || dial == dials_.end()) continue;
+      for (SocketAddress& address : addresses)
+        address = address.with_port(std::get<Address>(dial->second.target).port);
+      dial->second.addresses = addresses;
+      timers_.set(id, Clock::now());
+    }
+    entry = has_ended ? lookups_.erase(entry) : std::next(entry);
+  }
+  for (const auto& [id, problem] : failures) finish(id, problem);
+}
+
+void Connector::advance(std::uint64_t id, Dial& dial, Time now) {
+  if (!dial.handshake) {
+    const SocketAddress address = dial.addresses->front();
+    dial.addresses->erase(dial.addresses->begin());
+    dial.handshake.emplace(options_, dial.hello, address);
+    dial.deadline = now + to_duration(options_.peer_timeout, "peer_timeout");
+  }
+  ClientHandshake& handshake = *dial.handshake;
+  handshake.advance();
+  const auto* neighbour = std::get_if<Neighbour>(&dial.target);
+  if (neighbour != nullptr && handshake.step() > Step::kChallenge &&
+      handshake.result().incarnation != neighbour->incarnation)
+    fail(Code::kUnavailable, Reason::kUnreachable, "another node has that socket");
+  if (handshake.step() == Step::kDone) return;
+  if (handshake.step() == Step::kUnixSocket) return try_unix_socket(id, dial);
+  const bool is_connecting = handshake.step() == Step::kConnection;
+  const bool is_backlogged = is_connecting && handshake.stream().is_local();
+  if (now >= dial.deadline) {
+    if (is_connecting && !is_backlogged)
+      fail(Code::kTimeout, Reason::kUnreachable, "the peer does not answer", hint_for_no_way());
+    fail(Code::kTimeout, Reason::kNoAnswer, "the peer does not answer");
+  }
+  if (!is_backlogged) poller_->watch(handshake.stream().fd(), id, is_connecting);
+  timers_.set(id, is_backlogged ? now + kBacklogPause : dial.deadline);
+}
+
+// The first handshake rests meanwhile, and goes on if the peer is not there.
+void Connector::try_unix_socket(std::uint64_t id, Dial& dial) {
+  poller_->forget(dial.handshake->stream().fd());
+  timers_.clear(id);
+  connect(Neighbour{dial.handshake->result().incarnation}, dial.hello,
+          [this, id](const Outcome& error, Connected&& connected) {
+            const auto first = dials_.find(id);
+            if (first == dials_.end() || !error || error->code() != Code::kUnavailable)
+              return finish(id, error, std::move(connected));
+            first->second.handshake->prove();
+            timers_.set(id, Clock::now());
+          });
+}
+
+void Connector::give_up_address(std::uint64_t id, Dial& dial, const Error& why) {
+  if (dial.handshake) poller_->forget(dial.handshake->stream().fd());
+  dial.handshake.reset();
+  const bool is_neighbour = std::holds_alternative<Neighbour>(dial.target);
+  if (why.code() != Code::kUnavailable && (is_neighbour || why.code() != Code::kTimeout))
+    return finish(id, why);
+  if (!is_unreachable(why)) dial.trouble = why;
+  if (!dial.addresses->empty()) return timers_.set(id, Clock::now());
+  if (!is_neighbour) return finish(id, why);
+  if (dial.trouble)
+    return finish(id,
+                  make_error(Code::kUnavailable, "the peer's Unix socket cannot be used: ", *dial.trouble));
+  finish(id,
+         make_error(Code::kUnavailable, Reason::kUnreachable,
+                    "the peer's Unix socket is out of reach: it is on another host, or in another network "
+                    "namespace with no shared socket_dir"));
+}
+
+void Connector::finish(std::uint64_t id, const Outcome& error, Connected&& connected) {
+  timers_.clear(id);
+  if (const auto dial = dials_.extract(id)) dial.mapped().done(error, std::move(connected));
+}
+
+Connected connect_blocking(const Options& options, Connector::Target target, wire::Hello hello,
+                           const Interrupt& interrupt) {
+  Connector connector(options);
+  std::optional<Connected> result;
+  Outcome failure;
+  connector.connect(std::move(target), std::move(hello), [&](const Outcome& error, Connected&& connected) {
+    failure = error;
+    result = std::move(connected);
+  });
+  while (!result) {
+    if (await_ready(connector.fd(), false, connector.next_deadline(), interrupt))
+      connector.on_ready(Clock::now());
+    connector.tick(Clock::now());
+  }
+  if (failure) throw Error(*failure);
+  return std::move(*result);
+}
+
+}  // namespace towline::net

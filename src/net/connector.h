@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <map>
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "base/poller.h"
+#include "base/timers.h"
+#include "net/client_handshake.h"
+
+namespace towline::net {
+
+/// Opens connections to other nodes without waiting for them. Only the lookup of a name takes a thread.
+class Connector {
+ public:
+  /// That node's Unix socket. If it cannot be reached there, the error is kUnavailable, and says why.
+  struct Neighbour {
+    std::uint64_t incarnation = 0;
+  };
+  using Target = std::variant<Address, SocketAddress, Neighbour>;
+  /// Called once, from `on_ready` or `tick`. It may connect and cancel, and must not throw.
+  using Done = std::function<void(const Outcome& error, Connected&& connected)>;
+
+  explicit Connector(Options options) : options_(std::move(options)) {}
+
+  /// Tries the target's addresses in order, each for at most `peer_timeout`, from the next `tick`. `hello`
+  /// needs only the connection's purpose. Returns an id, which is never zero.
+  std::uint64_t connect(Target target, wire::Hello hello, Done done);
+  /// Its `done` is then not called. An id that has ended is ignored.
+  void cancel(std::uint64_t id);
+
+  /// Readable while `on_ready` has work. Each call of these two does only a few steps.
+  int fd() const { return poller_->fd(); }
+  void on_ready(Time now);
+  void tick(Time now);
+  Time next_deadline() const { return timers_.next(); }
+
+ private:
+  struct Dial {
+    Target target;
+    wire::Hello hello;
+    Done done;
+    /// Those that have not been tried. Nothing until the target has been resolved.
+    std::optional<std::vector<SocketAddress>> addresses{};
+    std::optional<ClientHandshake> handshake{};
+    Time deadline{};
+    /// Why a neighbour's socket, which was there, could not be used.
+    Outcome trouble{};
+  };
+  /// The dials of one host share it.
+  struct Lookup {
+    std::vector<std::uint64_t> dials;
+    /// Not valid while it waits for a thread.
+    std::future<std::vector<SocketAddress>> addresses;
+  };
+
+  void step(std::uint64_t id, Time now);
+  bool resolve(std::uint64_t id, Dial& dial);
+  void run_lookups();
+  void advance(std::uint64_t id, Dial& dial, Time now);
+  void try_unix_socket(std::uint64_t id, Dial& dial);
+  void give_up_address(std::uint64_t id, Dial& dial, const Error& why);
+  void finish(std::uint64_t id, const Outcome& error, Connected&& connected = {});
+
+  Options options_;
+  /// A lookup's thread wakes it, and may outlive the connector.
+  std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
+  std::map<std::uint64_t, Dial> dials_;
+  std::map<std::string, Lookup> lookups_;
+  std::size_t lookup_threads_ = 0;
+  Timers<std::uint64_t> timers_;
+  std::uint64_t next_id_ = 1;
+};
+
+/// Waits for a connector of its own. Throws kCancelled on an interrupt.
+Connected connect_blocking(const Options& options, Connector::Target target, wire::Hello hello,
+                           const Interrupt& interrupt = {});
+
+}  // namespace towline::net

@@ -4,9 +4,6 @@ import collections
 import contextlib
 import itertools
 import math
-import os
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -100,35 +97,9 @@ def _take(node: towline.Node, order: Order) -> None:
 def in_a_child(transport: str | None) -> Iterator[tuple[str, str]]:
     """Yields the address and the token of a server that ends with this process."""
     options = {**children.private(), "transport": transport}
-    with children.start(
-        __name__, "serve_parent", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-    ) as child:
-        assert child.stdin
-        assert child.stdout
-        try:
-            child.stdin.write(msgspec.json.encode(options) + b"\n")
-            kind, _, text = child.stdout.readline().decode().strip().partition(" ")
-            if kind != "listening":
-                raise getattr(towline, kind, towline.PeerLost)(
-                    text or "the server's process ended as it started"
-                )
-            yield text, options["token"]
-        finally:
-            child.stdin.close()
-            children.reap(child, 2)
+    with contextlib.closing(children.Crew()) as crew:
+        yield crew.ask(crew.start("the server", serve_parent), options, str), options["token"]
 
 
-def serve_parent() -> None:
-    """The child's program."""
-
-    def end_with_the_parent() -> None:
-        while os.read(0, 1):
-            pass
-        os._exit(0)
-
-    options = msgspec.json.decode(sys.stdin.readline())
-    threading.Thread(target=end_with_the_parent, daemon=True).start()
-    try:
-        serve(options, lambda address: print("listening", address, flush=True))
-    except towline.Error as error:
-        print(type(error).__name__, error, flush=True)
+def serve_parent(parent: children.Parent) -> None:
+    serve(parent.receive(dict[str, Any]), parent.reply)

@@ -10,8 +10,8 @@ from towline import _core
 from towline._errors import about
 from towline._text import printable
 from towline._variables import variable
-from towline.cli.demo import messages
-from towline.cli.demo.crew import Crew
+from towline.cli.children import Crew
+from towline.cli.demo import messages, worker
 from towline.cli.demo.report import Outcome, Process, Report
 from towline.cli.demo.workload import Workload
 
@@ -28,7 +28,7 @@ def run(work: Workload, transport: str | None, rounds: int, on_progress: Callabl
     path = None if work.path is None else os.fsencode(os.path.realpath(work.path))
 
     with contextlib.closing(Crew()) as crew:
-        sender, *receivers = members = [crew.hire(role) for role in _ROLES]
+        sender, *receivers = members = [crew.start(role, worker.serve) for role in _ROLES]
         source, *destinations = [
             Process(member.role, member.process.pid, crew.ask(member, start, messages.Started).address)
             for member in members

@@ -63,10 +63,5 @@ class Got(Message):
     reason: str
 
 
-class Failed(Message):
-    error: str  # The name of a class in `towline`.
-    cause: str
-
-
 Request: TypeAlias = Start | Load | Put | Settle | Get
-Reply: TypeAlias = Started | Loaded | Done | Got | Failed
+Reply: TypeAlias = Started | Loaded | Done | Got

@@ -1,20 +1,13 @@
 """The program of the sender and of each receiver: one node, which does what it is asked."""
 
-import contextlib
 import hashlib
 import logging
 import os
-import queue
-import threading
 import time
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from typing import Any
 
-import msgspec
-
 import towline
-from towline._text import printable
 from towline.cli import children, files
 from towline.cli.demo import messages
 from towline.cli.demo.messages import Fingerprint
@@ -138,33 +131,14 @@ def _flattened(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, towline.
         yield "/".join(keys), data
 
 
-def serve(_role: str, descriptor: str) -> None:
-    """Answers requests until the other end closes, as it also does when its process is killed.
-
-    The role is only for `ps` to show.
-    """
-    connection = Connection(int(descriptor))
+def serve(parent: children.Parent) -> None:
     worker = _Worker()
-    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
-    # On a thread of its own, so that the end is noticed in the middle of a request too.
-    def listen() -> None:
-        try:
-            with contextlib.suppress(EOFError, OSError):
-                while True:
-                    requests.put(connection.recv_bytes())
-            if hasattr(worker, "node"):
-                logging.disable()  # An offer that the demo leaves unread is no news to its user.
-                worker.node.close(timeout=0)
-        finally:
-            os._exit(0)
+    @parent.at_exit.callback
+    def close() -> None:
+        if hasattr(worker, "node"):
+            logging.disable()  # An offer that the demo leaves unread is no news to its user.
+            worker.node.close(timeout=0)
 
-    threading.Thread(target=listen, daemon=True).start()
-    decoder = msgspec.msgpack.Decoder(messages.Request)
     while True:
-        try:
-            reply = worker.answer(decoder.decode(requests.get()))
-        except towline.Error as error:
-            reply = messages.Failed(type(error).__name__, printable(str(error)))
-        with contextlib.suppress(OSError):  # The other end has closed, so `listen` is about to exit.
-            connection.send_bytes(msgspec.msgpack.encode(reply))
+        parent.reply(worker.answer(parent.receive(messages.Request)))

@@ -6,9 +6,8 @@ The child is the reader, as Yama lets a parent attach to its child where it woul
 import contextlib
 import logging
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -37,7 +36,8 @@ class Result(msgspec.Struct):
 class _Request(msgspec.Struct):
     options: dict[str, Any]
     address: str
-    expected: bytes
+    # Not the bytes themselves, which a child that hangs would leave in a full pipe.
+    digest: bytes
 
 
 def run(trials: dict[str, Trial]) -> dict[str, Result]:
@@ -56,7 +56,7 @@ def run(trials: dict[str, Trial]) -> dict[str, Result]:
                 sources[name] = node = nodes.enter_context(towline.Node(**options))
                 # A trial that fails is a finding, and not an offer for the node to warn of.
                 nodes.callback(node.put("trial", data, copy=trial.from_pool).cancel)
-                requests[name] = _Request(options, node.address, data)
+                requests[name] = _Request(options, node.address, sha256(data).digest())
             except towline.Error as error:
                 results[name] = Result(error=str(error), could_start=False)
         for name, result in _ask_child(requests).items():
@@ -75,37 +75,29 @@ def _without_logs() -> Iterator[None]:
 
 
 def _ask_child(requests: dict[str, _Request]) -> dict[str, Result]:
-    with children.start(__name__, "read_all", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+    results = {}
+    with contextlib.closing(children.Crew()) as crew:
+        child = crew.start("the second process", read_all)
         try:
-            output, _ = child.communicate(
-                msgspec.json.encode(requests), _PATIENCE_SECONDS * (len(requests) + 2)
-            )
-            fate = f"ended with status {child.returncode}"
-        except subprocess.TimeoutExpired as late:
-            output, fate = late.stdout or b"", "hung"
-        finally:
-            child.kill()
-    # A driver that crashes takes only the later results with it.
-    found = dict(
-        msgspec.json.decode(line, type=tuple[str, Result])
-        for line in output.splitlines()
-        if line.startswith(b'["')
-    )
-    return {name: found.get(name, Result(error=f"the second process {fate}")) for name in requests}
+            for name, request in requests.items():
+                results[name] = crew.ask(child, request, Result, 3 * _PATIENCE_SECONDS)
+        except towline.Error as error:
+            # A driver that crashes takes only the later results with it.
+            return dict.fromkeys(requests, Result(error=str(error))) | results
+    return results
 
 
-def read_all() -> None:
-    """The child's program."""
+def read_all(parent: children.Parent) -> None:
     logging.disable()
-    for name, request in msgspec.json.decode(sys.stdin.buffer.read(), type=dict[str, _Request]).items():
-        sys.stdout.buffer.write(b"\n" + msgspec.json.encode((name, _read(request))) + b"\n")
-        sys.stdout.flush()
+    while True:
+        parent.reply(_read(parent.receive(_Request)))
 
 
 def _read(request: _Request) -> Result:
     try:
         with towline.Node(**request.options) as node:
-            if bytes(node.get(request.address, "trial", timeout=_PATIENCE_SECONDS)) != request.expected:
+            arrived = bytes(node.get(request.address, "trial", timeout=_PATIENCE_SECONDS))
+            if sha256(arrived).digest() != request.digest:
                 return Result(error="the bytes that arrived differ from those sent; suspect the hardware")
             stats = node.stats()
     except towline.Error as error:

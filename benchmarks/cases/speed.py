@@ -83,10 +83,12 @@ class Side:
     def check(self) -> tuple[int, dict[str, int]]:
         """The bytes that were compared, and for Towline the routes by which they came."""
         checked = memory.check_work(self._engine.memory, self._work)
-        route = self._engine.setup.route
-        if not route:
+        setup, stats = self._engine.setup, self._engine.stats()
+        if not setup.route:
             return checked, {}
-        return checked, routes.confirm(self._engine.stats(), route, self._stats)
+        if {peer["encrypted"] for peer in stats["peers"].values()} != {setup.has_token}:
+            raise BenchmarkError(f"the connection is {'plain' if setup.has_token else 'encrypted'}")
+        return checked, routes.confirm(stats, setup.route, self._stats)
 
 
 class _Pair:

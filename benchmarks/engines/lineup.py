@@ -21,6 +21,10 @@ class Setup:
     # For Towline, the routes that bulk data may take.
     route: str = ""
 
+    @property
+    def has_token(self) -> bool:
+        return "token" in self.options or "TOWLINE_TOKEN" in self.variables
+
 
 @dataclass(frozen=True)
 class Contender:

@@ -92,7 +92,7 @@ def search_path(folder):
 
 def cells_of_towline_with(keys, **changes):
     ours = lineup.CONTENDERS[0]
-    setup = dataclasses.replace(ours.setups[0], options={"transport": "tcp", "pool": 0}, **changes)
+    setup = dataclasses.replace(ours.setups[0], **{"options": {"transport": "tcp", "pool": 0}, **changes})
     chosen = [each for each in workloads.WORKLOADS if each.key in keys]
     plan = Plan(chosen, memory=40 << 20, rounds=1, passes=1)
     return speed.measure([dataclasses.replace(ours, setups=(setup,))], plan)["engines"][ours.key]["workloads"]
@@ -346,6 +346,11 @@ def test_a_failure_costs_only_its_own_cell(faulty_engines):
 
 def test_another_route_gets_no_figure():
     assert "bytes moved by {'stream'" in failure_of_towline_with(route="attach or ring")
+
+
+def test_a_row_for_tls_that_is_plain_gets_no_figure():
+    options = {"transport": "tcp", "pool": 0, "token": "secret", "encrypt": False}
+    assert "the connection is plain" in failure_of_towline_with(options=options)
 
 
 def test_a_missing_peer_is_shown_and_fails_the_run(tmp_path):

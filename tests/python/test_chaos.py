@@ -11,7 +11,8 @@ TESTS = pathlib.Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_the_promise_holds_through_half_a_minute_of_chaos():
+@pytest.mark.parametrize("options", [[], ["--plain"]], ids=["tls", "plain"])
+def test_the_promise_holds_through_half_a_minute_of_chaos(options):
     search = os.pathsep.join([str(TESTS / "support"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, TESTS / "chaos", "--minutes", "0.5"]
+    command = [sys.executable, TESTS / "chaos", "--minutes", "0.5", *options]
     assert subprocess.run(command, env={**os.environ, "PYTHONPATH": search}).returncode == 0

@@ -55,7 +55,11 @@ def test_an_error_of_the_core_has_them(make_node):
 
 def test_an_error_of_the_package_has_them(source):
     error = raised_by(lambda: source.put("key", b"x", group=""))
-    assert (type(error), error.hint, error.peer) == (towline.InvalidArgument, "leave it out, or pass None", None)
+    assert (type(error), error.hint, error.peer) == (
+        towline.InvalidArgument,
+        "leave it out, or pass None",
+        None,
+    )
 
 
 @pytest.mark.parametrize(

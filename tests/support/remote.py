@@ -223,14 +223,21 @@ def serve(pipe: Connection, held: object) -> None:
                     pass
             except Exception as error:
                 _give_up(pipe, error)
-            if (request := pipe.recv()) is None:
+            if not _answer_next(pipe, held):
                 return
-            name, arguments, keywords = request
-            try:
-                member = getattr(held, name)
-                pipe.send((member(*arguments, **keywords) if callable(member) else member, None))
-            except Exception as error:
-                _send_failure(pipe, error)
+
+
+def _answer_next(pipe: Connection, held: object) -> bool:
+    """A function of its own, so that no argument outlives its call and passes for a leak."""
+    if (request := pipe.recv()) is None:
+        return False
+    name, arguments, keywords = request
+    try:
+        member = getattr(held, name)
+        pipe.send((member(*arguments, **keywords) if callable(member) else member, None))
+    except Exception as error:
+        _send_failure(pipe, error)
+    return True
 
 
 def _send_failure(pipe: Connection, error: Exception) -> None:

@@ -30,42 +30,43 @@ std::optional<std::int64_t> repeated(std::vector<std::int64_t> pages) {
   return std::nullopt;
 }
 
-void check_each(const std::vector<Tensor>& out) {
+void check_pages(const std::vector<Tensor>& out) {
   PageLists lists;
   std::set<const PageLists::List*> checked;
   for (const Tensor& tensor : out) {
-    if (tensor.read_only) fail(Code::kInvalidArgument, "out is read-only at ", place_of(tensor.name));
-    if (may_overlap_itself(tensor)) {
-      fail(Code::kInvalidArgument, "out has elements that share memory at ", place_of(tensor.name),
-           ", as those of a broadcast view do");
-    }
     if (!tensor.pages || tensor.nbytes() == 0 || !checked.insert(lists.first_equal(tensor)).second) continue;
     if (const auto twice = repeated(*tensor.pages)) {
-      fail(Code::kInvalidArgument, "out names page ", *twice, " twice at ", place_of(tensor.name));
+      fail(Code::kInvalidArgument, Reason::kOverlap, "out names page ", *twice, " twice at ",
+           place_of(tensor.name));
     }
   }
 }
 
 void check_together(const std::vector<Tensor>& out) {
-  const Ties ties = ties_of(out);
-  std::vector<View> views = views_of(out);
-  std::vector<View> distinct;
-  std::vector<const Tensor*> tensors;
-  for (std::size_t index = 0; index < out.size(); ++index) {
-    if (!is_first_name(ties, index) || out[index].nbytes() == 0) continue;
-    distinct.push_back(std::move(views[index]));
-    tensors.push_back(&out[index]);
-  }
-  if (const auto overlap = find_overlap(Layout::of_views(distinct))) {
-    fail(Code::kInvalidArgument, "out's tensors at ", place_of(tensors[overlap->first]->name), " and ",
-         place_of(tensors[overlap->second]->name), " share memory; give each its own");
+  const Layout layout = Layout::of(out);
+  std::vector<Range> extents(layout.extents().begin(), layout.extents().end());
+  std::ranges::sort(extents, {}, &Range::offset);
+  const auto meet = [](Range first, Range next) { return next.offset < first.end(); };
+  if (std::ranges::adjacent_find(extents, meet) == extents.end()) return;
+  if (const auto overlap = find_overlap(out)) {
+    fail(Code::kInvalidArgument, Reason::kOverlap, "out's tensors at ", place_of(out[overlap->first].name),
+         " and ", place_of(out[overlap->second].name), " share memory", hint("give each its own"));
   }
 }
 
 }  // namespace
 
 void check_destination(const std::vector<Tensor>& out) {
-  check_each(out);
+  bool has_pages = false;
+  for (const Tensor& tensor : out) {
+    if (tensor.read_only) fail(Code::kInvalidArgument, "out is read-only at ", place_of(tensor.name));
+    if (may_overlap_itself(tensor)) {
+      fail(Code::kInvalidArgument, Reason::kOverlap, "out has elements that share memory at ",
+           place_of(tensor.name), ", as those of a broadcast view do");
+    }
+    has_pages = has_pages || tensor.pages;
+  }
+  if (has_pages) check_pages(out);
   if (out.size() > 1 && !TOWLINE_WITHOUT(overlap_check_within_out)) check_together(out);
 }
 

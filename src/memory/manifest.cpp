@@ -70,6 +70,16 @@ std::uint64_t Manifest::placed_bytes() const {
   return bytes;
 }
 
+std::vector<Range> Manifest::placement() const {
+  std::vector<Range> ranges;
+  ranges.reserve(tensors.size());
+  for (const TensorSpec& spec : tensors) {
+    ranges.push_back(
+        {ranges.empty() ? 0 : aligned(ranges.back().end()), dense_bytes(spec.dtype, spec.shape)});
+  }
+  return ranges;
+}
+
 std::vector<Tensor> Manifest::place(char* base, int device, const std::shared_ptr<void>& owner) const {
   std::vector<Tensor> placed;
   placed.reserve(tensors.size());

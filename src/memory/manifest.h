@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "memory/range.h"
 #include "memory/ties.h"
 #include "towline/tensor.h"
 
@@ -37,6 +38,8 @@ struct Manifest {
   std::uint64_t payload_bytes() const;
   /// The room that `place` needs: more than the payload, as each tensor is aligned.
   std::uint64_t placed_bytes() const;
+  /// Where in that room each tensor lies.
+  std::vector<Range> placement() const;
   /// Dense tensors in the memory at `base`.
   std::vector<Tensor> place(char* base, int device, const std::shared_ptr<void>& owner) const;
 

@@ -12,7 +12,7 @@
 namespace towline {
 
 /// What one operation does with its tensors.
-struct Access {
+struct MemoryUse {
   /// These two name it in errors. The verb must be a literal.
   std::string_view verb;
   std::string key;
@@ -21,8 +21,8 @@ struct Access {
   Layout layout;
 };
 
-/// Records the access until the result is released. Throws kInvalidArgument if it shares a byte with another,
+/// Records the use until the result is released. Throws kInvalidArgument if it shares a byte with another,
 /// unless both only read. Memory is known by its address, so two mappings of one file count as different.
-std::shared_ptr<void> occupy(Access access, const std::vector<Tensor>& tensors);
+std::shared_ptr<void> occupy(MemoryUse use, const std::vector<Tensor>& tensors);
 
 }  // namespace towline

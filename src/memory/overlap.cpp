@@ -1,237 +1,206 @@
 #include "memory/overlap.h"
 
-#include <algorithm>
-#include <array>
-#include <map>
-#include <queue>
-#include <span>
+#include <deque>
+#include <tuple>
+
+#include "memory/tensor.h"
 
 namespace towline {
 namespace {
 
-// Each fold takes one axis off some segments. Past this many, the runs are compared.
-constexpr int kMostFolds = 8;
-// The segments of a layout share the first number of covering ranges, and each has at least the second.
-constexpr std::uint64_t kMostRanges = 256;
-constexpr std::uint64_t kRangesOfAnySegment = 4;
+// A search visits each cache whose tensors it meets. Where many lie on top of each other, the pages of
+// further ones are indexed one by one.
+constexpr std::size_t kFewCaches = 8;
+constexpr std::size_t kMostVisits = 64;
 
-// An axis whose places rise, each beyond all that lies inside the one before.
-struct RisingAxis {
-  std::uint64_t stride;
-  std::uint64_t count;
-  const Positions* list;
-  bool is_reversed;
-  // From the first byte of its first place to the last byte of its last.
-  std::uint64_t extent = 0;
-};
-
-// A segment's bytes in the order of their addresses.
-struct Comb {
-  std::uint64_t low;
-  std::uint64_t run;
-  std::vector<RisingAxis> axes;  // The innermost is first.
-  std::size_t segment;
-  std::size_t side;
-};
-
-Comb comb_of(const Layout& layout, std::size_t index, std::size_t side) {
-  const Segment& segment = layout.segments()[index];
-  std::vector<RisingAxis> axes;
-  for (const Axis& axis : segment.axes) {
-    const auto stride = static_cast<std::uint64_t>(axis.stride);
-    axes.push_back({axis.stride < 0 ? -stride : stride, axis.count, axis.list.get(), axis.stride < 0});
-  }
-  std::ranges::sort(axes, {}, &RisingAxis::stride);
-  Comb comb{layout.extents()[index].offset, segment.run, {}, index, side};
-  std::uint64_t inside = segment.run;
-  for (RisingAxis axis : axes) {
-    const std::uint64_t steps =
-        axis.list != nullptr ? axis.list->highest - axis.list->lowest : axis.count - 1;
-    if (axis.stride == 0 || steps == 0) continue;
-    axis.extent = inside + steps * axis.stride;
-    if (axis.stride >= inside) {
-      comb.axes.push_back(axis);
-    } else {
-      comb.axes.clear();
-      comb.run = axis.extent;
-    }
-    inside = axis.extent;
-  }
-  return comb;
+std::uint64_t magnitude(std::int64_t stride) {
+  return stride < 0 ? -static_cast<std::uint64_t>(stride) : static_cast<std::uint64_t>(stride);
 }
 
-// Where a comb lies within one row, once the axes beyond the first `depth` have been folded away.
-struct Folded {
-  const Comb* comb;
-  std::uint64_t low;
-  std::size_t depth;
+// All of it, if it names no pages.
+Comb first_page_of(const Tensor& tensor) {
+  auto low = reinterpret_cast<std::uint64_t>(tensor.data);
+  const std::vector<std::int64_t> strides = strides_of(tensor);
+  std::vector<Step> steps;
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+    if (tensor.pages && axis == paged_axis(tensor)) continue;
+    steps.push_back({magnitude(strides[axis]), static_cast<std::uint64_t>(tensor.shape[axis])});
+    if (strides[axis] < 0) low -= steps.back().span();
+  }
+  return {low, Pattern::of(tensor.dtype.size(), std::move(steps))};
+}
 
-  std::uint64_t stride() const { return depth == 0 ? 0 : comb->axes[depth - 1].stride; }
-  std::uint64_t end() const { return low + (depth == 0 ? comb->run : comb->axes[depth - 1].extent); }
-};
+using PageBounds = std::pair<std::int64_t, std::int64_t>;
 
-// Lays all rows of the widest stride on top of each other. What lies apart then did so before. False, with
-// nothing changed, if a comb would cross the end of the row.
-bool fold_rows(std::span<Folded> group) {
-  const std::uint64_t row = std::ranges::max(group, {}, &Folded::stride).stride();
-  if (row == 0) return false;
-  const auto folded = [row, origin = group.front().low](const Folded& one) {
-    return Folded{one.comb, (one.low - origin) % row, one.depth - (one.stride() == row ? 1 : 0)};
-  };
-  if (std::ranges::any_of(group, [&](const Folded& one) { return folded(one).end() > row; })) return false;
-  std::ranges::transform(group, group.begin(), folded);
+// The first and the last of all its pages. If those would lie outside any memory, of the pages that it names.
+PageBounds page_bounds(const Tensor& tensor, const Comb& first_page, std::int64_t stride) {
+  const std::int64_t last = tensor.shape[paged_axis(tensor)] - 1;
+  std::int64_t span = 0;
+  std::uint64_t address = 0;
+  if (!__builtin_mul_overflow(stride, last, &span) &&
+      !__builtin_add_overflow(first_page.low, span, &address) &&
+      !__builtin_add_overflow(address, first_page.pattern.extent(), &address)) {
+    return {0, last};
+  }
+  return {std::ranges::min(*tensor.pages), std::ranges::max(*tensor.pages)};
+}
+
+// With all its pages, and not only those that are named.
+Pattern whole_of(const Comb& comb, Step pages) {
+  std::vector<Step> steps = comb.pattern.steps;
+  steps.push_back(pages);
+  return Pattern::of(comb.pattern.run, std::move(steps));
+}
+
+bool lie_apart(const Footprint::Geometry& geometry) {
+  CombIndex<bool> earlier;
+  std::vector<CombIndex<bool>::Place> places;
+  for (const Comb& comb : geometry.combs) {
+    const Comb whole{comb.low, whole_of(comb, geometry.pages)};
+    if (earlier.any(whole.low, whole.pattern, std::identity())) return false;
+    earlier.insert(whole, true, places);
+  }
   return true;
-}
-
-class OverlapSearch {
- public:
-  // With two sides, only combs of different sides count.
-  OverlapSearch(std::vector<Comb> combs, bool has_two_sides)
-      : combs_(std::move(combs)), has_two_sides_(has_two_sides) {}
-
-  std::optional<Overlap> run() {
-    std::vector<Folded> all;
-    all.reserve(combs_.size());
-    for (const Comb& comb : combs_) all.push_back({&comb, comb.low, comb.axes.size()});
-    return split(all, 0);
-  }
-
- private:
-  // The runs of one comb, in rising order.
-  struct Walk {
-    const Comb* comb;
-    std::vector<const std::vector<std::uint32_t>*> lists;
-    std::vector<std::uint64_t> places;
-
-    std::optional<std::uint64_t> advance(std::uint64_t address) {
-      for (std::size_t index = 0; index < places.size(); ++index) {
-        const auto* list = lists[index];
-        const auto offset = [&] {
-          return comb->axes[index].stride * (list != nullptr ? (*list)[places[index]] : places[index]);
-        };
-        address -= offset();
-        if (++places[index] < (list != nullptr ? list->size() : comb->axes[index].count)) {
-          return address + offset();
-        }
-        places[index] = 0;
-      }
-      return std::nullopt;
-    }
-  };
-
-  // Examines each group whose extents meet.
-  std::optional<Overlap> split(std::span<Folded> all, int folds) {  // NOLINT(misc-no-recursion)
-    std::ranges::sort(all, {}, &Folded::low);
-    while (!all.empty()) {
-      std::size_t count = 1;
-      bool is_mixed = false;
-      for (std::uint64_t end = all[0].end(); count < all.size() && all[count].low < end; ++count) {
-        end = std::max(end, all[count].end());
-        is_mixed = is_mixed || !has_two_sides_ || all[count].comb->side != all[0].comb->side;
-      }
-      const std::span<Folded> group = all.first(count);
-      all = all.subspan(count);
-      if (!is_mixed) continue;
-      const auto found = folds < kMostFolds && fold_rows(group) ? split(group, folds + 1) : merge_runs(group);
-      if (found) return found;
-    }
-    return std::nullopt;
-  }
-
-  std::optional<Overlap> merge_runs(std::span<const Folded> group) {
-    using Next = std::pair<std::uint64_t, std::size_t>;
-    std::priority_queue<Next, std::vector<Next>, std::greater<>> next;
-    std::vector<Walk> walks;
-    for (const Folded& one : group) {
-      next.emplace(one.comb->low, walks.size());
-      Walk& walk = walks.emplace_back(Walk{one.comb, {}, std::vector<std::uint64_t>(one.comb->axes.size())});
-      for (const RisingAxis& axis : one.comb->axes) walk.lists.push_back(rising_list(axis));
-    }
-    struct Furthest {
-      std::uint64_t end = 0;
-      std::size_t segment = 0;
-    };
-    for (std::array<Furthest, 2> furthest; !next.empty();) {
-      const auto [address, index] = next.top();
-      next.pop();
-      const Comb& comb = *walks[index].comb;
-      if (const Furthest other = furthest.at(has_two_sides_ ? 1 - comb.side : 0); address < other.end) {
-        const bool comes_first = has_two_sides_ ? comb.side == 0 : comb.segment < other.segment;
-        return comes_first ? Overlap{comb.segment, other.segment} : Overlap{other.segment, comb.segment};
-      }
-      Furthest& own = furthest.at(comb.side);
-      if (address + comb.run > own.end) own = {address + comb.run, comb.segment};
-      if (const auto later = walks[index].advance(address)) next.emplace(*later, index);
-    }
-    return std::nullopt;
-  }
-
-  // The axis's positions, each once, counted from the one with the lowest address.
-  const std::vector<std::uint32_t>* rising_list(const RisingAxis& axis) {
-    if (axis.list == nullptr) return nullptr;
-    std::vector<std::uint32_t>& rising = lists_[{axis.list, axis.is_reversed}];
-    if (!rising.empty()) return &rising;
-    for (const std::uint32_t value : axis.list->values) {
-      rising.push_back(axis.is_reversed ? axis.list->highest - value : value - axis.list->lowest);
-    }
-    std::ranges::sort(rising);
-    rising.erase(std::unique(rising.begin(), rising.end()), rising.end());
-    return &rising;
-  }
-
-  std::vector<Comb> combs_;
-  bool has_two_sides_;
-  std::map<std::pair<const Positions*, bool>, std::vector<std::uint32_t>> lists_;
-};
-
-void add_combs(const Layout& layout, std::size_t side, std::vector<Comb>& combs) {
-  for (std::size_t index = 0; index < layout.segments().size(); ++index) {
-    combs.push_back(comb_of(layout, index, side));
-  }
-}
-
-void add_ranges(const Comb& comb, std::uint64_t most, std::vector<Range>& ranges) {
-  const std::size_t first = ranges.size();
-  Folded inner{&comb, comb.low, comb.axes.size()};
-  for (ranges.push_back({comb.low, 0}); inner.depth > 0; --inner.depth) {
-    const RisingAxis& axis = comb.axes[inner.depth - 1];
-    const std::size_t count = ranges.size() - first;
-    if (axis.list != nullptr || axis.count > most / count) break;
-    for (std::size_t at = 0; at < count * (axis.count - 1); ++at) {
-      ranges.push_back({ranges[first + at].offset + axis.stride, 0});
-    }
-  }
-  for (Range& range : std::span(ranges).subspan(first)) range.length = inner.end() - comb.low;
 }
 
 }  // namespace
 
-std::vector<Range> covering_ranges(const Layout& layout) {
-  const std::size_t segments = layout.segments().size();
-  std::vector<Range> ranges;
-  for (std::size_t index = 0; index < segments; ++index) {
-    add_ranges(comb_of(layout, index, 0), std::max(kMostRanges / segments, kRangesOfAnySegment), ranges);
+std::vector<Footprint> footprints_of(const std::vector<Tensor>& tensors, const Ties& ties) {
+  std::vector<Footprint> footprints;
+  PageLists lists;
+  std::map<std::tuple<const PageLists::List*, std::int64_t, std::int64_t, std::int64_t>, std::size_t> groups;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const Tensor& tensor = tensors[index];
+    if (!is_first_name(ties, index) || tensor.nbytes() == 0) continue;
+    Comb comb = first_page_of(tensor);
+    const std::int64_t stride = tensor.pages ? strides_of(tensor)[paged_axis(tensor)] : 0;
+    const auto [first, last] = tensor.pages ? page_bounds(tensor, comb, stride) : PageBounds{};
+    const std::int64_t lowest = stride < 0 ? last : first;
+    comb.low += static_cast<std::uint64_t>(stride) * lowest;
+
+    const auto [group, is_new] =
+        groups.try_emplace({lists.first_equal(tensor), stride, first, last}, footprints.size());
+    if (is_new)
+      footprints.push_back({{{}, {magnitude(stride), static_cast<std::uint64_t>(last - first + 1)}}});
+    Footprint& footprint = footprints[group->second];
+    footprint.geometry.combs.push_back(std::move(comb));
+    footprint.tensors.push_back(index);
+    if (!is_new || !tensor.pages) continue;
+    for (const std::int64_t page : *tensor.pages) {
+      footprint.offsets.push_back(static_cast<std::uint64_t>(stride) * (page - lowest));
+    }
   }
-  std::ranges::sort(ranges, {}, &Range::offset);
-  std::vector<Range> joined;
-  for (const Range range : ranges) {
-    if (joined.empty() || range.offset > joined.back().end()) joined.push_back(range);
-    joined.back().length = std::max(joined.back().end(), range.end()) - joined.back().offset;
-  }
-  return joined;
+  return footprints;
 }
 
-std::optional<Overlap> find_overlap(const Layout& layout) {
-  std::vector<Comb> combs;
-  add_combs(layout, 0, combs);
-  return OverlapSearch(std::move(combs), false).run();
+void OverlapIndex::add(const Footprint& footprint, Entry& entry) {
+  const auto& [combs, pages] = footprint.geometry;
+  if (footprint.offsets.empty() ||
+      (!caches_.contains(footprint.geometry) && is_crowded(footprint.geometry))) {
+    for (std::size_t index = 0; index < combs.size(); ++index) {
+      const Member member{&footprint, nullptr, index};
+      if (footprint.offsets.empty()) combs_.insert(combs[index], member, entry.places);
+      for (const std::uint64_t offset : footprint.offsets) {
+        combs_.insert({combs[index].low + offset, combs[index].pattern}, member, entry.places);
+      }
+    }
+    return;
+  }
+  entry.pages.reserve(footprint.offsets.size());
+  const auto [known, is_new] = caches_.try_emplace(footprint.geometry);
+  Cache& cache = known->second;
+  if (is_new) {
+    cache.geometry = &known->first;
+    cache.is_apart = lie_apart(footprint.geometry);
+    cache.searched.resize(combs.size());
+    for (std::size_t index = 0; index < combs.size(); ++index) {
+      combs_.insert({combs[index].low, whole_of(combs[index], pages)}, {nullptr, &cache, index},
+                    cache.places);
+    }
+  }
+  for (const std::uint64_t offset : footprint.offsets) {
+    entry.pages.push_back(cache.users.emplace(offset, &footprint));
+    entry.cache = &cache;
+  }
 }
 
-std::optional<Overlap> find_overlap(const Layout& first, const Layout& second) {
-  std::vector<Comb> combs;
-  add_combs(first, 0, combs);
-  add_combs(second, 1, combs);
-  return OverlapSearch(std::move(combs), true).run();
+void OverlapIndex::remove(const Entry& entry) {
+  for (const auto& place : entry.places) combs_.erase(place);
+  for (const auto page : entry.pages) entry.cache->users.erase(page);
+  if (entry.cache == nullptr || !entry.cache->users.empty()) return;
+  for (const auto& place : entry.cache->places) combs_.erase(place);
+  caches_.erase(caches_.find(*entry.cache->geometry));
+}
+
+bool OverlapIndex::is_crowded(const Footprint::Geometry& geometry) const {
+  return caches_.size() > kFewCaches && std::ranges::any_of(geometry.combs, [&](const Comb& comb) {
+           std::size_t visits = 0;
+           return combs_.any(comb.low, whole_of(comb, geometry.pages),
+                             [&](const Member& /*any*/) { return ++visits > kMostVisits; });
+         });
+}
+
+std::optional<OverlapIndex::Hit> OverlapIndex::find(const Footprint& footprint) {
+  if (combs_.empty()) return std::nullopt;
+  const auto known = footprint.offsets.empty() ? caches_.end() : caches_.find(footprint.geometry);
+  const Cache* own = known != caches_.end() && known->second.is_apart ? &known->second : nullptr;
+  for (std::size_t page = 0; own != nullptr && page < footprint.offsets.size(); ++page) {
+    const auto user = own->users.find(footprint.offsets[page]);
+    if (user != own->users.end()) return Hit{footprint.tensors[0], user->second, user->second->tensors[0]};
+  }
+
+  const auto is_other = [own](const Member& member) { return own == nullptr || member.cache != own; };
+  for (std::size_t index = 0; index < footprint.tensors.size(); ++index) {
+    const Comb& comb = footprint.geometry.combs[index];
+    std::optional<Hit> hit;
+    if (footprint.offsets.empty()) {
+      hit = find(comb.low, comb.pattern);
+    } else if (combs_.any(comb.low, whole_of(comb, footprint.geometry.pages), is_other)) {
+      for (std::size_t page = 0; !hit && page < footprint.offsets.size(); ++page) {
+        hit = search(comb.low + footprint.offsets[page], comb.pattern, own);
+      }
+    }
+    if (hit) return Hit{footprint.tensors[index], hit->other, hit->other_tensor};
+  }
+  return std::nullopt;
+}
+
+std::optional<OverlapIndex::Hit> OverlapIndex::search(std::uint64_t low, const Pattern& pattern,
+                                                      const Cache* skipped) {
+  std::optional<Hit> hit;
+  ++searches_;
+  combs_.any(low, pattern, [&](const Member& member) {
+    const auto accept = [&](const Footprint* other) {
+      hit = Hit{0, other, other->tensors[member.comb]};
+      return true;
+    };
+    Cache* cache = member.cache;
+    if (cache == nullptr) return accept(member.footprint);
+    if (cache == skipped || std::exchange(cache->searched[member.comb], searches_) == searches_) return false;
+    const Comb& lowest = cache->geometry->combs[member.comb];
+    return Collisions(low, pattern, lowest.pattern, lowest.low).any(cache->users, accept);
+  });
+  return hit;
+}
+
+std::optional<std::pair<std::size_t, std::size_t>> find_overlap(const std::vector<Tensor>& tensors) {
+  // No two tensors of a part can meet. Each part is indexed only when another follows.
+  std::deque<Footprint> parts;
+  OverlapIndex earlier;
+  std::optional<OverlapIndex::Hit> hit;
+  const auto check = [&](Footprint part) {
+    if (OverlapIndex::Entry unused; !parts.empty()) earlier.add(parts.back(), unused);
+    hit = earlier.find(parts.emplace_back(std::move(part)));
+  };
+  for (const Footprint& group : footprints_of(tensors, ties_of(tensors))) {
+    const bool is_one_part = lie_apart(group.geometry);
+    if (is_one_part) check(group);
+    for (std::size_t index = 0; !is_one_part && !hit && index < group.tensors.size(); ++index) {
+      check({{{group.geometry.combs[index]}, group.geometry.pages}, {group.tensors[index]}, group.offsets});
+    }
+    if (hit) return std::minmax(hit->tensor, hit->other_tensor);
+  }
+  return std::nullopt;
 }
 
 }  // namespace towline

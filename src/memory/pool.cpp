@@ -41,7 +41,7 @@ Pool::Pool(const Options& options) {
       addresses_ = memory.addresses;
       hold_ = std::move(memory.owner);
     });
-    if (problem) fail(problem->code(), "device: ", problem->what());
+    if (problem) fail(problem->code(), "device: ", *problem);
     return;
   }
   if (options.pool > 0) check_fits(options.pool);
@@ -57,6 +57,69 @@ Pool::~Pool() {
       release_in_background(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
           std::move(shared_), std::move(hold_)));
     });
+}
+
+Layout Pool::layout(const Slot& slot, const Manifest& manifest) const {
+  std::vector<Segment> segments;
+  for (const Range tensor : manifest.placement()) {
+    const auto add = [&](Range piece) {
+      segments.push_back({addresses_.offset + piece.offset, piece.length, {}, device_});
+    };
+    if (slot.is_scattered()) {
+      std::ranges::for_each(slot.scattered->extents.under(tensor), add);
+    } else if (tensor.length > 0) {
+      add({slot.first.offset + tensor.offset, tensor.length});
+    }
+  }
+  return Layout(std::move(segments));
+}
+
+char* Pool::address(const Slot& slot) const {
+  if (!slot.is_scattered()) return data() + slot.first.offset;
+  Slot::Scattered& scattered = *slot.scattered;
+  const std::lock_guard lock(scattered.mutex);
+  if (!scattered.mapping) scattered.mapping = pool_mappings::map_side_by_side(addresses_, scattered.extents);
+  return scattered.mapping.get();
+}
+
+Layout Pool::locate(Layout layout) const {
+  if (!pool_mappings::has_side_by_side()) return layout;
+  std::vector<Segment> segments;
+  bool has_moved = false;
+  for (std::size_t index = 0; index < layout.segments().size(); ++index) {
+    Segment segment = layout.segments()[index];
+    const Range bounds = layout.extents()[index];
+    // Tensors may repeat, so their pieces need a bound of their own.
+    const bool may_split = segment.axes.empty() && segments.size() < 2 * kMaxTensors;
+    const auto extents = pool_mappings::extents_under(addresses_, bounds, may_split ? kMaxTensors : 1);
+    has_moved = has_moved || !extents.empty();
+    if (extents.size() > 1) {
+      for (const Range extent : extents) segments.push_back({extent.offset, extent.length, {}});
+      continue;
+    }
+    if (!extents.empty()) segment.base += extents.front().offset - bounds.offset;
+    segments.push_back(std::move(segment));
+  }
+  return has_moved ? Layout(std::move(segments)) : layout;
+}
+
+std::vector<Range> Pool::part_of(const Layout& layout) const {
+  std::vector<Range> bounds;
+  for (const Range extent : layout.extents()) {
+    if (addresses_.contains(extent) || pool_mappings::has_side_by_side()) bounds.push_back(extent);
+  }
+  // Tensors that interleave have almost the same bounds, and each would list the same extents.
+  std::ranges::sort(bounds, {}, &Range::offset);
+  std::vector<Range> inside;
+  std::uint64_t done = 0;
+  for (const Range next : bounds) {
+    if (next.end() <= done) continue;
+    const Range rest{std::max(done, next.offset), next.end() - std::max(done, next.offset)};
+    done = rest.end();
+    if (addresses_.contains(rest)) inside.push_back(rest);
+    std::ranges::copy(pool_mappings::extents_under(addresses_, rest), std::back_inserter(inside));
+  }
+  return inside;
 }
 
 void Pool::prefault() {

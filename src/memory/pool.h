@@ -6,7 +6,10 @@
 #include <string>
 
 #include "base/error.h"
+#include "memory/layout.h"
+#include "memory/manifest.h"
 #include "memory/shared_memory.h"
+#include "memory/slot.h"
 #include "towline/options.h"
 
 namespace towline {
@@ -28,6 +31,18 @@ class Pool {
   int device() const { return device_; }
   /// The file that peers may map; -1 on a GPU, or if it cannot be sealed.
   int file() const { return shared_ ? shared_->file() : -1; }
+
+  /// Where the tensors that `manifest.place` puts into a slot lie in the pool's own mapping, which is the
+  /// only one that neighbours, NICs and GPUs know.
+  Layout layout(const Slot& slot, const Manifest& manifest) const;
+  /// Where a slot is contiguous, for as long as a copy of it lives. The first call for a scattered slot maps
+  /// it, which takes a system call for each extent and may throw kUnavailable.
+  char* address(const Slot& slot) const;
+  /// The same bytes, but in the pool's own mapping as far as they lie in scattered slots. A strided segment
+  /// that spans extents stays as it is, and so moves as caller memory does.
+  Layout locate(Layout layout) const;
+  /// The memory of the pool that lies within the bounds of each segment.
+  std::vector<Range> part_of(const Layout& layout) const;
 
   void prefault();
   /// Lets GPUs reach a host pool without a copy in between. Only the first call tries, and reports a failure.

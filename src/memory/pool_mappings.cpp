@@ -12,7 +12,8 @@
 #include <new>
 #include <vector>
 
-#include "base/text.h"
+#include "base/error.h"
+#include "base/threads.h"
 
 namespace towline::pool_mappings {
 namespace {
@@ -20,7 +21,9 @@ namespace {
 // Up to here, a copy is quicker than a mapping and its page faults.
 constexpr std::uint64_t kLargestCopiedView = 64 * kKiB;
 // The kernel allows a process 65,530 mappings by default, and most belong to the host program.
-constexpr std::size_t kMostMappings = 8192;
+constexpr std::size_t kMostPrivateMappings = 8192;
+// Unmapping more than this takes longer than starting a thread for it.
+constexpr std::uint64_t kLargestQuickUnmap = 4 * kMiB;
 // These bound the time and the memory that a fork takes, whatever the pools hold.
 constexpr std::uint64_t kMostForkedBytes = 32 * kMiB;
 constexpr std::size_t kMostForkedItems = 4096;
@@ -30,6 +33,9 @@ struct PoolMapping {
   Range addresses;
   /// -1 if it cannot be mapped again.
   int file = -1;
+  /// Where that file's own mapping starts, and which of its ranges this one shows.
+  std::uint64_t pool = 0;
+  Extents extents{};
 };
 
 struct ItemInUse {
@@ -42,6 +48,7 @@ struct MappingTable {
   std::map<std::uint64_t, PoolMapping> mappings;
   std::vector<ItemInUse> items;
   std::size_t prune_at = 0;
+  std::size_t private_mappings = 0;
 
   /// During a fork: the pages that the child gets, and their copies, back to back.
   std::vector<Range> forked;
@@ -62,6 +69,7 @@ struct MappingTable {
 };
 
 std::atomic<bool> lost_memory = false;
+std::atomic<std::size_t> side_by_side_count = 0;
 
 MappingTable& mapping_table();
 
@@ -156,18 +164,55 @@ MappingTable& mapping_table() {
   return *table;
 }
 
-// Empty if the pages are not to be had that way.
-Range map_copy_on_write(Range bytes) {
-  MappingTable& table = mapping_table();
-  const std::lock_guard lock(table.mutex);
-  const PoolMapping* pool = table.holder_of(bytes);
-  if (pool == nullptr || pool->file < 0 || table.mappings.size() >= kMostMappings) return {};
-  const Range pages = pages_around(bytes);
-  void* start = ::mmap(nullptr, pages.length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, pool->file,
-                       static_cast<off_t>(pages.offset - pool->addresses.offset));
+// Addresses that nothing else gets, and that a fork knows of. Empty if there are none.
+Range reserve_addresses(MappingTable& table, std::uint64_t length, PoolMapping mapping) {
+  void* start = ::mmap(nullptr, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return {};
-  const Range view{reinterpret_cast<std::uint64_t>(start), pages.length};
-  table.mappings.emplace(view.offset, PoolMapping{view});
+  mapping.addresses = {reinterpret_cast<std::uint64_t>(start), length};
+  return table.mappings.emplace(mapping.addresses.offset, std::move(mapping)).first->second.addresses;
+}
+
+// No child may inherit what the table has forgotten.
+void unmap(Range addresses, std::size_t private_mappings) {
+  ::madvise(pointer_to(addresses), addresses.length, MADV_DONTFORK);
+  {
+    const std::lock_guard lock(mapping_table().mutex);
+    mapping_table().mappings.erase(addresses.offset);
+    mapping_table().private_mappings -= private_mappings;
+  }
+  ::munmap(pointer_to(addresses), addresses.length);
+}
+
+// Null if the pages are not to be had that way. The deleter lets go of `owner` itself, as a weak pointer
+// keeps a deleter alive.
+std::shared_ptr<char> map_copy_on_write(Range bytes, const std::shared_ptr<void>& owner) {
+  MappingTable& table = mapping_table();
+  std::unique_lock lock(table.mutex);
+  const PoolMapping* holder = table.holder_of(bytes);
+  if (holder == nullptr || holder->file < 0) return nullptr;
+  const int file = holder->file;
+  const Range pages = pages_around(bytes);
+  const auto extents = holder->extents.under({pages.offset - holder->addresses.offset, pages.length});
+  if (table.private_mappings + extents.size() > kMostPrivateMappings) return nullptr;
+  const Range mapped = reserve_addresses(table, pages.length, {});
+  if (mapped.length == 0) return nullptr;
+  table.private_mappings += extents.size();
+  lock.unlock();
+
+  std::shared_ptr<char> view(pointer_to(mapped) + (bytes.offset - pages.offset),
+                             [mapped, count = extents.size(), held = owner](char* /*same*/) mutable {
+                               unmap(mapped, count);
+                               held.reset();
+                             });
+  char* next = pointer_to(mapped);
+  for (const Range extent : extents) {
+    if (::mmap(next, extent.length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, file,
+               static_cast<off_t>(extent.offset)) == MAP_FAILED) {
+      return nullptr;
+    }
+    next += extent.length;
+  }
+  keep_across_forks(mapped, view);
   return view;
 }
 
@@ -175,7 +220,8 @@ Range map_copy_on_write(Range bytes) {
 
 void add(Range addresses, int file) {
   const std::lock_guard lock(mapping_table().mutex);
-  mapping_table().mappings.emplace(addresses.offset, PoolMapping{addresses, file});
+  mapping_table().mappings.emplace(
+      addresses.offset, PoolMapping{addresses, file, addresses.offset, Extents({{0, addresses.length}})});
 }
 
 void remove(Range addresses) {
@@ -183,25 +229,58 @@ void remove(Range addresses) {
   mapping_table().mappings.erase(addresses.offset);
 }
 
-// The deleters let go of `owner` themselves, as a weak pointer keeps a deleter alive.
-std::shared_ptr<char> private_view(Range bytes, std::shared_ptr<void> owner) {
-  const Range mapped = bytes.length > kLargestCopiedView ? map_copy_on_write(bytes) : Range{};
-  if (mapped.length == 0) {
-    auto* copy = static_cast<char*>(::operator new(bytes.length, kViewAlignment));
-    std::memcpy(copy, pointer_to(bytes), bytes.length);
-    return {copy, [owner = std::move(owner)](char* same) mutable {
-              ::operator delete(same, kViewAlignment);
-              owner.reset();
-            }};
+// The pool's file is sealed against new writable mappings, but mremap may still repeat the one that it has.
+std::shared_ptr<char> map_side_by_side(Range pool, const Extents& extents) {
+  const auto refuse = [&] {
+    fail(Code::kUnavailable, Reason::kOutOfResources, "cannot map the item's ", extents.ranges().size(),
+         " pieces of the pool: ", errno_text(errno), hint("raise vm.max_map_count, or ulimit -v"));
+  };
+  MappingTable& table = mapping_table();
+  std::unique_lock lock(table.mutex);
+  const Range mapped = reserve_addresses(table, extents.length(),
+                                         {{}, table.mappings.at(pool.offset).file, pool.offset, extents});
+  if (mapped.length == 0) refuse();
+  lock.unlock();
+
+  ++side_by_side_count;
+  std::shared_ptr<char> view(pointer_to(mapped), [mapped](char* /*same*/) {
+    unmap(mapped, 0);
+    --side_by_side_count;
+  });
+  char* next = view.get();
+  for (const Range extent : extents.ranges()) {
+    if (::mremap(pointer_to(pool) + extent.offset, 0, extent.length, MREMAP_MAYMOVE | MREMAP_FIXED, next) ==
+        MAP_FAILED) {
+      refuse();
+    }
+    next += extent.length;
   }
-  const std::shared_ptr<char> view(pointer_to(mapped) + (bytes.offset - pages_around(bytes).offset),
-                                   [mapped, owner = std::move(owner)](char* /*same*/) mutable {
-                                     remove(mapped);
-                                     ::munmap(pointer_to(mapped), mapped.length);
-                                     owner.reset();
-                                   });
-  keep_across_forks(mapped, view);
-  return view;
+  if (mapped.length <= kLargestQuickUnmap) return view;
+  // The last holder may be an eviction, under a node's lock.
+  return {pointer_to(mapped), [view](char* /*same*/) mutable { release_in_background(std::move(view)); }};
+}
+
+bool has_side_by_side() { return side_by_side_count.load(std::memory_order_relaxed) > 0; }
+
+std::vector<Range> extents_under(Range pool, Range bytes, std::size_t most) {
+  if (pool.contains(bytes)) return {};
+  const std::lock_guard lock(mapping_table().mutex);
+  const PoolMapping* holder = mapping_table().holder_of(bytes);
+  if (holder == nullptr || holder->pool != pool.offset) return {};
+  std::vector<Range> extents =
+      holder->extents.under({bytes.offset - holder->addresses.offset, bytes.length}, most);
+  for (Range& extent : extents) extent.offset += pool.offset;
+  return extents;
+}
+
+std::shared_ptr<char> private_view(Range bytes, std::shared_ptr<void> owner) {
+  if (auto view = bytes.length > kLargestCopiedView ? map_copy_on_write(bytes, owner) : nullptr) return view;
+  auto* copy = static_cast<char*>(::operator new(bytes.length, kViewAlignment));
+  std::memcpy(copy, pointer_to(bytes), bytes.length);
+  return {copy, [owner = std::move(owner)](char* same) mutable {
+            ::operator delete(same, kViewAlignment);
+            owner.reset();
+          }};
 }
 
 void keep_across_forks(Range bytes, const std::shared_ptr<void>& owner) {

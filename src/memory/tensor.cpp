@@ -55,6 +55,15 @@ std::string shape_text(const Shape& shape) {
   return '[' + text + ']';
 }
 
+bool is_row_major(const Tensor& tensor) {
+  if (tensor.strides.size() != tensor.shape.size()) return tensor.strides.empty();
+  std::uint64_t inside = tensor.dtype.size();
+  for (std::size_t axis = tensor.shape.size(); axis-- > 0; inside *= tensor.shape[axis]) {
+    if (static_cast<std::uint64_t>(tensor.strides[axis]) != inside && tensor.shape[axis] != 1) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 DType DType::parse(std::string_view name) {
@@ -130,7 +139,7 @@ std::vector<std::int64_t> strides_of(const Tensor& tensor) {
 }
 
 bool may_overlap_itself(const Tensor& tensor) {
-  if (tensor.strides.empty() || tensor.nbytes() == 0) return false;
+  if (is_row_major(tensor) || tensor.nbytes() == 0) return false;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> axes;
   const auto strides = strides_of(tensor);
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {

@@ -33,7 +33,7 @@ void Runtime::perform(protocol::Reserved& action) {
   Entry& entry = entries_.at(action.op);
   entry.slot = own(action.slot, [slot = action.slot](protocol::Engine& engine) { engine.free_slot(slot); });
   if (entry.receives) return;
-  entry.result.item.tensors.push_back({.data = entry.slot.get(), .owner = std::move(entry.slot)});
+  entry.result.item.tensors.push_back({.owner = std::move(entry.slot)});
   aftermath_.completions.push_back({entry.operation, std::nullopt, std::move(entry.result)});
   entries_.erase(action.op);
 }
@@ -44,6 +44,7 @@ void Runtime::perform(protocol::Lend& action) {
     Entry& entry = entries_.at(action.item);
     entry.bytes_inline = 0;  // The target of a write has set them aside, and reads instead.
     Source source = entry.memory.select(entry.tensors, action.select);
+    if (!action.select.empty()) source.layout = std::make_shared<Layout>(pool_->locate(*source.layout));
     const bool needs_sum = source.checksum == 0 && (options_.checksum || action.abilities.verify);
     needs_sum ? sum_and_grant(action, std::move(source)) : grant(action, source);
   });
@@ -71,9 +72,9 @@ void Runtime::perform(protocol::StopPull& action) {
 }
 
 void Runtime::perform(protocol::Fill& action) {
-  std::vector<Tensor> tensors =
-      action.manifest->place(pool_->data() + action.slot.offset, pool_device_, pool_);
-  Source memory{action.manifest, std::make_shared<Layout>(Layout::of(tensors)), action.checksum};
+  std::vector<Tensor> tensors = action.manifest->place(pool_->address(action.slot), pool_device_, pool_);
+  Source memory{action.manifest, std::make_shared<Layout>(pool_->layout(action.slot, *action.manifest)),
+                action.checksum};
   if (action.returned != 0) tensors = entries_.at(action.returned).handed.value().tensors;
   Layout destination = action.returned != 0 ? Layout::of(tensors) : *memory.layout;
   entries_.emplace(action.op, Entry{.verb = "parcel",
@@ -89,7 +90,7 @@ void Runtime::perform(protocol::Hand& action) {
         own(action.slot, [parcel = action.parcel](protocol::Engine& engine) { engine.let_go(parcel); });
   if (entry.result.receipt) entry.result.receipt->manifest = action.manifest;
   if (!entry.into_pool) {
-    entry.handed = {action.manifest->place(static_cast<char*>(entry.slot.get()), pool_device_, entry.slot),
+    entry.handed = {action.manifest->place(PoolRoom::of(entry.slot).address(), pool_device_, entry.slot),
                     action.metadata};
     for (Tensor& tensor : entry.handed->tensors) tensor.read_only = action.is_shared;
   }
@@ -201,14 +202,13 @@ void Runtime::shelve(const std::string& content, Item& item, const Ties& ties) {
   const auto manifest = std::make_shared<Manifest>(Manifest::of(item.tensors, item.metadata));
   if (manifest->placed_bytes() == 0) return;
   manifest->ties = ties;
-  const auto offset =
-      static_cast<std::uint64_t>(static_cast<char*>(item.tensors.front().owner.get()) - pool_->data());
-  engine_.shelve(content, manifest, {offset, Allocator::rounded(manifest->placed_bytes())});
+  engine_.shelve(content, manifest, PoolRoom::of(item.tensors.front().owner).slot);
 }
 
-std::shared_ptr<void> Runtime::own(Range slot, std::function<void(protocol::Engine&)> give_back) {
-  return cuda::stream_aware_owner(pool_->data() + slot.offset,
-                                  [weak = weak_from_this(), pool = pool_, give_back = std::move(give_back)] {
+std::shared_ptr<void> Runtime::own(const Slot& slot, std::function<void(protocol::Engine&)> give_back) {
+  const auto room = std::make_shared<PoolRoom>(PoolRoom{pool_, slot});
+  return cuda::stream_aware_owner(room.get(),
+                                  [weak = weak_from_this(), room, give_back = std::move(give_back)] {
                                     enter(weak, [&](Runtime& self) { give_back(self.engine_); });
                                   });
 }
@@ -239,7 +239,7 @@ void Runtime::copy_here(protocol::OpId op, Layout destination, std::shared_ptr<c
 }
 
 void Runtime::copy_handed(protocol::OpId op, Layout destination) {
-  const Layout source = Layout::of(entries_.at(op).handed.value().tensors);
+  const Layout source = pool_->locate(Layout::of(entries_.at(op).handed.value().tensors));
   copy_here(op, std::move(destination), nullptr,
             {.copy = [source](const Layout& to, Range chunk) { copy(source, to, chunk); },
              .source_device = source.device()});
@@ -261,16 +261,16 @@ const std::shared_ptr<Permit>& Runtime::permit_of(protocol::SessionId session) {
 Layout Runtime::destination_of(Entry& entry, const Manifest& manifest) {
   if (entry.is_raw) return *entry.memory.layout;
   if (entry.into_pool) {
-    entry.tensors = manifest.place(entry.slot ? static_cast<char*>(entry.slot.get()) : nowhere(),
-                                   pool_device_, entry.slot);
-    return Layout::of(entry.tensors);
+    entry.tensors =
+        manifest.place(entry.slot ? PoolRoom::of(entry.slot).address() : nowhere(), pool_device_, entry.slot);
+    return entry.slot ? pool_->layout(PoolRoom::of(entry.slot).slot, manifest) : Layout();
   }
   if (manifest.tensors == entry.memory.manifest->tensors) return *entry.memory.layout;
   std::vector<Tensor> ordered;
   for (const std::size_t index : manifest.match(*entry.memory.manifest)) {
     ordered.push_back(entry.tensors[index]);
   }
-  return Layout::of(ordered);
+  return pool_->locate(Layout::of(ordered));
 }
 
 bool Runtime::start_copy(protocol::StartPull& action, Entry& entry) {

@@ -11,8 +11,8 @@ Error cancelled() { return {Code::kCancelled, "cancelled by the caller"}; }
 
 }  // namespace
 
-Runtime::Started Runtime::reserve(protocol::Admission::Request request, std::string_view verb) {
-  return begin({verb, request.tag.key}, [&](protocol::OpId op) { engine_.reserve(op, std::move(request)); });
+Runtime::Started Runtime::reserve(const protocol::Reservation& request, std::string_view verb) {
+  return begin({verb, request.tag.key}, [&](protocol::OpId op) { engine_.reserve(op, request); });
 }
 
 Op Runtime::put(protocol::Offers::Offer offer, Staged item) {
@@ -153,11 +153,12 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer&
   std::shared_ptr<void> occupancy;
   if (item.draft == 0) {
     occupancy = occupy({verb, offer.tag.key, false, item.source.manifest, *item.source.layout}, item.tensors);
-    for (const Range extent : item.source.layout->extents()) {
-      if (registrar_->is_in_pool(extent)) offer.lent.push_back(extent);
+    if (const auto pool = weak_pool_.lock()) {
+      offer.lent = pool->part_of(*item.source.layout);
+      item.source.layout = std::make_shared<Layout>(pool->locate(*item.source.layout));
     }
   } else {
-    offer.copied_bytes = Allocator::rounded(item.source.manifest->placed_bytes());
+    offer.copy = PoolRoom::of(item.tensors.front().owner).slot;
   }
   return {.verb = verb,
           .key = offer.tag.key,
@@ -178,6 +179,8 @@ Runtime::Entry Runtime::entry_of(std::string_view verb, const std::string& key,
   check_destination(*out);
   if (is_exclusive)
     entry.occupancy = occupy({verb, key, true, entry.memory.manifest, *entry.memory.layout}, *out);
+  if (const auto pool = weak_pool_.lock())
+    entry.memory.layout = std::make_shared<Layout>(pool->locate(*entry.memory.layout));
   entry.result.is_in_out = true;
   entry.dependency = dependency_of(*out);
   return entry;

@@ -33,6 +33,17 @@ struct Source {
   Source select(const std::vector<Tensor>& tensors, const Selection& selection) const;
 };
 
+/// What the owner of a tensor in the pool points to.
+struct PoolRoom {
+  std::shared_ptr<Pool> pool;
+  Slot slot;
+
+  static const PoolRoom& of(const std::shared_ptr<void>& owner) {
+    return *static_cast<PoolRoom*>(owner.get());
+  }
+  char* address() const { return pool->address(slot); }
+};
+
 /// Runs a node's protocol over real sockets, memory and time.
 ///
 /// One lock guards it all, and any thread may take a turn: report an event, and carry out the actions that
@@ -67,8 +78,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   };
 
   // In calls.cpp.
-  /// The result has one tensor, whose data and owner are the slot's. `verb` names the call in errors.
-  Started reserve(protocol::Admission::Request request, std::string_view verb);
+  /// The result has one tensor, whose owner points to a `PoolRoom`. `verb` names the call in errors.
+  Started reserve(const protocol::Reservation& request, std::string_view verb);
   Op put(protocol::Offers::Offer offer, Staged item);
   Op push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::Request request);
   Op get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out,
@@ -268,7 +279,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void perform(protocol::Forget& action);
   void grant(const protocol::Lend& lend, const Source& source);
   void shelve(const std::string& content, Item& item, const Ties& ties);
-  std::shared_ptr<void> own(Range slot, std::function<void(protocol::Engine&)> give_back);
+  std::shared_ptr<void> own(const Slot& slot, std::function<void(protocol::Engine&)> give_back);
   void report_start(protocol::OpId op, const std::function<bool()>& start);
   void copy_here(protocol::OpId op, Layout destination, std::shared_ptr<const Permit> permit, CopyJob job);
   void copy_handed(protocol::OpId op, Layout destination);
@@ -295,6 +306,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// For `attend`, which starts without the lock.
   const std::weak_ptr<Vigil> weak_vigil_ = vigil_;
   std::atomic<bool> has_pushed_all_ = true;
+  const std::weak_ptr<Pool> weak_pool_ = pool_;
   const int pool_device_ = pool_->device();
   /// Needs no lock.
   std::unique_ptr<Registrar> registrar_;

@@ -15,6 +15,7 @@ struct Room {
   /// Zero if no bytes were needed.
   protocol::OpId id = 0;
   std::vector<Tensor> tensors;
+  Layout layout{};
 };
 
 Room make_room(Runtime& runtime, const Manifest& manifest, protocol::Use use, const Staging& how) {
@@ -26,7 +27,9 @@ Room make_room(Runtime& runtime, const Manifest& manifest, protocol::Use use, co
   const auto reservation =
       runtime.reserve({use, bytes, Clock::now() + how.timeout, how.tag, how.verb == "put"}, how.verb);
   const Tensor slot = await(reservation.op, how.interrupt).tensors.front();
-  return {reservation.id, manifest.place(static_cast<char*>(slot.data), runtime.pool_device(), slot.owner)};
+  const PoolRoom& room = PoolRoom::of(slot.owner);
+  return {reservation.id, manifest.place(room.address(), runtime.pool_device(), slot.owner),
+          room.pool->layout(room.slot, manifest)};
 }
 
 // Polls a caller's interrupt no more often than it expects.
@@ -134,7 +137,7 @@ Item duplicate(Runtime& runtime, Item item, const Staging& how) {
   const Layout original = Layout::of(item.tensors);
   cuda::StreamDependency dependency = runtime.dependency_of(item.tensors);
   Room room = make_room(runtime, manifest, protocol::Use::kTensor, how);
-  fill(runtime.copiers(), item.tensors, original, Layout::of(room.tensors), room, std::move(dependency), how);
+  fill(runtime.copiers(), item.tensors, original, room.layout, room, std::move(dependency), how);
   return {std::move(room.tensors), std::move(item.metadata)};
 }
 
@@ -144,9 +147,11 @@ Op stage(Runtime& runtime, Item item, const Staging& how, const std::function<Op
   cuda::StreamDependency dependency = runtime.dependency_of(item.tensors);
   if (!how.copy) return offer({std::move(item.tensors), {manifest, original}, 0, std::move(dependency)});
 
+  // First, as a put may end the offer that it replaces in order to get room.
+  if (!dependency.empty()) await_streams(dependency, how);
   Room room = make_room(runtime, *manifest, protocol::Use::kOffer, how);
   try {
-    const auto copied = std::make_shared<Layout>(Layout::of(room.tensors));
+    const auto copied = std::make_shared<Layout>(room.layout);
     const auto sum = runtime.options().checksum ? std::make_shared<Checksum>() : nullptr;
     fill(runtime.copiers(), item.tensors, *original, *copied, room, std::move(dependency), how, sum);
     return offer({std::move(room.tensors), {manifest, copied, sum ? sum->value() : 0}, room.id});

@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "memory/slot.h"
 #include "protocol/ids.h"
 #include "towline/op.h"
 #include "wire/messages.h"
@@ -38,7 +39,7 @@ struct HangUp {
 /// The pool slot that `op` waited for. Give it back with `Engine::free_slot`.
 struct Reserved {
   OpId op;
-  Range slot;
+  Slot slot;
 };
 
 /// Open `item`'s memory to the reader, and send it the grant. If the selection does not fit the
@@ -75,7 +76,7 @@ struct StopPull {
 /// `Lend` or a `Sum` follows.
 struct Fill {
   OpId op;
-  Range slot;
+  Slot slot;
   std::shared_ptr<const Manifest> manifest;
   /// That which a full parcel came with, or zero.
   std::uint64_t checksum = 0;
@@ -94,7 +95,7 @@ struct Sum {
 struct Hand {
   OpId op;
   OpId parcel;
-  Range slot;
+  Slot slot;
   std::shared_ptr<const Manifest> manifest;
   std::string metadata;
   /// Others may be given the same bytes.

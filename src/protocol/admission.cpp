@@ -2,139 +2,333 @@
 
 #include <algorithm>
 
+#include "base/safeguard.h"
+#include "memory/tensor.h"
+
 namespace towline::protocol {
+namespace {
 
-Admission::Admission(std::uint64_t capacity, double receive_share)
-    : allocator_(capacity),
-      pinned_(capacity),
-      offer_limit_(Allocator::rounded(
-          static_cast<std::uint64_t>(static_cast<double>(allocator_.capacity()) * (1 - receive_share)))) {}
+// How long a slot stays transient while none like it is freed. That doubles as requests go on waiting, so
+// that slots which are held for seconds do not starve a large request either.
+Duration patience_after(Duration waited) {
+  constexpr Duration kLongest = std::chrono::seconds(8);
+  Duration patience = std::chrono::seconds(1);
+  while (patience < kLongest && 4 * patience <= waited) patience *= 2;
+  return patience;
+}
 
-void Admission::request(OpId op, Request request) {
-  const std::string_view cure = request.use == Use::kReceived
-                                    ? "pass out= (to a take that starts before the push)"
-                                : request.use == Use::kOffer ? "send with copy=False"
-                                                             : "use memory of your own";
-  if (request.bytes > allocator_.capacity()) {
-    fail(Code::kPoolFull, format_size(request.bytes), " is larger than the whole pool of ",
-         format_size(allocator_.capacity()), "; raise pool, or ", cure);
+std::string_view way_around_the_pool(Use use) {
+  if (use == Use::kReceived) return "pass out= (to a take that starts before the push)";
+  return use == Use::kOffer ? "send with copy=False" : "use memory of your own";
+}
+
+}  // namespace
+
+Admission::Admission(const Options& options)
+    : space_(options),
+      lasting_(options.pool),
+      offer_limit_(Allocator::rounded(static_cast<std::uint64_t>(static_cast<double>(lasting_.capacity()) *
+                                                                 (1 - options.receive_share)))) {}
+
+void Admission::request(Id id, Request request) {
+  if (request.bytes > lasting_.capacity()) {
+    fail(Code::kPoolFull, Reason::kTooLarge, format_size(request.bytes), " is larger than the whole pool of ",
+         format_size(lasting_.capacity()), hint("raise pool, or ", way_around_the_pool(request.use)));
   }
   if (request.use == Use::kOffer && request.bytes > offer_limit_) {
-    fail(Code::kPoolFull, format_size(request.bytes), " is more than the ", format_size(offer_limit_),
-         " of the pool that offers may fill; raise pool, lower receive_share, or ", cure);
+    fail(Code::kPoolFull, Reason::kTooLarge, format_size(request.bytes), " is more than the ",
+         format_size(offer_limit_), " of the pool that offers may fill",
+         hint("raise pool, lower receive_share, or ", way_around_the_pool(request.use)));
   }
-  deadlines_.set(op, request.deadline);
-  queue_of(request.use).emplace(next_turn_, op);
-  waiting_.emplace(op, Waiter{std::move(request), next_turn_++});
+  Entry& entry = entries_.emplace(id, Entry{id, std::move(request), ++last_turn_}).first->second;
+  side_of(entry).queue.push(entry.turn, &entry, entry.request.bytes);
+  ++waiting_;
+  if (!entry.request.is_put) return;
+  puts_.emplace(std::pair<std::string_view, std::uint64_t>(entry.request.key, entry.turn), &entry);
+  match_put(entry.request.key);
 }
 
-bool Admission::withdraw(OpId op) {
-  const auto waiter = waiting_.extract(op);
-  if (!waiter) return false;
-  queue_of(waiter.mapped().request.use).erase(waiter.mapped().turn);
-  deadlines_.clear(op);
-  return true;
-}
-
-void Admission::free(std::uint64_t offset) {
-  const Holder holder = std::move(holders_.extract(offset).mapped());
-  if (holder.use == Use::kOffer) copied_ -= holder.slot.length;
-  largest_first_.erase({holder.slot.length, offset});
-  allocator_.free(holder.slot);
-  pinned_.free(holder.slot);
-}
-
-void Admission::set_evictable(Range slot, bool evictable) {
-  if (evictable) {
-    pinned_.free(slot);
-    largest_first_.erase({slot.length, slot.offset});
-  } else {
-    pinned_.claim(slot);
-    largest_first_.emplace(slot.length, slot.offset);
+std::optional<Admission::Decision> Admission::decide_next(std::uint64_t lent, Time now) {
+  while (!inherited_.empty()) {
+    Entry& heir = *inherited_.back();
+    inherited_.pop_back();
+    if (heir.state == State::kInheriting) return grant(heir, {heir.id}, now);
+    free(Slot(heir.slot));
   }
+  if (waiting_ == 0) return std::nullopt;
+
+  const Time ageing = age_slots(now);
+  const std::uint64_t offered = copied_ + lent;
+  Entry* next = first_in_line(sides_[0], 0);
+  Entry* sender = first_in_line(sides_[1], offered - std::min(offered, sides_[1].transient_bytes));
+  review_ = next != nullptr || sender != nullptr ? ageing : kNever;
+  if (sender != nullptr && is_within_share(*sender, offered) &&
+      (next == nullptr || sender->turn < next->turn)) {
+    next = sender;
+  }
+  if (next == nullptr) return std::nullopt;
+
+  // While a put copies, it may pass the share by the offer that it is about to replace.
+  if (space_.pinned().fits(next->request.bytes, space_.most_extents())) {
+    Decision decision{next->id};
+    dequeue(*next);
+    allocate(*next, decision);
+    return grant(*next, std::move(decision), now);
+  }
+  if (next->predecessor == nullptr) return std::nullopt;
+  space_.free(next->predecessor->slot);
+  if (space_.pinned().fits(next->request.bytes, space_.most_extents())) return replace(*next);
+  space_.claim(next->predecessor->slot);
+  return std::nullopt;
+}
+
+// Returns when the next slot will have become lasting.
+Time Admission::age_slots(Time now) {
+  const bool is_new_wait = waiting_since_ == kNever;
+  if (is_new_wait) waiting_since_ = now;
+  const Duration patience = patience_after(now - waiting_since_);
+  Time next = kNever;
+  for (Side& side : sides_) {
+    if (std::exchange(side.has_released, false)) side.last_release = now;
+    if (is_new_wait) side.last_release = {};
+    while (!side.transient.empty() && !TOWLINE_WITHOUT(ageing_of_slots)) {
+      const Time due = std::max(side.transient.front()->since, side.last_release) + patience;
+      if (due > now) {
+        next = std::min(next, due);
+        break;
+      }
+      set_state(*side.transient.front(), State::kLasting);
+    }
+  }
+  return next;
+}
+
+// `offered` is what offers will fill once the transient slots are gone.
+Admission::Entry* Admission::first_in_line(Side& side, std::uint64_t offered) {
+  const std::uint64_t share = offered == 0 ? kMaxBytes : offer_limit_ - std::min(offer_limit_, offered);
+  Entry* entry = side.queue.first(std::min(share, lasting_.free_bytes()), 0);
+  while (entry != nullptr && !(is_within_share(*entry, offered) && would_fit(*entry))) {
+    entry = side.queue.first(std::min(share, lasting_.room(space_.most_extents())), entry->turn + 1);
+  }
+  side.first = entry != nullptr ? entry->id : 0;
+  return entry;
 }
 
 // A tensor may never be offered, so it is held back only while offers exist.
-bool Admission::within_share(const Request& request, std::uint64_t lent) const {
-  const std::uint64_t offered = copied_ + lent;
-  return request.use == Use::kReceived || offered == 0 || offered + request.bytes <= offer_limit_;
+bool Admission::is_within_share(const Entry& entry, std::uint64_t offered) const {
+  if (entry.predecessor != nullptr) offered -= std::min(offered, entry.predecessor->slot.length);
+  return entry.request.use == Use::kReceived || offered == 0 || offered + entry.request.bytes <= offer_limit_;
 }
 
-std::optional<Admission::Decision> Admission::decide(std::uint64_t lent, Time now,
-                                                     const std::function<void()>& evict) {
-  for (const Queue& queue : queues_) {
-    if (queue.empty()) continue;
-    const OpId op = queue.begin()->second;
-    const Request& request = waiting_.at(op).request;
-    if (!within_share(request, lent)) continue;
-    while (request.bytes > allocator_.largest_gap() && request.bytes <= pinned_.largest_gap()) evict();
-    if (const auto slot = allocator_.allocate(request.bytes)) {
-      pinned_.claim(*slot);
-      largest_first_.emplace(slot->length, slot->offset);
-      if (request.use == Use::kOffer) copied_ += slot->length;
-      holders_.emplace(slot->offset, Holder{request.use, *slot, request.tag.key, now});
-      Decision grant{op, *slot, request.use};
-      withdraw(op);
-      return grant;
-    }
+// Beside the lasting slots, of which its predecessor is one.
+bool Admission::would_fit(const Entry& entry) {
+  const Slot leaving = entry.predecessor != nullptr ? entry.predecessor->slot : Slot{};
+  lasting_.free(leaving);
+  const bool fits = lasting_.fits(entry.request.bytes, space_.most_extents(leaving));
+  lasting_.claim(leaving);
+  return fits;
+}
+
+void Admission::allocate(Entry& entry, Decision& decision) {
+  std::vector<PoolSpace::Victim> victims;
+  entry.slot = space_.allocate(entry.request.bytes, victims);
+  entry.slot.id = entry.id;
+  if (entry.request.use == Use::kOffer) copied_ += entry.slot.length;
+  for (const auto& [item, slot] : victims) {
+    decision.evicted.push_back(item);
+    entries_.erase(slot.id);
   }
-  const auto late = deadlines_.pop(now);
-  if (!late) return std::nullopt;
-  Decision refusal{*late, shortage(*late, lent), waiting_.at(*late).request.use};
-  withdraw(*late);
-  return refusal;
 }
 
-bool Admission::lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const {
-  const std::uint64_t room = pinned_.capacity() - pinned_.used();
-  if (within_share(request, lent) && request.bytes <= pinned_.largest_gap()) return false;
-  return copied_ + lent + request.bytes <= offer_limit_ + released && request.bytes <= room + released;
+// A program's own tensors tend to stay, so only those that pass a waiting request count as transient.
+Admission::Decision Admission::grant(Entry& entry, Decision decision, Time now) {
+  end_wait();
+  entry.since = now;
+  const bool lasts = entry.state == State::kInheriting ||
+                     (entry.request.use == Use::kTensor && waiting_ == 0) ||
+                     TOWLINE_WITHOUT(holding_room_for_a_large_request);
+  set_state(entry, lasts ? State::kLasting : State::kTransient);
+  decision.slot = entry.slot;
+  return decision;
 }
 
-std::vector<OpId> Admission::senders() const {
-  std::vector<OpId> found;
-  for (const auto& [op, waiter] : waiting_) {
-    if (waiter.request.use != Use::kReceived) found.push_back(op);
+// The predecessor's slot is free at first. Then both stay claimed, though they overlap, until it is freed.
+Admission::Decision Admission::replace(Entry& put) {
+  Entry& old = *put.predecessor;
+  Decision decision{put.id, {}, old.offer};
+  unlist_offer(old);
+  dequeue(put);
+  allocate(put, decision);
+  space_.claim(old.slot);
+  lasting_.claim(put.slot);
+  copied_ -= old.slot.length;
+  old.heir = &put;
+  put.state = State::kInheriting;
+  return decision;
+}
+
+bool Admission::is_waiting(Id id) const {
+  const auto found = entries_.find(id);
+  return found != entries_.end() && found->second.state <= State::kInheriting;
+}
+
+bool Admission::withdraw(Id id) {
+  if (waiting_ == 0 || !is_waiting(id)) return false;
+  Entry& entry = entries_.at(id);
+  end_wait();
+  if (entry.state == State::kInheriting) {
+    entry.state = State::kAbandoned;
+  } else {
+    dequeue(entry);
+    entries_.erase(id);
   }
-  return found;
+  return true;
 }
 
-Error Admission::shortage(OpId op, std::uint64_t lent) const {
-  const Request& request = waiting_.at(op).request;
+void Admission::dequeue(Entry& entry) {
+  side_of(entry).queue.erase(entry.turn);
+  if (entry.request.is_put && puts_.erase({entry.request.key, entry.turn}) > 0) match_put(entry.request.key);
+}
+
+void Admission::end_wait() {
+  if (--waiting_ == 0) waiting_since_ = review_ = kNever;
+}
+
+void Admission::free(const Slot& slot) {
+  Entry& entry = entries_.at(slot.id);
+  side_of(entry).has_released |= !entry.was_cached;
+  if (entry.state == State::kAbandoned) lasting_.free(slot);
+  set_state(entry, State::kEvictable);
+  space_.free(slot);
+  if (entry.request.is_put) unlist_offer(entry);
+  if (Entry* heir = entry.heir) {
+    space_.reclaim(heir->slot);
+    lasting_.claim(heir->slot);
+    inherited_.push_back(heir);
+  } else if (entry.request.use == Use::kOffer) {
+    copied_ -= slot.length;
+  }
+  entries_.erase(entries_.find(slot.id));
+}
+
+void Admission::set_evictable(const Slot& slot, Id item) {
+  Entry& entry = entries_.at(slot.id);
+  side_of(entry).has_released |= !std::exchange(entry.was_cached, true);
+  set_state(entry, State::kEvictable);
+  space_.set_evictable(slot, item);
+}
+
+void Admission::pin(const Slot& slot) {
+  space_.pin(slot);
+  set_state(entries_.at(slot.id), State::kLasting);
+}
+
+void Admission::set_state(Entry& entry, State state) {
+  Side& side = side_of(entry);
+  const State before = std::exchange(entry.state, state);
+  if (before == State::kLasting) lasting_.free(entry.slot);
+  if (state == State::kLasting) lasting_.claim(entry.slot);
+  if (before == State::kTransient) {
+    side.transient.erase(entry.among_transient);
+    side.transient_bytes -= entry.slot.length;
+  } else if (state == State::kTransient) {
+    entry.among_transient = side.transient.insert(side.transient.end(), &entry);
+    side.transient_bytes += entry.slot.length;
+  }
+  if (state == State::kEvictable) {
+    largest_first_.erase({entry.slot.length, entry.id});
+  } else {
+    largest_first_.emplace(entry.slot.length, entry.id);
+  }
+}
+
+void Admission::set_offered(const Slot& slot, Id offer) {
+  Entry& entry = entries_.at(slot.id);
+  const std::pair<std::string_view, std::uint64_t> name(entry.request.key, 0);
+  entry.offer = offer;
+  puts_.erase(name);
+  puts_.emplace(name, &entry);
+  match_put(name.first);
+}
+
+void Admission::unlist_offer(Entry& offer) {
+  const auto listed = puts_.find({offer.request.key, 0});
+  if (listed == puts_.end() || listed->second != &offer) return;
+  puts_.erase(listed);
+  match_put(offer.request.key);
+}
+
+// The first put that waits for a key needs only what the key's offer does not have.
+void Admission::match_put(std::string_view key) {
+  auto next = puts_.lower_bound({key, 0});
+  const auto has_key = [&] { return next != puts_.end() && next->first.first == key; };
+  Entry* offer = has_key() && next->first.second == 0 ? (next++)->second : nullptr;
+  if (!has_key()) return;
+  Entry& put = *next->second;
+  put.predecessor = offer;
+  if (offer != nullptr && offer->state == State::kTransient) set_state(*offer, State::kLasting);
+  const std::uint64_t bytes = put.request.bytes;
+  side_of(put).queue.resize(put.turn, bytes - (offer != nullptr ? std::min(bytes, offer->slot.length) : 0));
+}
+
+Error Admission::shortage(Id id, std::uint64_t lent) const {
+  const Entry& entry = entries_.at(id);
+  const Allocator& pinned = space_.pinned();
+  const std::uint64_t bytes = entry.request.bytes;
   std::string why;
-  if (!within_share(request, lent)) {
+  if (entry.state == State::kInheriting) {
+    why = "the offer that it replaces is still being read; ";
+  } else if (!is_within_share(entry, copied_ + lent)) {
     why = cat("offers may fill only ", format_size(offer_limit_), " (see receive_share); ");
-  } else if (request.bytes <= pinned_.largest_gap()) {
-    why = "an earlier request waits ahead of it; ";
+  } else if (bytes <= pinned.free_bytes() && !pinned.fits(bytes, space_.most_extents())) {
+    why = cat("it must lie in at most ", space_.most_extents(), " piece(s); ");
   }
-  return make_error(Code::kPoolFull, "the pool had no room for ", format_size(request.bytes),
-                    " by the deadline: ", why, format_size(pinned_.capacity() - pinned_.used()), " of ",
-                    format_size(allocator_.capacity()), " is free, the largest gap is ",
-                    format_size(pinned_.largest_gap()), "; held by ", name_holders());
+  for (const Side& side : sides_) {
+    const auto ahead = entries_.find(side.first);
+    if (!why.empty() || ahead == entries_.end() || ahead->second.turn >= entry.turn) continue;
+    if (entry.request.use == Use::kReceived && !is_within_share(ahead->second, copied_ + lent)) continue;
+    const Request& other = ahead->second.request;
+    why = cat(other.key.empty() ? "a call of empty()" : quote(other.key), " (", format_size(other.bytes),
+              ") waits ahead of it, for room that is about to be freed; ");
+  }
+
+  constexpr std::size_t kNamed = 4;
+  std::string held;
+  for (const HolderStats& holder : holders(kNamed, {})) {
+    held += cat(held.empty() ? "" : ", ",
+                holder.key.empty() ? "a tensor from empty()" : holder.use + ' ' + quote(holder.key), " (",
+                format_size(holder.bytes), ")");
+  }
+  if (largest_first_.size() > kNamed) held += cat(" and ", largest_first_.size() - kNamed, " more");
+  return make_error(Code::kPoolFull, Reason::kNoRoom, "the pool had no room for ", format_size(bytes),
+                    " by the deadline: ", why, format_size(pinned.free_bytes()), " of ",
+                    format_size(pinned.capacity()), " is free, the largest gap is ",
+                    format_size(pinned.largest_gap()), "; held by ", held.empty() ? "nothing" : held,
+                    hint("free some of that, raise pool, or ", way_around_the_pool(entry.request.use)));
 }
 
 std::vector<HolderStats> Admission::holders(std::size_t most, Time now) const {
   std::vector<HolderStats> found;
   for (auto next = largest_first_.begin(); next != largest_first_.end() && found.size() < most; ++next) {
-    const Holder& holder = holders_.at(next->second);
-    const char* own = holder.key.empty() ? "tensor" : "kept";
-    const char* others = holder.use == Use::kOffer ? "offer" : "received";
-    found.push_back({holder.use == Use::kTensor ? own : others, holder.key, holder.slot.length,
+    const Entry& holder = entries_.at(next->second);
+    const Request& request = holder.request;
+    const char* own = request.key.empty() ? "tensor" : "kept";
+    const char* others = request.use == Use::kOffer ? "offer" : "received";
+    found.push_back({request.use == Use::kTensor ? own : others, request.key, holder.slot.length,
                      Seconds(now - holder.since).count()});
   }
   return found;
 }
 
-std::string Admission::name_holders() const {
-  constexpr std::size_t kNamed = 4;
-  std::string text;
-  for (const HolderStats& holder : holders(kNamed, {})) {
-    text += cat(text.empty() ? "" : ", ",
-                holder.use == "tensor" ? "a tensor from empty()" : holder.use + ' ' + quote(holder.key), " (",
-                format_size(holder.bytes), ")");
-  }
-  if (largest_first_.size() > kNamed) text += cat(" and ", largest_first_.size() - kNamed, " more");
-  return text.empty() ? "nothing" : text;
+void Admission::report(Stats& stats, Time now) const {
+  constexpr std::size_t kReportedHolders = 16;
+  stats.pool_bytes = space_.pinned().capacity();
+  stats.pool_bytes_used = stats.pool_bytes - space_.pinned().free_bytes();
+  stats.pool_largest_gap = space_.pinned().room(space_.most_extents());
+  stats.pool_waiters = waiting_;
+  stats.pool_holders = holders(kReportedHolders, now);
+  stats.cache_bytes = space_.evictable_bytes();
+  stats.cache_items = space_.evictable_slots();
 }
 
 }  // namespace towline::protocol

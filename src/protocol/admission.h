@@ -1,16 +1,17 @@
 #pragma once
 
 #include <array>
-#include <functional>
+#include <list>
 #include <map>
 #include <optional>
 #include <set>
-#include <variant>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
-#include "base/timers.h"
-#include "memory/allocator.h"
-#include "protocol/context.h"
+#include "base/clock.h"
+#include "memory/pool_space.h"
+#include "protocol/fit_queue.h"
 #include "towline/stats.h"
 
 namespace towline::protocol {
@@ -18,87 +19,135 @@ namespace towline::protocol {
 /// What a slot is for.
 enum class Use : std::uint8_t {
   kReceived,  ///< The destination of a get or a push.
-  kOffer,     ///< The copy that a put makes.
-  kTensor,    ///< `Node::empty`.
+  kOffer,     ///< The copy that a put or a push makes.
+  kTensor,    ///< `Node::empty` and `Node::keep`.
 };
 
-/// Decides who gets pool space, and when: all or nothing, first come first served, until a deadline.
+/// Decides who gets room in the pool, and when. A request gets all that it asks for, or nothing.
 ///
-/// Receiving and sending wait in separate queues, and offers cannot fill the share kept for receiving.
-/// So a stage whose readers are slow can still take its own input.
+/// Requests are served in order, but one is passed for as long as it would not fit even after the *transient*
+/// slots were freed. Those are the slots that seem about to be freed: they are young, or others like them are
+/// still being freed. A slot that outstays that is *lasting*, and holds up nobody who fits beside it.
+///
+/// Offers cannot fill the share that is kept for receiving, and one that waits for its own share holds up no
+/// receiver. So a stage whose readers are slow can still take its input.
 class Admission {
  public:
+  /// Never zero, and never used twice.
+  using Id = std::uint64_t;
   struct Request {
     Use use;
     std::uint64_t bytes;
-    Time deadline;
-    Tag tag;
-    /// True for a put, which may take the room of the offer that it replaces.
-    bool replaces = false;
+    std::string key{};
+    /// A put may take the room of the offer that it replaces.
+    bool is_put = false;
   };
   struct Decision {
-    OpId op;
-    std::variant<Range, Error> slot;
-    Use use;
+    Id id;
+    /// Granted to `id`, unless `replaced` is set.
+    Slot slot{};
+    /// The offer that must be withdrawn for put `id`. Its room is set aside, and granted once it is freed.
+    Id replaced = 0;
+    /// The items whose slots have been freed for it.
+    std::vector<Id> evicted{};
   };
 
-  Admission(std::uint64_t capacity, double receive_share);
+  explicit Admission(const Options& options);
 
   /// Throws kPoolFull if no wait could help.
-  void request(OpId op, Request request);
-  bool withdraw(OpId op);
-  void free(std::uint64_t offset);
-  /// An evictable slot must be made unevictable before it is freed.
-  void set_evictable(Range slot, bool evictable);
-  /// The slots that cannot be evicted.
-  const Allocator& pinned() const { return pinned_; }
-
-  /// The next request that is granted or out of time. `lent` is the pool memory offered without a copy.
-  /// `evict` frees one evictable slot. It is called only if evicting can make room for the first in line.
-  std::optional<Decision> decide(std::uint64_t lent, Time now, const std::function<void()>& evict);
+  void request(Id id, Request request);
+  /// Call it until it has nothing more. `lent` is the pool memory that is offered without a copy.
+  std::optional<Decision> decide(std::uint64_t lent, Time now) {
+    return waiting_ == 0 && inherited_.empty() ? std::nullopt : decide_next(lent, now);
+  }
+  /// When `decide` is next needed if nothing else happens, as slots will then count as lasting.
+  Time next_review() const { return review_; }
+  bool is_waiting(Id id) const;
   /// Why a request is still waiting.
-  Error shortage(OpId op, std::uint64_t lent) const;
-  /// Whether a request does not fit now, but would by its size if an offer of `released` bytes were
-  /// gone.
-  bool lacks_only(const Request& request, std::uint64_t released, std::uint64_t lent) const;
-  Time next_deadline() const { return deadlines_.next(); }
+  Error shortage(Id id, std::uint64_t lent) const;
+  /// False if the request is not waiting.
+  bool withdraw(Id id);
 
-  /// The puts and tensors that wait.
-  std::vector<OpId> senders() const;
-  std::size_t waiting() const { return waiting_.size(); }
-  const Allocator& allocator() const { return allocator_; }
-  /// The largest slots that cannot be evicted.
-  std::vector<HolderStats> holders(std::size_t most, Time now) const;
+  void free(const Slot& slot);
+  /// Items are evicted in the order of these calls.
+  void set_evictable(const Slot& slot, Id item);
+  /// Undoes that.
+  void pin(const Slot& slot);
+  /// A put's copy has become the offer of its key.
+  void set_offered(const Slot& slot, Id offer);
+
+  void report(Stats& stats, Time now) const;
 
  private:
-  struct Waiter {
+  enum class State : std::uint8_t {
+    kQueued,
+    kInheriting,  ///< It has a slot, of which the offer that it replaces still uses a part.
+    kAbandoned,   ///< It was withdrawn while inheriting.
+    kTransient,
+    kLasting,
+    kEvictable,
+  };
+  struct Entry {
+    Id id;
     Request request;
     std::uint64_t turn;
+    State state = State::kQueued;
+    Slot slot{};
+    Time since{};
+    std::list<Entry*>::iterator among_transient{};
+    /// The offer that its slot has become.
+    Id offer = 0;
+    /// Of a put that waits, the offer whose room it may take. Of an offer, the put that has taken it.
+    Entry* predecessor = nullptr;
+    Entry* heir = nullptr;
+    /// Only the first release of a slot is a sign that others will follow.
+    bool was_cached = false;
   };
-  struct Holder {
-    Use use;
-    Range slot;
-    std::string key;
-    Time since;
+  /// Receiving, or sending.
+  struct Side {
+    FitQueue<Entry> queue;
+    /// The first in the queue that transient slots could make room for, as of the latest decision.
+    Id first = 0;
+    std::list<Entry*> transient;
+    std::uint64_t transient_bytes = 0;
+    /// When one of its slots was last freed. `decide` fills that in.
+    Time last_release{};
+    bool has_released = false;
   };
-  using Queue = std::map<std::uint64_t, OpId>;
 
-  Queue& queue_of(Use use) { return queues_[use == Use::kReceived ? 0 : 1]; }
-  bool within_share(const Request& request, std::uint64_t lent) const;
+  Side& side_of(const Entry& entry) { return sides_[entry.request.use == Use::kReceived ? 0 : 1]; }
+  std::optional<Decision> decide_next(std::uint64_t lent, Time now);
+  Time age_slots(Time now);
+  Entry* first_in_line(Side& side, std::uint64_t offered);
+  bool is_within_share(const Entry& entry, std::uint64_t offered) const;
+  bool would_fit(const Entry& entry);
+  void allocate(Entry& entry, Decision& decision);
+  Decision grant(Entry& entry, Decision decision, Time now);
+  Decision replace(Entry& put);
+  void dequeue(Entry& entry);
+  void end_wait();
+  void set_state(Entry& entry, State state);
+  void unlist_offer(Entry& offer);
+  void match_put(std::string_view key);
+  std::vector<HolderStats> holders(std::size_t most, Time now) const;
 
-  std::string name_holders() const;
-
-  Allocator allocator_;
-  Allocator pinned_;
+  PoolSpace space_;
+  /// The pool as it would be with its lasting slots alone.
+  Allocator lasting_;
   std::uint64_t offer_limit_;
   std::uint64_t copied_ = 0;
-  std::uint64_t next_turn_ = 0;
-  std::map<OpId, Waiter> waiting_;
-  std::array<Queue, 2> queues_;
-  Timers<OpId> deadlines_;
-  std::map<std::uint64_t, Holder> holders_;
-  /// Length and offset of those that cannot be evicted.
-  std::set<std::pair<std::uint64_t, std::uint64_t>, std::greater<>> largest_first_;
+  std::unordered_map<Id, Entry> entries_;
+  std::array<Side, 2> sides_;
+  std::uint64_t last_turn_ = 0;
+  std::size_t waiting_ = 0;
+  Time waiting_since_ = kNever;
+  Time review_ = kNever;
+  /// By key: its offer at turn zero, and then the puts that wait.
+  std::map<std::pair<std::string_view, std::uint64_t>, Entry*> puts_;
+  /// The puts whose predecessors have just been freed.
+  std::vector<Entry*> inherited_;
+  /// The length and the id of each slot that cannot be evicted.
+  std::set<std::pair<std::uint64_t, Id>, std::greater<>> largest_first_;
 };
 
 }  // namespace towline::protocol

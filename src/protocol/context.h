@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/timers.h"
 #include "protocol/actions.h"
 
 namespace towline::protocol {
@@ -28,6 +29,8 @@ struct Context {
   std::vector<Action> actions{};
   std::size_t performed = 0;
   OpId last_id = 0;
+  /// Those of the operations that wait for room.
+  Timers<OpId> room_deadlines{};
 
   OpId new_id() { return ++last_id; }
   template <class Kind>

@@ -6,7 +6,6 @@ namespace towline::protocol {
 namespace {
 
 constexpr std::size_t kUsualActions = 32;
-constexpr std::size_t kReportedHolders = 16;
 
 Error node_closed() { return {Code::kCancelled, "the node was closed"}; }
 
@@ -38,7 +37,7 @@ Engine::Engine(const Options& options)
       is_store_(options.store),
       sessions_(peer_timeout_, context_),
       peers_(context_),
-      admission_(options.pool, options.receive_share),
+      admission_(options),
       offers_(to_duration(options.max_lease, "max_lease"), context_),
       pulls_(options, admission_, peers_, context_),
       pushes_(to_duration(options.max_lease, "max_lease"), offers_, peers_, context_),
@@ -66,6 +65,8 @@ std::optional<Action> Engine::next_action() {
   }
   if (const auto* forget = std::get_if<Forget>(&*action)) {
     tags_.remove(forget->op);
+    context_.room_deadlines.clear(forget->op);
+    reservations_.erase(forget->op);
     regions_.release(forget->op);
     shelf_.release(forget->op);
   }
@@ -73,10 +74,11 @@ std::optional<Action> Engine::next_action() {
 }
 
 Time Engine::next_deadline() const {
-  return std::min({sessions_.next_deadline(), peers_.next_deadline(), admission_.next_deadline(),
-                   offers_.next_deadline(), pulls_.next_deadline(), pushes_.next_deadline(),
-                   remote_cancels_.next_deadline(), watches_.next_deadline(), deliveries_.next_deadline(),
-                   returns_.next_deadline(), regions_.next_deadline(), writes_.next_deadline()});
+  return std::min({sessions_.next_deadline(), peers_.next_deadline(), admission_.next_review(),
+                   context_.room_deadlines.next(), offers_.next_deadline(), pulls_.next_deadline(),
+                   pushes_.next_deadline(), remote_cancels_.next_deadline(), watches_.next_deadline(),
+                   deliveries_.next_deadline(), returns_.next_deadline(), regions_.next_deadline(),
+                   writes_.next_deadline()});
 }
 
 void Engine::tick() {
@@ -101,20 +103,17 @@ void Engine::tick() {
   }
 }
 
-void Engine::reserve(OpId op, Admission::Request request) {
+void Engine::reserve(OpId op, const Reservation& request) {
   check_room();
-  // A put must not wait for the room that its own earlier version holds, nor miss it once that is let go.
-  const std::uint64_t held = request.replaces ? offers_.copied_bytes(request.tag.key) : 0;
-  if (held > 0 && admission_.lacks_only(request, held, offers_.lent_bytes())) {
-    offers_.supersede(request.tag.key);
-    request.deadline = std::max(request.deadline, context_.now + kFenceTimeout);
-  }
-  admission_.request(op, request);
+  admission_.request(op, {request.use, request.bytes, request.tag.key, request.replaces});
+  reservations_.try_emplace(op, request.use, request.deadline);
+  context_.room_deadlines.set(op, request.deadline);
   if (request.use == Use::kOffer) tags_.add(op, request.tag);
 }
 
 void Engine::put(OpId op, Offers::Offer offer, OpId draft) {
   publish(op, offer.tag, draft);
+  if (offer.copy.length > 0) admission_.set_offered(offer.copy, op);
   offers_.put(op, std::move(offer));
 }
 
@@ -225,7 +224,7 @@ Engine::Cancelled Engine::cancel(const Filter& filter, const Error& why) {
 void Engine::drain() {
   if (!std::exchange(closing_, true)) warn_of_losses();
   returns_.drop({});
-  for (const OpId op : admission_.senders()) cancel(op, node_closed());
+  for (const OpId op : keys_of(reservations_)) cancel(op, node_closed());
   offers_.retire_all(node_closed());
   pulls_.fail_waiting(node_closed());
   deliveries_.drain(node_closed());
@@ -274,12 +273,7 @@ void Engine::check_room() const {
 }
 
 void Engine::report(Stats& stats) const {
-  stats.pool_bytes = admission_.allocator().capacity();
-  stats.pool_bytes_used = admission_.pinned().used();
-  stats.pool_largest_gap = admission_.pinned().largest_gap();
-  stats.pool_waiters = admission_.waiting();
-  stats.pool_holders = admission_.holders(kReportedHolders, context_.now);
-  stats.cache_bytes = admission_.allocator().used() - stats.pool_bytes_used;
+  admission_.report(stats, context_.now);
   shelf_.report(stats);
   stats.offers = offers_.size() - pushes_.size() - writes_.size();
   stats.pushes = pushes_.size() + writes_.size();
@@ -315,22 +309,29 @@ void Engine::settle() {
 }
 
 void Engine::settle_admission() {
-  const auto evict = [this] { shelf_.evict_oldest(); };
-  while (const auto decision = admission_.decide(offers_.lent_bytes(), context_.now, evict)) {
-    const OpId op = decision->op;
-    const auto* slot = std::get_if<Range>(&decision->slot);
-    if (slot == nullptr) {
-      if (!pulls_.fail(op, std::get<Error>(decision->slot))) {
-        context_.finish(op, std::get<Error>(decision->slot));
-      }
-    } else if (shelf_.contains(op)) {
-      shelf_.on_room(op, *slot);
-      deliveries_.on_room(op);
-    } else {
-      context_.emit(Reserved{op, *slot});
-      if (decision->use == Use::kReceived) pulls_.on_room(op);
-      if (decision->use == Use::kOffer) drafts_.insert(op);
-    }
+  for (;;) {
+    while (const auto decision = admission_.decide(offers_.lent_bytes(), context_.now)) carry_out(*decision);
+    const auto late = context_.room_deadlines.pop(context_.now);
+    if (!late) return;
+    if (admission_.is_waiting(*late)) cancel(*late, admission_.shortage(*late, offers_.lent_bytes()));
+  }
+}
+
+void Engine::carry_out(const Admission::Decision& decision) {
+  const OpId op = decision.id;
+  for (const OpId parcel : decision.evicted) shelf_.on_evicted(parcel);
+  if (decision.replaced != 0) {
+    if (offers_.is_open(decision.replaced)) offers_.supersede(std::string(offers_.key_of(decision.replaced)));
+    context_.room_deadlines.set(op, std::max(reservations_.at(op).second, context_.now + kFenceTimeout));
+  } else if (shelf_.contains(op)) {
+    shelf_.on_room(op, decision.slot);
+    deliveries_.on_room(op);
+  } else {
+    context_.room_deadlines.clear(op);
+    context_.emit(Reserved{op, decision.slot});
+    const auto reservation = reservations_.extract(op);
+    if (!reservation) pulls_.on_room(op);
+    if (reservation && reservation.mapped().first == Use::kOffer) drafts_.insert(op);
   }
 }
 

@@ -26,6 +26,16 @@
 
 namespace towline::protocol {
 
+/// A caller's request for room in the pool.
+struct Reservation {
+  Use use;
+  std::uint64_t bytes;
+  Time deadline;
+  Tag tag;
+  /// True for a put, which may take the room of the offer that it replaces.
+  bool replaces = false;
+};
+
 /// One node's protocol, with no I/O, thread or clock. Set the time, report an event, then carry out
 /// `next_action` until there is none. Carrying one out may report further events.
 class Engine {
@@ -49,7 +59,7 @@ class Engine {
   // Operations, each with an id from `new_id`. They throw kUnavailable once the node closes, or has too many.
   OpId new_id() { return context_.new_id(); }
   /// Answered by `Reserved` or by `Finish`.
-  void reserve(OpId op, Admission::Request request);
+  void reserve(OpId op, const Reservation& request);
   /// A `draft` is the reservation into which the item was copied. Throws kCancelled if it has been cancelled.
   void put(OpId op, Offers::Offer offer, OpId draft = 0);
   void push(OpId op, Offers::Offer offer, Pushes::Request request, OpId draft = 0);
@@ -84,9 +94,9 @@ class Engine {
   std::uint64_t incarnation_at(const std::string& address) const {
     return peers_.is_connected(address) ? peers_.at(address).contact.incarnation : 0;
   }
-  void free_slot(Range slot) { shelf_.free(slot); }
+  void free_slot(const Slot& slot) { shelf_.free(slot); }
   /// Makes what a reserved slot holds resident.
-  void shelve(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
+  void shelve(const std::string& content, std::shared_ptr<const Manifest> manifest, const Slot& slot) {
     shelf_.adopt(content, std::move(manifest), slot);
   }
   void let_go(OpId parcel) { shelf_.let_go(parcel); }
@@ -159,6 +169,7 @@ class Engine {
   void serve_after_dial(const std::string& address, std::set<OpId>& users);
   void settle();
   void settle_admission();
+  void carry_out(const Admission::Decision& decision);
 
   Context context_;
   Duration peer_timeout_;
@@ -188,6 +199,8 @@ class Engine {
   RawRequests raw_requests_;
   /// Puts and pushes that have their slot and are copying into it.
   std::set<OpId> drafts_;
+  /// The reservations that wait for room, with their deadlines.
+  std::map<OpId, std::pair<Use, Time>> reservations_;
   TagIndex tags_;
   std::map<SessionId, Pusher> pushers_;
 };

@@ -52,11 +52,6 @@ void Offers::supersede(const std::string& key) {
   }
 }
 
-std::uint64_t Offers::copied_bytes(const std::string& key) const {
-  const auto open = open_.find(name_of(key));
-  return open == open_.end() ? 0 : items_.at(open->second).offer.copied_bytes;
-}
-
 void Offers::retire_all(const Error& why) {
   for (const OpId op : keys_of(items_)) {
     if (items_.at(op).phase == Phase::kOpen && !items_.at(op).offer.is_push) retire(op, why);

@@ -25,7 +25,7 @@ class Offers {
     Duration ttl{};
     /// The pool memory that it lends without having copied into it, and that which it copied into.
     std::vector<Range> lent{};
-    std::uint64_t copied_bytes = 0;
+    Slot copy{};
     /// The item of a push or a write is read by its id, not its key, and has no ttl.
     bool is_push = false;
   };
@@ -77,8 +77,9 @@ class Offers {
   std::size_t waiting_readers() const { return waiting_count_; }
   /// Memory that several offers lend counts once.
   std::uint64_t lent_bytes() const { return lent_.bytes(); }
-  /// The room that replacing `key` would free.
-  std::uint64_t copied_bytes(const std::string& key) const;
+  bool is_open(OpId op) const { return items_.contains(op) && items_.at(op).phase == Phase::kOpen; }
+  /// The key of an item.
+  const std::string& key_of(OpId op) const { return items_.at(op).offer.tag.key; }
 
  private:
   enum class Phase : std::uint8_t {

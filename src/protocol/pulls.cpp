@@ -93,7 +93,8 @@ void Pulls::on_grant(SessionId session, wire::Grant grant) {
     }
     const std::uint64_t bytes = pull.request.into_pool ? pull.grant.manifest.placed_bytes() : 0;
     if (bytes == 0) return start(op);
-    admission_.request(op, {Use::kReceived, bytes, pull.deadline, pull.request.tag});
+    admission_.request(op, {Use::kReceived, bytes, pull.request.tag.key});
+    context_.room_deadlines.set(op, pull.deadline);
     pull.stage = Stage::kAwaitingRoom;
   });
   if (problem) fail(op, *problem);

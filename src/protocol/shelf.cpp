@@ -21,14 +21,13 @@ OpId Shelf::acquire(const std::string& content, std::shared_ptr<const Manifest> 
   if (!content.empty()) count_request(false);
   // Even an empty item takes a slot, so that the pool bounds the number of parcels.
   const OpId id = context_.new_id();
-  admission_.request(id,
-                     {Use::kReceived, std::max<std::uint64_t>(manifest->placed_bytes(), 1), kNever, {key}});
+  admission_.request(id, {Use::kReceived, std::max<std::uint64_t>(manifest->placed_bytes(), 1), key});
   parcels_.emplace(id, Parcel{.content = content, .manifest = std::move(manifest), .holders = 1});
   if (!content.empty()) by_content_.emplace(content, id);
   return id;
 }
 
-void Shelf::adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot) {
+void Shelf::adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, const Slot& slot) {
   if (find_full(content)) return;
   if (TOWLINE_WITHOUT(keeping_over_filling_content) && by_content_.contains(content)) return;
   // A push of it may yet fail. It goes on, for its own deliveries alone.
@@ -36,12 +35,12 @@ void Shelf::adopt(const std::string& content, std::shared_ptr<const Manifest> ma
   const OpId id = context_.new_id();
   by_content_.emplace(content, id);
   parcels_.emplace(id, Parcel{content, std::move(manifest), slot, true, 1});
-  adopted_.emplace(slot.offset, id);
+  adopted_.emplace(slot.id, id);
 }
 
-void Shelf::free(Range slot) {
-  const auto parcel = adopted_.extract(slot.offset);
-  parcel ? let_go(parcel.mapped()) : admission_.free(slot.offset);
+void Shelf::free(const Slot& slot) {
+  const auto parcel = adopted_.extract(slot.id);
+  parcel ? let_go(parcel.mapped()) : admission_.free(slot);
 }
 
 void Shelf::hold_for(OpId op, OpId parcel) {
@@ -61,21 +60,14 @@ void Shelf::distrust(OpId op) {
 
 void Shelf::hold(OpId parcel) {
   Parcel& held = parcels_.at(parcel);
-  if (held.holders++ > 0) return;
-  cached_.erase(held.last_used);
-  admission_.set_evictable(held.slot, false);
+  if (held.holders++ == 0) admission_.pin(held.slot);
 }
 
 void Shelf::let_go(OpId parcel) {
   Parcel& held = parcels_.at(parcel);
   if (--held.holders > 0) return;
-  if (held.is_full && !held.content.empty()) {
-    held.last_used = ++clock_;
-    cached_.emplace(held.last_used, parcel);
-    admission_.set_evictable(held.slot, true);
-    return;
-  }
-  if (!admission_.withdraw(parcel)) admission_.free(held.slot.offset);
+  if (held.is_full && !held.content.empty()) return admission_.set_evictable(held.slot, parcel);
+  if (!admission_.withdraw(parcel)) admission_.free(held.slot);
   by_content_.erase(held.content);
   parcels_.erase(parcel);
 }
@@ -93,7 +85,6 @@ std::optional<OpId> Shelf::find_full(const std::string& content) const {
 }
 
 void Shelf::report(Stats& stats) const {
-  stats.cache_items = cached_.size();
   stats.cache_hits = hits_;
   stats.cache_misses = misses_;
   stats.evictions = evictions_;
@@ -101,13 +92,18 @@ void Shelf::report(Stats& stats) const {
 
 void Shelf::evict(OpId parcel) {
   hold(parcel);
-  const std::string content = std::exchange(parcels_.at(parcel).content, {});
-  by_content_.erase(content);
-  if (at(parcel).is_full) {
-    ++evictions_;
-    watches_.publish({.kind = Event::Kind::kEvicted, .content = content});
-  }
+  forget_content(parcels_.at(parcel));
   let_go(parcel);
+}
+
+void Shelf::on_evicted(OpId parcel) { forget_content(parcels_.extract(parcel).mapped()); }
+
+void Shelf::forget_content(Parcel& parcel) {
+  const std::string content = std::exchange(parcel.content, {});
+  by_content_.erase(content);
+  if (!parcel.is_full) return;
+  ++evictions_;
+  watches_.publish({.kind = Event::Kind::kEvicted, .content = content});
 }
 
 }  // namespace towline::protocol

@@ -21,11 +21,9 @@ class Shelf {
     std::string content;
     std::shared_ptr<const Manifest> manifest;
     /// Empty until it has room.
-    Range slot{};
+    Slot slot{};
     bool is_full = false;
     std::size_t holders = 0;
-    /// Its place in the order of eviction, while it is cached.
-    std::uint64_t last_used = 0;
     /// What its sender gave, or zero.
     std::uint64_t checksum = 0;
   };
@@ -37,9 +35,9 @@ class Shelf {
   /// and kInvalidArgument if the content is known with other tensors.
   OpId acquire(const std::string& content, std::shared_ptr<const Manifest> manifest, const std::string& key);
   /// Makes a slot that is full into a parcel, which the slot's owner holds, unless the content is resident.
-  void adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, Range slot);
+  void adopt(const std::string& content, std::shared_ptr<const Manifest> manifest, const Slot& slot);
   /// For the owner of a slot, adopted or not.
-  void free(Range slot);
+  void free(const Slot& slot);
   void hold(OpId parcel);
   void let_go(OpId parcel);
   /// Holds the parcel until `release` is called for `op`, as it is for every operation.
@@ -48,14 +46,14 @@ class Shelf {
   /// Evicts the parcel that is held for `op`, if there is one: its bytes may be damaged.
   void distrust(OpId op);
 
-  void on_room(OpId parcel, Range slot) { parcels_.at(parcel).slot = slot; }
+  void on_room(OpId parcel, const Slot& slot) { parcels_.at(parcel).slot = slot; }
   void on_full(OpId parcel, std::uint64_t checksum) {
     parcels_.at(parcel).is_full = true;
     parcels_.at(parcel).checksum = checksum;
   }
 
-  /// Evicts the cached parcel that has been unused for longest. There must be one.
-  void evict_oldest() { evict(cached_.begin()->second); }
+  /// Admission has freed the slot of this cached parcel.
+  void on_evicted(OpId parcel);
   /// Forgets every content id, and returns their number. Parcels in use are freed with their last holder.
   std::size_t clear();
 
@@ -69,17 +67,16 @@ class Shelf {
 
  private:
   void evict(OpId parcel);
+  void forget_content(Parcel& parcel);
 
   Admission& admission_;
   Watches& watches_;
   Context& context_;
   std::unordered_map<OpId, Parcel> parcels_;
   std::map<std::string, OpId> by_content_;
-  std::map<std::uint64_t, OpId> cached_;
-  /// By the offset of the slot, and by the operation.
+  /// By the id of the slot, and by the operation.
   std::unordered_map<std::uint64_t, OpId> adopted_;
   std::unordered_map<OpId, OpId> held_for_;
-  std::uint64_t clock_ = 0;
   std::uint64_t evictions_ = 0;
   std::uint64_t hits_ = 0;
   std::uint64_t misses_ = 0;

@@ -262,7 +262,7 @@ class History {
                      send != nullptr ? std::get_if<wire::Progress>(&send->message) : nullptr) {
         if (progress->step == wire::Step::kFailed) refused_.insert(progress->request);
       } else if (const auto* fill = std::get_if<Fill>(&*action)) {
-        offsets_[fill->op] = fill->slot.offset;
+        offsets_[fill->op] = fill->slot.first.offset;
       } else if (const auto* sum = std::get_if<Sum>(&*action)) {
         engine_.summed(sum->op, std::nullopt, checksums_.at(offsets_.at(sum->op)));
       } else if (const auto* stop = std::get_if<StopPull>(&*action)) {

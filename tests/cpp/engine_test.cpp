@@ -126,16 +126,15 @@ TEST_F(EngineTest, AnAddressIsDialledUntilTheDeadlineAndNoLonger) {
   EXPECT_EQ(engine.next_deadline(), kNever);
 }
 
-TEST_F(EngineTest, RoomGoesToTheFirstWhoAsked) {
-  reserve(1, Use::kTensor, 6);
-  const Range slot = taken<Reserved>().at(0).slot;
+TEST_F(EngineTest, WhatWasHeldBackInVainGetsItsRoomWithoutAnyEvent) {
+  reserve(1, Use::kOffer, 5);
+  EXPECT_EQ(taken<Reserved>().size(), 1U);
   reserve(2, Use::kTensor, 4);
   reserve(3, Use::kTensor, 1);
   EXPECT_TRUE(taken<Reserved>().empty());
-  engine.free_slot(slot);
-  const auto granted = taken<Reserved>();
-  ASSERT_EQ(granted.size(), 2U);
-  EXPECT_EQ(granted[0].op, 2U);
+  EXPECT_EQ(engine.next_deadline(), now + 1s);
+  pass(1s);
+  EXPECT_EQ(taken<Reserved>().at(0).op, 3U);
 }
 
 TEST_F(EngineTest, OffersLeaveTheReceivingShareFree) {

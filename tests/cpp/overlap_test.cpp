@@ -54,15 +54,15 @@ TEST(Overlap, IsFoundExactlyWhereTwoTensorsShareAByte) {
     std::vector<Tensor> tensors;
     bool is_shared = false;
     for (std::uint64_t left = 2 + dice.below(3); left > 0; --left) {
-      const Tensor tensor = any_slice(dice, storage, std::to_string(left));
-      const bool meets = share_a_byte(tensors, {tensor});
-      const auto across = find_overlap(Layout::of(tensors), Layout::of({tensor}));
-      ASSERT_EQ(across.has_value(), meets) << seed;
-      ASSERT_TRUE(!across || share_a_byte({tensors[across->first]}, {tensor})) << seed;
-      is_shared = is_shared || meets;
+      Tensor tensor = any_slice(dice, storage, std::to_string(left));
+      if (tensor.pages && !tensors.empty() && tensors.back().pages && dice.below(2) == 0) {
+        tensor.pages = tensors.back().pages;
+      }
+      is_shared = is_shared || share_a_byte(tensors, {tensor});
       tensors.push_back(tensor);
     }
-    const auto found = find_overlap(Layout::of(tensors));
+    if (!ties_of(tensors).empty()) continue;
+    const auto found = find_overlap(tensors);
     ASSERT_EQ(found.has_value(), is_shared) << seed;
     if (!found) continue;
     ++overlapping;
@@ -72,35 +72,66 @@ TEST(Overlap, IsFoundExactlyWhereTwoTensorsShareAByte) {
   EXPECT_TRUE(overlapping > 1000 && overlapping < 4000) << overlapping;
 }
 
-TEST(Overlap, CoveringRangesHoldEveryByte) {
-  std::vector<char> storage(13UL * 24);
-  for (std::uint64_t seed = 0; seed < 2000; ++seed) {
-    Dice dice(seed);
-    const Layout layout = Layout::of({any_slice(dice, storage, "a"), any_slice(dice, storage, "b")});
-    const std::vector<Range> ranges = covering_ranges(layout);
-    for (Cursor cursor(layout, {0, layout.size()}); cursor.left() > 0; cursor.skip(1)) {
-      const Range byte{cursor.peek().address, 1};
-      ASSERT_EQ(std::ranges::count_if(ranges, [&](Range range) { return range.contains(byte); }), 1) << seed;
-    }
-  }
-}
-
-// Otherwise each operation on one block would be compared with those on all the others.
-TEST(Overlap, CoveringRangesOfOneBlockLeaveOutTheOthers) {
-  std::vector<char> cache(64UL * 2 * 100 * 16);
-  const Tensor block{.data = cache.data() + 7L * 16, .shape = {64, 2, 16}, .strides = {3200, 1600, 1}};
-  const std::vector<Range> ranges = covering_ranges(Layout::of({block}));
-  EXPECT_EQ(ranges.size(), 128U);
-  EXPECT_TRUE(std::ranges::all_of(ranges, [](Range range) { return range.length == 16; }));
-}
-
 // Run by run, this would take hours.
 TEST(Overlap, ColumnsOfAHugeMatrixAreNotWalked) {
   const auto column = [](std::uint64_t start) {
-    return Segment{4096 + start, 8, {{std::uint64_t{1} << 40U, 16}}};
+    return Tensor{
+        .data = reinterpret_cast<void*>(4096 + start), .shape = {(1L << 40) + 1, 8}, .strides = {16, 1}};
   };
-  EXPECT_FALSE(find_overlap(Layout({column(0), column(8)})));
-  EXPECT_TRUE(find_overlap(Layout({column(0), column(7)})));
+  EXPECT_FALSE(find_overlap({column(0), column(8)}));
+  EXPECT_TRUE(find_overlap({column(0), column(7)}));
+}
+
+std::shared_ptr<void> occupy_with(const std::vector<Tensor>& tensors, bool writes) {
+  return occupy(
+      {"call", "key", writes, std::make_shared<Manifest>(Manifest::of(tensors, {})), Layout::of(tensors)},
+      tensors);
+}
+
+// Held against each other in pairs, each kind would take many minutes. The memory is never touched.
+TEST(Occupancy, ManyOperationsThatInterleaveAreNotComparedInPairs) {
+  constexpr std::int64_t kCount = 20'000;
+  constexpr std::int64_t kRow = 16 * kCount;
+  const auto view = [](std::int64_t start, Shape shape, std::vector<std::int64_t> strides,
+                       std::vector<std::int64_t> pages = {}) {
+    Tensor tensor{reinterpret_cast<void*>((1L << 40) + start), {}, std::move(shape), std::move(strides)};
+    if (!pages.empty()) tensor.pages = std::make_shared<std::vector<std::int64_t>>(std::move(pages));
+    return tensor;
+  };
+  const std::map<std::string, std::function<Tensor(std::int64_t)>> kinds{
+      {"ragged columns",
+       [&](auto at) {
+         return view(16 * at, {1000 + at % 3 * 100, 1 + at % 15}, {kRow, 1});
+       }},
+      {"tiles",
+       [&](auto at) {
+         return view(at / 100 * 3 * kRow + at % 100 * 5, {3, 5}, {kRow, 1});
+       }},
+      {"columns of some rows",
+       [&](auto at) {
+         return view(at, {100, 5}, {8 * kRow, kRow});
+       }},
+      {"pages of columns",
+       [&](auto at) {
+         return view(16 * at, {1000, 16}, {kRow, 1}, {5, 900});
+       }},
+      {"pages of shifted views",
+       [&](auto at) {
+         return view(8 * at, {3 * kCount, 8}, {8, 1}, {0, kCount});
+       }},
+      {"pages and blocks", [&](auto at) {
+         return at % 2 == 0 ? view(8 * at, {8}, {1}) : view(0, {kCount, 8}, {8, 1}, {at});
+       }}};
+  for (const auto& [kind, make] : kinds) {
+    std::vector<std::shared_ptr<void>> open;
+    open.reserve(kCount);
+    for (std::int64_t at = 0; at < kCount; ++at) open.push_back(occupy_with({make(at)}, true));
+    for (std::int64_t at = 0; at < kCount; at += 97) {
+      ASSERT_TRUE(fails_with(Code::kInvalidArgument, "shares memory", [&] {
+        occupy_with({make(at)}, false);
+      })) << kind;
+    }
+  }
 }
 
 TEST(Occupancy, AdmitsExactlyWhatMeetsNoWriter) {
@@ -113,17 +144,15 @@ TEST(Occupancy, AdmitsExactlyWhatMeetsNoWriter) {
   std::vector<Admitted> admitted;
   Dice dice(1);
   int refusals = 0;
-  for (int step = 0; step < 5000; ++step) {
+  for (int step = 0; step < 3000; ++step) {
     std::vector<Tensor> tensors{any_slice(dice, storage, "a")};
-    const bool writes = dice.below(2) == 0;
+    // Phases with many readers fill the index with caches that lie on top of each other.
+    const bool is_crowded = step / 500 % 2 == 1;
+    const bool writes = dice.below(is_crowded ? 8 : 2) == 0;
     if (dice.below(3) == 0) tensors.push_back(any_slice(dice, storage, "b"));
     if (writes && attempt([&] { check_destination(tensors); })) continue;
     std::shared_ptr<void> stay;
-    const Outcome problem = attempt([&] {
-      stay = occupy(
-          {"call", "key", writes, std::make_shared<Manifest>(Manifest::of(tensors, {})), Layout::of(tensors)},
-          tensors);
-    });
+    const Outcome problem = attempt([&] { stay = occupy_with(tensors, writes); });
     ASSERT_EQ(problem.has_value(), std::ranges::any_of(admitted,
                                                        [&](const Admitted& other) {
                                                          return (writes || other.writes) &&
@@ -132,7 +161,7 @@ TEST(Occupancy, AdmitsExactlyWhatMeetsNoWriter) {
         << step;
     refusals += problem ? 1 : 0;
     if (!problem) admitted.push_back({tensors, writes, stay});
-    if (admitted.size() > dice.below(10))
+    while (admitted.size() > (is_crowded ? 60 : dice.below(10)))
       admitted.erase(admitted.begin() + static_cast<std::ptrdiff_t>(dice.below(admitted.size())));
   }
   EXPECT_GT(refusals, 500);

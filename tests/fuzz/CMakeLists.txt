@@ -22,7 +22,7 @@ towline_fuzzed(memory memory/allocator.cpp memory/copy_guard.cpp memory/cursor.c
   memory/cuda/absent.cpp memory/destination.cpp memory/host_copy.cpp
   memory/kernels.cpp memory/layout.cpp memory/manifest.cpp memory/region.cpp memory/range_set.cpp
   memory/region_table.cpp memory/tensor.cpp
-  memory/overlap.cpp memory/ties.cpp memory/view.cpp)
+  memory/comb.cpp memory/pool_space.cpp memory/overlap.cpp memory/ties.cpp memory/view.cpp)
 link_libraries(fuzzed_base fuzzed_memory OpenSSL::Crypto Threads::Threads)
 
 add_executable(fuzz_text EXCLUDE_FROM_ALL text.cpp)

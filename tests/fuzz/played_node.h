@@ -179,10 +179,9 @@ class PlayedNode {
     require(accepts(Code::kRefused, [&] { wire::decode(frame); }), "a node can read what a node sends");
   }
 
-  static void check_slot(Range slot, const Manifest& manifest) {
+  static void check_slot(const Slot& slot, const Manifest& manifest) {
     manifest.check();
-    require(Range{0, kPool}.contains(slot) && manifest.placed_bytes() <= slot.length,
-            "an item fits its slot");
+    require(manifest.placed_bytes() <= slot.length, "an item fits its slot");
   }
 
   void forget(OpId op) {
@@ -204,10 +203,12 @@ class PlayedNode {
         [&](protocol::Send& send) { check_sent(std::move(send.message)); },
         [&](protocol::SendWrite& send) { check_sent(std::move(send.write)); },
         [&](protocol::Reserved& room) {
-          require(live_.contains(room.op) && Range{0, kPool}.contains(room.slot), "a slot lies in the pool");
-          for (const auto& [op, held] : slots_) {
-            require(held.end() <= room.slot.offset || room.slot.end() <= held.offset, "slots do not overlap");
-          }
+          std::vector<Range> all(room.slot.extents().begin(), room.slot.extents().end());
+          for (const auto& [op, held] : slots_) std::ranges::copy(held.extents(), std::back_inserter(all));
+          std::ranges::sort(all, {}, &Range::offset);
+          require(live_.contains(room.op) && all.back().end() <= kPool, "a slot lies in the pool");
+          const auto meet = [](Range first, Range next) { return next.offset < first.end(); };
+          require(std::ranges::adjacent_find(all, meet) == all.end(), "slots do not overlap");
           slots_.emplace(room.op, room.slot);
         },
         [&](protocol::Lend& lend) {
@@ -269,7 +270,7 @@ class PlayedNode {
   std::set<OpId> unfinished_;
   std::set<OpId> live_;
   std::set<OpId> copying_;
-  std::map<OpId, Range> slots_;
+  std::map<OpId, Slot> slots_;
   std::map<OpId, OpId> parcels_;
   std::map<protocol::RemoteRequestId, OpId> loans_;
 };

@@ -46,6 +46,9 @@ SAFEGUARDS = {
     "keeping_delivery_of_failed_take": (python("test_giving_up", "copies_from_the_pool"),),
     "overlap_check_within_out": (python("test_overlaps", "one_out"),),
     "overlap_check_between_operations": (cpp("Occupancy.*"), python("test_overlaps", "on_offer")),
+    "scattered_slots": (cpp("Admission.*"), python("test_pool", "never_full")),
+    "ageing_of_slots": (cpp("Admission.*Lapses"), cpp("EngineTest.*InVain*")),
+    "holding_room_for_a_large_request": (cpp("Admission.*Starve*"), python("test_pool", "starve")),
     "ties_check": (python("test_overlaps", "source_is_not"),),
     "permit_check": (cpp("Fence.*"), python("test_mooncake_faults", "delivers_late")),
     "permit_alarm": (

@@ -72,12 +72,12 @@ def test_the_cache_yields_to_any_use_but_not_in_vain(reader, deliver):
     assert (reader.stats()["evictions"], reader.stats()["pool_bytes_used"]) == (1, in_use.nbytes)
 
 
-def test_nothing_is_evicted_for_a_request_that_no_gap_can_hold(reader, deliver):
+def test_content_on_both_sides_of_a_tensor_yields_to_one_item(reader, deliver):
     tensors = [deliver(seed) for seed in range(4)]
     del tensors[::2]
-    with pytest.raises(towline.PoolFull, match="16 MiB of 32 MiB is free, the largest gap is 8 MiB"):
-        reader.empty(2 * SIZE, "uint8", timeout=0)
-    assert reader.stats()["cache_items"] == 2
+    reader.empty(2 * SIZE, "uint8", timeout=0).numpy()[:] = 0
+    assert reader.stats()["evictions"] == 2
+    assert same(tensors[0], pattern(SIZE, 1))
 
 
 def test_resident_content_is_read_only(source, reader, deliver, torch):

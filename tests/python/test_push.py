@@ -177,13 +177,13 @@ def test_what_nobody_takes_expires(source, make_node):
     assert same(retry.result(), DATA)
 
 
-def test_a_full_pool_makes_pushes_wait_in_order(source, reader):
+def test_a_full_pool_makes_a_push_wait(source, reader):
     source.push(reader.address, "held", pattern(20 * MIB), copy=False).result()
     large = source.push(reader.address, "large", pattern(20 * MIB), copy=False)
     wait_for_status(reader, "large", "waiting")
     for timeout in (0, 0.5):
-        with pytest.raises(towline.PoolFull, match=f'{reader.address}.*waits ahead.*received "held"'):
-            source.push(reader.address, "small", DATA, timeout=timeout).result()
+        with pytest.raises(towline.PoolFull, match=f'{reader.address}.*received "held"'):
+            source.push(reader.address, "other", pattern(13 * MIB), timeout=timeout).result()
     reader.take("held")
     large.result()
     wait_for_stats(reader, deliveries=1, pool_bytes_used=20 * MIB, pool_waiters=0)

@@ -73,7 +73,7 @@ class Caller {
   // In caller_items.cpp.
   void stage(std::string_view verb, const protocol::Tag& tag, std::uint64_t version,
              const std::function<void(Staged)>& offer);
-  void reserve(protocol::Admission::Request request, const std::function<void(OpId, Entry&)>& then);
+  void reserve(protocol::Reservation request, const std::function<void(OpId, Entry&)>& then);
   void put();
   void push();
   Entry receiver(std::string_view verb, const Name& name, Duration allowed, bool into_pool);

@@ -13,7 +13,7 @@ void reuse_source(const Outcome& outcome, const Entry& entry) {
 
 }  // namespace
 
-void Caller::reserve(protocol::Admission::Request request, const std::function<void(OpId, Entry&)>& then) {
+void Caller::reserve(protocol::Reservation request, const std::function<void(OpId, Entry&)>& then) {
   const Duration timeout = any_timeout();
   request.deadline = process_.clock() + timeout;
   const auto id = std::make_shared<OpId>();
@@ -51,9 +51,8 @@ void Caller::stage(std::string_view verb, const protocol::Tag& tag, std::uint64_
             Staged pooled = staged;
             (pooled.entry.memory = room.memory).write(pages_of(version, pages));
             pooled.entry.slot = room.slot;
-            if (copies)
-              std::tie(pooled.draft, pooled.offer.copied_bytes) = std::pair(reservation, pages * kPage);
-            if (!copies) pooled.offer.lent = {room.slot->range};
+            if (copies) std::tie(pooled.draft, pooled.offer.copy) = std::pair(reservation, room.slot->slot);
+            if (!copies) std::ranges::copy(room.slot->slot.extents(), std::back_inserter(pooled.offer.lent));
             offer(std::move(pooled));
           });
 }
@@ -167,7 +166,7 @@ void Caller::use_cache() {
             room.memory.write(pages_of(version, pages));
             process_.turn([&] {
               if (!attempt([&] { engine_.check_open(); }))
-                engine_.shelve(content, manifest_of(version, pages), room.slot->range);
+                engine_.shelve(content, manifest_of(version, pages), room.slot->slot);
             });
           });
 }

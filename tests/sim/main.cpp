@@ -37,6 +37,7 @@ constexpr auto kExpected = std::to_array<std::string_view>({"get: done",
                                                             "unregister: done",
                                                             "parcel: Unfenced",
                                                             "a push was shared",
+                                                            "a slot had several extents",
                                                             "a repeat had a parcel summed",
                                                             "a take had an item that was given back",
                                                             "a get had an item that was given back",
@@ -108,7 +109,7 @@ int run_all(std::uint64_t first, std::uint64_t count, bool traces) {
 
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape)
   using namespace towline;
-  struct sigaction action{};
+  struct sigaction action {};
   action.sa_handler = sim::on_crash;
   action.sa_flags = static_cast<int>(SA_RESETHAND);
   for (const int signal : {SIGSEGV, SIGABRT}) ::sigaction(signal, &action, nullptr);

@@ -41,13 +41,17 @@ struct Span {
   std::shared_ptr<Buffer> buffer{};
   std::uint64_t first = 0;
   std::uint64_t size = 0;
+  /// If it lies in a pool, the page of each of its own.
+  std::vector<std::uint64_t> places{};
 
   static Span of(Pages pages) {
     const std::uint64_t count = pages.size();
     return {std::make_shared<Buffer>(Buffer{std::move(pages)}), 0, count};
   }
 
-  std::uint64_t& operator[](std::uint64_t page) const { return buffer->pages.at(first + page); }
+  std::uint64_t& operator[](std::uint64_t page) const {
+    return buffer->pages.at(places.empty() ? first + page : places.at(page));
+  }
 
   Pages read() const {
     Pages pages(size);

@@ -51,10 +51,10 @@ void Process::turn(const std::function<void()>& event) {
 void Process::settle() {
   for (bool has_freed = true; has_freed;) {
     while (auto action = engine_.next_action()) std::visit([this](auto& which) { perform(which); }, *action);
-    const auto unused = std::ranges::find(slots_, 1, &std::shared_ptr<Slot>::use_count);
+    const auto unused = std::ranges::find(slots_, 1, &std::shared_ptr<Room>::use_count);
     has_freed = unused != slots_.end();
     if (!has_freed) continue;
-    (*unused)->parcel != 0 ? engine_.let_go((*unused)->parcel) : engine_.free_slot((*unused)->range);
+    (*unused)->parcel != 0 ? engine_.let_go((*unused)->parcel) : engine_.free_slot((*unused)->slot);
     slots_.erase(unused);
   }
 }

@@ -10,8 +10,8 @@ namespace towline::sim {
 using protocol::OpId;
 
 /// Pool memory, which returns to the engine once only the process refers to it.
-struct Slot {
-  Range range;
+struct Room {
+  Slot slot;
   /// Zero unless it is a parcel's.
   OpId parcel = 0;
 };
@@ -28,7 +28,7 @@ struct Entry {
   bool receives = false;
   bool into_pool = false;
   bool needs_permit = false;
-  std::shared_ptr<Slot> slot{};
+  std::shared_ptr<Room> slot{};
   std::shared_ptr<WriteFate> write{};
   std::function<void(const Event&)> on_event{};
   /// No fault of a GPU is aimed at it.
@@ -95,7 +95,14 @@ class Process {
   // For the caller, in process.cpp.
   /// `announce` tells the engine. If that throws, the operation finishes with the error.
   OpId begin(Entry entry, const std::function<void(OpId)>& announce);
-  Span pool_at(Range slot) const { return {pool_.buffer, slot.offset / kPage, slot.length / kPage}; }
+  Span pool_at(const Slot& slot) const {
+    Span span{pool_.buffer, 0, slot.length / kPage};
+    for (const Range extent : slot.extents()) {
+      for (std::uint64_t at = extent.offset; at < extent.end(); at += kPage)
+        span.places.push_back(at / kPage);
+    }
+    return span;
+  }
   std::vector<Exposure>& exposures() { return exposures_; }
   std::vector<OpId> operations() const;
   /// Called with each cancel that comes from a peer.
@@ -168,7 +175,7 @@ class Process {
 
   void check_message(const End& end, const wire::Message& message);
   void check_verdict(const End& end) const;
-  void check_unused(Range slot, OpId except = 0) const;
+  void check_unused(const Slot& slot, OpId except = 0) const;
   void check_sessions() const;
   void check_accounts() const;
   std::uint64_t pages_in_use(OpId except = 0) const;
@@ -195,7 +202,7 @@ class Process {
 
   protocol::Engine engine_;
   Span pool_;
-  std::list<std::shared_ptr<Slot>> slots_;
+  std::list<std::shared_ptr<Room>> slots_;
   std::vector<Exposure> exposures_;
   std::map<OpId, Entry> entries_;
   std::map<protocol::SessionId, End*> sessions_;

@@ -19,8 +19,9 @@ bool Process::hold(Entry& entry, Action& action) {
 
 void Process::perform(protocol::Reserved& action) {
   check_unused(action.slot);
+  if (action.slot.is_scattered()) schedule_.saw("a slot had several extents");
   Entry& entry = entries_.at(action.op);
-  entry.slot = slots_.emplace_back(std::make_shared<Slot>(Slot{action.slot}));
+  entry.slot = slots_.emplace_back(std::make_shared<Room>(Room{action.slot}));
   if (entry.receives) return;
   entry.memory = pool_at(action.slot);
   entry.on_finish(std::nullopt, entry);
@@ -60,8 +61,7 @@ void Process::perform(protocol::Recall& action) {
 void Process::perform(protocol::StartPull& action) {
   if (!engine_.is_copying(action.op) || hold(entries_.at(action.op), action)) return;
   Entry& entry = entries_.at(action.op);
-  if (entry.verb == "parcel")
-    check_unused({entry.memory.first * kPage, entry.memory.size * kPage}, action.op);
+  if (entry.verb == "parcel") check_unused(entry.slot->slot, action.op);
   entry.metadata = action.grant.manifest.metadata;
   if (entry.receipt) entry.receipt->manifest = std::make_shared<Manifest>(action.grant.manifest);
   if (!find_destination(action.op, entry, action.grant.manifest)) return;
@@ -77,7 +77,7 @@ void Process::perform(protocol::StopPull& action) {
 void Process::perform(protocol::Fill& action) {
   Entry entry{.verb = "parcel", .memory = pool_at(action.slot), .manifest = action.manifest};
   entry.memory.size = action.manifest->payload_bytes() / kPage;
-  entry.slot = std::make_shared<Slot>(Slot{action.slot});
+  entry.slot = std::make_shared<Room>(Room{action.slot});
   if (action.returned != 0) {
     std::tie(entry.memory, entry.slot) =
         std::tie(entries_.at(action.returned).memory, entries_.at(action.returned).slot);
@@ -87,7 +87,7 @@ void Process::perform(protocol::Fill& action) {
 
 void Process::perform(protocol::Hand& action) {
   Entry& entry = entries_.at(action.op);
-  if (!entry.slot) entry.slot = slots_.emplace_back(std::make_shared<Slot>(Slot{action.slot, action.parcel}));
+  if (!entry.slot) entry.slot = slots_.emplace_back(std::make_shared<Room>(Room{action.slot, action.parcel}));
   entry.handed = pool_at(action.slot);
   entry.handed.size = action.manifest->payload_bytes() / kPage;
   entry.metadata = action.metadata;
@@ -212,7 +212,7 @@ std::string Process::lend(Entry& entry, std::function<void()> on_recalled) {
 
 bool Process::find_destination(OpId op, Entry& entry, const Manifest& manifest) {
   if (entry.into_pool) {
-    entry.memory = pool_at(entry.slot ? entry.slot->range : Range{});
+    entry.memory = pool_at(entry.slot ? entry.slot->slot : Slot{});
     entry.memory.size = manifest.payload_bytes() / kPage;
   }
   const Outcome mismatch = entry.manifest ? attempt([&] { manifest.match(*entry.manifest); }) : std::nullopt;

@@ -8,8 +8,12 @@ namespace towline::sim {
 namespace {
 
 // A bit for each page of a pool.
-std::uint64_t bits_of(Range slot) {
-  return ((std::uint64_t{1} << slot.length / kPage) - 1) << slot.offset / kPage;
+std::uint64_t bits_of(const Slot& slot) {
+  std::uint64_t bits = 0;
+  for (const Range extent : slot.extents()) {
+    bits |= ((std::uint64_t{1} << extent.length / kPage) - 1) << extent.offset / kPage;
+  }
+  return bits;
 }
 
 }  // namespace
@@ -74,8 +78,8 @@ void Process::check_verdict(const End& end) const {
           "promise 4: a node that was frozen listens before it judges");
 }
 
-void Process::check_unused(Range slot, OpId except) const {
-  require(slot.end() <= pool_.size * kPage && (pages_in_use(except) & bits_of(slot)) == 0,
+void Process::check_unused(const Slot& slot, OpId except) const {
+  require(bits_of(slot) >> pool_.size == 0 && (pages_in_use(except) & bits_of(slot)) == 0,
           "promise 1: pool memory that is in use is not handed out");
 }
 
@@ -108,9 +112,9 @@ void Process::check_accounts() const {
 
 std::uint64_t Process::pages_in_use(OpId except) const {
   std::uint64_t pages = 0;
-  for (const auto& slot : slots_) pages |= bits_of(slot->range);
+  for (const auto& slot : slots_) pages |= bits_of(slot->slot);
   for (const auto& [op, entry] : entries_) {
-    if (entry.slot && op != except) pages |= bits_of(entry.slot->range);
+    if (entry.slot && op != except) pages |= bits_of(entry.slot->slot);
   }
   return pages;
 }

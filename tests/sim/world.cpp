@@ -58,6 +58,7 @@ void World::add_hosts() {
     options.pool = (schedule_.one_in(12) ? 0 : 3 + schedule_.below(14)) * kPage;
     options.token = schedule_.one_in(30) ? "a stranger's" : "shared";
     options.peer_timeout = kLongestPeerTimeout - schedule_.up_to(500ms);
+    if (schedule_.one_in(4)) options.device = "cuda";  // Each slot then has one extent.
     options.store = schedule_.one_in(6);
     options.max_lease = schedule_.one_in(6) ? 15s : 1500ms;
     options.delivery_ttl = 50ms + schedule_.up_to(1s);

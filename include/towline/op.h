@@ -40,7 +40,7 @@ enum class DeliveryState : std::uint8_t {
 /// The state's name in lower case, such as "ready".
 std::string_view name(DeliveryState state);
 
-class Operation;
+class Completion;
 
 /// A handle on an operation. Copies share it, any thread may use it, and dropping it cancels nothing.
 /// It does not keep its node open, and stays valid after it.
@@ -65,15 +65,18 @@ class Op {
   /// Starts that and returns at once, so that several can end together. The buffers are not yet free.
   void cancel_async() const;
 
+  /// For a put whose item grows: the first `bytes` of its payload are written, and will not change.
+  void set_ready(std::uint64_t bytes) const;
+
   /// Calls `callback` once the operation has ended: here if it has, else on the thread that ends it.
   /// The callback must neither block nor throw. It may start other operations.
   void on_done(std::function<void()> callback) const;
 
  private:
-  friend class Operation;
-  explicit Op(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
+  friend class Completion;
+  explicit Op(std::shared_ptr<Completion> completion) : completion_(std::move(completion)) {}
 
-  std::shared_ptr<Operation> operation_;
+  std::shared_ptr<Completion> completion_;
 };
 
 }  // namespace towline

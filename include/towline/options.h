@@ -84,6 +84,9 @@ struct PutOptions {
   Seconds timeout{30};
   std::string group{};
   Interrupt interrupt{};
+  /// If set, the item grows: only so many bytes of its payload are written, until `Op::set_ready` says more.
+  /// Readers copy each part as it becomes ready. It needs `copy` to be false.
+  std::optional<std::uint64_t> ready{};
 };
 
 struct GetOptions {

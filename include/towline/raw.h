@@ -32,6 +32,17 @@ struct RawOptions {
   Seconds timeout{30};
   /// The local memory is left alone until the work that is now queued on this stream has finished.
   std::optional<Stream> stream{};
+  /// The peer gets it after the last byte, and not at all if the transfer fails before that.
+  std::optional<Note> note{};
+};
+
+/// Pieces that transfers name by their numbers. A peer is sent the list once.
+struct PreparedList;
+
+/// The pieces of a prepared list that one transfer uses, in order. A call copies the indices.
+struct Chosen {
+  std::shared_ptr<const PreparedList> list;
+  std::span<const std::uint32_t> indices;
 };
 
 class Runtime;
@@ -56,6 +67,15 @@ class Raw {
   /// Succeeds when the last byte is in the peer's memory. Fails only once the peer has confirmed that it has
   /// stopped, or its permit to write has lapsed, which takes about a second.
   Op write(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
+
+  /// The addresses may be of this process or of peers. Throws kInvalidArgument past 2,097,152 pieces.
+  std::shared_ptr<const PreparedList> prepare(std::span<const std::uint64_t> addresses,
+                                              std::span<const std::uint64_t> lengths) const;
+  /// The same transfers between pieces of prepared lists, whose lengths must agree one by one.
+  Op read(const std::string& peer, const Chosen& here, const Chosen& there,
+          const RawOptions& options = {}) const;
+  Op write(const std::string& peer, const Chosen& here, const Chosen& there,
+           const RawOptions& options = {}) const;
 
   /// True if a call to the peer would need no new connection.
   bool is_connected(const std::string& peer) const;

@@ -15,7 +15,7 @@
 #include "bindings/results.h"
 #include "bindings/settings.h"
 #include "bindings/tensors.h"
-#include "node/operation.h"
+#include "node/completion.h"
 #include "node/report.h"
 
 namespace nb = nanobind;
@@ -73,7 +73,7 @@ nb::object received(const Options& options, nb::handle join, nb::handle flat, co
   std::optional<Op> op;
   try {
     Item item = without_gil([&](const Interrupt& interrupt) {
-      if (!Operation::of(op.emplace(start(options))).wait(kNever, interrupt)) op->cancel();
+      if (!Completion::of(op.emplace(start(options))).wait(kNever, interrupt)) op->cancel();
       return op->result();
     });
     const nb::tuple parts = to_python(std::move(item), !options.out);
@@ -93,7 +93,7 @@ Op started(const Options& options, const Start& start) {
   Op op = std::ranges::all_of(*options.out, is_on_host)
               ? start(options)
               : start_without_gil([&](const Interrupt& /*unused*/) { return start(options); });
-  Operation::of(op).disown_tensors();
+  Completion::of(op).disown_tensors();
   return op;
 }
 
@@ -203,9 +203,9 @@ void close(PythonNode& node, double timeout) {
 }  // namespace
 
 void give_back(const Op& op, nb::handle out) {
-  Operation::of(op).check_process();
+  Completion::of(op).check_process();
   const auto tensors = out_of(out);
-  without_gil([&](const Interrupt& /*unused*/) { Operation::of(op).give_back(tensors); });
+  without_gil([&](const Interrupt& /*unused*/) { Completion::of(op).give_back(tensors); });
 }
 
 void define_node(nb::module_& module) {

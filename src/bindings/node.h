@@ -6,7 +6,7 @@
 
 namespace towline::bindings {
 
-/// `Operation::give_back`. `out` is the leaves of the destination of an `_async` call, or None.
+/// `Completion::give_back`. `out` is the leaves of the destination of an `_async` call, or None.
 void give_back(const Op& op, nanobind::handle out);
 
 void define_node(nanobind::module_& module);

@@ -12,7 +12,7 @@
 #include "bindings/results.h"
 #include "memory/copy.h"
 #include "memory/region.h"
-#include "node/operation.h"
+#include "node/completion.h"
 
 namespace nb = nanobind;
 
@@ -52,7 +52,7 @@ Op transfer(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle 
     const RawOptions options{.timeout = Seconds(timeout),
                              .stream = stream ? std::optional(Stream{*stream}) : std::nullopt};
     Op started = writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
-    if (waits) Operation::of(started).wait(kNever, interrupt);
+    if (waits) Completion::of(started).wait(kNever, interrupt);
     return started;
   });
   if (waits) op.result();

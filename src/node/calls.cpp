@@ -1,206 +1,232 @@
-// The turns that callers take.
+#include "node/calls.h"
+
+#include "base/address.h"
+#include "base/options.h"
 #include "memory/destination.h"
 #include "memory/occupancy.h"
-#include "node/runtime.h"
-#include "node/turn.h"
+#include "protocol/cancels.h"
+#include "protocol/prepared.h"
+#include "protocol/pushes.h"
+#include "protocol/watches.h"
 
-namespace towline {
+namespace towline::calls {
 namespace {
 
-Error cancelled() { return {Code::kCancelled, "cancelled by the caller"}; }
+using protocol::Verb;
+using Kind = protocol::Item::Kind;
+
+constexpr std::uint64_t kLongestNote = kMiB;
+constexpr double kSlowestBytesPerSecond = 1e9;
+
+Call call_of(Verb verb, Seconds timeout) {
+  Call call{std::make_unique<protocol::Operation>(verb)};
+  call.op->timeout = to_duration(timeout, "timeout");
+  return call;
+}
+
+Call call_of(Verb verb, const std::string& key, const std::string& group, Seconds timeout) {
+  Call call = call_of(verb, timeout);
+  call.op->tag.key = checked_name("key", key);
+  if (!group.empty()) call.op->tag.group = checked_name("group", group);
+  return call;
+}
+
+std::vector<std::string> peers_of(const std::vector<std::string>& addresses) {
+  if (addresses.empty()) fail(Code::kInvalidArgument, "the list of addresses is empty");
+  return checked_ranks(addresses);
+}
+
+bool selects_all(const Index& index) {
+  return index.kind == Index::Kind::kEllipsis ||
+         (index.kind == Index::Kind::kSlice && (index.start == Index::kOpen || index.start == 0) &&
+          index.stop == Index::kOpen && index.step == 1);
+}
+
+protocol::Item& add_tensors(Call& call, std::vector<Tensor> tensors, std::string metadata) {
+  auto manifest = std::make_shared<Manifest>(Manifest::of(tensors, std::move(metadata)));
+  call.memory = std::make_unique<protocol::Item>(Kind::kTensors, std::move(manifest), Layout::of(tensors));
+  call.memory->tensors = std::move(tensors);
+  return *call.memory;
+}
+
+void add_source(Call& call, std::string_view verb, Item item, bool copies) {
+  protocol::Item& source = add_tensors(call, std::move(item.tensors), std::move(item.metadata));
+  call.stages = copies;
+  if (copies) {
+    call.op->pull.manifest = source.manifest;
+  } else {
+    source.occupancy =
+        occupy({verb, call.op->tag.key, false, source.manifest, source.layout}, source.tensors);
+  }
+}
+
+void add_destination(Call& call, std::string_view verb, const std::vector<Tensor>& out, bool is_exclusive) {
+  protocol::Item& destination = add_tensors(call, out, {});
+  check_destination(out);
+  call.op->pull.is_into_out = true;
+  if (is_exclusive)
+    destination.occupancy =
+        occupy({verb, call.op->tag.key, true, destination.manifest, destination.layout}, out);
+}
+
+// Adjacent pieces merge at each end by themselves, as the two ends share only the order of the bytes.
+Call transfer_of(Verb verb, const std::string& peer, std::vector<Range> here, wire::Pieces there,
+                 const RawOptions& options) {
+  Layout layout = Layout::of_pieces(std::move(here));
+  if (layout.size() == 0) return knock(Verb::kProbe, peer, options);
+  Call call = knock(verb, peer, options);
+  const Seconds allowance(static_cast<double>(layout.size()) / kSlowestBytesPerSecond);
+  call.op->timeout += to_duration(allowance, "timeout");
+  call.op->remote.pieces = std::move(there);
+  call.memory = std::make_unique<protocol::Item>(Kind::kExposed, nullptr, std::move(layout));
+  call.memory->right = verb == Verb::kRead ? Right::kWrite : Right::kRead;
+  call.stream = options.stream;
+  return call;
+}
 
 }  // namespace
 
-Runtime::Started Runtime::reserve(const protocol::Reservation& request, std::string_view verb) {
-  return begin({verb, request.tag.key}, [&](protocol::OpId op) { engine_.reserve(op, request); });
+Call empty(const Shape& shape, DType dtype, Seconds timeout) {
+  Call call = call_of(Verb::kEmpty, timeout);
+  call.op->pull.manifest = std::make_shared<Manifest>(Manifest::of({{.dtype = dtype, .shape = shape}}, {}));
+  call.stages = true;
+  return call;
 }
 
-Op Runtime::put(protocol::Offers::Offer offer, Staged item) {
-  const protocol::OpId draft = item.draft;
-  return begin(entry_of("put", offer, std::move(item)),
-               [&](protocol::OpId op) { engine_.put(op, std::move(offer), draft); })
-      .op;
+Call put(const std::string& key, Item item, const PutOptions& options) {
+  if (options.readers < 1) fail(Code::kInvalidArgument, "readers must be 1 or more, not ", options.readers);
+  if (options.ready && options.copy)
+    fail(Code::kInvalidArgument, "an item that grows cannot be copied", hint("set copy to false"));
+  Call call = call_of(Verb::kPut, key, options.group, options.timeout);
+  call.op->offer.readers = static_cast<std::uint64_t>(options.readers);
+  call.op->offer.ttl = to_duration(options.ttl, "ttl");
+  add_source(call, "put", std::move(item), options.copy);
+  const std::uint64_t size = call.memory->layout.size();
+  call.memory->unwritten = size - std::min(options.ready.value_or(size), size);
+  return call;
 }
 
-Op Runtime::push(protocol::Offers::Offer offer, Staged item, protocol::Pushes::Request request) {
-  const protocol::OpId draft = item.draft;
-  request.manifest = item.source.manifest;
-  return begin(entry_of("push", offer, std::move(item)),
-               [&](protocol::OpId op) { engine_.push(op, std::move(offer), std::move(request), draft); })
-      .op;
-}
-
-Op Runtime::get(protocol::Pulls::Request request, const std::optional<std::vector<Tensor>>& out,
-                const std::string& content) {
-  Entry entry = entry_of("get", request.tag.key, out);
-  entry.address = "from " + request.address;
-  entry.content = content;
-  request.into_pool = entry.into_pool;
-  if (request.timeout == Duration::zero()) entry.dependency.limit(request.timeout);
-  // An offer may be replaced, so its item is kept no longer than the get itself might have taken.
-  entry.result.receipt = std::make_shared<protocol::Receipt>(
-      protocol::Receipt{request.address, request.tag, content, request.select,
-                        std::min(std::max(request.timeout, protocol::kFenceTimeout), delivery_ttl())});
-  const Manifest* wanted = entry.memory.manifest.get();
-  return begin(std::move(entry),
-               [&](protocol::OpId op) { engine_.get(op, std::move(request), content, wanted); })
-      .op;
-}
-
-Op Runtime::take(protocol::Takes::Take take, const TakeOptions& options) {
-  const Duration timeout = to_duration(options.timeout, "timeout");
-  Entry entry = entry_of("take", take.key, options.out, options.exclusive);
-  entry.result.receipt =
-      std::make_shared<protocol::Receipt>(protocol::Receipt{.tag = {take.key}, .ttl = delivery_ttl()});
-  take.out = entry.memory.manifest;
-  entry.dependency.limit(timeout);  // The protocol stretches the deadline once a delivery is there.
-  return begin(std::move(entry),
-               [&](protocol::OpId op) {
-                 take.deadline = now_ + timeout;
-                 engine_.take(op, std::move(take));
-               })
-      .op;
-}
-
-std::optional<Item> Runtime::lookup(const std::string& content) {
-  std::optional<Item> item = find(content);
-  const Turn turn(*this);
-  engine_.count_lookup(item.has_value());
-  return item;
-}
-
-std::optional<Item> Runtime::find(const std::string& content) {
-  std::optional<Op> found;
-  {
-    const Turn turn(*this);
-    const protocol::OpId op = engine_.new_id();
-    if (engine_.lookup(op, content)) found = add(op, entry_of("lookup", content, std::nullopt));
+Call get(const std::string& address, const std::string& key, const GetOptions& options) {
+  if (!options.select.empty()) check_selection(options.select);
+  if (options.out && !options.content.empty())
+    fail(Code::kInvalidArgument, "content is cached in the pool, so it cannot go with out");
+  if (!options.content.empty() && !std::ranges::all_of(options.select, selects_all)) {
+    fail(Code::kInvalidArgument, "content names a whole item, so it cannot go with a select of a part",
+         hint("get the part without it, and keep() that under an id of its own"));
   }
-  return found ? std::optional(found->result()) : std::nullopt;
+  std::string peer = Address::canonical(address);
+  Call call = call_of(Verb::kGet, key, options.group, options.timeout);
+  call.op->address = std::move(peer);
+  if (!options.select.empty()) call.op->pull.select = options.select;
+  if (!options.content.empty()) call.op->content = checked_name("content", options.content);
+  if (options.out) add_destination(call, "get", *options.out, true);
+  return call;
 }
 
-void Runtime::keep(const std::string& content, Item& item, const Ties& ties) {
-  const Turn turn(*this);
-  engine_.check_open();
-  shelve(content, item, ties);
+Call push(const std::vector<std::string>& addresses, const std::string& key, Item item,
+          const PushOptions& options) {
+  Call call = call_of(Verb::kPush, key, options.group, options.timeout);
+  call.op->details = protocol::pushes::details(peers_of(addresses));
+  call.op->content = checked_name("content", options.content, true);
+  add_source(call, "push", std::move(item), options.copy);
+  return call;
 }
 
-Op Runtime::cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Duration timeout) {
-  return begin({"cancel", filter.key.value_or(filter.group.value_or(""))},
-               [&](protocol::OpId op) { engine_.cancel_at(op, addresses, std::move(filter), timeout); })
-      .op;
+Call take(const std::string& key, const TakeOptions& options) {
+  Call call = call_of(Verb::kTake, key, {}, options.timeout);
+  call.op->content = checked_name("content", options.content, true);
+  if (options.out) add_destination(call, "take", *options.out, options.exclusive);
+  return call;
 }
 
-std::pair<Watch, Op> Runtime::watch(const std::vector<std::string>& addresses) {
-  const auto events = std::make_shared<EventQueue>();
-  Started started =
-      begin({.verb = "watch", .events = events}, [&](protocol::OpId op) { engine_.watch(op, addresses); });
-  const auto stop = [weak = weak_from_this(), op = started.id] {
-    enter(weak, [op](Runtime& self) { self.engine_.cancel(op, cancelled()); });
-  };
-  return {EventQueue::handle(events, stop), std::move(started.op)};
+Call lookup(const std::string& content) {
+  Call call = call_of(Verb::kLookup, {});
+  call.op->tag.key = call.op->content = checked_name("content", content);
+  return call;
 }
 
-void Runtime::cancel(protocol::OpId op) {
-  const Turn turn(*this);
-  engine_.cancel(op, cancelled());
+Call keep(const std::string& content, Item item, Seconds timeout) {
+  Call call = call_of(Verb::kKeep, timeout);
+  call.op->tag.key = call.op->content = checked_name("content", content);
+  call.op->result.metadata = item.metadata;
+  add_source(call, "keep", std::move(item), true);
+  return call;
 }
 
-std::size_t Runtime::cancel(const protocol::Filter& filter) {
-  std::size_t count = 0;
-  std::vector<std::shared_ptr<Operation>> ending;
-  {
-    const Turn turn(*this);
-    const auto [ops, deliveries] = engine_.cancel(filter, cancelled());
-    for (const protocol::OpId op : ops) {
-      if (entries_.contains(op)) ending.push_back(entries_.at(op).operation);
-    }
-    // Those without an entry are still copying into the pool, and will not be offered.
-    count = deliveries + ops.size() - ending.size();
+Call cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Seconds timeout) {
+  Call call = call_of(Verb::kCancel, timeout);
+  call.op->tag.key = filter.key.value_or(filter.group.value_or(""));
+  call.op->details = protocol::cancels::details(peers_of(addresses), std::move(filter));
+  return call;
+}
+
+Call watch(const std::vector<std::string>* addresses, std::function<void(Event)> on_event) {
+  Call call = call_of(Verb::kWatch, {});
+  call.op->details = protocol::watches::details(
+      addresses != nullptr ? peers_of(*addresses) : std::vector<std::string>(), std::move(on_event));
+  return call;
+}
+
+Call transfer(Verb verb, const std::string& peer, const Pieces& pieces, const RawOptions& options) {
+  std::vector<Range> here = ranges_of(pieces.here, pieces.lengths);
+  return transfer_of(verb, peer, std::move(here), {merged(ranges_of(pieces.there, pieces.lengths))}, options);
+}
+
+Call transfer(Verb verb, const std::string& peer, const Chosen& here, const Chosen& there,
+              const RawOptions& options) {
+  if (!here.list || !there.list) fail(Code::kInvalidArgument, "a list has not been prepared");
+  if (here.indices.size() > kMaxPieces)
+    fail(Code::kInvalidArgument, Reason::kLimit, "there are ", here.indices.size(), " indices; the limit is ",
+         kMaxPieces);
+  std::vector<Range> own = protocol::prepared::choose(here.list->pieces, here.indices);
+  if (!std::ranges::equal(own, protocol::prepared::choose(there.list->pieces, there.indices), {},
+                          &Range::length, &Range::length)) {
+    fail(Code::kInvalidArgument, Reason::kMismatch,
+         "the pieces at the two ends differ in their number or their lengths");
   }
-  for (const auto& operation : ending) count += operation->cancel() ? 1 : 0;
-  return count;
+  Call call =
+      transfer_of(verb, peer, std::move(own),
+                  {.list = there.list->id, .indices = {there.indices.begin(), there.indices.end()}}, options);
+  if (call.memory) call.op->remote.list = there.list;
+  return call;
 }
 
-DeliveryState Runtime::status(const std::string& key) {
-  const Turn turn(*this);
-  return engine_.state(key);
-}
-
-std::size_t Runtime::clear_cache() {
-  const Turn turn(*this);
-  return engine_.clear_cache();
-}
-
-std::vector<std::string> Runtime::ranks() {
-  const Turn turn(*this);
-  engine_.check_open();
-  return network_->ranks();
-}
-
-void Runtime::set_ranks(std::vector<std::string> ranks) {
-  const Turn turn(*this);
-  engine_.check_open();
-  network_->set_ranks(std::move(ranks));
-}
-
-void Runtime::check_open() {
-  const Turn turn(*this);
-  engine_.check_open();
-}
-
-Runtime::Entry Runtime::entry_of(std::string_view verb, protocol::Offers::Offer& offer, Staged item) const {
-  std::shared_ptr<void> occupancy;
-  if (item.draft == 0) {
-    occupancy = occupy({verb, offer.tag.key, false, item.source.manifest, *item.source.layout}, item.tensors);
-    if (const auto pool = weak_pool_.lock()) {
-      offer.lent = pool->part_of(*item.source.layout);
-      item.source.layout = std::make_shared<Layout>(pool->locate(*item.source.layout));
-    }
-  } else {
-    offer.copy = PoolRoom::of(item.tensors.front().owner).slot;
+Call knock(Verb verb, const std::string& peer, const RawOptions& options) {
+  Call call = call_of(verb, options.timeout);
+  call.op->address = Address::canonical(peer);
+  if (!options.note) return call;
+  if (options.note->name.size() + options.note->text.size() > kLongestNote) {
+    fail(Code::kInvalidArgument, Reason::kLimit, "a note has at most ", format_size(kLongestNote));
   }
-  return {.verb = verb,
-          .key = offer.tag.key,
-          .tensors = std::move(item.tensors),
-          .memory = std::move(item.source),
-          .occupancy = std::move(occupancy),
-          .dependency = std::move(item.dependency),
-          .began = item.began};
+  call.op->remote.notes = {*options.note};
+  return call;
 }
 
-Runtime::Entry Runtime::entry_of(std::string_view verb, const std::string& key,
-                                 const std::optional<std::vector<Tensor>>& out, bool is_exclusive) {
-  Entry entry{.verb = verb, .key = key, .receives = true, .into_pool = !out};
-  if (!out) return entry;
-  entry.tensors = *out;
-  entry.memory = {std::make_shared<Manifest>(Manifest::of(*out, {})),
-                  std::make_shared<Layout>(Layout::of(*out))};
-  check_destination(*out);
-  if (is_exclusive)
-    entry.occupancy = occupy({verb, key, true, entry.memory.manifest, *entry.memory.layout}, *out);
-  if (const auto pool = weak_pool_.lock())
-    entry.memory.layout = std::make_shared<Layout>(pool->locate(*entry.memory.layout));
-  entry.result.is_in_out = true;
-  entry.dependency = dependency_of(*out);
-  return entry;
+const std::string& checked_name(std::string_view what, const std::string& name, bool may_be_empty) {
+  if (name.empty() && !may_be_empty) fail(Code::kInvalidArgument, "the ", what, " is empty");
+  if (name.size() > wire::kMaxKeyBytes) {
+    fail(Code::kInvalidArgument, Reason::kLimit, "the ", what, " has ", name.size(), " bytes; the limit is ",
+         wire::kMaxKeyBytes);
+  }
+  return name;
 }
 
-Runtime::Started Runtime::begin(Entry entry, const std::function<void(protocol::OpId)>& announce) {
-  const Turn turn(*this);
-  const protocol::OpId op = engine_.new_id();
-  if (const Outcome problem = attempt([&] { announce(op); })) throw blame(entry, *problem);
-  return {op, add(op, std::move(entry))};
+protocol::Filter filter_of(const std::optional<std::string>& key, const std::optional<std::string>& group) {
+  if (!key && !group) fail(Code::kInvalidArgument, "cancel needs a key, a group or both");
+  if (key) checked_name("key", *key);
+  if (group) checked_name("group", *group);
+  return {key, group};
 }
 
-Op Runtime::add(protocol::OpId op, Entry entry) {
-  entry.operation = std::make_shared<Operation>(weak_from_this(), op);
-  if (entry.result.receipt) entry.result.receipt->turn = op;
-  if (entry.began == Time()) entry.began = now_;
-  if (entry.is_raw) entry.memory.layout = located(entry.memory.layout);
-  Entry& added = entries_.emplace(op, std::move(entry)).first->second;
-  wait_for_streams(op, added);
-  return Operation::handle(added.operation);
+std::vector<Range> ranges_of(std::span<const std::uint64_t> addresses,
+                             std::span<const std::uint64_t> lengths) {
+  if (addresses.size() != lengths.size()) {
+    fail(Code::kInvalidArgument, "the lists are unequal: ", addresses.size(), " addresses and ",
+         lengths.size(), " lengths");
+  }
+  std::vector<Range> ranges(lengths.size());
+  for (std::size_t at = 0; at < ranges.size(); ++at) ranges[at] = {addresses[at], lengths[at]};
+  return ranges;
 }
 
-}  // namespace towline
+}  // namespace towline::calls

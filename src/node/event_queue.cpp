@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "node/operation.h"
+#include "node/completion.h"
 
 namespace towline {
 namespace {

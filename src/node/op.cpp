@@ -1,38 +1,43 @@
 #include "towline/op.h"
 
-#include "node/operation.h"
+#include "node/completion.h"
 
 namespace towline {
 
 bool Op::done() const {
-  operation_->check_process();
-  return operation_->done();
+  completion_->check_process();
+  return completion_->done();
 }
 
 Item Op::result(std::optional<Seconds> timeout, const Interrupt& interrupt) const {
-  operation_->check_process();
-  if (!operation_->wait(timeout ? Clock::now() + to_duration(*timeout, "timeout") : kNever, interrupt)) {
+  completion_->check_process();
+  if (!completion_->wait(timeout ? Clock::now() + to_duration(*timeout, "timeout") : kNever, interrupt)) {
     fail(Code::kPending, "the operation has not ended; wait again, or cancel it");
   }
-  return operation_->result();
+  return completion_->result();
 }
 
-std::vector<RankResult> Op::ranks() const { return operation_->details().ranks; }
-std::size_t Op::cancelled_count() const { return operation_->details().number; }
+std::vector<RankResult> Op::ranks() const { return completion_->ranks(); }
+std::size_t Op::cancelled_count() const { return completion_->number(); }
 
 bool Op::cancel() const {
-  operation_->check_process();
-  return operation_->cancel();
+  completion_->check_process();
+  return completion_->cancel();
 }
 
 void Op::cancel_async() const {
-  operation_->check_process();
-  operation_->start_cancel();
+  completion_->check_process();
+  completion_->start_cancel();
+}
+
+void Op::set_ready(std::uint64_t bytes) const {
+  completion_->check_process();
+  completion_->grow(bytes);
 }
 
 void Op::on_done(std::function<void()> callback) const {
-  operation_->check_process();
-  operation_->on_done(std::move(callback));
+  completion_->check_process();
+  completion_->on_done(std::move(callback));
 }
 
 }  // namespace towline

@@ -1,104 +1,198 @@
 #include "node/runtime.h"
 
-#include <array>
+#include <future>
 
 #include "base/machine.h"
 #include "base/options.h"
+#include "memory/cuda/driver.h"
 #include "node/inspection.h"
-#include "node/turn.h"
+#include "towline/node.h"
 
 namespace towline {
 namespace {
 
 // For threads that have been told to stop. One that needs longer is stuck in the kernel or in DNS.
 constexpr Duration kJoinTimeout = std::chrono::seconds(1);
+// Between the turns of a long sweep, so that other threads get the lock.
+constexpr Duration kSweepPause = std::chrono::microseconds(200);
 
 }  // namespace
 
-char* nowhere() {
-  alignas(256) static std::array<char, 1> byte{};
-  return byte.data();
-}
-
-std::shared_ptr<Runtime> Runtime::start(const Options& options) {
+std::shared_ptr<Runtime> Runtime::open(const Options& options) {
   raise_descriptor_limit();
   auto runtime = std::make_shared<Runtime>(resolved(options));
-  runtime->network_ = std::make_unique<Network>(
-      runtime->options_, runtime->pool_, runtime->engine_.regions(), runtime->engine_, *runtime->vigil_,
-      runtime->threads_, *runtime->copiers_,
-      [weak = std::weak_ptr(runtime)](const std::function<void()>& event) {
-        enter(weak, [&](Runtime& self) {
-          if (self.network_) event();
-        });
-      },
-      [&self = *runtime](LogLevel level, const std::string& line) {
-        if (self.options_.log) self.aftermath_.logs.emplace_back(level, printable(line, 2000));
-      },
-      [weak = std::weak_ptr(runtime)] {
-        const auto alive = weak.lock();
-        if (!alive) fail(Code::kUnavailable, "the node is closed");
-        return fit_for_peers(alive->stats(), alive->options_);
-      });
-  runtime->address_ = runtime->network_->address();
-  if (options.prefault) runtime->pool_->prefault();
-  runtime->registrar_ = std::make_unique<Registrar>(
-      runtime->options_, runtime->pool_, runtime->network_->fabric(), runtime->network_->why_no_rdma());
-  runtime->register_pool();
+  runtime->open_network();
+  const std::shared_ptr<Pool> pool = runtime->engine().state().items.pool();
+  if (options.prefault) pool->prefault();
+  runtime->registrar_ = std::make_unique<Registrar>(runtime->options_, pool, runtime->network_->fabric(),
+                                                    runtime->network_->why_no_rdma());
+  if (cuda::Driver* cuda = cuda::started_driver())
+    runtime->registrar_->notice(cuda->device_in_use().value_or(kHost));
+  if (options.pool > 0)
+    runtime->add_regions({{pool->addresses(), false, pool->device(), MemoryRegion::Kind::kPool, pool}});
   runtime->threads_.spawn("towline-control",
                           [runtime, vigil = runtime->vigil_] { runtime->control(*vigil); });
   return runtime;
 }
 
-Runtime::Runtime(const Options& options)
-    : options_(options),
-      copiers_(std::make_shared<Copiers>(threads_, options.threads)),
-      pool_(std::make_shared<Pool>(options)),
-      engine_(options) {
-  counters_.bytes_received = {{"shm", 0}, {"tcp", 0}, {"rdma", 0}, {"cuda_ipc", 0}};
-  counters_.bytes_sent = {{"shm", 0}, {"tcp", 0}, {"rdma", 0}};
-}
-
-// Entries that outlast `close` are unfenced: a thread may yet touch their memory, so it is never released.
-Runtime::~Runtime() {
-  if (!entries_.empty()) std::ignore = std::make_unique<decltype(entries_)>(std::move(entries_)).release();
+void Runtime::open_network() {
+  const auto take_turn = [this, weak = weak_from_this()](const std::function<void()>& event) {
+    enter(weak, [&](Executor& /*this one*/) {
+      if (network_) event();
+    });
+  };
+  const auto report = [this, weak = weak_from_this()] {
+    const auto alive = weak.lock();
+    if (!alive) throw protocol::node_is_closed();
+    return fit_for_peers(stats(), options_);
+  };
+  network_ = std::make_unique<Network>(
+      options_, engine().state().items.pool(), engine().regions(), engine(), *vigil_, threads_, *copiers_,
+      take_turn, [this](LogLevel level, const std::string& line) { log_later(level, line); }, report);
+  set_backend(network_.get());
+  address_ = network_->address();
 }
 
 Runtime& Runtime::usable() {
   if (is_inherited()) {
-    fail(Code::kUnavailable, "the node belongs to the parent of this forked process; make a new Node here");
+    fail(Code::kUnavailable, "the node belongs to the parent of this forked process",
+         hint("make a new Node here"));
   }
   return *this;
 }
 
+std::size_t Runtime::cancel(const protocol::Filter& filter) {
+  std::size_t count = 0;
+  std::vector<std::shared_ptr<Completion>> ending;
+  {
+    const LockedScope turn(*this);
+    const std::vector<protocol::OpId> ops = engine().state().ops.find(filter);
+    for (const protocol::OpId op : ops) ending.push_back(engine().state().ops.find(op)->completion);
+    count = engine().cancel(filter, ops, protocol::by_the_caller());
+  }
+  await_sweeps();
+  for (const auto& completion : ending) count += completion && completion->cancel() ? 1 : 0;
+  return count;
+}
+
+std::size_t Runtime::clear_cache() {
+  const std::size_t count = with_state([this](protocol::State& /*state*/) { return engine().clear_cache(); });
+  await_sweeps();
+  return count;
+}
+
+void Runtime::await_sweeps() {
+  const auto done = std::make_shared<std::promise<void>>();
+  with_state([&](protocol::State& state) { state.sweep({}, nullptr, [done] { done->set_value(); }); });
+  done->get_future().wait();
+}
+
+std::vector<std::string> Runtime::ranks() {
+  const LockedScope turn(*this);
+  engine().check_open();
+  return network_->ranks();
+}
+
+void Runtime::set_ranks(std::vector<std::string> ranks) {
+  const LockedScope turn(*this);
+  engine().check_open();
+  network_->set_ranks(std::move(ranks));
+}
+
+Stats Runtime::stats() {
+  Stats stats;
+  HeldMemory held;
+  with_state([&](protocol::State& state) {
+    stats.uptime = Seconds(state.now - started_).count();
+    metrics().report(stats);
+    engine().report(stats);
+    if (network_) network_->report(stats);
+    held = state.regions.held();
+    for (const protocol::Item& item : state.items.all(protocol::Item::Kind::kTensors)) {
+      if (item.user != 0) held.layouts.push_back(item.layout);
+    }
+  });
+  stats.registered_bytes = std::move(held).bytes();
+  stats.version = version();
+  stats.address = address_;
+  registrar_->report(stats);
+  return stats;
+}
+
+void Runtime::register_memory(const std::vector<Tensor>& tensors) {
+  add_regions(registrar_->regions_of(tensors));
+}
+
+void Runtime::unregister_memory(const std::vector<Tensor>& tensors) {
+  std::vector<Range> ranges;
+  for (const MemoryRegion& region : registrar_->regions_of(tensors)) ranges.push_back(region.addresses);
+  const LockedScope turn(*this);
+  if (!network_) return;
+  for (MemoryRegion& region : engine().regions().remove_registered(ranges)) on_removed(std::move(region));
+}
+
+void Runtime::expose(const std::vector<Region>& regions) {
+  std::vector<MemoryRegion> made;
+  made.reserve(regions.size());
+  for (const Region& region : regions) made.push_back({region.range, region.writable, region.device});
+  add_regions(std::move(made));
+}
+
+void Runtime::add_regions(std::vector<MemoryRegion> regions) {
+  regions = registrar_->prepare(std::move(regions));
+  const LockedScope turn(*this);
+  engine().check_open();
+  for (MemoryRegion& region : regions) engine().regions().add(std::move(region));
+}
+
+Op Runtime::withdraw_region(std::uint64_t address) {
+  const LockedScope turn(*this);
+  // A closed node has stopped everything, unless it was left with a stuck thread that no timer would report.
+  if (!network_ && !engine().state().items.all(protocol::Item::Kind::kExposed).empty()) engine().check_open();
+  return withdraw(address);
+}
+
+void Runtime::on_removed(MemoryRegion region) {
+  for (const auto& one : region.exports) {
+    if (one->kind == Export::Kind::kCudaIpc) network_->retire(one->id);
+  }
+  release_later(std::make_shared<MemoryRegion>(std::move(region)));
+}
+
+cuda::StreamDependency Runtime::dependency_of(const Call& call) {
+  if (call.stream) return cuda::StreamDependency({*call.stream});
+  if (!call.memory || call.memory->tensors.empty()) return {};
+  registrar_->notice(call.memory->layout.device());
+  return cuda::StreamDependency::of(call.memory->tensors);
+}
+
 void Runtime::close(Duration timeout, const Interrupt& interrupt) {
-  const auto report = [this](void (protocol::Engine::*event)()) {
-    const Turn turn(*this);
-    (engine_.*event)();
-  };
   const auto is_idle_by = [this](Time deadline) {
     std::unique_lock lock(mutex_);
-    return idle_.wait_until(lock, deadline, [this] { return engine_.is_idle() || !network_; });
+    return idle_.wait_until(lock, deadline, [this] { return engine().is_idle() || !network_; });
   };
   // This wait holds no lock, as the exit or a signal handler may close with less patience.
-  report(&protocol::Engine::drain);
+  with_state([this](protocol::State& /*state*/) { engine().drain(); });
   for (const Time deadline = Clock::now() + timeout; Clock::now() < deadline;) {
     if (is_idle_by(interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline)) break;
     if (interrupt && interrupt()) break;
   }
   const std::lock_guard one_at_a_time(closing_);
-  report(&protocol::Engine::abort);
+  with_state([this](protocol::State& /*state*/) { engine().abort(); });
   is_idle_by(Clock::now() + protocol::kFenceTimeout + kJoinTimeout);
   std::shared_ptr<Pool> pool;
   {
-    const Turn turn(*this);
+    const LockedScope turn(*this);
     if (!network_) return;
-    engine_.abort();  // Sessions may have opened meanwhile.
+    engine().abort();  // Sessions may have opened meanwhile.
     settle();
-    aftermath_.released = {std::make_shared<std::vector<MemoryRegion>>(engine_.regions().clear()),
-                           network_->fabric()};
+    release_later(std::make_shared<std::vector<MemoryRegion>>(engine().regions().clear()));
+    release_later(network_->fabric());
+    set_backend(nullptr);
     network_.reset();
     idle_.notify_all();
-    pool = std::move(pool_);
+    protocol::State& state = engine().state();
+    if (state.ops.size() + state.leases.all.size() == 0) pool = state.items.take_pool();
     std::exchange(vigil_, nullptr)->poller().wake();
   }
   copiers_->stop();
@@ -107,61 +201,58 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
   if (pool.use_count() == 1) pool->release();
 }
 
-void Runtime::attend(Duration patience, const std::function<bool()>& is_done) {
+void Runtime::attend(Duration patience, const std::atomic<bool>& one, const std::atomic<bool>& other) {
   const auto vigil = weak_vigil_.lock();
   if (!vigil) return;
   if (!has_pushed_all_) {
-    const Turn turn(*this);  // What this caller waits for may follow from a Release.
+    const LockedScope turn(*this);  // What this caller waits for may follow from a Release.
     if (network_) network_->push();
   }
-  vigil->attend(patience, is_done, [this](const Vigil::Ready& ready) {
-    const Turn turn(*this);
-    for (const std::uint64_t id : ready) {
-      if (network_) network_->on_ready(id, now_);
-    }
-  });
+  vigil->attend(
+      patience, [&] { return one || other; },
+      [this](const Vigil::Ready& ready) {
+        const LockedScope turn(*this);
+        for (const std::uint64_t id : ready) {
+          if (network_) attempt([&] { network_->on_ready(id, engine().state().now); });
+        }
+      });
 }
 
-void Runtime::enter(const std::weak_ptr<Runtime>& runtime, const std::function<void(Runtime&)>& event) {
-  const auto alive = runtime.lock();
-  if (!alive || alive->is_inherited()) return;
-  const Turn turn(*alive);
-  event(*alive);
-}
-
+// Whatever fails here for want of memory has failed its session or its operation, or is tried again.
 void Runtime::control(Vigil& vigil) {
   for (Time deadline = Clock::now();;) {
-    const auto ready = vigil.await(deadline);
-    const Turn turn(*this);
+    Vigil::Ready ready;
+    attempt([&] { ready = vigil.await(deadline); });
+    const LockedScope turn(*this);
     if (!network_) return;
     control_wakes_at_ = Time::min();
-    network_->push();
-    for (const std::uint64_t id : ready) network_->on_ready(id, now_);
-    network_->tick(now_);
-    engine_.tick();
-    settle();
+    const Time now = engine().state().now;
+    attempt([&] {
+      network_->push();
+      for (const std::uint64_t id : ready) network_->on_ready(id, now);
+    });
+    attempt([&] {
+      network_->tick(now);
+      engine().tick();
+      settle();
+    });
     deadline = control_wakes_at_ = next_deadline();
   }
 }
 
-void Runtime::settle() {
-  bool has_answered = false;
-  while (auto action = engine_.next_action()) {
-    // A peer that waits need not wait for the bookkeeping too.
-    if (network_ && std::holds_alternative<protocol::Finish>(*action) && !std::exchange(has_answered, true))
-      network_->flush();
-    std::visit([this](auto& which) { perform(which); }, *action);
-  }
+void Runtime::on_settled() {
   if (!network_) return;
-  network_->flush();
   has_pushed_all_.store(network_->has_pushed_all(), std::memory_order_relaxed);
-  if (engine_.is_closing() && engine_.is_idle()) idle_.notify_all();
+  if (engine().state().is_closing && engine().is_idle()) idle_.notify_all();
   if (const Time deadline = next_deadline(); deadline < control_wakes_at_) {
     control_wakes_at_ = deadline;
     vigil_->poller().wake();
   }
 }
 
-Time Runtime::next_deadline() const { return std::min(engine_.next_deadline(), network_->next_deadline()); }
+Time Runtime::next_deadline() {
+  if (engine().state().budget == 0) return Clock::now() + kSweepPause;
+  return std::min(engine().next_deadline(), network_->next_deadline());
+}
 
 }  // namespace towline

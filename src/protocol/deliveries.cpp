@@ -1,360 +1,409 @@
 #include "protocol/deliveries.h"
 
-#include <algorithm>
-
 #include "base/safeguard.h"
+#include "protocol/pulls.h"
+#include "protocol/takes.h"
+#include "protocol/watches.h"
 
-namespace towline::protocol {
+namespace towline::protocol::deliveries {
 namespace {
 
 // A sender ends its own announcement at its deadline. This much later, it counts as wedged.
 constexpr Duration kSenderGrace = std::chrono::seconds(1);
 
-std::string tombstone(const std::string& key, const std::string& group) {
-  return std::to_string(key.size()) + ':' + key + group;
+// Whether it takes a checksum to tell that two such items have the same bytes.
+bool needs_checksum(const Delivery& delivery) {
+  return delivery.content.empty() && delivery.manifest->payload_bytes() > 0 &&
+         !TOWLINE_WITHOUT(comparing_repeats);
 }
 
-Error cancelled_earlier() { return {Code::kCancelled, "the delivery has been cancelled"}; }
+template <class Difference>
+Error key_in_use(const Difference& difference) {
+  return make_error(Code::kInvalidArgument, Reason::kKeyInUse,
+                    "the key names another delivery that has not been taken: ", difference,
+                    hint("use a new key, or push again once that one is taken"));
+}
 
 // Throws unless the two agree in all but perhaps their bytes.
-void check_repeat(const wire::Announce& announce, const std::string& content, const Manifest& earlier) {
-  const Manifest& manifest = announce.manifest;
-  if (announce.content != content) throw key_in_use(cat("its content is ", quote(content)));
-  if (const Outcome conflict = attempt([&] { manifest.match(earlier, "the earlier item"); })) {
-    throw key_in_use(conflict->what());
-  }
+void check_repeat(const wire::Announce& announce, const Delivery& delivery) {
+  const Manifest& manifest = *announce.manifest;
+  const Manifest& earlier = *delivery.manifest;
+  if (announce.content != delivery.content) throw key_in_use(cat("its content is ", quote(delivery.content)));
+  if (const Outcome conflict = attempt([&] { manifest.match(earlier, "the earlier item"); }))
+    throw key_in_use(*conflict);
   if (manifest.metadata != earlier.metadata) throw key_in_use("the plain values differ");
-  if (content.empty() && (manifest.tensors != earlier.tensors || manifest.ties != earlier.ties)) {
+  if (delivery.content.empty() && (manifest.tensors != earlier.tensors || manifest.ties != earlier.ties)) {
     throw key_in_use("the tensors differ in their order or in which are tied");
   }
 }
 
-Error not_taken_within(Duration ttl) {
-  return make_error(Code::kExpired, "nobody took the delivery within ", format_duration(ttl),
-                    " (delivery_ttl)");
+void tell(State& state, const Sender& sender, wire::Step step, const Outcome& why = std::nullopt) {
+  state.send(sender.name.session, wire::Progress{sender.name.request, sender.push, step, why});
+}
+
+Sender* sender_of(const State& state, const Session& session, wire::RequestId request) {
+  const auto found = session.senders.find(request);
+  return found == session.senders.end() ? nullptr : state.deliveries.senders.find(found->second);
+}
+
+void erase(State& state, Sender& sender, const Error& why) {
+  for (const OpId id : {sender.pull, sender.comparison}) {
+    if (Operation* op = state.ops.find(id)) pulls::fail(state, *op, why);
+  }
+  state.timers.clear(sender);
+  state.peers.session(sender.name.session)->senders.erase(sender.name.request);
+  state.deliveries.senders.take(sender.id);
+}
+
+// Takes a sender away, and with the last one a delivery that no sender has counted as delivered.
+void drop(State& state, Sender& sender, Trigger trigger, const Outcome& why) {
+  Delivery* delivery = sender.delivery;
+  erase(state, sender, why.value_or(Error(Code::kCancelled, "the sender withdrew")));
+  if (delivery == nullptr || !delivery->senders.empty()) return;
+  if (!delivery->is_confirmed) return end(state, *delivery, trigger, why);
+  // A store takes each delivery of content itself, which leaves that in the cache.
+  if (state.is_store && !delivery->content.empty() && delivery->returned_turn == 0)
+    end(state, *delivery, Trigger::kTake, std::nullopt);
+}
+
+void refuse(State& state, Sender& sender, const Error& why) {
+  tell(state, sender, wire::Step::kFailed, why);
+  drop(state, sender, Trigger::kFail, why);
+}
+
+// Lets the sender's delivery outlast it, if that is ready.
+void confirm(const Sender& sender) {
+  if (sender.delivery != nullptr && sender.delivery->state == DeliveryState::kReady && sender.agrees)
+    sender.delivery->is_confirmed = true;
+}
+
+void leave_item(State& state, Delivery& delivery) {
+  delivery.by_item.unlink();
+  if (delivery.item != nullptr) state.items.let_go(*std::exchange(delivery.item, nullptr));
+}
+
+// Lets the delivery land in the `out` of a take that waits for it, which needs no room in the pool.
+bool divert(State& state, Delivery& delivery) {
+  const Operation* take = takes::first(state, delivery);
+  if (take == nullptr || take->item == nullptr) return false;
+  leave_item(state, delivery);
+  state.timers.clear(delivery);
+  delivery.take = take->id;
+  return true;
+}
+
+// Finds it a take's `out` or an item, or throws. Content goes to the pool if it can, where it serves later
+// requests too. One that is too large for the pool waits a while if its reader is between two polls.
+void place(State& state, Delivery& delivery) {
+  if (delivery.content.empty() && divert(state, delivery)) return;
+  const Outcome problem = attempt(
+      [&] { delivery.item = &state.items.acquire(delivery.content, delivery.manifest, delivery.tag.key); });
+  if (!problem) return delivery.item->deliveries.push_back(delivery.by_item);
+  if (problem->code() != Code::kPoolFull) throw Error(*problem);
+  if (divert(state, delivery)) return;
+  const Time* polled = state.deliveries.polls.find(delivery.tag.key, state.now);
+  if (polled == nullptr || state.now - *polled >= state.peer_timeout ||
+      TOWLINE_WITHOUT(waiting_between_polls))
+    throw Error(*problem);
+  delivery.too_large = problem;
+  state.timers.set(delivery, *polled + state.peer_timeout);
+}
+
+// The delivery that an announcement starts or repeats.
+Delivery& admit(State& state, wire::Announce& announce) {
+  const Tag tag{std::move(announce.key), std::move(announce.group)};
+  const DeliveryTable::Line* line = state.deliveries.line(tag.key);
+  Delivery* earlier = line == nullptr ? nullptr : line->deliveries.back();
+  if (state.deliveries.is_forbidden(tag, state.now)) {
+    if (earlier == nullptr) {
+      state.deliveries.endings.put(tag.key, {DeliveryState::kCancelled, cancelled_earlier()}, state.now);
+      takes::fail_all(state, tag.key, cancelled_earlier());
+    }
+    throw cancelled_earlier();
+  }
+  if (earlier != nullptr) {
+    check_repeat(announce, *earlier);
+    if (earlier->state == DeliveryState::kReady && !needs_checksum(*earlier))
+      state.timers.set(*earlier, state.now + state.delivery_ttl);
+    return *earlier;
+  }
+  auto made = std::make_unique<Delivery>();
+  made->tag = tag;
+  made->content = std::move(announce.content);
+  made->manifest = std::move(announce.manifest);
+  Delivery& delivery = state.deliveries.add(std::move(made));
+  state.deliveries.endings.erase(tag.key);
+  if (const Outcome problem = attempt([&] { place(state, delivery); })) {
+    end(state, delivery, Trigger::kFail, problem);
+    throw Error(*problem);
+  }
+  return delivery;
+}
+
+void become_ready(State& state, Delivery& delivery) {
+  apply(delivery.state, Trigger::kFull);
+  state.timers.set(delivery, state.now + state.delivery_ttl);
+  watches::publish(state, event_of(Event::Kind::kReady, delivery));
+}
+
+void read_from(State& state, Operation& op, const Sender& sender, Time deadline) {
+  op.pull.sender = sender.id;
+  op.pull.push = sender.push;
+  pulls::fetch(state, op, sender.name.session, deadline);
+}
+
+void start_copy(State& state, Delivery& delivery, Sender& leader) {
+  if (delivery.take != 0) {
+    Operation* take = state.ops.find(delivery.take);
+    if (take == nullptr || take->role != Role::kTake) return;
+    // One that has been too short for this copy before would only start it over and over.
+    const Time deadline = delivery.was_displaced ? takes::stretched(state, *take) : take->deadline();
+    takes::assign(state, *take, delivery);
+    take->pull.delivery = delivery.id;
+    leader.pull = take->id;
+    return read_from(state, *take, leader, deadline);
+  }
+  Item& item = *delivery.item;
+  if (item.is_full) return become_ready(state, delivery);
+  if (item.fill != 0) return;
+  Operation& fill = state.begin(Verb::kFill);
+  fill.item = &state.items.hold(item);
+  fill.timeout = kLongestPush;
+  item.fill = leader.pull = fill.id;
+  read_from(state, fill, leader, fill.deadline());
+}
+
+void report(State& state, const Delivery& delivery) {
+  for (Sender& sender : delivery.senders) {
+    wire::Step step =
+        delivery.state == DeliveryState::kWaiting ? wire::Step::kWaiting : wire::Step::kReserved;
+    if (delivery.state == DeliveryState::kReady) {
+      // Not even room is promised before the comparison, so that other bytes reach none of the other ranks.
+      if (!sender.agrees) continue;
+      step = sender.was_copied ? wire::Step::kCopied : wire::Step::kShared;
+    }
+    // A sender that came committed is not waiting to hear of room.
+    if (sender.step == step || (!sender.step && sender.is_committed && step == wire::Step::kReserved))
+      continue;
+    sender.step = step;
+    Outcome shortage;
+    if (step == wire::Step::kWaiting)
+      shortage = delivery.item != nullptr ? state.items.shortage(*delivery.item) : delivery.too_large;
+    tell(state, sender, step, shortage);
+  }
+}
+
+// Asks for the checksum of each sender whose bytes are not known to be those of the delivery, and copies
+// nothing. A comparison goes on if the delivery is taken meanwhile.
+void compare_senders(State& state, const Delivery& delivery, std::uint64_t checksum) {
+  for (Sender& sender : delivery.senders) {
+    if (sender.agrees || sender.comparison != 0) continue;
+    Operation& op = state.begin(Verb::kCompare);
+    sender.comparison = op.id;
+    op.pull.sender = sender.id;
+    op.pull.earlier_checksum = checksum;
+    if (checksum == 0 && delivery.item == nullptr) {
+      state.finish(op, Error(Code::kUnavailable,
+                             "the key's delivery was taken before this push could be compared with it"));
+      continue;
+    }
+    if (checksum == 0) op.item = &state.items.hold(*delivery.item);
+    read_from(state, op, sender, state.now + state.max_lease);
+  }
+}
+
+void on_compared(State& state, Sender& sender, const Outcome& outcome) {
+  sender.comparison = 0;
+  if (outcome) return refuse(state, sender, is_corrupt(outcome) ? key_in_use("the bytes differ") : *outcome);
+  sender.agrees = true;
+  if (sender.delivery == nullptr) return tell(state, sender, wire::Step::kShared);
+  state.timers.set(*sender.delivery, state.now + state.delivery_ttl);
+  state.deliveries.mark(*sender.delivery);
+}
+
+// If the take has given up, or its `out` is to blame, the sender stays.
+void on_landed(State& state, const Operation& take, Sender* leader) {
+  Delivery* delivery = state.deliveries.find(take.pull.delivery);
+  if (delivery == nullptr || delivery->take != take.id) return;
+  if (const Outcome& why = take.outcome) {
+    const Code code = why->code();
+    const bool has_given_up = code == Code::kCancelled || code == Code::kTimeout;
+    if (has_given_up) state.deliveries.polls.put(take.tag.key, state.now, state.now);
+    if (leader != nullptr && !has_given_up && code != Code::kInvalidArgument) refuse(state, *leader, *why);
+    if ((delivery = state.deliveries.find(take.pull.delivery)) != nullptr) displace(state, *delivery, *why);
+    return;
+  }
+  become_ready(state, *delivery);
+  report(state, *delivery);
+  compare_senders(state, *delivery, take.pull.checksum);
+  end(state, *delivery, Trigger::kTake, std::nullopt);
+}
+
+void on_filled(State& state, const Operation& fill, Sender* leader) {
+  Item& item = *fill.item;
+  item.fill = 0;
+  item.is_full = !fill.outcome;
+  // Senders of one content may order its tensors differently, and a checksum depends on the order.
+  if (item.is_full && fill.pull.manifest->tensors == item.manifest->tensors)
+    item.checksum = fill.pull.checksum;
+  for (Delivery& delivery : item.deliveries) state.deliveries.mark(delivery);
+  if (fill.outcome && leader != nullptr) refuse(state, *leader, *fill.outcome);
 }
 
 }  // namespace
 
-void Deliveries::on_announce(SessionId session, wire::Abilities abilities, wire::Announce announce) {
-  const RemoteRequestId claim{session, announce.request};
+void on_announce(State& state, Session& session, wire::Announce& announce) {
   const std::size_t longest = std::max({announce.key.size(), announce.group.size(), announce.content.size()});
-  if (senders_.contains(claim) || repeats_.contains(claim) || announce.key.empty() || announce.push == 0 ||
-      longest > wire::kMaxKeyBytes) {
-    fail(Code::kRefused, "an announcement is malformed");
+  if (session.senders.contains(announce.request) || announce.key.empty() || announce.push == 0 ||
+      !announce.manifest || longest > wire::kMaxKeyBytes) {
+    malformed("an announcement is malformed");
   }
-  bool has_joined = false;
+  Delivery* delivery = nullptr;
   const Outcome problem = attempt([&] {
-    if (closing_) fail(Code::kUnavailable, "the node is closing");
-    if (senders_of_[session] >= kMaxRequestsPerSession) {
-      fail(Code::kUnavailable, "the peer takes at most ", kMaxRequestsPerSession,
+    if (state.is_closing) fail(Code::kUnavailable, Reason::kNodeClosed, "the node is closing");
+    if (session.senders.size() >= kMaxRequestsPerSession) {
+      fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
            " pushes at once from one node");
     }
-    announce.manifest.check();
-    has_joined = admit(claim, abilities, announce);
+    announce.manifest->check();
+    delivery = &admit(state, announce);
   });
-  if (problem) return refuse(claim, *problem);
-  if (!has_joined) return;
-  ++senders_of_[session];
-  Delivery& delivery = deliveries_.at(announce.key);
-  senders_.emplace(claim, Sender{.key = announce.key,
-                                 .push = announce.push,
-                                 .abilities = abilities,
-                                 .committed = announce.committed,
-                                 .turn = next_turn_++,
-                                 .agrees = !needs_checksum(delivery.content, *delivery.manifest)});
+  if (problem)
+    return state.send(session.id,
+                      wire::Progress{announce.request, announce.push, wire::Step::kFailed, problem});
+  Sender& sender = state.deliveries.senders.add(std::make_unique<Sender>());
+  session.senders.emplace(announce.request, sender.id);
+  sender.name = {session.id, announce.request};
+  sender.push = announce.push;
+  sender.delivery = delivery;
+  sender.is_committed = announce.committed;
+  sender.agrees = !needs_checksum(*delivery);
+  delivery->senders.push_back(sender.link);
   const Duration timeout = std::min<Duration>(std::chrono::milliseconds(announce.timeout_ms), kLongestPush);
-  sender_timers_.set(claim, context_.now + timeout + kSenderGrace);
-  delivery.senders.insert(claim);
-  marked_.push_back(announce.key);
+  state.timers.set(sender, state.now + timeout + kSenderGrace);
+  state.deliveries.mark(*delivery);
 }
 
-// False if the announcement repeats a delivery that was given back, and so joins none.
-bool Deliveries::admit(RemoteRequestId claim, wire::Abilities abilities, wire::Announce& announce) {
-  const std::string& key = announce.key;
-  if (is_cancelled(key, announce.group)) {
-    if (!deliveries_.contains(key)) {
-      endings_.put(key, {DeliveryState::kCancelled, cancelled_earlier()}, context_.now);
-      takes_.fail_all(key, cancelled_earlier());
+void on_commit(State& state, Session& session, const wire::Commit& commit) {
+  Sender* sender = sender_of(state, session, commit.request);
+  if (sender == nullptr || sender->delivery == nullptr) return;
+  sender->is_committed = true;
+  state.deliveries.mark(*sender->delivery);
+}
+
+void on_settle(State& state, Session& session, const wire::Settle& settle) {
+  Sender* sender = sender_of(state, session, settle.request);
+  if (sender == nullptr) return;
+  if (settle.verdict == wire::Verdict::kRetrying)
+    return drop(state, *sender, Trigger::kRetract, std::nullopt);
+  if (settle.verdict == wire::Verdict::kDelivered) confirm(*sender);
+  drop(state, *sender, Trigger::kFail,
+       make_error(Code::kCancelled, Reason::kByPeer, "the sender gave up: ", printable(settle.reason)));
+}
+
+void on_sender_lost(State& state, Sender& sender, const Error& why) {
+  confirm(sender);
+  drop(state, sender, Trigger::kFail, why);
+}
+
+void on_timer(State& state, Sender& sender) {
+  confirm(sender);
+  refuse(state, sender, Error(Code::kTimeout, "the push outlasted its deadline"));
+}
+
+void advance(State& state, Delivery& delivery) {
+  if (delivery.take != 0 || (delivery.item != nullptr && !delivery.item->awaits_room()) ||
+      divert(state, delivery)) {
+    apply(delivery.state, Trigger::kRoom);
+  }
+  for (Sender& sender : delivery.senders) {
+    if (!sender.is_committed) continue;
+    apply(delivery.state, Trigger::kCommit);
+    if (delivery.state == DeliveryState::kFilling) start_copy(state, delivery, sender);
+    break;
+  }
+  if (delivery.content.empty() && delivery.senders.front() != delivery.senders.back()) {
+    for (const Sender& sender : delivery.senders) {
+      if (Operation* pull = state.ops.find(sender.pull)) pull->pull.wants_sum = true;
     }
-    throw cancelled_earlier();
   }
-  if (const auto found = deliveries_.find(key); found != deliveries_.end()) {
-    const Delivery& earlier = found->second;
-    check_repeat(announce, earlier.content, *earlier.manifest);
-    if (earlier.state == DeliveryState::kReady && !needs_checksum(earlier.content, *earlier.manifest)) {
-      expiries_.set(key, context_.now + ttl_);
-    }
-    return true;
-  }
-  if (const Returns::Item* returned = returns_.first(key)) {
-    const Receipt& earlier = *returned->receipt;
-    check_repeat(announce, earlier.content, *earlier.manifest);
-    needs_checksum(earlier.content, *earlier.manifest)
-        ? repeats_.compare(claim, announce.push, abilities, {.returned = returned->op})
-        : on_compared(claim, std::nullopt);
-    return false;
-  }
-
-  const auto manifest = std::make_shared<Manifest>(std::move(announce.manifest));
-  Delivery& delivery =
-      deliveries_.emplace(key, Delivery{announce.group, announce.content, manifest}).first->second;
-  if (!delivery.group.empty()) by_group_[delivery.group].insert(key);
-  endings_.erase(key);
-  if (const Outcome problem = attempt([&] { place(key, delivery); })) {
-    end(key, Trigger::kFail, problem);
-    throw Error(*problem);
-  }
-  return true;
+  report(state, delivery);
+  if (delivery.state != DeliveryState::kReady) return;
+  compare_senders(state, delivery, delivery.item->checksum);
+  Operation* take = takes::first(state, delivery);
+  if (take == nullptr) return;
+  const Time deadline = takes::stretched(state, *take);
+  takes::assign(state, *take, delivery);
+  pulls::hand(state, *take, *delivery.item, delivery.manifest->metadata, deadline);
+  end(state, delivery, Trigger::kTake, std::nullopt);
 }
 
-// Finds it a take's `out` or a parcel, or throws. Content goes to the pool if it can, where it serves later
-// requests too.
-void Deliveries::place(const std::string& key, Delivery& delivery) {
-  if (delivery.content.empty() && divert(key, delivery)) return;
-  const Outcome problem =
-      attempt([&] { delivery.parcel = shelf_.acquire(delivery.content, delivery.manifest, key); });
-  if (!problem) {
-    if (!shelf_.at(delivery.parcel).is_full) fillings_[delivery.parcel].keys.insert(key);
-  } else if (problem->code() != Code::kPoolFull || !divert(key, delivery)) {
-    throw Error(*problem);
+void on_pull_ended(State& state, const Operation& op) {
+  Sender* sender = state.deliveries.senders.find(op.pull.sender);
+  if (op.verb == Verb::kCompare) return sender != nullptr ? on_compared(state, *sender, op.outcome) : void();
+  if (sender != nullptr) {
+    sender->pull = 0;
+    sender->was_copied = !op.outcome;
+    sender->agrees = sender->agrees || !op.outcome;
   }
+  op.verb == Verb::kFill ? on_filled(state, op, sender) : on_landed(state, op, sender);
 }
 
-// Starts a delivery anew whose take has ended. Its senders still have the bytes.
-void Deliveries::displace(const std::string& key, const Error& why) {
-  Delivery& delivery = deliveries_.at(key);
+void displace(State& state, Delivery& delivery, const Error& why) {
   delivery.take = 0;
+  delivery.was_displaced = true;
   apply(delivery.state, Trigger::kDisplace);
-  marked_.push_back(key);
-  if (closing_ || attempt([&] { place(key, delivery); })) {
-    end(key, Trigger::kFail,
-        make_error(Code::kCancelled, "the take that it was to land in ended: ", why.what()));
+  state.deliveries.mark(delivery);
+  if (state.is_closing || attempt([&] { place(state, delivery); })) {
+    end(state, delivery, Trigger::kFail,
+        make_error(Code::kCancelled, Reason::kByPeer, "the take that it was to land in ended: ", why));
   }
 }
 
-bool Deliveries::is_cancelled(const std::string& key, const std::string& group) const {
-  const auto has = [this](const std::string& name) {
-    return tombstones_.find(name, context_.now) != nullptr;
-  };
-  return has(tombstone(key, "")) ||
-         (!group.empty() && (has(tombstone("", group)) || has(tombstone(key, group))));
+void give_back(State& state, const Operation& take, Item& item) {
+  auto made = std::make_unique<Delivery>();
+  made->tag = {take.tag.key, take.pull.group};
+  if (state.deliveries.is_forbidden(made->tag, state.now)) return state.items.let_go(item);
+  made->content = take.content;
+  made->manifest =
+      std::make_shared<Manifest>(Manifest{item.manifest->tensors, take.result.metadata, item.manifest->ties});
+  made->item = &item;
+  made->state = DeliveryState::kFilling;
+  made->is_confirmed = true;
+  made->returned_turn = take.turn;
+  Delivery& delivery = state.deliveries.add(std::move(made));
+  become_ready(state, delivery);
+  state.deliveries.mark(delivery);
 }
 
-void Deliveries::on_commit(RemoteRequestId claim) {
-  if (const auto found = senders_.find(claim); found != senders_.end()) {
-    found->second.committed = true;
-    marked_.push_back(found->second.key);
+void on_timer(State& state, Delivery& delivery) {
+  if (delivery.state != DeliveryState::kReady)
+    return end(state, delivery, Trigger::kFail, Outcome(delivery.too_large));
+  end(state, delivery, Trigger::kExpire,
+      make_error(Code::kExpired, Reason::kTtlPassed, "nobody took the delivery within ",
+                 format_duration(state.delivery_ttl), " (delivery_ttl)"));
+}
+
+void end(State& state, Delivery& delivery, Trigger trigger, const Outcome& why) {
+  if (!apply(delivery.state, trigger)) return;
+  const std::unique_ptr<Delivery> ended = state.deliveries.take(delivery);
+  while (Sender* sender = delivery.senders.front()) {
+    sender->link.unlink();
+    sender->delivery = nullptr;
+    if (why) tell(state, *sender, wire::Step::kFailed, why);
+    if (why || sender->comparison == 0)
+      erase(state, *sender, why.value_or(Error(Code::kCancelled, "the delivery has ended")));
   }
-}
-
-void Deliveries::on_settle(RemoteRequestId claim, wire::Verdict verdict, const std::string& reason) {
-  if (!senders_.contains(claim)) return repeats_.stop(claim);
-  if (verdict == wire::Verdict::kDelivered) confirm(claim);
-  if (verdict == wire::Verdict::kRetrying) return drop(claim, Trigger::kRetract, std::nullopt);
-  drop(claim, Trigger::kFail, make_error(Code::kCancelled, "the sender gave up: ", printable(reason)));
-}
-
-// What a sender had delivered before it was lost stays.
-void Deliveries::on_session_closed(SessionId session, const Error& why) {
-  for (auto at = senders_.lower_bound({session, 0}); at != senders_.end() && at->first.session == session;
-       at = senders_.lower_bound({session, 0})) {
-    confirm(at->first);
-    drop(at->first, Trigger::kFail, why);
-  }
-  senders_of_.erase(session);
-  repeats_.stop_all(session);
-}
-
-void Deliveries::take(OpId op, Takes::Take take) {
-  const std::string key = take.key;
-  const DeliveryState now = state(key);
-  if (now == DeliveryState::kCancelled && is_cancelled(key, "")) {
-    return context_.finish(op, cancelled_earlier());
-  }
-  // One take hears how the delivery that it missed has ended. The next waits for a new one.
-  const Ending* ending = endings_.find(key, context_.now);
-  if (ending != nullptr && ending->why &&
-      (now == DeliveryState::kExpired || now == DeliveryState::kCancelled)) {
-    context_.finish(op, ending->why);
-    return endings_.put(key, {now, std::nullopt}, context_.now);
-  }
-  if (take.deadline <= context_.now && now != DeliveryState::kReady) {
-    return context_.finish(
-        op, make_error(Code::kNotFound, "no delivery is ready (its state is ", name(now), ")"));
-  }
-  takes_.add(op, std::move(take));
-  marked_.push_back(key);
-}
-
-void Deliveries::fail_take(OpId op, const Error& why) {
-  const std::string key = takes_.at(op).key;
-  takes_.fail(op, why);
-  const auto found = deliveries_.find(key);
-  if (found != deliveries_.end() && found->second.take == op) displace(key, why);
-}
-
-void Deliveries::give_back(Returns::Item item) {
-  const Receipt& receipt = *item.receipt;
-  if (closing_ || is_cancelled(receipt.tag.key, receipt.tag.group))
-    return context_.finish(item.op, std::nullopt);
-  watches_.publish({Event::Kind::kReady, "", receipt.tag.key, receipt.tag.group, receipt.content});
-  marked_.push_back(receipt.tag.key);
-  returns_.add(std::move(item));
-}
-
-void Deliveries::end_returned(const Receipt& receipt, DeliveryState state, const Error& why) {
-  const std::string& key = receipt.tag.key;
-  if (!deliveries_.contains(key)) endings_.put(key, {state, why}, context_.now);
-  watches_.publish({Event::Kind::kFailed, "", key, receipt.tag.group, receipt.content, why});
-}
-
-std::size_t Deliveries::cancel(const Filter& filter, const Error& why) {
-  if (!TOWLINE_WITHOUT(tombstones))
-    tombstones_.put(tombstone(filter.key.value_or(""), filter.group.value_or("")), true, context_.now);
-  std::set<std::string> candidates;
-  if (filter.key) {
-    candidates.insert(*filter.key);
-  } else if (const auto group = by_group_.find(filter.group.value_or("")); group != by_group_.end()) {
-    candidates = group->second;
-  }
-  std::size_t count = 0;
-  for (const std::string& key : candidates) {
-    const auto found = deliveries_.find(key);
-    if (found == deliveries_.end() || !filter.matches({key, found->second.group})) continue;
-    end(key, Trigger::kCancel, why);
-    ++count;
-  }
-  for (const Returns::Item& item : returns_.drop(filter)) {
-    end_returned(*item.receipt, DeliveryState::kCancelled, why);
-    ++count;
-  }
-  return count;
-}
-
-void Deliveries::drain(const Error& why) {
-  closing_ = true;
-  for (const OpId op : takes_.all()) {
-    if (takes_.contains(op)) fail_take(op, why);
-  }
-  for (const std::string& key : keys_of(deliveries_)) {
-    if (deliveries_.at(key).state < DeliveryState::kReady && deliveries_.at(key).take == 0) {
-      end(key, Trigger::kFail, Error(Code::kUnavailable, "the node is closing"));
-    }
-  }
-}
-
-void Deliveries::abort(const Error& why) {
-  for (const std::string& key : keys_of(deliveries_)) end(key, Trigger::kFail, why);
-  for (const Returns::Item& item : returns_.drop({}))
-    end_returned(*item.receipt, DeliveryState::kFailed, why);
-}
-
-void Deliveries::tick() {
-  while (const auto claim = sender_timers_.pop(context_.now)) {
-    const Error why(Code::kTimeout, "the push outlasted its deadline");
-    refuse(*claim, why);
-    confirm(*claim);
-    drop(*claim, Trigger::kFail, why);
-  }
-  while (const auto key = expiries_.pop(context_.now)) end(*key, Trigger::kExpire, not_taken_within(ttl_));
-  while (const auto item = returns_.drop_expired()) {
-    end_returned(*item->receipt, DeliveryState::kExpired, not_taken_within(ttl_));
-  }
-  while (const auto op = takes_.pop_late()) {
-    const std::string& key = takes_.at(*op).key;
-    const Ending* ending = endings_.find(key, context_.now);
-    const std::string cause = ending != nullptr && ending->why ? cat(": ", ending->why->what()) : "";
-    fail_take(*op, make_error(Code::kTimeout, "timed out: no delivery became ready (its state is ",
-                              name(state(key)), cause, ")"));
-  }
-}
-
-Time Deliveries::next_deadline() const {
-  return std::min(
-      {sender_timers_.next(), expiries_.next(), returns_.next_deadline(), takes_.next_deadline()});
-}
-
-DeliveryState Deliveries::state(const std::string& key) const {
-  if (returns_.first(key) != nullptr) return DeliveryState::kReady;
-  if (const auto found = deliveries_.find(key); found != deliveries_.end()) return found->second.state;
-  if (is_cancelled(key, "")) return DeliveryState::kCancelled;
-  const Ending* ending = endings_.find(key, context_.now);
-  return ending != nullptr ? ending->state : DeliveryState::kUnknown;
-}
-
-std::vector<Event> Deliveries::ready() const {
-  std::vector<Event> events;
-  for (const auto& [op, receipt] : returns_.all()) {
-    events.push_back({Event::Kind::kReady, "", receipt->tag.key, receipt->tag.group, receipt->content});
-  }
-  for (const auto& [key, delivery] : deliveries_) {
-    if (delivery.state == DeliveryState::kReady) {
-      events.push_back({Event::Kind::kReady, "", key, delivery.group, delivery.content});
-    }
-  }
-  return events;
-}
-
-// Lets the sender's delivery outlast it, if that is ready.
-void Deliveries::confirm(RemoteRequestId claim) {
-  Delivery& delivery = deliveries_.at(senders_.at(claim).key);
-  if (delivery.state == DeliveryState::kReady && senders_.at(claim).agrees) delivery.confirmed = true;
-}
-
-// Takes a sender away, and with the last one a delivery that no sender has counted as delivered.
-void Deliveries::drop(RemoteRequestId claim, Trigger trigger, const Outcome& why) {
-  const std::string key = senders_.at(claim).key;
-  Delivery& delivery = deliveries_.at(key);
-  repeats_.stop(claim);
-  detach(claim, why.value_or(Error(Code::kCancelled, "the sender withdrew")));
-  delivery.senders.erase(claim);
-  if (!delivery.senders.empty()) return;
-  if (!delivery.confirmed) return end(key, trigger, why);
-  if (is_store_ && !delivery.content.empty()) end(key, Trigger::kTake, std::nullopt);
-}
-
-void Deliveries::detach(RemoteRequestId claim, const Error& why) {
-  if (const OpId pull = senders_.extract(claim).mapped().pull; pull != 0) pulls_.fail(pull, why);
-  sender_timers_.clear(claim);
-  --senders_of_.at(claim.session);
-}
-
-void Deliveries::end(const std::string& key, Trigger trigger, const Outcome& why) {
-  if (!apply(deliveries_.at(key).state, trigger)) return;
-  auto ended = deliveries_.extract(key);
-  Delivery& delivery = ended.mapped();
-  for (const RemoteRequestId claim : delivery.senders) {
-    if (why) {
-      refuse(claim, *why);
-      repeats_.stop(claim);
-    }
-    detach(claim, why.value_or(Error(Code::kCancelled, "the delivery has ended")));
-  }
-  leave_parcel(key, delivery);
-  expiries_.clear(key);
-  if (const auto group = by_group_.find(delivery.group); group != by_group_.end()) {
-    group->second.erase(key);
-    if (group->second.empty()) by_group_.erase(group);
-  }
-  if (delivery.state != DeliveryState::kUnknown) endings_.put(key, {delivery.state, why}, context_.now);
+  leave_item(state, delivery);
+  state.timers.clear(delivery);
+  state.deliveries.mark(delivery.tag.key);
+  if (delivery.state != DeliveryState::kUnknown)
+    state.deliveries.endings.put(delivery.tag.key, {delivery.state, why}, state.now);
   if (!why) return;
-  watches_.publish({Event::Kind::kFailed, "", key, delivery.group, delivery.content, why});
-  takes_.fail_all(key, *why);
+  watches::publish(state, event_of(Event::Kind::kFailed, delivery, why));
+  if (state.deliveries.state(delivery.tag.key, state.now) != DeliveryState::kReady &&
+      delivery.returned_turn == 0)
+    takes::fail_all(state, delivery.tag.key, *why);
 }
 
-void Deliveries::leave_parcel(const std::string& key, Delivery& delivery) {
-  const OpId parcel = std::exchange(delivery.parcel, 0);
-  if (parcel == 0) return;
-  if (const auto filling = fillings_.find(parcel); filling != fillings_.end()) {
-    filling->second.keys.erase(key);
-    if (filling->second.keys.empty() && filling->second.pull == 0) fillings_.erase(filling);
-  }
-  shelf_.let_go(parcel);
-}
-
-void Deliveries::refuse(RemoteRequestId claim, const Error& why) {
-  context_.send(claim.session, wire::Progress{claim.request, wire::Step::kFailed, why.code(), why.what()});
-}
-
-}  // namespace towline::protocol
+}  // namespace towline::protocol::deliveries

@@ -1,338 +1,387 @@
 #include "protocol/engine.h"
 
-#include <algorithm>
+#include "base/safeguard.h"
+#include "protocol/cancels.h"
+#include "protocol/deliveries.h"
+#include "protocol/dispatch.h"
+#include "protocol/offers.h"
+#include "protocol/pulls.h"
+#include "protocol/pushes.h"
+#include "protocol/regions.h"
+#include "protocol/returns.h"
+#include "protocol/sessions.h"
+#include "protocol/takes.h"
+#include "protocol/watches.h"
+#include "protocol/writes.h"
 
 namespace towline::protocol {
 namespace {
 
-constexpr std::size_t kUsualActions = 32;
+// The timers, deliveries and records of sweeps that one turn handles: a few milliseconds' worth.
+constexpr std::size_t kStepsPerTurn = 1024;
 
-Error node_closed() { return {Code::kCancelled, "the node was closed"}; }
+Error node_closed() { return make_error(Code::kCancelled, Reason::kNodeClosed, "the node was closed"); }
 
-bool is_same_part(const Selection& left, const Selection& right) {
-  return std::ranges::equal(left, right, [](const Index& one, const Index& other) {
-    return std::tie(one.kind, one.start, one.stop, one.step, one.list) ==
-           std::tie(other.kind, other.start, other.stop, other.step, other.list);
-  });
-}
-
-bool serves(const Receipt& receipt, const Receipt& asked, const Manifest* out) {
-  return receipt.address == asked.address && receipt.content == asked.content &&
-         is_same_part(receipt.select, asked.select) &&
-         (out == nullptr || !attempt([&] { receipt.manifest->check_fit(*out); }));
-}
-
-std::string name_some(const std::vector<std::string>& keys) {
+std::string name_some(const std::vector<const Tag*>& tags) {
   constexpr std::size_t kNamed = 3;
   std::string text;
-  for (std::size_t at = 0; at < std::min(keys.size(), kNamed); ++at)
-    text += (at > 0 ? ", " : "") + quote(keys[at]);
-  return keys.size() > kNamed ? cat(text, " and ", keys.size() - kNamed, " more") : text;
+  for (std::size_t at = 0; at < std::min(tags.size(), kNamed); ++at)
+    text += (at > 0 ? ", " : "") + quote(tags[at]->key);
+  return tags.size() > kNamed ? cat(text, " and ", tags.size() - kNamed, " more") : text;
+}
+
+bool has_not_started_to_move(const Operation& op) {
+  const bool is_waiting = op.stage < Stage::kCopying;
+  return op.role == Role::kTake || op.role == Role::kReturned || (is_waiting && op.is_staging()) ||
+         (is_waiting && op.role == Role::kPull && op.pull.push == 0);
 }
 
 }  // namespace
 
-Engine::Engine(const Options& options)
-    : peer_timeout_(to_duration(options.peer_timeout, "peer_timeout")),
-      is_store_(options.store),
-      sessions_(peer_timeout_, context_),
-      peers_(context_),
-      admission_(options),
-      offers_(to_duration(options.max_lease, "max_lease"), context_),
-      pulls_(options, admission_, peers_, context_),
-      pushes_(to_duration(options.max_lease, "max_lease"), offers_, peers_, context_),
-      remote_cancels_(peers_, context_),
-      watches_(peer_timeout_, peers_, context_),
-      shelf_(admission_, watches_, context_),
-      deliveries_(to_duration(options.delivery_ttl, "delivery_ttl"), options.store, shelf_, pulls_, watches_,
-                  context_),
-      regions_(context_),
-      writes_(offers_, peers_, context_),
-      raw_requests_(to_duration(options.max_lease, "max_lease"), regions_, offers_, pulls_, context_) {}
+void Engine::begin_turn(Time now) {
+  state_.now = now;
+  state_.budget = kStepsPerTurn;
+}
 
 std::optional<Action> Engine::next_action() {
-  if (context_.performed == context_.actions.size()) {
-    context_.performed = 0;
-    context_.actions.clear();
-    if (context_.actions.capacity() > kUsualActions) context_.actions.shrink_to_fit();
-    settle();
-  }
-  std::optional<Action> action;
-  if (context_.actions.empty()) return action;
-  action = std::move(context_.actions[context_.performed++]);
-  if (const auto* finish = std::get_if<Finish>(&*action); finish != nullptr && is_corrupt(finish->outcome)) {
-    shelf_.distrust(finish->op);
-  }
-  if (const auto* forget = std::get_if<Forget>(&*action)) {
-    tags_.remove(forget->op);
-    context_.room_deadlines.clear(forget->op);
-    reservations_.erase(forget->op);
-    regions_.release(forget->op);
-    shelf_.release(forget->op);
-  }
-  return action;
+  do {
+    while (performed_ < state_.actions.size()) {
+      const Action action = state_.actions[performed_++];
+      if (action.kind != Action::Kind::kEraseSession) return action;
+      state_.peers.erase(action.id);
+    }
+    performed_ = 0;
+    state_.actions.clear();
+  } while (settle());
+  return std::nullopt;
 }
 
+// Takes one step. Room is decided before a delivery moves, which would otherwise tell its sender to wait.
+bool Engine::settle() {
+  if (state_.continue_sweeps() || settle_admission()) return true;
+  if (!state_.deliveries.has_marked() || !state_.spend()) return false;
+  if (Delivery* delivery = state_.deliveries.next_marked()) deliveries::advance(state_, *delivery);
+  return true;
+}
+
+bool Engine::settle_admission() {
+  OpId replaced = 0;
+  Item* item = state_.budget > 0 ? state_.items.decide(state_.now, replaced) : nullptr;
+  if (item == nullptr) return false;
+  state_.spend();
+  Operation* user = state_.ops.find(item->user);
+  if (Operation* old = state_.ops.find(replaced)) offers::withdraw(state_, *old, offers::replaced());
+  if (user != nullptr && !user->is_ending() && replaced != 0) {
+    state_.timers.set(*user, std::max(user->deadline(), state_.now + kFenceTimeout));
+  }
+  if (user != nullptr) pulls::proceed(state_, *user);
+  for (Delivery& delivery : item->deliveries) state_.deliveries.mark(delivery);
+  return true;
+}
+
+std::unique_ptr<Operation> Engine::take(Operation& op) {
+  if (op.pull.sender != 0) deliveries::on_pull_ended(state_, op);
+  const bool receives = op.verb == Verb::kGet || op.verb == Verb::kTake;
+  if (Item* source = std::exchange(op.source, nullptr)) {
+    if (is_corrupt(op.outcome) && !TOWLINE_WITHOUT(evicting_damaged_content)) state_.items.evict(*source);
+    const bool stays = receives && op.outcome && !is_corrupt(op.outcome) &&
+                       !TOWLINE_WITHOUT(keeping_delivery_of_failed_take);
+    stays ? returns::keep(state_, op, *source) : state_.items.let_go(*source);
+  }
+  const bool has_result =
+      receives || op.verb == Verb::kEmpty || op.verb == Verb::kKeep || op.verb == Verb::kLookup;
+  if (op.item != nullptr && (op.outcome || !has_result))
+    state_.items.let_go(*std::exchange(op.item, nullptr));
+  return state_.ops.take(op);
+}
+
+// With its budget spent, a turn may have left work that no timer stands for.
 Time Engine::next_deadline() const {
-  return std::min({sessions_.next_deadline(), peers_.next_deadline(), admission_.next_review(),
-                   context_.room_deadlines.next(), offers_.next_deadline(), pulls_.next_deadline(),
-                   pushes_.next_deadline(), remote_cancels_.next_deadline(), watches_.next_deadline(),
-                   deliveries_.next_deadline(), returns_.next_deadline(), regions_.next_deadline(),
-                   writes_.next_deadline()});
+  if (state_.budget == 0) return state_.now;
+  return std::min({state_.timers.next(), state_.heartbeats.next(), state_.items.next_review()});
 }
 
+// A write that is due is revoked before its session's permit is renewed, or the renewal would keep it
+// waiting.
 void Engine::tick() {
-  // Room comes from expiry before eviction; and a get that ran out of time for lack of room must say so.
-  offers_.tick();
-  deliveries_.tick();
-  while (returns_.drop_expired()) {
-  }
-  settle_admission();
-  pulls_.tick();
-  pushes_.tick();
-  writes_.tick();
-  regions_.tick();
-  remote_cancels_.tick();
-  watches_.tick();
-  peers_.tick();
-  while (const auto silent = sessions_.tick()) {
-    const std::string limit = format_duration(peer_timeout_);
-    end_session(*silent, make_error(Code::kPeerLost, "the peer was silent for ", limit, " (peer_timeout)"),
-                make_error(Code::kExpired, "the peer ended the session after ", limit,
-                           " without word from this node"));
-  }
-}
-
-void Engine::reserve(OpId op, const Reservation& request) {
-  check_room();
-  admission_.request(op, {request.use, request.bytes, request.tag.key, request.replaces});
-  reservations_.try_emplace(op, request.use, request.deadline);
-  context_.room_deadlines.set(op, request.deadline);
-  if (request.use == Use::kOffer) tags_.add(op, request.tag);
-}
-
-void Engine::put(OpId op, Offers::Offer offer, OpId draft) {
-  publish(op, offer.tag, draft);
-  if (offer.copy.length > 0) admission_.set_offered(offer.copy, op);
-  offers_.put(op, std::move(offer));
-}
-
-void Engine::push(OpId op, Offers::Offer offer, Pushes::Request request, OpId draft) {
-  publish(op, offer.tag, draft);
-  pushes_.push(op, std::move(offer), std::move(request));
-}
-
-void Engine::get(OpId op, Pulls::Request request, const std::string& content, const Manifest* out) {
-  check_room();
-  tags_.add(op, request.tag);
-  if (returns_.first(request.tag.key) != nullptr) {
-    Receipt asked{request.address, request.tag, content, request.select};
-    const Returns::Item* returned = returned_for(asked, out);
-    if (returned != nullptr && peers_.is_connected(request.address)) {
-      pulls_.adopt(op, request.timeout);
-      return returns_.hand(*returned, op);
+  while (state_.timers.next() <= state_.now) {
+    // Room and deliveries that are there must not be missed by an operation whose time is up.
+    while (settle()) {
     }
-    if (returned != nullptr) {
-      retries_[request.address].push_back({op, std::move(asked), out ? std::optional(*out) : std::nullopt});
-    }
+    if (!state_.spend()) break;
+    on_timer(state_.timers.pop(state_.now));
   }
-  pulls_.get(op, std::move(request));
+  while (const SessionId session = state_.heartbeats.pop(state_.now))
+    sessions::on_timer(state_, *state_.peers.session(session));
 }
 
-const Returns::Item* Engine::returned_for(const Receipt& asked, const Manifest* out) const {
-  const std::uint64_t there = incarnation_at(asked.address);
-  return returns_.first(asked.tag.key, [&](const Receipt& receipt) {
-    return serves(receipt, asked, out) && (there == 0 || there == receipt.incarnation);
+void Engine::on_timer(Id id) {
+  if (Operation* op = state_.ops.find(id)) return on_deadline(*op);
+  if (Peer* peer = state_.peers.find_by_id(id)) return state_.peers.on_timer(*peer, state_.now);
+  if (Delivery* delivery = state_.deliveries.find(id)) return deliveries::on_timer(state_, *delivery);
+  if (Sender* sender = state_.deliveries.senders.find(id)) return deliveries::on_timer(state_, *sender);
+  if (Lease* lease = state_.leases.all.find(id)) {
+    offers::deny(
+        state_, *lease,
+        make_error(Code::kExpired, Reason::kLeaseEnded, "the read outlasted the source's max_lease of ",
+                   format_duration(state_.max_lease)));
+  }
+}
+
+void Engine::on_deadline(Operation& op) {
+  if (op.stage == Stage::kFencing) {
+    state_.ops.set_unfenced(op);
+    return state_.emit(Action::Kind::kReport, op.id);
+  }
+  if (op.role == Role::kStaging || op.role == Role::kPull) return pulls::on_deadline(state_, op);
+  if (op.role == Role::kOffer) return offers::on_ttl(state_, op);
+  if (op.role == Role::kPush) return pushes::on_deadline(state_, op);
+  if (op.role == Role::kWrite) return writes::on_deadline(state_, op);
+  if (op.role == Role::kCancel) return cancels::on_deadline(state_, op);
+  if (op.role == Role::kTake) return takes::on_deadline(state_, op);
+  op.role == Role::kWatch ? watches::report_start(state_, op) : returns::drop(state_, op);
+}
+
+Operation& Engine::add(std::unique_ptr<Operation>& op, std::unique_ptr<Item>& memory, bool stages) {
+  check_open();
+  if (state_.ops.size() >= kMaxOperations && op->verb <= Verb::kKeep) {
+    fail(Code::kUnavailable, Reason::kLimit, "the node has ", state_.ops.size(),
+         " operations under way; the limit is ", kMaxOperations, ", so wait for some or cancel them");
+  }
+  if (memory && memory->kind == Item::Kind::kExposed) regions::check(state_, *memory, "this process");
+  Operation& added = state_.ops.add(std::move(op));
+  added.began = state_.now;
+  if (stages) state_.ops.set_role(added, Role::kStaging);
+  if (!memory) return added;
+  memory->user = added.id;
+  (stages ? added.source : added.item) = &state_.items.add(std::move(memory));
+  return added;
+}
+
+void Engine::start(Operation& op) {
+  const bool wants_content = op.verb == Verb::kLookup || op.verb == Verb::kKeep;
+  Item* resident = wants_content ? state_.items.find_resident(op.content) : nullptr;
+  if (op.verb == Verb::kLookup) state_.items.count_request(resident != nullptr);
+  op.number = resident != nullptr ? 1 : 0;
+  if (resident != nullptr) return pulls::hand(state_, op, *resident, resident->manifest->metadata, kNever);
+  if (op.is_staging()) return pulls::stage(state_, op);
+  if (op.verb == Verb::kGet || op.verb == Verb::kRead) return pulls::start(state_, op);
+  if (op.verb == Verb::kPut) return offers::put(state_, op);
+  if (op.verb == Verb::kPush) return pushes::start(state_, op);
+  if (op.verb == Verb::kTake) return takes::start(state_, op);
+  if (op.verb == Verb::kCancel) return cancels::start(state_, op);
+  if (op.verb == Verb::kWatch) return watches::start(state_, op);
+  op.verb == Verb::kLookup ? state_.finish(op, std::nullopt) : writes::start(state_, op);
+}
+
+void Engine::withdraw(Operation& op, Range removed) {
+  const Error why = make_error(Code::kExpired, Reason::kNotRegistered, "the region at ", hex(removed.offset),
+                               " was unregistered in mid-transfer");
+  state_.sweep(regions::withdraw(state_, op, removed), [this, why](Id user) {
+    if (Lease* lease = state_.leases.all.find(user)) offers::deny(state_, *lease, why);
+    cancel(user, why);
   });
 }
 
-void Engine::serve_after_dial(const std::string& address, std::set<OpId>& users) {
-  const auto waiting = retries_.extract(address);
-  if (!waiting) return;
-  for (const auto& [op, asked, out] : waiting.mapped()) {
-    if (serve_waiting(op, asked, out ? &*out : nullptr)) users.erase(op);
-  }
+void Engine::on_streams_finished(Operation& op) {
+  op.awaits_streams = false;
+  if (op.role == Role::kStaging || op.role == Role::kPull) return pulls::proceed(state_, op);
+  offers::on_ready(state_, op);
 }
 
-void Engine::give_back(Returns::Item item) {
-  if (item.receipt->address.empty()) return deliveries_.give_back(std::move(item));
-  closing_ ? context_.finish(item.op, std::nullopt) : returns_.add(std::move(item));
+void Engine::grow(OpId id, std::uint64_t bytes) {
+  Operation* op = state_.ops.find(id);
+  if (op == nullptr || op->role != Role::kOffer || bytes <= op->item->ready()) return;
+  op->item->unwritten = op->item->layout.size() - std::min(bytes, op->item->layout.size());
+  offers::on_ready(state_, *op);
 }
 
-bool Engine::serve_waiting(OpId op, const Receipt& asked, const Manifest* out) {
-  const Returns::Item* returned = returned_for(asked, out);
-  if (returned == nullptr || !pulls_.adopt_unanswered(op)) return false;
-  returns_.hand(*returned, op);
-  return true;
+void Engine::cancel(OpId id, const Error& why) {
+  Operation* op = state_.ops.find(id);
+  if (op == nullptr || op->is_ending()) return;
+  if (op->role == Role::kStaging || op->role == Role::kPull) return pulls::fail(state_, *op, why);
+  if (op->role == Role::kOffer) return offers::withdraw(state_, *op, why);
+  if (op->role == Role::kPush) return pushes::fail(state_, *op, why);
+  if (op->role == Role::kWrite) return writes::fail(state_, *op, why);
+  if (op->role == Role::kCancel) return cancels::finish(state_, *op, why);
+  if (op->role == Role::kTake) return takes::fail(state_, *op, why);
+  if (op->role == Role::kWatch) return watches::stop(state_, *op, why);
+  op->role == Role::kReturned ? returns::drop(state_, *op) : state_.finish(*op, why);
 }
 
-void Engine::take(OpId op, Takes::Take take) {
-  check_room();
-  tags_.add(op, {take.key});
-  deliveries_.take(op, std::move(take));
+std::size_t Engine::cancel(const Filter& filter, const std::vector<OpId>& ops, const Error& why) {
+  state_.deliveries.forbid(filter, state_.now);
+  std::vector<Id> ids = state_.deliveries.find(filter);
+  const std::size_t count = ids.size();
+  ids.insert(ids.end(), ops.begin(), ops.end());
+  const auto visit = [this, why](Id id) {
+    if (Delivery* delivery = state_.deliveries.find(id))
+      deliveries::end(state_, *delivery, Trigger::kCancel, why);
+    cancel(id, why);
+  };
+  state_.sweep(std::move(ids), visit);
+  return count;
 }
 
-bool Engine::lookup(OpId op, const std::string& content) {
-  check_open();
-  const auto found = shelf_.find_full(content);
-  if (!found) return false;
-  shelf_.hold(*found);
-  pulls_.adopt(op);
-  const Shelf::Parcel& parcel = shelf_.at(*found);
-  context_.emit(Hand{op, *found, parcel.slot, parcel.manifest, parcel.manifest->metadata, true});
-  return true;
-}
-
-void Engine::cancel_at(OpId op, const std::vector<std::string>& addresses, Filter filter, Duration timeout) {
-  check_open();
-  remote_cancels_.start(op, addresses, std::move(filter),
-                        timeout == Duration::zero() ? peer_timeout_ : timeout);
-}
-
-void Engine::watch(OpId op, const std::vector<std::string>& addresses) {
-  check_open();
-  if (addresses.empty()) return watches_.watch_here(op, deliveries_.ready());
-  watches_.watch(op, addresses);
-}
-
-bool Engine::cancel(OpId op, const Error& why) {
-  if (pulls_.contains(op)) return pulls_.fail(op, why);
-  if (writes_.contains(op)) return writes_.fail(op, why);
-  if (pushes_.contains(op)) {
-    pushes_.fail(op, why);
-  } else if (deliveries_.takes().contains(op)) {
-    deliveries_.fail_take(op, why);
-  } else if (remote_cancels_.contains(op)) {
-    remote_cancels_.finish(op, why);
-  } else if (watches_.contains(op)) {
-    watches_.stop(op, why);
-  } else if (admission_.withdraw(op)) {
-    context_.finish(op, why);
-  } else if (!drop_draft(op)) {
-    return offers_.withdraw(op, why);
-  }
-  return true;
-}
-
-Engine::Cancelled Engine::cancel(const Filter& filter, const Error& why) {
-  Cancelled cancelled{find(filter), deliveries_.cancel(filter, why)};
-  for (const OpId op : cancelled.ops) cancel(op, why);
-  returns_.drop(filter);
-  return cancelled;
+std::size_t Engine::clear_cache() {
+  std::vector<Id> ids = state_.items.with_content();
+  const std::size_t count = ids.size();
+  state_.sweep(std::move(ids), [this](Id id) {
+    if (Item* item = state_.items.find(id)) state_.items.evict(*item);
+  });
+  return count;
 }
 
 void Engine::drain() {
-  if (!std::exchange(closing_, true)) warn_of_losses();
-  returns_.drop({});
-  for (const OpId op : keys_of(reservations_)) cancel(op, node_closed());
-  offers_.retire_all(node_closed());
-  pulls_.fail_waiting(node_closed());
-  deliveries_.drain(node_closed());
-  raw_requests_.drain();
+  if (std::exchange(state_.is_closing, true)) return;
+  warn_of_losses();
+  const auto is_concerned = [](const Operation& op) {
+    return op.role == Role::kOffer || has_not_started_to_move(op);
+  };
+  state_.sweep(state_.ops.ids(is_concerned), [this, why = node_closed()](OpId id) {
+    Operation* op = state_.ops.find(id);
+    if (op != nullptr && op->role == Role::kOffer && op->stage == Stage::kOpen)
+      offers::retire(state_, *op, why);
+    if (op != nullptr && has_not_started_to_move(*op)) cancel(id, why);
+  });
+  state_.sweep(state_.deliveries.find(Filter{}), [this](Id id) {
+    Delivery* delivery = state_.deliveries.find(id);
+    if (delivery == nullptr || delivery->state >= DeliveryState::kReady || delivery->take != 0) return;
+    deliveries::end(state_, *delivery, Trigger::kFail,
+                    make_error(Code::kUnavailable, Reason::kNodeClosed, "the node is closing"));
+  });
 }
 
 void Engine::warn_of_losses() {
-  if (const std::vector<std::string> keys = offers_.unread(); !keys.empty()) {
-    context_.emit(Warn{
-        cat("The node is closing with ", keys.size(),
-            " unread offer(s), which no reader can get from now on: ", name_some(keys),
-            ". Wait for each put's result() before the node closes or the process exits, or cancel it")});
+  std::vector<const Operation*> unread;
+  for (const auto& [key, line] : state_.leases.keys) {
+    const Operation* op = line.offer;
+    if (op != nullptr && op->offer.readers > op->offer.lease_count && !op->offer.is_for_anybody)
+      unread.push_back(op);
   }
-  std::vector<std::string> keys;
-  for (const Event& ready : deliveries_.ready()) {
-    if (!is_store_ || ready.content.empty()) keys.push_back(ready.key);
+  std::ranges::sort(unread, {}, &Operation::turn);
+  std::vector<const Tag*> tags;
+  for (const Operation* op : unread) tags.push_back(&op->tag);
+  if (!tags.empty()) {
+    state_.warnings.push_back(
+        cat("The node is closing with ", tags.size(),
+            " unread offer(s), which no reader can get from now on: ", name_some(tags),
+            ". Wait for each put's result() before the node closes or the process exits, or cancel it"));
   }
-  if (keys.empty()) return;
-  std::ranges::sort(keys);
-  context_.emit(Warn{cat(
-      "The node is closing with ", keys.size(), " pushed item(s) that nobody has taken: ", name_some(keys),
-      ". Their senders were told of success; take or cancel each before the node closes")});
+  tags.clear();
+  for (const Id id : state_.deliveries.find(Filter{})) {
+    const Delivery& delivery = *state_.deliveries.find(id);
+    if (delivery.state == DeliveryState::kReady && (!state_.is_store || delivery.content.empty()))
+      tags.push_back(&delivery.tag);
+  }
+  if (tags.empty()) return;
+  std::ranges::sort(tags, {}, &Tag::key);
+  state_.warnings.push_back(cat(
+      "The node is closing with ", tags.size(), " pushed item(s) that nobody has taken: ", name_some(tags),
+      ". Their senders were told of success; take or cancel each before the node closes"));
 }
 
+// No other work is left that this could delay.
 void Engine::abort() {
   drain();
-  const Error gone(Code::kPeerLost, "the peer closed its node");
-  for (const OpId op : find({})) cancel(op, node_closed());
-  for (const OpId op : remote_cancels_.all()) cancel(op, node_closed());
-  watches_.stop_all(node_closed());
-  while (const auto session = sessions_.any()) end_session(*session, node_closed(), gone);
-  deliveries_.abort(gone);
-  shelf_.clear();
+  state_.budget = std::numeric_limits<std::size_t>::max();
+  while (state_.continue_sweeps()) {
+  }
+  const Error gone = make_error(Code::kPeerLost, Reason::kPeerClosed, "the peer closed its node");
+  for (const OpId op : state_.ops.ids([](const Operation& one) { return one.verb < Verb::kFill; }))
+    cancel(op, node_closed());
+  for (const SessionId session : state_.peers.open_sessions())
+    sessions::leave(state_, session, node_closed(), gone);
+  for (const Id id : state_.deliveries.find(Filter{})) {
+    if (Delivery* delivery = state_.deliveries.find(id))
+      deliveries::end(state_, *delivery, Trigger::kFail, gone);
+  }
+  clear_cache();
+}
+
+void Engine::accepted(SessionId session, Duration their_timeout) {
+  sessions::open(state_, session, nullptr, their_timeout);
+}
+
+void Engine::introduced(SessionId id, std::string address, wire::Abilities abilities) {
+  Session* session = state_.open_session(id);
+  if (session == nullptr) return;
+  session->address = address.empty() ? "a peer" : std::move(address);
+  session->abilities = abilities;
+}
+
+void Engine::opened(const std::string& address, Contact contact, Duration their_timeout) {
+  Peer& peer = *state_.peers.find(address);
+  Session& session = sessions::open(state_, contact.session, &peer, their_timeout);
+  session.abilities = contact.abilities;
+  session.incarnation = contact.incarnation;
+  session.clock = {contact.clock, state_.now};
+  peer.ranks = std::move(contact.ranks);
+  peer.ranks_later = contact.ranks_later;
+  sessions::on_contact(state_, peer);
+}
+
+void Engine::dial_failed(const std::string& address, const Error& why, bool is_lasting) {
+  Peer& peer = *state_.peers.find(address);
+  peer.problem = why;
+  peer.is_lasting = is_lasting;
+  state_.peers.retry_later(peer, state_.now);
+  sessions::on_unreachable(state_, peer);
+}
+
+void Engine::heard(SessionId id) {
+  Session* session = state_.open_session(id);
+  if (session == nullptr) return;
+  session->heard = state_.now;
+  session->is_excused = false;
+}
+
+void Engine::received(SessionId id, wire::Message&& message) {
+  Session* session = state_.open_session(id);
+  if (session == nullptr) return;
+  if (const Outcome problem = attempt([&] { dispatch(*this, *session, message); }))
+    sessions::leave(state_, id, *problem, *problem);
+}
+
+void Engine::closed(SessionId session, const Error& why, bool is_trouble) {
+  sessions::close(state_, session, why, is_trouble);
+}
+
+bool Engine::is_idle() const {
+  for (const Role role : {Role::kStaging, Role::kPull, Role::kOffer, Role::kPush, Role::kWrite, Role::kCancel,
+                          Role::kWithdrawal}) {
+    if (state_.ops.count(role) > 0) return false;
+  }
+  return state_.leases.active == 0 && state_.leases.closing == 0;
 }
 
 void Engine::check_open() const {
-  if (closing_) fail(Code::kUnavailable, "the node is closed");
-}
-
-void Engine::check_room() const {
-  check_open();
-  if (tags_.size() >= kMaxOperations) {
-    fail(Code::kUnavailable, "the node has ", tags_.size(), " operations under way; the limit is ",
-         kMaxOperations, ", so wait for some or cancel them");
-  }
+  if (state_.is_closing) throw node_is_closed();
 }
 
 void Engine::report(Stats& stats) const {
-  admission_.report(stats, context_.now);
-  shelf_.report(stats);
-  stats.offers = offers_.size() - pushes_.size() - writes_.size();
-  stats.pushes = pushes_.size() + writes_.size();
-  stats.leases = offers_.leases();
-  stats.waiting_readers = offers_.waiting_readers();
-  stats.gets = pulls_.size();
-  stats.deliveries = deliveries_.size();
-  stats.takes = deliveries_.takes().size();
-  stats.sessions = sessions_.size();
-}
-
-void Engine::publish(OpId op, const Tag& tag, OpId draft) {
-  draft == 0 ? check_room() : check_open();
-  if (draft != 0 && !drop_draft(draft)) fail(Code::kCancelled, "cancelled while it was being copied");
-  tags_.add(op, tag);
-}
-
-bool Engine::drop_draft(OpId draft) {
-  if (drafts_.erase(draft) == 0) return false;
-  tags_.remove(draft);
-  return true;
-}
-
-void Engine::settle() {
-  do {
-    for (const Pulls::Ended& ended : pulls_.take_ended()) {
-      if (!raw_requests_.on_pull_ended(ended.op, ended.outcome)) deliveries_.on_pull_ended(ended);
-    }
-    settle_admission();
-  } while (deliveries_.step([this](OpId parcel) {
-    return admission_.shortage(parcel, offers_.lent_bytes());
-  }) || pulls_.has_ended());
-}
-
-void Engine::settle_admission() {
-  for (;;) {
-    while (const auto decision = admission_.decide(offers_.lent_bytes(), context_.now)) carry_out(*decision);
-    const auto late = context_.room_deadlines.pop(context_.now);
-    if (!late) return;
-    if (admission_.is_waiting(*late)) cancel(*late, admission_.shortage(*late, offers_.lent_bytes()));
+  state_.items.report(stats, state_.now);
+  stats.offers = state_.ops.count(Role::kOffer);
+  stats.pushes = state_.ops.count(Role::kPush) + state_.ops.count(Role::kWrite);
+  stats.leases = state_.leases.active;
+  stats.waiting_readers = state_.leases.waiting;
+  stats.gets = state_.ops.count(Role::kPull);
+  stats.deliveries = state_.deliveries.size();
+  stats.takes = state_.ops.count(Role::kTake);
+  stats.sessions = state_.peers.open_sessions().size();
+  for (const Transport transport : {Transport::kShm, Transport::kTcp, Transport::kRdma}) {
+    stats.bytes_sent[std::string(name(transport))] =
+        state_.bytes_sent.at(static_cast<std::size_t>(transport));
   }
 }
 
-void Engine::carry_out(const Admission::Decision& decision) {
-  const OpId op = decision.id;
-  for (const OpId parcel : decision.evicted) shelf_.on_evicted(parcel);
-  if (decision.replaced != 0) {
-    if (offers_.is_open(decision.replaced)) offers_.supersede(std::string(offers_.key_of(decision.replaced)));
-    context_.room_deadlines.set(op, std::max(reservations_.at(op).second, context_.now + kFenceTimeout));
-  } else if (shelf_.contains(op)) {
-    shelf_.on_room(op, decision.slot);
-    deliveries_.on_room(op);
-  } else {
-    context_.room_deadlines.clear(op);
-    context_.emit(Reserved{op, decision.slot});
-    const auto reservation = reservations_.extract(op);
-    if (!reservation) pulls_.on_room(op);
-    if (reservation && reservation.mapped().first == Use::kOffer) drafts_.insert(op);
-  }
+void Engine::report(SessionId id, PeerStats& peer) {
+  const Session* session = state_.open_session(id);
+  if (session == nullptr) return;
+  peer.bytes_received += session->bytes_received;
+  peer.bytes_sent += session->bytes_sent;
+  peer.leases += session->active_leases;
+  peer.bytes_leased += session->bytes_leased;
 }
 
 }  // namespace towline::protocol

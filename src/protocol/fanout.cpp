@@ -1,59 +1,50 @@
 #include "protocol/fanout.h"
 
-#include <algorithm>
-
 namespace towline::protocol {
 
-Fanout::Fanout(OpId op, const std::vector<std::string>& addresses, Peers& peers) : op_(op), peers_(peers) {
-  for (const std::string& address : addresses) target(address).is_seed = true;
+void Fanout::start(State& state, OpId op, const std::vector<std::string>& addresses) {
+  op_ = op;
+  for (const std::string& address : addresses) target(state, address).is_seed = true;
 }
 
-std::vector<Fanout::Rank> Fanout::advance() {
-  for (const std::string& address : missing()) {
-    const Peers::Contact& contact = peers_.at(address).contact;
-    if (!contact.has_named_its_ranks() || !std::exchange(target(address).is_seed, false)) continue;
-    if (contact.ranks.empty()) target(address).is_rank = true;
-    for (const std::string& rank : contact.ranks) target(rank).is_rank = true;
-    if (!target(address).is_rank) drop(address);
+std::vector<Fanout::Rank> Fanout::advance(State& state) {
+  for (Target& seed : targets_) {
+    const Peer& peer = *seed.use.peer;
+    if (!peer.has_named_its_ranks() || !std::exchange(seed.is_seed, false)) continue;
+    if (peer.ranks.empty()) seed.is_rank = true;
+    for (const std::string& rank : peer.ranks) target(state, rank).is_rank = true;
   }
+  targets_.remove_if([](const Target& one) { return !one.is_seed && !one.is_rank; });
   std::vector<Rank> reached;
   for (Target& next : targets_) {
-    const Peers::Contact& contact = peers_.at(next.rank.address).contact;
-    if (next.is_seed || next.rank.session != 0 || contact.session == 0) continue;
-    const bool known = std::ranges::any_of(targets_, [&](const Target& other) {
-      return other.rank.session != 0 && other.rank.incarnation == contact.incarnation;
-    });
-    next.rank.session = contact.session;
-    next.rank.incarnation = known ? 0 : contact.incarnation;
-    if (!known) reached.push_back(next.rank);
+    const Session* session = next.use.peer->session;
+    if (next.is_seed || session == nullptr || std::exchange(next.is_reached, true)) continue;
+    if (incarnations_.insert(session->incarnation).second)
+      reached.push_back({session->address, session->id, session->incarnation});
   }
   return reached;
 }
 
-std::vector<std::string> Fanout::missing() const {
-  std::vector<std::string> addresses;
+std::vector<const Peer*> Fanout::missing() const {
+  std::vector<const Peer*> peers;
   for (const Target& next : targets_) {
-    if (next.rank.session == 0) addresses.push_back(next.rank.address);
+    if (!next.is_reached) peers.push_back(next.use.peer);
   }
-  return addresses;
+  return peers;
 }
 
 void Fanout::drop(const std::string& address) {
-  if (std::erase_if(targets_, [&](const Target& next) { return next.rank.address == address; }) > 0) {
-    peers_.stop_using(address, op_);
+  targets_.remove_if([&](const Target& next) { return next.use.peer->address == address; });
+}
+
+Fanout::Target& Fanout::target(State& state, const std::string& address) {
+  const Peer* known = state.peers.find(address);
+  for (Target& next : targets_) {
+    if (next.use.peer == known) return next;
   }
-}
-
-void Fanout::release() {
-  for (const Target& next : std::exchange(targets_, {})) peers_.stop_using(next.rank.address, op_);
-}
-
-Fanout::Target& Fanout::target(const std::string& address) {
-  const auto found =
-      std::ranges::find_if(targets_, [&](const Target& next) { return next.rank.address == address; });
-  if (found != targets_.end()) return *found;
-  peers_.use(address, op_);
-  return targets_.emplace_back(Target{{address}});
+  Target& added = targets_.emplace_back();
+  state.peers.use(added.use, address, op_, state.now);
+  return added;
 }
 
 }  // namespace towline::protocol

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cstdint>
+#include <list>
 #include <string>
 #include <vector>
 
-#include "protocol/peers.h"
+#include "protocol/state.h"
 
 namespace towline::protocol {
 
@@ -18,29 +18,29 @@ class Fanout {
     std::uint64_t incarnation = 0;
   };
 
-  Fanout(OpId op, const std::vector<std::string>& addresses, Peers& peers);
-
+  void start(State& state, OpId op, const std::vector<std::string>& addresses);
   /// The ranks that have been reached since the last call.
-  std::vector<Rank> advance();
-
-  /// The addresses that have yet to answer.
-  std::vector<std::string> missing() const;
+  std::vector<Rank> advance(State& state);
+  /// The peers that have yet to answer.
+  std::vector<const Peer*> missing() const;
   /// Stops dialling one address, or all.
   void drop(const std::string& address);
-  void release();
+  void release() { targets_.clear(); }
 
  private:
   struct Target {
-    Rank rank;
+    PeerUse use;
     /// It was given by the caller, and has not yet named its ranks.
     bool is_seed = false;
     bool is_rank = false;
+    bool is_reached = false;
   };
-  Target& target(const std::string& address);
 
-  OpId op_;
-  Peers& peers_;
-  std::vector<Target> targets_;
+  Target& target(State& state, const std::string& address);
+
+  OpId op_ = 0;
+  std::list<Target> targets_;
+  std::set<std::uint64_t> incarnations_;
 };
 
 }  // namespace towline::protocol

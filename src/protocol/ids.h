@@ -3,12 +3,17 @@
 #include <compare>
 #include <cstdint>
 
+#include "base/slab.h"
 #include "wire/parts.h"
 
 namespace towline::protocol {
 
-/// Both are unique for the life of a node. An operation's id also serves as its request id.
-using OpId = std::uint64_t;
+/// The numbers of the slabs, so that an id tells what it names.
+enum Table : std::uint8_t { kOps = 1, kItems, kLeases, kPeers, kDeliveries, kSenders };
+
+/// An operation's id also serves as its request id.
+using OpId = Id;
+/// Given by the network, and unique for the life of a node.
 using SessionId = std::uint64_t;
 
 /// A request of a peer.

@@ -1,252 +1,311 @@
 #include "protocol/offers.h"
 
 #include "base/safeguard.h"
+#include "memory/checksum.h"
+#include "protocol/regions.h"
+#include "protocol/sessions.h"
 
-namespace towline::protocol {
+namespace towline::protocol::offers {
 namespace {
 
 // An offer with so many readers is for whoever may come, and waits for nobody.
 constexpr std::uint64_t kAnyReaders = 1000;
 
-// Keys and pushes share one table, and cannot collide in it.
-std::string name_of(const std::string& key, OpId push = 0) {
-  return push == 0 ? 'k' + key : 'p' + std::to_string(push);
+bool has_a_reader_left(const Operation* offer) {
+  return offer != nullptr && offer->offer.lease_count < offer->offer.readers;
+}
+
+void tidy(State& state, const std::string& key) {
+  const auto found = state.leases.keys.find(key);
+  if (found->second.offer == nullptr && found->second.waiting.empty()) state.leases.keys.erase(found);
+}
+
+void unlist(State& state, const Operation& op) {
+  if (op.role != Role::kOffer || op.stage != Stage::kOpen) return;
+  state.leases.keys.at(op.tag.key).offer = nullptr;
+  tidy(state, op.tag.key);
+}
+
+void stop_waiting(State& state, Lease& lease) {
+  if (!lease.link.is_linked()) return;
+  lease.link.unlink();
+  --state.leases.waiting;
+  tidy(state, lease.key);
+}
+
+void erase(State& state, Lease& lease) {
+  if (Session* session = state.peers.session(lease.name.session)) session->leases.erase(lease.name.request);
+  if (lease.item != nullptr) state.items.let_go(*lease.item);
+  state.leases.all.take(lease.id);
+}
+
+void finish_if_quiet(State& state, Operation& op) {
+  if (op.is_ending() && op.offer.leases.empty() && op.offer.revocations == 0) state.finish(op, op.outcome);
+}
+
+// Gives the offer its outcome. Its leases must have ended, or be about to.
+void end(State& state, Operation& op, const Outcome& outcome) {
+  unlist(state, op);
+  state.fence(op, outcome);
+  finish_if_quiet(state, op);
+}
+
+Layout choose_part(State& state, Lease& lease) {
+  const Item& item = *lease.item;
+  lease.manifest = item.manifest;
+  lease.checksum = item.checksum;
+  if (lease.select.empty()) return item.layout;
+  const std::vector<View> views = views_of(state.items.tensors_of(item), lease.select);
+  const auto part = std::make_shared<Manifest>(*item.manifest);
+  for (std::size_t index = 0; index < views.size(); ++index)
+    part->tensors[index].shape = views[index].shape();
+  lease.manifest = part;
+  lease.checksum = 0;
+  return state.items.pool()->locate(Layout::of_views(views));
+}
+
+// A selection and a checksum both need the whole item.
+bool must_wait(const State& state, const Lease& lease) {
+  const bool needs_all = state.verifies || lease.abilities.verify || !lease.select.empty();
+  return (lease.offer != nullptr && lease.offer->awaits_streams) || (needs_all && lease.item->unwritten > 0);
+}
+
+// Returns whether the lease has ended with its grant, as nobody counts its readers.
+bool send_or_open(State& state, Lease& lease) {
+  lease.layout = choose_part(state, lease);
+  state.peers.session(lease.name.session)->bytes_leased += lease.layout.size();
+  const bool is_small = state.is_small(lease.layout) && lease.item->unwritten == 0;
+  lease.needs_sum = lease.checksum == 0 && (state.verifies || lease.abilities.verify);
+  if (is_small && std::exchange(lease.needs_sum, false)) lease.checksum = Checksum::of(lease.layout);
+  if (!is_small || (lease.layout.size() > 0 && !state.outbox->has_room(lease.name.session))) {
+    state.emit(Action::Kind::kOpenLease, lease.id);
+    lease.stage = Lease::Stage::kOpen;
+    return false;
+  }
+  wire::Grant grant = grant_of(lease);
+  grant.route = wire::Route::kInline;
+  grant.payload.source = &lease.layout;
+  const bool is_final = grant.is_final = lease.item->kind == Item::Kind::kExposed && lease.notes.empty();
+  state.try_send(lease.name.session, std::move(grant));
+  lease.stage = Lease::Stage::kInline;
+  return is_final;
+}
+
+void grant(State& state, Lease& lease) {
+  if (state.open_session(lease.name.session) == nullptr) return;
+  bool is_final = false;
+  const Outcome problem =
+      must_wait(state, lease) ? std::nullopt : attempt([&] { is_final = send_or_open(state, lease); });
+  if (problem) return deny(state, lease, *problem);
+  if (is_final) return end_lease(state, lease, true);
+  if (lease.timer.when() == kNever) state.timers.set(lease, state.now + state.max_lease);
+}
+
+void lend_from(State& state, Lease& lease, Operation& offer) {
+  lease.offer = &offer;
+  offer.offer.leases.push_back(lease.link);
+  ++offer.offer.lease_count;
+  lend(state, lease, state.items.hold(*offer.item));
+}
+
+// Passes the offer's free readers to those that wait, one step of a sweep at a time.
+void serve(State& state, OpId id) {
+  Operation* op = state.ops.find(id);
+  if (op == nullptr || op->role != Role::kOffer || op->stage != Stage::kOpen || !has_a_reader_left(op))
+    return;
+  Lease* next = state.leases.keys.at(op->tag.key).waiting.front();
+  if (next == nullptr) return;
+  stop_waiting(state, *next);
+  state.open_session(next->name.session) != nullptr ? lend_from(state, *next, *op) : erase(state, *next);
+  state.sweep({}, nullptr, [&state, id] { serve(state, id); });
+}
+
+void refuse(State& state, const Session& session, wire::RequestId request, const Error& why) {
+  state.send(session.id, wire::Deny{request, why});
+}
+
+Error not_found(bool is_offered) {
+  return is_offered ? make_error(Code::kNotFound, Reason::kReadersUsedUp,
+                                 "other reads have claimed all readers of the offer")
+                    : make_error(Code::kNotFound, Reason::kKeyNotOffered, "the peer has no such key");
+}
+
+std::vector<Id> leases_of(const Operation& op) {
+  std::vector<Id> ids;
+  for (const Lease& lease : op.offer.leases) ids.push_back(lease.id);
+  return ids;
 }
 
 }  // namespace
 
-void Offers::put(OpId op, Offer offer) {
-  const std::string name = name_of(offer.tag.key, offer.is_push ? op : 0);
-  if (!offer.is_push) supersede(offer.tag.key);
-  if (!offer.is_push) item_timers_.set(op, context_.now + offer.ttl);
-  for (const Range range : offer.lent) lent_.add(range);
-  const bool is_for_anybody = !offer.is_push && offer.readers >= kAnyReaders;
-  items_.emplace(op, Item{std::move(offer), name}).first->second.is_for_anybody = is_for_anybody;
-  open_.emplace(name, op);
-  serve(name);
+void put(State& state, Operation& op) {
+  if (const auto key = state.leases.keys.find(op.tag.key);
+      key != state.leases.keys.end() && key->second.offer != nullptr)
+    withdraw(state, *key->second.offer, replaced());
+  state.leases.keys[op.tag.key].offer = &op;
+  state.ops.set_role(op, Role::kOffer);
+  op.stage = Stage::kOpen;
+  op.offer.is_for_anybody = op.offer.readers >= kAnyReaders;
+  state.items.set_offered(*op.item, op.id);
+  state.timers.set(op, state.now + op.offer.ttl);
+  serve(state, op.id);
 }
 
-void Offers::lend_once(OpId op, RemoteRequestId claim, wire::Abilities abilities, Selection select) {
-  put(op, {.tag = {}, .is_push = true});
-  items_.at(op).is_lent_once = true;
-  on_get(claim.session, {claim.request, "", false, abilities, std::move(select), op});
-  if (!readers_.contains(claim)) withdraw(op, std::nullopt);
+void open(State& state, Operation& op, Role role) {
+  state.ops.set_role(op, role);
+  op.stage = Stage::kOpen;
+  op.offer.readers = std::numeric_limits<std::uint64_t>::max();
 }
 
-bool Offers::withdraw(OpId op, const Outcome& why) {
-  const auto found = items_.find(op);
-  if (found == items_.end() || found->second.phase >= Phase::kEnding) return false;
-  while (!found->second.leases.empty()) {
-    const RemoteRequestId claim = *found->second.leases.begin();
-    recall(claim);
-    deny(claim, Code::kExpired,
-         cat("the source withdrew the offer during the read (", why ? why->what() : "it is complete", ")"));
+void withdraw(State& state, Operation& op, const Outcome& outcome) {
+  if (op.is_ending()) return;
+  std::vector<Id> leases = leases_of(op);
+  end(state, op, outcome);
+  if (leases.empty()) return;
+  const Error why =
+      make_error(Code::kExpired, Reason::kLeaseEnded, "the source withdrew the offer during the read (",
+                 outcome ? outcome->what() : "it is complete", ")");
+  state.sweep(std::move(leases), [&state, why](Id id) {
+    if (Lease* lease = state.leases.all.find(id)) deny(state, *lease, why);
+  });
+}
+
+void retire(State& state, Operation& op, const Error& why) {
+  if (op.offer.leases.empty()) return end(state, op, why);
+  unlist(state, op);
+  op.stage = Stage::kRetired;
+  op.outcome = why;
+  state.timers.clear(op);
+}
+
+void on_ttl(State& state, Operation& op) {
+  retire(state, op,
+         make_error(Code::kExpired, Reason::kTtlPassed, "the ttl of ", format_duration(op.offer.ttl),
+                    " passed before ", op.offer.readers, " more reader(s) came"));
+}
+
+Error replaced() {
+  return make_error(Code::kExpired, Reason::kReplaced, "the offer was replaced by a later put");
+}
+
+void on_ready(State& state, Operation& op) {
+  state.sweep(leases_of(op), [&state](Id id) {
+    Lease* lease = state.leases.all.find(id);
+    if (lease == nullptr) return;
+    if (lease->stage == Lease::Stage::kOpen) state.emit(Action::Kind::kGrowLease, id);
+    if (lease->stage == Lease::Stage::kHeld && !lease->offer->is_ending()) grant(state, *lease);
+  });
+}
+
+void on_get(State& state, Session& session, wire::Get& get) {
+  if (get.key.size() > wire::kMaxKeyBytes) malformed("a request is malformed");
+  Lease* lease = add_lease(state, session, get.request, get.abilities);
+  if (lease == nullptr) return;
+  lease->select = std::move(get.select);
+  if (get.push != 0) {
+    Operation* op = state.ops.find(get.push);
+    const bool is_open =
+        op != nullptr && (op->role == Role::kPush || op->role == Role::kWrite) && !op->is_ending();
+    return is_open && op->item != nullptr ? lend_from(state, *lease, *op)
+                                          : deny(state, *lease, not_found(false));
   }
-  end(op, why);
-  return true;
-}
-
-void Offers::supersede(const std::string& key) {
-  if (const auto old = open_.find(name_of(key)); old != open_.end()) {
-    withdraw(old->second, Error(Code::kExpired, "the offer was replaced by a later put"));
+  if (state.is_store && !state.is_closing) {
+    Item* resident = state.items.find_resident(get.key);
+    state.items.count_request(resident != nullptr);
+    if (resident != nullptr) return lend(state, *lease, state.items.hold(*resident));
   }
+  const auto key = state.leases.keys.find(get.key);
+  Operation* offer = key == state.leases.keys.end() ? nullptr : key->second.offer;
+  if (has_a_reader_left(offer) && (key->second.waiting.empty() || !get.wait))
+    return lend_from(state, *lease, *offer);
+  if (!get.wait) return deny(state, *lease, not_found(offer != nullptr));
+  lease->key = std::move(get.key);
+  state.leases.keys[lease->key].waiting.push_back(lease->link);
+  ++state.leases.waiting;
 }
 
-void Offers::retire_all(const Error& why) {
-  for (const OpId op : keys_of(items_)) {
-    if (items_.at(op).phase == Phase::kOpen && !items_.at(op).offer.is_push) retire(op, why);
+Lease* add_lease(State& state, Session& session, wire::RequestId request, wire::Abilities abilities) {
+  if (session.leases.size() >= kMaxRequestsPerSession) {
+    refuse(state, session, request,
+           make_error(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
+                      " reads at once from one node"));
+    return nullptr;
   }
+  const auto [known, is_new] = session.leases.try_emplace(request);
+  if (!is_new) malformed("a request is malformed");
+  Lease& lease = state.leases.all.add(std::make_unique<Lease>());
+  known->second = lease.id;
+  lease.name = {session.id, request};
+  lease.abilities = abilities;
+  return &lease;
 }
 
-std::vector<std::string> Offers::unread() const {
-  std::vector<std::string> keys;
-  for (const auto& [op, item] : items_) {
-    const Offer& offer = item.offer;
-    const bool is_awaited = offer.readers > item.leases.size() && !item.is_for_anybody;
-    if (item.phase == Phase::kOpen && !offer.is_push && is_awaited) keys.push_back(offer.tag.key);
+void lend(State& state, Lease& lease, Item& item) {
+  lease.item = &item;
+  lease.stage = Lease::Stage::kHeld;
+  ++state.leases.active;
+  ++state.peers.session(lease.name.session)->active_leases;
+  grant(state, lease);
+}
+
+wire::Grant grant_of(const Lease& lease) {
+  return {.request = lease.name.request,
+          .manifest = lease.manifest,
+          .unwritten = lease.item->unwritten,
+          .checksum = lease.checksum,
+          .is_for_anybody = lease.offer != nullptr && lease.offer->offer.is_for_anybody};
+}
+
+// A request that is unknown is one whose release crossed its denial.
+void on_release(State& state, Session& session, const wire::Release& release) {
+  const auto found = session.leases.find(release.request);
+  if (found == session.leases.end()) return;
+  Lease& lease = *state.leases.all.find(found->second);
+  if (release.corrupt && lease.item != nullptr && !TOWLINE_WITHOUT(evicting_damaged_content))
+    state.items.evict(*lease.item);
+  end_lease(state, lease, release.consumed);
+}
+
+void deny(State& state, Lease& lease, const Error& why) {
+  if (lease.stage == Lease::Stage::kRevoked) return;
+  state.send(lease.name.session, wire::Deny{lease.name.request, why});
+  end_lease(state, lease, false);
+}
+
+void end_lease(State& state, Lease& lease, bool is_consumed) {
+  if (lease.stage == Lease::Stage::kRevoked) return;
+  if (lease.stage == Lease::Stage::kWaiting) {
+    stop_waiting(state, lease);
+    return erase(state, lease);
   }
-  return keys;
-}
-
-void Offers::check_unused(RemoteRequestId claim) const {
-  if (readers_.contains(claim)) fail(Code::kRefused, "a request is malformed");
-}
-
-void Offers::on_get(SessionId session, wire::Get get) {
-  const RemoteRequestId claim{session, get.request};
-  check_unused(claim);
-  if (get.key.size() > wire::kMaxKeyBytes) fail(Code::kRefused, "a request is malformed");
-  if (claims_of_[session] >= kMaxRequestsPerSession) {
-    return deny(claim, Code::kUnavailable,
-                cat("the peer takes at most ", kMaxRequestsPerSession, " reads at once from one node"));
+  if (is_consumed) sessions::count_sent(state, lease.name.session, lease.layout.size());
+  if (is_consumed) regions::queue_notes(state, lease.notes);
+  state.timers.clear(lease);
+  --state.leases.active;
+  if (Session* session = state.peers.session(lease.name.session)) {
+    --session->active_leases;
+    session->bytes_leased -= lease.layout.size();
   }
-  ++claims_of_[session];
-  ++waiting_count_;
-  const std::string name = name_of(get.key, get.push);
-  queues_[name].emplace(next_turn_, claim);
-  const Reader& reader =
-      readers_.emplace(claim, Reader{name, get.abilities, std::move(get.select), next_turn_++}).first->second;
-  serve(name);
-  if (reader.stage == Stage::kWaiting && !get.wait) {
-    deny(claim, Code::kNotFound,
-         open_.contains(name) ? "other reads have claimed all readers of the offer"
-                              : "the peer has no such key");
-    end_claim(claim, false);
-  }
+  lease.link.unlink();
+  Operation* op = lease.offer;
+  const bool is_in_use = lease.stage == Lease::Stage::kOpen && !TOWLINE_WITHOUT(waiting_for_revocation);
+  if (is_in_use) state.emit(Action::Kind::kCloseLease, lease.id);
+  is_in_use ? void(lease.stage = Lease::Stage::kRevoked) : erase(state, lease);
+  (op != nullptr ? op->offer.revocations : state.leases.closing) += is_in_use ? 1 : 0;
+  if (op == nullptr) return;
+
+  --op->offer.lease_count;
+  if (op->is_ending()) return finish_if_quiet(state, *op);
+  if (is_consumed && --op->offer.readers == 0) return end(state, *op, std::nullopt);
+  if (op->stage == Stage::kRetired && op->offer.leases.empty()) return end(state, *op, op->outcome);
+  if (state.leases.waiting > 0) state.sweep({}, nullptr, [&state, id = op->id] { serve(state, id); });
 }
 
-void Offers::on_release(SessionId session, const wire::Release& release) {
-  end_claim({session, release.request}, release.consumed);
+void on_quiet(State& state, Lease& lease) {
+  Operation* op = lease.offer;
+  erase(state, lease);
+  --(op != nullptr ? op->offer.revocations : state.leases.closing);
+  if (op != nullptr) finish_if_quiet(state, *op);
 }
 
-void Offers::on_session_closed(SessionId session) {
-  std::vector<RemoteRequestId> waiting;
-  std::vector<RemoteRequestId> leased;
-  for (auto at = readers_.lower_bound({session, 0}); at != readers_.end() && at->first.session == session;
-       ++at) {
-    (at->second.stage == Stage::kWaiting ? waiting : leased).push_back(at->first);
-  }
-  // In this order, so that a lease that ends does not pass to another reader of the same session.
-  for (const RemoteRequestId claim : waiting) end_claim(claim, false);
-  for (const RemoteRequestId claim : leased) end_claim(claim, false);
-}
-
-void Offers::decline(RemoteRequestId claim, const Error& why) {
-  deny(claim, why.code(), why.what());
-  end_claim(claim, false);
-}
-
-void Offers::on_recalled(RemoteRequestId claim) {
-  const OpId op = readers_.at(claim).item;
-  erase(claim);
-  --items_.at(op).recalls;
-  finish_if_quiet(op);
-}
-
-void Offers::tick() {
-  while (const auto claim = lease_timers_.pop(context_.now)) {
-    decline(*claim, make_error(Code::kExpired, "the read outlasted the source's max_lease of ",
-                               format_duration(max_lease_)));
-  }
-  while (const auto op = item_timers_.pop(context_.now)) {
-    Item& item = items_.at(*op);
-    if (item.phase == Phase::kOpen) {
-      retire(*op, make_error(Code::kExpired, "the ttl of ", format_duration(item.offer.ttl),
-                             " passed before ", item.offer.readers, " more reader(s) came"));
-    } else {
-      item.phase = Phase::kUnfenced;
-      ++unfenced_;
-      context_.emit(Finish{
-          *op, Error(Code::kUnfenced, "a thread is stuck reading the source, which stays referenced")});
-    }
-  }
-}
-
-void Offers::serve(const std::string& name) {
-  const auto open = open_.find(name);
-  if (open == open_.end()) return;
-  Item& item = items_.at(open->second);
-  while (item.leases.size() < item.offer.readers && queues_.contains(name)) {
-    const RemoteRequestId claim = queues_.at(name).begin()->second;
-    stop_waiting(claim);
-    Reader& reader = readers_.at(claim);
-    reader.stage = Stage::kLeased;
-    reader.item = open->second;
-    item.leases.insert(claim);
-    ++lease_count_;
-    lease_timers_.set(claim, context_.now + max_lease_);
-    context_.emit(Lend{claim, reader.item, reader.abilities, std::move(reader.select), item.is_for_anybody});
-  }
-}
-
-void Offers::stop_waiting(RemoteRequestId claim) {
-  const Reader& reader = readers_.at(claim);
-  const auto queue = queues_.find(reader.name);
-  queue->second.erase(reader.turn);
-  if (queue->second.empty()) queues_.erase(queue);
-  --waiting_count_;
-}
-
-void Offers::recall(RemoteRequestId claim, bool was_consumed) {
-  Reader& reader = readers_.at(claim);
-  Item& item = items_.at(reader.item);
-  reader.stage = Stage::kRecalled;
-  item.leases.erase(claim);
-  --lease_count_;
-  ++item.recalls;
-  lease_timers_.clear(claim);
-  if (TOWLINE_WITHOUT(waiting_for_revocation)) {
-    erase(claim);
-    --item.recalls;
-    return;
-  }
-  context_.emit(Recall{claim, was_consumed, reader.bytes});
-}
-
-// A claim that is unknown or recalled is one whose release crossed its denial.
-void Offers::end_claim(RemoteRequestId claim, bool consumed) {
-  const auto found = readers_.find(claim);
-  if (found == readers_.end() || found->second.stage == Stage::kRecalled) return;
-  if (found->second.stage == Stage::kWaiting) {
-    stop_waiting(claim);
-    return erase(claim);
-  }
-  const OpId op = found->second.item;
-  Item& item = items_.at(op);
-  recall(claim, consumed);
-  if (item.is_lent_once || (consumed && --item.offer.readers == 0)) {
-    end(op, std::nullopt);
-  } else if (item.phase == Phase::kOpen) {
-    serve(item.name);
-  } else if (item.leases.empty()) {
-    end(op, item.outcome);
-  }
-}
-
-void Offers::retire(OpId op, const Error& why) {
-  Item& item = items_.at(op);
-  if (item.leases.empty()) return end(op, why);
-  unlist(op);
-  item.phase = Phase::kRetired;
-  item.outcome = why;
-  item_timers_.clear(op);
-}
-
-void Offers::end(OpId op, Outcome outcome) {
-  unlist(op);
-  Item& item = items_.at(op);
-  item.phase = Phase::kEnding;
-  item.outcome = std::move(outcome);
-  item_timers_.set(op, context_.now + kFenceTimeout);
-  finish_if_quiet(op);
-}
-
-void Offers::unlist(OpId op) {
-  const Item& item = items_.at(op);
-  if (item.phase == Phase::kOpen) open_.erase(item.name);
-}
-
-void Offers::finish_if_quiet(OpId op) {
-  const Item& item = items_.at(op);
-  if (item.phase < Phase::kEnding || item.recalls > 0) return;
-  if (item.phase == Phase::kUnfenced) {
-    --unfenced_;
-  } else {
-    context_.emit(Finish{op, item.outcome});
-  }
-  context_.emit(Forget{op});
-  for (const Range range : item.offer.lent) lent_.remove(range);
-  item_timers_.clear(op);
-  items_.erase(op);
-}
-
-void Offers::deny(RemoteRequestId claim, Code code, std::string reason) {
-  context_.send(claim.session, wire::Deny{claim.request, code, std::move(reason)});
-}
-
-void Offers::erase(RemoteRequestId claim) {
-  readers_.erase(claim);
-  if (--claims_of_.at(claim.session) == 0) claims_of_.erase(claim.session);
-}
-
-}  // namespace towline::protocol
+}  // namespace towline::protocol::offers

@@ -1,201 +1,327 @@
 #include "protocol/pulls.h"
 
 #include "base/safeguard.h"
+#include "memory/checksum.h"
+#include "memory/copy.h"
+#include "protocol/offers.h"
+#include "protocol/prepared.h"
+#include "protocol/pushes.h"
+#include "protocol/regions.h"
+#include "protocol/returns.h"
 
-namespace towline::protocol {
+namespace towline::protocol::pulls {
+namespace {
 
-void Pulls::get(OpId op, Request request) {
-  peers_.use(add(op, std::move(request)).request.address, op);
-  on_connected(op);
+// A timeout of zero means not to wait for room. It cannot mean not to wait for a GPU.
+constexpr Duration kGpuPatience = std::chrono::seconds(30);
+
+// A grant or a denial for an operation that is gone has crossed that one's release.
+Operation* reading(State& state, const Session& session, wire::RequestId request) {
+  Operation* op = state.ops.find(request);
+  return op != nullptr && op->role == Role::kPull && op->session == session.id && !op->is_ending() ? op
+                                                                                                   : nullptr;
 }
 
-void Pulls::fetch(OpId op, Request request, SessionId session, wire::Abilities abilities) {
-  add(op, std::move(request));
-  ask(op, session, abilities);
+template <class Step>
+void or_fail(State& state, Operation& op, const Step& step) {
+  if (const Outcome problem = attempt(step)) fail(state, op, *problem);
 }
 
-void Pulls::adopt(OpId op, Duration timeout, OpId push) {
-  const Duration allowed = timeout == Duration::zero() ? max_lease_ : std::min(timeout, max_lease_);
-  add(op, {.timeout = allowed, .push = push}).stage = Stage::kCopying;
-}
-
-bool Pulls::adopt_unanswered(OpId op) {
-  const auto found = pulls_.find(op);
-  if (found == pulls_.end() || found->second.stage > Stage::kAsking) return false;
-  Pull& pull = found->second;
-  if (pull.session != 0) context_.send(std::exchange(pull.session, 0), wire::Release{op, false, false});
-  peers_.stop_using(std::exchange(pull.request.address, {}), op);
-  pull.stage = Stage::kCopying;
-  return true;
-}
-
-Pulls::Pull& Pulls::add(OpId op, Request request) {
-  const Time deadline = context_.now + request.timeout;
-  Pull& pull = pulls_.emplace(op, Pull{std::move(request), deadline}).first->second;
-  timers_.set(op, pull.waits() ? deadline : deadline + peer_timeout_);
-  return pull;
-}
-
-void Pulls::want_sum(OpId op) {
-  if (const auto found = pulls_.find(op); found != pulls_.end()) found->second.wants_sum = true;
-}
-
-bool Pulls::fail(OpId op, const Error& why) {
-  const auto found = pulls_.find(op);
-  if (found == pulls_.end() || found->second.stage >= Stage::kStopping) return false;
-  Pull& pull = found->second;
-  if (pull.stage != Stage::kCopying || TOWLINE_WITHOUT(waiting_for_copy)) {
-    finish(op, why);
-    return true;
-  }
-  pull.stage = Stage::kStopping;
-  pull.outcome = why;
-  timers_.set(op, context_.now + kFenceTimeout);
-  context_.emit(StopPull{op});
-  return true;
-}
-
-void Pulls::fail_waiting(const Error& why) {
-  for (const OpId op : keys_of(pulls_)) {
-    if (pulls_.at(op).stage < Stage::kCopying && pulls_.at(op).request.push == 0) fail(op, why);
-  }
-}
-
-void Pulls::on_connected(OpId op) {
-  const Pull& pull = pulls_.at(op);
-  const Peers::Contact& contact = peers_.at(pull.request.address).contact;
-  if (pull.stage == Stage::kConnecting && contact.session != 0) ask(op, contact.session, contact.abilities);
-}
-
-void Pulls::on_unreachable(OpId op, const Error& why, bool lasting) {
-  const Pull& pull = pulls_.at(op);
-  if (lasting || !pull.request.pieces.empty()) {
-    fail(op, why);
-  } else if (!pull.waits()) {
-    fail(op, timeout_of(pull));
-  }
-}
-
-// A grant or a denial for a get that is gone has crossed that get's release.
-void Pulls::on_grant(SessionId session, wire::Grant grant) {
-  const OpId op = grant.request;
-  const auto found = pulls_.find(op);
-  if (found == pulls_.end() || found->second.session != session || found->second.stage != Stage::kAsking) {
-    return;
-  }
-  Pull& pull = found->second;
-  pull.checksum = grant.checksum;
-  pull.grant = std::move(grant);
-  const Outcome problem = attempt([&] {
-    pull.grant.manifest.check();
-    if (verifies_ && pull.checksum == 0) {
-      throw Error(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
-    }
-    const std::uint64_t bytes = pull.request.into_pool ? pull.grant.manifest.placed_bytes() : 0;
-    if (bytes == 0) return start(op);
-    admission_.request(op, {Use::kReceived, bytes, pull.request.tag.key});
-    context_.room_deadlines.set(op, pull.deadline);
-    pull.stage = Stage::kAwaitingRoom;
-  });
-  if (problem) fail(op, *problem);
-}
-
-void Pulls::on_deny(SessionId session, const wire::Deny& deny) {
-  const auto found = pulls_.find(deny.request);
-  if (found != pulls_.end() && found->second.session == session) {
-    fail(deny.request, Error(deny.code, printable(deny.reason)));
-  }
-}
-
-void Pulls::on_room(OpId op) { start(op); }
-
-void Pulls::on_ended(OpId op, const Outcome& outcome) {
-  const auto found = pulls_.find(op);
-  if (found == pulls_.end()) return;
-  const Pull& pull = found->second;
-  if (!pull.outcome && !outcome && pull.wants_sum && pull.checksum == 0) return context_.emit(Sum{op});
-  finish(op, pull.outcome ? pull.outcome : outcome);
-}
-
-void Pulls::on_summed(OpId op, const Outcome& outcome, std::uint64_t checksum) {
-  const auto found = pulls_.find(op);
-  if (found == pulls_.end()) return;
-  Pull& pull = found->second;
-  const bool differs = pull.request.compares_with && pull.checksum != checksum;
-  pull.checksum = checksum;
-  on_ended(op, !outcome && differs ? Error(Code::kCorrupt, "the bytes differ") : outcome);
-}
-
-void Pulls::tick() {
-  while (const auto op = timers_.pop(context_.now)) {
-    Pull& pull = pulls_.at(*op);
-    if (pull.stage != Stage::kStopping) {
-      fail(*op, timeout_of(pull));
-      continue;
-    }
-    pull.stage = Stage::kUnfenced;
-    ++unfenced_;
-    context_.emit(Finish{
-        *op,
-        make_error(Code::kUnfenced,
-                   "a thread is stuck writing to the destination, which stays referenced; do not reuse it (",
-                   pull.outcome ? pull.outcome->what() : "", ")")});
-  }
-}
-
-void Pulls::ask(OpId op, SessionId session, wire::Abilities abilities) {
-  Pull& pull = pulls_.at(op);
-  Request& request = pull.request;
-  pull.stage = Stage::kAsking;
-  pull.session = session;
-  abilities.verify = verifies_ || request.compares_with;
-  // A live source may hold its grant back for a checksum, or for its GPU.
-  if (!pull.waits()) timers_.set(op, context_.now + max_lease_);
-  if (!request.pieces.empty())
-    return context_.send(session, wire::Read{op, abilities, std::move(request.pieces)});
-  context_.send(session, wire::Get{op, request.tag.key, pull.waits() && request.push == 0, abilities,
-                                   std::move(request.select), request.push});
-}
-
-void Pulls::start(OpId op) {
-  Pull& pull = pulls_.at(op);
-  pull.stage = Stage::kCopying;
-  const auto earlier = pull.request.compares_with;
-  if (!earlier) return context_.emit(StartPull{op, pull.session, std::move(pull.grant)});
-  *earlier == 0 ? context_.emit(Sum{op}) : on_summed(op, std::nullopt, *earlier);
+void offer_copy(State& state, Operation& op) {
+  if (state.is_closing) return state.finish(op, node_is_closed());
+  state.items.let_go(*std::exchange(op.source, nullptr));
+  op.item->checksum = op.pull.checksum;
+  op.offer.is_staged = true;
+  state.emit(Action::Kind::kStaged, op.id);
+  op.verb == Verb::kPut ? offers::put(state, op) : pushes::start(state, op);
 }
 
 // The release goes first, so that the source hears of it even if the caller exits on seeing the status.
-void Pulls::finish(OpId op, const Outcome& outcome) {
-  const Pull& pull = pulls_.at(op);
-  const bool has_read = !pull.request.compares_with;
-  if (pull.session != 0) {
-    context_.send(pull.session, wire::Release{op, has_read && !outcome, has_read && is_corrupt(outcome)});
+void end(State& state, Operation& op, const Outcome& outcome) {
+  const bool has_read = op.verb != Verb::kCompare;
+  if (op.session != 0 && !op.pull.is_released) {
+    state.send(op.session, wire::Release{op.id, has_read && !outcome, has_read && is_corrupt(outcome)});
   }
-  if (pull.stage == Stage::kUnfenced) {
-    --unfenced_;
-  } else {
-    context_.emit(Finish{op, outcome});
+  if (op.verb == Verb::kLand) regions::on_landed(state, op, outcome);
+  if (!outcome && (op.verb == Verb::kPut || op.verb == Verb::kPush)) return offer_copy(state, op);
+  if (!outcome && !op.content.empty() && (op.verb == Verb::kKeep || op.verb == Verb::kGet)) {
+    op.item->checksum = op.pull.checksum;
+    state.items.keep(*op.item, op.content);
   }
-  context_.emit(Forget{op});
-  admission_.withdraw(op);
-  timers_.clear(op);
-  if (pull.request.push != 0) ended_.push_back({op, outcome, pull.checksum});
-  if (!pull.request.address.empty()) peers_.stop_using(pull.request.address, op);
-  pulls_.erase(op);
+  state.finish(op, outcome);
 }
 
-Error Pulls::timeout_of(const Pull& pull) const {
-  std::string why = "the copy did not finish";
-  if (pull.stage == Stage::kConnecting) why = peers_.at(pull.request.address).problem;
-  if (pull.stage == Stage::kAsking) {
-    why = pull.request.tag.key.empty() ? "the peer does not answer"
-                                       : "the peer was reached, but did not offer the key";
-    if (verifies_) why += ", or is still computing its checksum";
-  }
-  const bool has_begun = pull.stage != Stage::kConnecting && pull.stage != Stage::kAsking;
-  return make_error(Code::kTimeout, has_begun ? Reason::kCopyUnfinished : Reason::kOther, "timed out after ",
-                    format_duration(pull.request.timeout), ": ", why);
+void ask(State& state, Operation& op, Session& session) {
+  op.stage = Stage::kAsking;
+  op.session = session.id;
+  wire::Abilities abilities = session.abilities;
+  abilities.verify = state.verifies || op.verb == Verb::kCompare;
+  // A live source may hold its grant back for a checksum, or for its GPU.
+  if (op.verb == Verb::kGet && !op.waits()) state.timers.set(op, state.now + state.max_lease);
+  or_fail(state, op, [&] {
+    if (op.verb == Verb::kRead) {
+      return state.try_send(session.id, wire::Read{op.id, abilities, prepared::pieces_for(state, session, op),
+                                                   op.remote.notes});
+    }
+    state.try_send(session.id, wire::Get{op.id, op.tag.key, op.verb == Verb::kGet && op.waits(), abilities,
+                                         op.pull.select, op.pull.push});
+  });
 }
 
-}  // namespace towline::protocol
+// Where the payload of the source's manifest lands in the operation's item. Throws unless the two fit.
+Layout destination_of(const State& state, const Operation& op) {
+  const Item& item = *op.item;
+  if (item.kind == Item::Kind::kExposed || op.pull.manifest == item.manifest) return item.layout;
+  const Manifest& manifest = *op.pull.manifest;
+  if (item.kind == Item::Kind::kTensors && !item.manifest->ties.empty()) manifest.check_fit(*item.manifest);
+  if (manifest.tensors == item.manifest->tensors) return item.layout;
+  const std::vector<Tensor> tensors = state.items.tensors_of(item);
+  std::vector<Tensor> ordered;
+  for (const std::size_t index : manifest.match(*item.manifest)) ordered.push_back(tensors[index]);
+  return state.items.pool()->locate(Layout::of(ordered));
+}
+
+void have_moved(State& state, Operation& op, Action::Kind action) {
+  state.emit(action, op.id);
+  op.pull.is_moving = true;
+}
+
+void sum(State& state, Operation& op) {
+  if (!state.is_small(op.pull.destination)) return have_moved(state, op, Action::Kind::kStartSum);
+  std::uint64_t checksum = 0;
+  const Outcome problem = attempt([&] { checksum = Checksum::of(op.pull.destination); });
+  on_summed(state, op, problem, checksum);
+}
+
+// These two return false if the copy is left to the executor.
+bool copy_payload(State& state, const Operation& op, std::string_view payload) {
+  const Layout& destination = op.pull.destination;
+  const bool fits = payload.size() == destination.size() || TOWLINE_WITHOUT(inline_size_check);
+  if (!fits || payload.size() > wire::kMaxInlineBytes) malformed("the peer sent a payload of the wrong size");
+  if (destination.device() != kHost) return false;
+  const Time until = op.verb == Verb::kLand && !TOWLINE_WITHOUT(permit_check)
+                         ? state.peers.session(op.session)->permitted_until
+                         : kNever;
+  scatter(payload.data(), destination, {0, destination.size()}, until);
+  return true;
+}
+
+bool copy_source(const State& state, Operation& op) {
+  const Layout& source = op.source->layout;
+  if (!state.is_small(source) || !state.is_small(op.pull.destination)) return false;
+  copy(source, op.pull.destination, {0, source.size()});
+  return true;
+}
+
+// `grant` is null if the source is an item of this node. Returns false if the bytes have yet to land.
+bool start_copy(State& state, Operation& op, const wire::Grant* grant) {
+  op.stage = Stage::kCopying;
+  if (op.awaits_streams) return false;
+  op.pull.destination = destination_of(state, op);
+  if (op.pull.destination.size() == 0 || op.verb == Verb::kEmpty) return true;
+  if (grant == nullptr
+          ? copy_source(state, op)
+          : grant->route == wire::Route::kInline && copy_payload(state, op, grant->payload.bytes))
+    return true;
+  have_moved(state, op, Action::Kind::kStartCopy);
+  return false;
+}
+
+// A grant's payload lies in the frame that brought it, and so is copied if it has to wait.
+void copy_or_keep(State& state, Operation& op, wire::Grant& grant) {
+  bool has_landed = false;
+  or_fail(state, op, [&] {
+    op.stage = Stage::kAwaitingRoom;
+    has_landed = !op.item->awaits_room() && start_copy(state, op, &grant);
+    if (has_landed) return;
+    op.pull.payload = grant.payload.bytes;
+    op.pull.grant = std::make_unique<wire::Grant>(std::move(grant));
+    op.pull.grant->payload.bytes = op.pull.payload;
+  });
+  if (has_landed) return on_copied(state, op, std::nullopt);
+  if (op.stage == Stage::kAwaitingRoom && !op.waits()) state.timers.set(op, state.now);
+}
+
+void accept(State& state, Operation& op, const wire::Grant& grant) {
+  if (state.verifies && grant.checksum == 0) {
+    towline::fail(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
+  }
+  if (op.verb == Verb::kRead || op.verb == Verb::kLand || op.verb == Verb::kCompare) return;
+  if (!grant.manifest) malformed("a grant names no tensors");
+  const Manifest& manifest = *(op.pull.manifest = grant.manifest);
+  if (op.item == nullptr || manifest.tensors != op.item->manifest->tensors || !manifest.ties.empty())
+    manifest.check();
+  op.result.metadata = manifest.metadata;
+  if (op.item != nullptr) return;
+  op.item =
+      &state.items.reserve(grant.manifest, {Use::kReceived, manifest.placed_bytes(), op.tag.key}, op.id);
+}
+
+void compare(State& state, Operation& op) {
+  op.stage = Stage::kCopying;
+  if (op.pull.earlier_checksum != 0) return on_summed(state, op, std::nullopt, op.pull.earlier_checksum);
+  op.pull.destination = op.item->layout;
+  sum(state, op);
+}
+
+Error timeout_of(const State& state, const Operation& op) {
+  const auto after = [&](const auto&... cause) {
+    return make_error(Code::kTimeout, "timed out after ", format_duration(op.timeout), ": ", cause...);
+  };
+  const char* or_summing = state.verifies ? ", or is still computing its checksum" : "";
+  if (op.stage == Stage::kConnecting) return after(op.use.peer->why_absent());
+  if (op.is_staging()) return after(Reason::kCopyUnfinished, "the copy into the pool did not finish");
+  if (op.stage != Stage::kAsking) return after(Reason::kCopyUnfinished, "the copy did not finish");
+  if (op.verb != Verb::kGet) return after(Reason::kNoAnswer, "the peer does not answer", or_summing);
+  return after(Reason::kKeyNotOffered, "the peer was reached, but did not offer the key", or_summing);
+}
+
+// Only a GPU can hang, so a copy between the host's memories gets all the time that it needs.
+void allow_staging(State& state, Operation& op) {
+  const bool has_gpu =
+      op.item->layout.device() != kHost || (op.source != nullptr && op.source->layout.device() != kHost);
+  state.timers.set(
+      op, has_gpu ? state.now + std::max(op.waits() ? op.timeout : kGpuPatience, kFenceTimeout) : kNever);
+}
+
+}  // namespace
+
+void start(State& state, Operation& op) {
+  state.ops.set_role(op, Role::kPull);
+  state.timers.set(op, op.waits() ? op.deadline() : state.now + state.peer_timeout);
+  const Peer& peer = state.peers.use(op.use, op.address, op.id, state.now, op.verb == Verb::kGet);
+  if (peer.session != nullptr && !returns::serve(state, op)) return ask(state, op, *peer.session);
+  if (peer.session == nullptr && !peer.is_dialing && peer.problem) on_unreachable(state, op);
+}
+
+void fetch(State& state, Operation& op, SessionId session, Time deadline) {
+  state.ops.set_role(op, Role::kPull);
+  state.timers.set(op, deadline);
+  ask(state, op, *state.peers.session(session));
+}
+
+void hand(State& state, Operation& op, Item& item, std::string metadata, Time deadline) {
+  if (op.session != 0) state.send(std::exchange(op.session, 0), wire::Release{op.id});
+  op.use.link.unlink();
+  state.ops.set_role(op, Role::kPull);
+  op.pull.manifest = item.manifest;
+  op.result.metadata = std::move(metadata);
+  if (op.item == nullptr) {
+    op.item = &state.items.hold(item);
+    return state.finish(op, std::nullopt);
+  }
+  op.source = &state.items.hold(item);
+  op.pull.checksum = item.checksum;
+  op.stage = Stage::kCopying;
+  state.timers.set(op, std::min(deadline, state.now + state.max_lease));
+  proceed(state, op);
+}
+
+void land(State& state, Operation& op, Session& session, std::string_view payload) {
+  state.ops.set_role(op, Role::kPull);
+  op.session = session.id;
+  op.pull.is_released = true;
+  op.pull.transport = state.outbox->transport(session.id);
+  wire::Grant grant{.request = op.id, .route = wire::Route::kInline, .payload = {payload}};
+  copy_or_keep(state, op, grant);
+  if (!op.is_ending()) state.timers.set(op, state.now + state.max_lease);
+}
+
+// The streams come first, so that a put which is given the room of the offer that it replaces cannot fail.
+void stage(State& state, Operation& op) {
+  state.ops.set_role(op, Role::kStaging);
+  op.stage = Stage::kAwaitingRoom;
+  if (op.awaits_streams) return;
+  const bool is_offer = op.verb == Verb::kPut || op.verb == Verb::kPush;
+  or_fail(state, op, [&] {
+    op.item = &state.items.reserve(op.pull.manifest,
+                                   {is_offer ? Use::kOffer : Use::kTensor, op.pull.manifest->placed_bytes(),
+                                    op.tag.key, op.verb == Verb::kPut},
+                                   op.id);
+    state.timers.set(op, op.deadline());
+  });
+  op.pull.wants_sum = state.verifies && is_offer;
+  proceed(state, op);
+}
+
+void on_connected(State& state, Operation& op) {
+  if (op.stage == Stage::kConnecting && op.use.peer->session != nullptr)
+    ask(state, op, *op.use.peer->session);
+}
+
+void on_unreachable(State& state, Operation& op) {
+  const Peer& peer = *op.use.peer;
+  if (peer.session != nullptr) return;
+  // A node that refuses this one is there, and may be the successor of the one that a returned item came
+  // from.
+  if (peer.is_lasting || op.verb == Verb::kRead) return fail(state, op, peer.why_absent());
+  if (!returns::serve(state, op) && !op.waits()) fail(state, op, timeout_of(state, op));
+}
+
+void on_grant(State& state, Session& session, wire::Grant& grant) {
+  Operation* op = reading(state, session, grant.request);
+  if (op == nullptr || op->stage != Stage::kAsking) return;
+  op->pull.checksum = grant.checksum;
+  op->pull.is_released = grant.is_final;
+  op->pull.is_for_anybody = grant.is_for_anybody;
+  op->pull.incarnation = session.incarnation;
+  op->pull.transport = state.outbox->transport(session.id);
+  or_fail(state, *op, [&] { accept(state, *op, grant); });
+  if (op->is_ending()) return;
+  op->verb == Verb::kCompare ? compare(state, *op) : copy_or_keep(state, *op, grant);
+}
+
+void on_ready(State& state, const Session& session, const wire::Ready& ready) {
+  Operation* op = reading(state, session, ready.request);
+  if (op == nullptr || !op->pull.grant || ready.unwritten >= op->pull.grant->unwritten) return;
+  op->pull.grant->unwritten = ready.unwritten;
+  if (op->pull.is_moving) state.emit(Action::Kind::kResumeCopy, op->id);
+}
+
+void on_deny(State& state, const Session& session, const wire::Deny& deny) {
+  if (!deny.why) malformed("a denial gives no cause");
+  if (Operation* op = reading(state, session, deny.request)) fail(state, *op, *deny.why);
+}
+
+void proceed(State& state, Operation& op) {
+  if (op.is_ending() || op.stage < Stage::kAwaitingRoom || op.pull.is_moving) return;
+  if (op.item == nullptr) return stage(state, op);
+  if (op.item->awaits_room()) return;
+  if (op.is_staging()) allow_staging(state, op);
+  if (op.verb == Verb::kGet && op.stage == Stage::kAwaitingRoom && !op.waits())
+    state.timers.set(op, state.now + state.max_lease);
+  bool has_landed = false;
+  or_fail(state, op, [&] { has_landed = start_copy(state, op, op.pull.grant.get()); });
+  if (has_landed) on_copied(state, op, std::nullopt);
+}
+
+// The executor sums a source while it copies it into the pool, so that needs no second pass.
+void on_copied(State& state, Operation& op, const Outcome& outcome) {
+  op.pull.is_moving = false;
+  if (op.is_ending()) return end(state, op, op.outcome);
+  const bool needs_sum = op.is_staging() ? op.pull.wants_sum && op.pull.checksum == 0
+                                         : op.pull.wants_sum || op.pull.checksum != 0;
+  !outcome&& needs_sum ? sum(state, op) : end(state, op, outcome);
+}
+
+void on_summed(State& state, Operation& op, const Outcome& outcome, std::uint64_t checksum) {
+  op.pull.is_moving = false;
+  if (op.is_ending() || outcome) return end(state, op, op.is_ending() ? op.outcome : outcome);
+  const std::uint64_t expected = std::exchange(op.pull.checksum, checksum);
+  op.pull.is_verified = expected != 0 || op.verb == Verb::kCompare;
+  end(state, op,
+      op.pull.is_verified ? attempt([&] { Checksum::compare(expected, checksum); }) : std::nullopt);
+}
+
+void on_deadline(State& state, Operation& op) {
+  fail(state, op, op.stage == Stage::kAwaitingRoom ? state.items.shortage(*op.item) : timeout_of(state, op));
+}
+
+void fail(State& state, Operation& op, const Error& why) {
+  if (op.is_ending()) return;
+  if (!op.pull.is_moving || TOWLINE_WITHOUT(waiting_for_copy)) return end(state, op, why);
+  state.fence(op, why);
+  state.emit(Action::Kind::kStop, op.id);
+}
+
+}  // namespace towline::protocol::pulls

@@ -1,147 +1,171 @@
 #include "protocol/pushes.h"
 
-#include <algorithm>
-#include <limits>
-
 #include "base/safeguard.h"
+#include "protocol/fanout.h"
+#include "protocol/offers.h"
 
-namespace towline::protocol {
+namespace towline::protocol::pushes {
+namespace {
 
-void Pushes::push(OpId op, Offers::Offer offer, Request request) {
-  const Duration allowed = request.timeout == Duration::zero() ? max_lease_ : request.timeout;
-  const Time deadline = context_.now + std::min(allowed, kLongestPush);
-  Fanout fanout(op, request.addresses, peers_);
-  pushes_.emplace(op, Push{offer.tag, std::move(request), std::move(fanout), deadline});
-  timers_.set(op, deadline);
-  offer.is_push = true;
-  offer.readers = std::numeric_limits<std::uint64_t>::max();
-  offers_.put(op, std::move(offer));
-  advance(op);
+enum class Phase : std::uint8_t { kConnecting, kAllAtOnce, kOneByOne, kCommitted };
+
+struct Rank {
+  Fanout::Rank where;
+  /// Zero while nothing is announced there.
+  wire::RequestId request = 0;
+  std::optional<wire::Step> step{};
+  /// Why it last had no room.
+  Outcome shortage{};
+
+  bool has_room() const { return step >= wire::Step::kReserved; }
+  bool is_ready() const { return step >= wire::Step::kCopied; }
+};
+
+struct Push final : Operation::Details {
+  std::vector<std::string> addresses;
+  Fanout fanout;
+  Time deadline{};
+  Phase phase = Phase::kConnecting;
+  std::vector<Rank> ranks;
+};
+
+Push& push_of(const Operation& op) { return static_cast<Push&>(*op.details); }
+
+void announce(State& state, const Operation& op, Rank& rank) {
+  const Push& push = push_of(op);
+  rank.request = ++state.last_announcement;
+  const auto left =
+      std::chrono::ceil<std::chrono::milliseconds>(std::max(push.deadline - state.now, Duration::zero()));
+  if (state.open_session(rank.where.session) != nullptr) state.outbox->introduce(rank.where.session);
+  state.try_send(rank.where.session,
+                 wire::Announce{rank.request, op.id, op.tag.key, op.tag.group, op.content, op.item->manifest,
+                                static_cast<std::uint32_t>(left.count()), push.phase == Phase::kCommitted});
 }
 
-void Pushes::fail(OpId op, const Error& why, const std::string& culprit) {
-  Push& push = pushes_.at(op);
-  const Error blamed = culprit.empty() ? why : make_error(why.code(), "to ", culprit, ": ", why.what());
-  const Error released = make_error(Code::kCancelled, "released, as the push failed (", blamed.what(), ")");
-  std::vector<std::string> addresses = push.fanout.missing();
-  for (const Rank& rank : push.ranks) addresses.push_back(rank.where.address);
-  std::vector<RankResult> results;
-  results.reserve(addresses.size());
-  for (const std::string& address : addresses) {
-    results.push_back({address, culprit.empty() || address == culprit ? why : released});
+void settle(State& state, Push& push, wire::Verdict verdict, const std::string& reason) {
+  for (Rank& rank : push.ranks) {
+    if (rank.request != 0)
+      state.send(rank.where.session, wire::Settle{std::exchange(rank.request, 0), verdict, reason});
+    rank.step.reset();
   }
-  settle(push, wire::Verdict::kFailed, blamed.what());
-  conclude(op, std::move(results), blamed);
 }
 
-void Pushes::on_unreachable(OpId op, const std::string& address, const Error& why, bool lasting) {
-  if (pushes_.at(op).phase != Phase::kConnecting) return;
-  if (lasting || !pushes_.at(op).waits()) {
-    fail(op, Error(lasting ? why.code() : Code::kTimeout, why.what()), address);
-  }
+void conclude(State& state, Operation& op, const Outcome& outcome) {
+  Push& push = push_of(op);
+  std::ranges::sort(op.ranks, {}, &RankResult::address);
+  settle(state, push, outcome ? wire::Verdict::kFailed : wire::Verdict::kDelivered,
+         outcome ? outcome->what() : "");
+  push.fanout.release();
+  offers::withdraw(state, op, outcome);
 }
 
-// A rank that dies with the item is still a failure: its fellows could not use the item without it.
-void Pushes::on_lost(OpId op, const std::string& address, const Error& why) { fail(op, why, address); }
-
-void Pushes::on_progress(SessionId session, const wire::Progress& progress) {
-  const auto found = announced_.find(progress.request);
-  if (found == announced_.end()) return;  // It crossed the settlement.
-  const OpId op = found->second;
-  Rank& rank = *std::ranges::find(pushes_.at(op).ranks, progress.request, &Rank::request);
-  if (rank.where.session != session) return;
-  const Error error(progress.code, printable(progress.reason));
-  if (progress.step == wire::Step::kFailed ||
-      (progress.step == wire::Step::kWaiting && !pushes_.at(op).waits())) {
-    return fail(op, error, std::string(rank.where.address));
-  }
-  rank.step = progress.step;
-  rank.shortage = progress.step == wire::Step::kWaiting ? error.what() : "";
-  advance(op);
-}
-
-void Pushes::tick() {
-  while (const auto op = timers_.pop(context_.now)) time_out(*op);
-}
-
-void Pushes::advance(OpId op) {
-  Push& push = pushes_.at(op);
-  if (push.phase == Phase::kConnecting) {
-    for (Fanout::Rank& reached : push.fanout.advance()) push.ranks.push_back({std::move(reached)});
-    if (!push.fanout.missing().empty()) return;
-    if (!TOWLINE_WITHOUT(one_order_of_ranks))
-      std::ranges::sort(push.ranks, {}, [](const Rank& rank) { return rank.where.incarnation; });
-    push.phase = push.ranks.size() == 1 ? Phase::kCommitted : Phase::kAllAtOnce;
-    for (Rank& rank : push.ranks) announce(op, push, rank);
-  }
-  if (push.phase != Phase::kCommitted) gather_room(op, push);
-  if (!std::ranges::all_of(push.ranks, &Rank::is_ready)) return;
-  std::vector<RankResult> results;
-  results.reserve(push.ranks.size());
-  for (const Rank& rank : push.ranks) {
-    results.push_back({rank.where.address, std::nullopt, rank.step == wire::Step::kCopied});
-  }
-  settle(push, wire::Verdict::kDelivered, "");
-  conclude(op, std::move(results), std::nullopt);
-}
-
-void Pushes::gather_room(OpId op, Push& push) {
-  const bool refused =
-      std::ranges::any_of(push.ranks, [](const Rank& rank) { return rank.step == wire::Step::kWaiting; });
-  if (push.phase == Phase::kAllAtOnce && refused) {
-    settle(push, wire::Verdict::kRetrying, "");
+void gather_room(State& state, const Operation& op) {
+  Push& push = push_of(op);
+  const auto is_waiting = [](const Rank& rank) { return rank.step == wire::Step::kWaiting; };
+  if (push.phase == Phase::kAllAtOnce && std::ranges::any_of(push.ranks, is_waiting)) {
+    settle(state, push, wire::Verdict::kRetrying, "");
     push.phase = Phase::kOneByOne;
   }
   const auto next = std::ranges::find_if_not(push.ranks, &Rank::has_room);
   if (next == push.ranks.end()) {
     push.phase = Phase::kCommitted;
-    for (const Rank& rank : push.ranks) context_.send(rank.where.session, wire::Commit{rank.request});
+    for (const Rank& rank : push.ranks) state.send(rank.where.session, wire::Commit{rank.request});
   } else if (next->request == 0) {
-    announce(op, push, *next);
+    announce(state, op, *next);
   }
 }
 
-void Pushes::announce(OpId op, const Push& push, Rank& rank) {
-  rank.request = context_.new_id();
-  announced_.emplace(rank.request, op);
-  const auto left =
-      std::chrono::ceil<std::chrono::milliseconds>(std::max(push.deadline - context_.now, Duration::zero()));
-  context_.send(rank.where.session,
-                wire::Announce{rank.request, op, push.tag.key, push.tag.group, push.request.content,
-                               *push.request.manifest, static_cast<std::uint32_t>(left.count()),
-                               push.phase == Phase::kCommitted});
+void ask_ranks(State& state, const Operation& op) {
+  Push& push = push_of(op);
+  if (push.phase == Phase::kConnecting) {
+    for (Fanout::Rank& reached : push.fanout.advance(state)) push.ranks.push_back({std::move(reached)});
+    if (!push.fanout.missing().empty()) return;
+    if (!TOWLINE_WITHOUT(one_order_of_ranks))
+      std::ranges::sort(push.ranks, {}, [](const Rank& rank) { return rank.where.incarnation; });
+    push.phase = push.ranks.size() == 1 ? Phase::kCommitted : Phase::kAllAtOnce;
+    for (Rank& rank : push.ranks) announce(state, op, rank);
+  }
+  if (push.phase != Phase::kCommitted) gather_room(state, op);
 }
 
-void Pushes::settle(Push& push, wire::Verdict verdict, const std::string& reason) {
-  for (Rank& rank : push.ranks) {
-    if (rank.request == 0) continue;
-    context_.send(rank.where.session, wire::Settle{rank.request, verdict, reason});
-    announced_.erase(std::exchange(rank.request, 0));
-    rank.step.reset();
+}  // namespace
+
+std::unique_ptr<Operation::Details> details(std::vector<std::string> addresses) {
+  auto push = std::make_unique<Push>();
+  push->addresses = std::move(addresses);
+  return push;
+}
+
+// Its copy into the pool may have used up its time, and then it still gets to ask.
+void start(State& state, Operation& op) {
+  Push& push = push_of(op);
+  push.deadline = std::clamp(op.waits() ? op.deadline() : state.now + state.max_lease, state.now,
+                             state.now + kLongestPush);
+  offers::open(state, op, Role::kPush);
+  state.timers.set(op, push.deadline);
+  push.fanout.start(state, op.id, push.addresses);
+  advance(state, op);
+}
+
+void advance(State& state, Operation& op) {
+  if (const Outcome problem = attempt([&] { ask_ranks(state, op); })) return fail(state, op, *problem);
+  const Push& push = push_of(op);
+  if (push.phase != Phase::kCommitted || !std::ranges::all_of(push.ranks, &Rank::is_ready)) return;
+  for (const Rank& rank : push.ranks)
+    op.ranks.push_back({rank.where.address, std::nullopt, rank.step == wire::Step::kCopied});
+  conclude(state, op, std::nullopt);
+}
+
+void on_unreachable(State& state, Operation& op, const std::string& address, const Error& why,
+                    bool is_lasting) {
+  if (push_of(op).phase == Phase::kConnecting && (is_lasting || !op.waits())) {
+    fail(state, op, make_error(is_lasting ? why.code() : Code::kTimeout, why), address);
   }
 }
 
-void Pushes::conclude(OpId op, std::vector<RankResult> results, const Outcome& outcome) {
-  std::ranges::sort(results, {}, &RankResult::address);
-  context_.emit(Results{op, std::move(results)});
-  pushes_.at(op).fanout.release();
-  pushes_.erase(op);
-  timers_.clear(op);
-  offers_.withdraw(op, outcome);
+// One that names no announcement has crossed the settlement.
+void on_progress(State& state, const Session& session, const wire::Progress& progress) {
+  const bool is_bad_news = progress.step == wire::Step::kFailed || progress.step == wire::Step::kWaiting;
+  if (is_bad_news && !progress.why) malformed("a refusal of a push gives no cause");
+  Operation* op = state.ops.find(progress.push);
+  if (op == nullptr || op->role != Role::kPush || op->is_ending() || progress.request == 0) return;
+  std::vector<Rank>& ranks = push_of(*op).ranks;
+  const auto rank = std::ranges::find(ranks, progress.request, &Rank::request);
+  if (rank == ranks.end() || rank->where.session != session.id) return;
+  if (progress.why && (progress.step == wire::Step::kFailed || (is_bad_news && !op->waits()))) {
+    return fail(state, *op, *progress.why, session.address);
+  }
+  rank->step = progress.step;
+  rank->shortage = is_bad_news ? progress.why : std::nullopt;
+  advance(state, *op);
 }
 
-void Pushes::time_out(OpId op) {
-  const Push& push = pushes_.at(op);
+void on_deadline(State& state, Operation& op) {
+  const Push& push = push_of(op);
   if (const auto missing = push.fanout.missing(); !missing.empty()) {
-    return fail(op, make_error(Code::kTimeout, "timed out: ", peers_.at(missing.front()).problem),
-                missing.front());
+    return fail(state, op, make_error(Code::kTimeout, "timed out: ", missing.front()->why_absent()),
+                missing.front()->address);
   }
   const Rank late = *std::ranges::find_if_not(
       push.ranks, push.phase == Phase::kCommitted ? &Rank::is_ready : &Rank::has_room);
-  fail(op,
-       late.shortage.empty() ? Error(Code::kTimeout, "timed out: the rank did not finish")
-                             : Error(Code::kPoolFull, late.shortage),
+  fail(state, op,
+       late.shortage.value_or(
+           make_error(Code::kTimeout, Reason::kCopyUnfinished, "timed out: the rank did not finish")),
        late.where.address);
 }
 
-}  // namespace towline::protocol
+void fail(State& state, Operation& op, const Error& why, const std::string& culprit) {
+  const Error blamed =
+      culprit.empty() ? why : make_error(why.code(), AtPeer{culprit}, "to ", culprit, ": ", why);
+  const Error released = make_error(Code::kCancelled, "released, as the push failed (", blamed, ")");
+  const auto add_result = [&](const std::string& address) {
+    op.ranks.push_back({address, culprit.empty() || address == culprit
+                                     ? make_error(why.code(), AtPeer{address}, why)
+                                     : released});
+  };
+  for (const Peer* peer : push_of(op).fanout.missing()) add_result(peer->address);
+  for (const Rank& rank : push_of(op).ranks) add_result(rank.where.address);
+  conclude(state, op, blamed);
+}
+
+}  // namespace towline::protocol::pushes

@@ -1,51 +1,30 @@
+// Memory that is exposed by address: its users, and the target's side of reads and writes. A peer's read is a
+// lease on an item of the pieces, and its write is a pull into one.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <set>
-#include <vector>
+#include "protocol/state.h"
 
-#include "base/timers.h"
-#include "memory/region_table.h"
-#include "protocol/context.h"
+namespace towline::protocol::regions {
 
-namespace towline::protocol {
+/// Caps the notes that nobody has taken.
+constexpr std::size_t kMaxNotes = 65536;
+constexpr std::uint64_t kMaxNoteBytes = 64 * kMiB;
 
-/// The memory that peers may name by address, and the operations that are using it.
-class Regions {
- public:
-  explicit Regions(Context& context) : context_(context) {}
+/// Throws kInvalidArgument unless all of the item is exposed with its right. `whose` is for the message.
+void check(const State& state, Item& item, std::string_view whose);
+/// Returns the users of the items that `removed` has left without memory, for the caller to stop. The
+/// operation finishes once those items have ended.
+std::vector<Id> withdraw(State& state, Operation& op, Range removed);
+void on_quiet(State& state, OpId withdrawal);
 
-  RegionTable& table() { return table_; }
-  const RegionTable& table() const { return table_; }
+/// These two throw kRefused if the request's id is in use.
+void on_read(State& state, Session& session, wire::Read& read);
+void on_write(State& state, Session& session, wire::Write& write);
+void on_permit(State& state, Session& session, std::uint64_t until);
+void on_revoke(State& state, const Session& session, const wire::Revoke& revoke);
+/// No further byte of a peer's write will land.
+void on_landed(State& state, Operation& op, const Outcome& outcome);
 
-  /// Returns the operations that have lost their memory, for the caller to stop. `op` finishes once they have
-  /// let go of it.
-  std::vector<OpId> withdraw(OpId op, Range removed);
+void queue_notes(State& state, std::vector<Note>& notes);
 
-  /// Throws kInvalidArgument unless all of `layout` is exposed for that right. `whose` is for the message.
-  void use(OpId op, std::shared_ptr<const Layout> layout, Right right, std::string_view whose);
-  /// For any operation that is forgotten.
-  void release(OpId op);
-
-  void tick();
-  Time next_deadline() const { return timers_.next(); }
-  bool is_idle() const { return fences_.empty(); }
-
- private:
-  struct User {
-    std::shared_ptr<const Layout> layout;
-    Right right;
-  };
-
-  void end_fence(OpId op, Outcome outcome);
-
-  Context& context_;
-  RegionTable table_;
-  std::map<OpId, User> users_;
-  /// For each withdrawal, the users that it waits for.
-  std::map<OpId, std::set<OpId>> fences_;
-  Timers<OpId> timers_;
-};
-
-}  // namespace towline::protocol
+}  // namespace towline::protocol::regions

@@ -1,52 +1,78 @@
 #include "protocol/returns.h"
 
-namespace towline::protocol {
+#include "protocol/deliveries.h"
+#include "protocol/pulls.h"
 
-void Returns::add(Item item) {
-  const Place place{item.receipt->tag.key, item.receipt->turn};
-  expiries_.set(place, context_.now + item.receipt->ttl);
-  items_.emplace(place, std::move(item));
+namespace towline::protocol::returns {
+namespace {
+
+bool is_same_part(const Selection& left, const Selection& right) {
+  return std::ranges::equal(left, right, [](const Index& one, const Index& other) {
+    return std::tie(one.kind, one.start, one.stop, one.step, one.list) ==
+           std::tie(other.kind, other.start, other.stop, other.step, other.list);
+  });
 }
 
-const Returns::Item* Returns::first(const std::string& key,
-                                    const std::function<bool(const Receipt&)>& suits) const {
-  if (items_.empty()) return nullptr;
-  for (auto at = items_.lower_bound({key, 0}); at != items_.end() && at->first.first == key; ++at) {
-    if (!suits || suits(*at->second.receipt)) return &at->second;
+bool suits(const Operation& returned, const Operation& get) {
+  const Session* session = get.use.peer->session;
+  return returned.address == get.address && returned.content == get.content &&
+         (session == nullptr || session->incarnation == returned.pull.incarnation) &&
+         is_same_part(returned.pull.select, get.pull.select) &&
+         (get.item == nullptr || !attempt([&] { returned.item->manifest->check_fit(*get.item->manifest); }));
+}
+
+}  // namespace
+
+void keep(State& state, const Operation& received, Item& item) {
+  if (state.is_closing) return state.items.let_go(item);
+  if (received.verb == Verb::kTake) return deliveries::give_back(state, received, item);
+  auto made = std::make_unique<Operation>(Verb::kReturned);
+  made->tag = received.tag;
+  made->turn = received.turn;
+  Operation& op = state.ops.add(std::move(made));
+  op.item = &item;
+  op.address = received.address;
+  op.content = received.content;
+  op.pull.select = received.pull.select;
+  op.pull.incarnation = received.pull.incarnation;
+  op.result.metadata = received.result.metadata;
+  state.ops.set_role(op, Role::kReturned);
+  // An offer may be replaced, so its item is kept no longer than the get itself might have taken.
+  state.timers.set(op, state.now + std::min(std::max(received.timeout, kFenceTimeout), state.delivery_ttl));
+  List<Operation>& line = state.returned[op.tag.key];
+  line.push_back(op.in_line);
+  for (Operation& other : line) {
+    if (other.turn <= op.turn) continue;
+    List<Operation>::insert(op.in_line, other.in_line);
+    break;
   }
-  return nullptr;
+  // A retry may have started before the task that it replaces got to give up.
+  state.sweep(state.ops.find({.key = op.tag.key}), [&state](OpId id) {
+    if (Operation* waiting = state.ops.find(id); waiting != nullptr && waiting->role == Role::kPull)
+      serve(state, *waiting);
+  });
 }
 
-void Returns::hand(const Item& item, OpId op) {
-  context_.emit(HandAgain{op, item.op});
-  remove({item.receipt->tag.key, item.receipt->turn});
-}
-
-std::vector<Returns::Item> Returns::drop(const Filter& filter) {
-  std::vector<Item> dropped;
-  for (const Place& place : keys_of(items_)) {
-    if (filter.matches(items_.at(place).receipt->tag)) dropped.push_back(remove(place));
+bool serve(State& state, Operation& get) {
+  if (state.returned.empty() || get.verb != Verb::kGet || get.stage > Stage::kAsking) return false;
+  const auto line = state.returned.find(get.tag.key);
+  if (line == state.returned.end()) return false;
+  for (Operation& returned : line->second) {
+    if (!suits(returned, get)) continue;
+    get.turn = returned.turn;
+    get.pull.incarnation = returned.pull.incarnation;
+    pulls::hand(state, get, *returned.item, std::move(returned.result.metadata),
+                get.waits() ? get.deadline() : kNever);
+    drop(state, returned);
+    return true;
   }
-  return dropped;
+  return false;
 }
 
-std::optional<Returns::Item> Returns::drop_expired() {
-  const auto place = expiries_.pop(context_.now);
-  return place ? std::optional(remove(*place)) : std::nullopt;
+void drop(State& state, Operation& returned) {
+  returned.in_line.unlink();
+  if (state.returned.at(returned.tag.key).empty()) state.returned.erase(returned.tag.key);
+  state.finish(returned, std::nullopt);
 }
 
-std::vector<Returns::Item> Returns::all() const {
-  std::vector<Item> items;
-  items.reserve(items_.size());
-  for (const auto& [place, item] : items_) items.push_back(item);
-  return items;
-}
-
-Returns::Item Returns::remove(const Place& place) {
-  expiries_.clear(place);
-  Item item = std::move(items_.extract(place).mapped());
-  context_.finish(item.op, std::nullopt);
-  return item;
-}
-
-}  // namespace towline::protocol
+}  // namespace towline::protocol::returns

@@ -1,55 +1,152 @@
 #include "protocol/sessions.h"
 
 #include "base/safeguard.h"
-#include "protocol/peer_clock.h"
+#include "protocol/cancels.h"
+#include "protocol/deliveries.h"
+#include "protocol/offers.h"
+#include "protocol/pulls.h"
+#include "protocol/pushes.h"
+#include "protocol/returns.h"
+#include "protocol/watches.h"
+#include "protocol/writes.h"
 
-namespace towline::protocol {
+namespace towline::protocol::sessions {
 namespace {
 
 constexpr int kBeatsPerTimeout = 5;
 constexpr Duration kShortestInterval = std::chrono::milliseconds(10);
 
+// Calls `visit` for each operation that needs the address and is still wanted.
+void for_users(State& state, const Peer& peer, std::function<void(Operation&)> visit) {
+  state.sweep(peer.user_ids(), [&state, visit = std::move(visit)](OpId id) {
+    if (Operation* op = state.ops.find(id); op != nullptr && !op->is_ending()) visit(*op);
+  });
+}
+
+void on_lost(State& state, Operation& op, const std::string& address, const Error& why) {
+  if (op.role == Role::kPull && op.use.link.is_linked() && !TOWLINE_WITHOUT(ending_gets_with_session))
+    pulls::fail(state, op, why);
+  // A rank that dies with the item is still a failure: its fellows could not use the item without it.
+  if (op.role == Role::kPush) pushes::fail(state, op, why, address);
+  if (op.role == Role::kWrite) writes::fail(state, op, why);
+  if (op.role == Role::kCancel) cancels::on_lost(state, op, address, why);
+  if (op.role == Role::kWatch) watches::on_lost(state, op, address, why, false);
+}
+
+std::vector<Id> requests_of(const Session& session) {
+  std::vector<Id> ids;
+  for (const auto* requests : {&session.landings, &session.leases, &session.senders}) {
+    for (const auto& [request, id] : *requests) ids.push_back(id);
+  }
+  return ids;
+}
+
+void end_request(State& state, Id id, const Error& why, const Error& blamed) {
+  if (Operation* landing = state.ops.find(id)) pulls::fail(state, *landing, why);
+  if (Lease* lease = state.leases.all.find(id)) offers::end_lease(state, *lease, false);
+  if (Sender* sender = state.deliveries.senders.find(id)) deliveries::on_sender_lost(state, *sender, blamed);
+}
+
 }  // namespace
 
-void Sessions::open(SessionId id, Duration their_timeout) {
-  const Duration interval = std::max(std::min(timeout_, their_timeout) / kBeatsPerTimeout, kShortestInterval);
-  sessions_[id] = {.interval = interval, .heard = context_.now, .next_beat = context_.now + interval};
-  beats_.set(id, context_.now + interval);
+Session& open(State& state, SessionId id, Peer* dialled, Duration their_timeout) {
+  Session& session = state.peers.open(id, dialled);
+  session.interval =
+      std::max(std::min(state.peer_timeout, their_timeout) / kBeatsPerTimeout, kShortestInterval);
+  session.heard = state.now;
+  session.next_beat = state.now + session.interval;
+  schedule(state, session);
+  return session;
 }
 
-bool Sessions::close(SessionId id) {
-  beats_.clear(id);
-  return sessions_.erase(id) > 0;
+void schedule(State& state, Session& session) {
+  state.heartbeats.set(session, std::min(session.next_beat, writes::next_renewal(session)));
 }
 
-void Sessions::heard(SessionId id) {
-  if (const auto found = sessions_.find(id); found != sessions_.end()) {
-    found->second.heard = context_.now;
-    found->second.excused = false;
-  }
-}
-
-std::optional<SessionId> Sessions::tick() {
-  while (const auto id = beats_.pop(context_.now)) {
-    Session& session = sessions_.at(*id);
+void on_timer(State& state, Session& session) {
+  const Time now = state.now;
+  if (now >= session.next_beat) {
     // A beat this late means that this node stalled, and has not read what the peer sent meanwhile.
     // The peer gets two intervals to be heard: once, so that a node that always runs late still judges.
-    if (context_.now - session.next_beat > session.interval && !session.excused &&
+    if (now - session.next_beat > session.interval && !session.is_excused &&
         !TOWLINE_WITHOUT(own_stall_allowance)) {
-      session.heard = std::max(session.heard, context_.now - timeout_ + 2 * session.interval);
-      session.excused = true;
+      session.heard = std::max(session.heard, now - state.peer_timeout + 2 * session.interval);
+      session.is_excused = true;
     }
-    if (TOWLINE_WITHOUT(silence_verdict)) session.heard = context_.now;
-    if (context_.now - session.heard >= timeout_) return id;
-    context_.send(*id, wire::Heartbeat{to_wire(context_.now)});
-    session.next_beat = std::min(context_.now + session.interval, session.heard + timeout_);
-    beats_.set(*id, session.next_beat);
+    if (TOWLINE_WITHOUT(silence_verdict)) session.heard = now;
+    if (now - session.heard >= state.peer_timeout) {
+      const std::string limit = format_duration(state.peer_timeout);
+      return leave(state, session.id,
+                   make_error(Code::kPeerLost, Reason::kPeerSilent, "the peer was silent for ", limit,
+                              " (peer_timeout)"),
+                   make_error(Code::kExpired, Reason::kLeaseEnded, "the peer ended the session after ", limit,
+                              " without word from this node"));
+    }
+    state.send(session.id, wire::Heartbeat{to_wire(now)});
+    session.next_beat = std::min(now + session.interval, session.heard + state.peer_timeout);
   }
-  return std::nullopt;
+  if (now >= writes::next_renewal(session))
+    state.send(session.id, wire::Permit{writes::renew(state, session)});
+  schedule(state, session);
 }
 
-std::optional<SessionId> Sessions::any() const {
-  return sessions_.empty() ? std::nullopt : std::optional(sessions_.begin()->first);
+void close(State& state, SessionId id, const Error& why, bool is_trouble) {
+  Session* session = state.open_session(id);
+  if (session == nullptr) return;
+  session->is_open = false;
+  session->ending = why;
+  session->is_trouble = is_trouble;
+  state.heartbeats.clear(*session);
+  state.watchers.erase(id);
+  const std::string& address = session->address;
+  if (Peer* peer = std::exchange(session->dialled, nullptr)) {
+    state.peers.retry_later(*peer, state.now);
+    for_users(state, *peer, [&state, address, why](Operation& op) { on_lost(state, op, address, why); });
+  }
+  const Error blamed = make_error(why.code(), AtPeer{address}, "from ", address, ": ", why);
+  state.sweep(requests_of(*session),
+              [&state, why, blamed](Id request) { end_request(state, request, why, blamed); });
+  if (!address.empty()) {
+    watches::publish(state, {.kind = Event::Kind::kPeerLost,
+                             .address = address,
+                             .error = make_error(why.code(), AtPeer{address}, why)});
+  }
+  state.emit(Action::Kind::kHangUp, id);
+  state.sweep({}, nullptr, [&state, id] { state.emit(Action::Kind::kEraseSession, id); });
 }
 
-}  // namespace towline::protocol
+void leave(State& state, SessionId id, const Error& here, const Error& there) {
+  state.send(id, wire::Goodbye::of(there));
+  close(state, id, here, !state.is_closing);
+}
+
+void on_contact(State& state, const Peer& peer) {
+  for_users(state, peer, [&state](Operation& op) {
+    if (op.role == Role::kPull && !returns::serve(state, op)) pulls::on_connected(state, op);
+    if (op.role == Role::kPush) pushes::advance(state, op);
+    if (op.role == Role::kWrite) writes::on_connected(state, op);
+    if (op.role == Role::kCancel) cancels::on_connected(state, op);
+    if (op.role == Role::kWatch) watches::on_connected(state, op);
+  });
+}
+
+void on_unreachable(State& state, const Peer& peer) {
+  for_users(
+      state, peer,
+      [&state, address = peer.address, why = peer.why_absent(), is_lasting = peer.is_lasting](Operation& op) {
+        if (op.role == Role::kPull && op.stage == Stage::kConnecting) pulls::on_unreachable(state, op);
+        if (op.role == Role::kPush) pushes::on_unreachable(state, op, address, why, is_lasting);
+        if (op.role == Role::kWrite && op.session == 0) writes::fail(state, op, why);
+        if (op.role == Role::kCancel && is_lasting) cancels::on_lost(state, op, address, why);
+        if (op.role == Role::kWatch) watches::on_lost(state, op, address, why, is_lasting);
+      });
+}
+
+void count_sent(State& state, SessionId id, std::uint64_t bytes) {
+  Session* session = state.open_session(id);
+  if (session == nullptr) return;
+  session->bytes_sent += bytes;
+  state.bytes_sent.at(static_cast<std::size_t>(state.outbox->transport(id))) += bytes;
+}
+
+}  // namespace towline::protocol::sessions

@@ -1,45 +1,96 @@
 #include "protocol/takes.h"
 
-namespace towline::protocol {
+#include "protocol/deliveries.h"
 
-void Takes::add(OpId op, Take take) {
-  timers_.set(op, take.deadline);
-  by_key_[take.key].insert(op);
-  takes_.emplace(op, std::move(take));
+namespace towline::protocol::takes {
+namespace {
+
+// The delivery that was to land in the take's `out`, or null.
+Delivery* counting_on(const State& state, const Operation& take) {
+  Delivery* latest = state.deliveries.line(take.tag.key)->deliveries.back();
+  return latest != nullptr && latest->take == take.id ? latest : nullptr;
 }
 
-Takes::Take Takes::remove(OpId op) {
-  Take take = std::move(takes_.extract(op).mapped());
-  const auto line = by_key_.find(take.key);
-  line->second.erase(op);
-  if (line->second.empty()) by_key_.erase(line);
-  timers_.clear(op);
-  return take;
-}
-
-void Takes::fail(OpId op, const Error& why) {
-  remove(op);
-  context_.finish(op, why);
-}
-
-void Takes::fail_all(const std::string& key, const Error& why) {
-  while (by_key_.contains(key)) fail(*by_key_.at(key).begin(), why);
-}
-
-std::optional<OpId> Takes::first(const std::string& key, const std::string& content,
-                                 const Manifest& manifest) {
-  while (by_key_.contains(key)) {
-    const OpId op = *by_key_.at(key).begin();
-    const Take& take = at(op);
-    Outcome mismatch = take.out ? attempt([&] { manifest.check_fit(*take.out); }) : std::nullopt;
-    if (!take.content.empty() && take.content != content) {
-      mismatch = make_error(Code::kInvalidArgument, "the delivery has content ", quote(content), ", not ",
-                            quote(take.content));
-    }
-    if (!mismatch) return op;
-    fail(op, *mismatch);
+Outcome mismatch(const Operation& take, const Delivery& delivery) {
+  if (!take.content.empty() && take.content != delivery.content) {
+    return make_error(Code::kInvalidArgument, Reason::kMismatch, "the delivery has content ",
+                      quote(delivery.content), ", not ", quote(take.content));
   }
-  return std::nullopt;
+  return take.item != nullptr ? attempt([&] { delivery.manifest->check_fit(*take.item->manifest); })
+                              : std::nullopt;
 }
 
-}  // namespace towline::protocol
+}  // namespace
+
+void start(State& state, Operation& op) {
+  DeliveryTable& table = state.deliveries;
+  const std::string& key = op.tag.key;
+  const DeliveryState now = table.state(key, state.now);
+  if (now == DeliveryState::kCancelled && table.is_forbidden({key}, state.now))
+    return state.finish(op, deliveries::cancelled_earlier());
+  // One take hears how the delivery that it missed has ended. The next waits for a new one.
+  const DeliveryTable::Ending* ending = table.endings.find(key, state.now);
+  if (ending != nullptr && ending->why &&
+      (now == DeliveryState::kExpired || now == DeliveryState::kCancelled)) {
+    state.finish(op, ending->why);
+    return table.endings.put(key, {now, std::nullopt}, state.now);
+  }
+  if (!op.waits() && now != DeliveryState::kReady) {
+    return state.finish(op, make_error(Code::kNotFound, Reason::kNoDelivery,
+                                       "no delivery is ready (its state is ", name(now), ")"));
+  }
+  table.add_take(op);
+  state.ops.set_role(op, Role::kTake);
+  state.timers.set(op, op.deadline());
+  table.mark(key);
+}
+
+Operation* first(State& state, const Delivery& delivery) {
+  const DeliveryTable::Line& line = *state.deliveries.line(delivery.tag.key);
+  while (line.deliveries.front() == &delivery && !line.takes.empty()) {
+    const Outcome problem = mismatch(*line.takes.front(), delivery);
+    if (!problem) return line.takes.front();
+    fail(state, *line.takes.front(), *problem);
+  }
+  return nullptr;
+}
+
+void assign(State& state, Operation& take, const Delivery& delivery) {
+  Delivery* other = counting_on(state, take);
+  state.deliveries.remove_take(take);
+  take.content = delivery.content;
+  take.pull.group = delivery.tag.group;
+  if (delivery.returned_turn != 0) take.turn = delivery.returned_turn;
+  if (other != nullptr && other != &delivery)
+    deliveries::displace(state, *other, Error(Code::kCancelled, "it was given an earlier delivery"));
+}
+
+Time stretched(const State& state, const Operation& take) {
+  return take.waits() ? std::max(take.deadline(), state.now + kFenceTimeout) : kNever;
+}
+
+void on_deadline(State& state, Operation& op) {
+  const DeliveryTable::Ending* ending = state.deliveries.endings.find(op.tag.key, state.now);
+  const std::string cause = ending != nullptr && ending->why ? cat(": ", ending->why->what()) : "";
+  fail(state, op,
+       make_error(Code::kTimeout, Reason::kNoDelivery, "timed out: no delivery became ready (its state is ",
+                  name(state.deliveries.state(op.tag.key, state.now)), cause, ")"));
+}
+
+void fail(State& state, Operation& op, const Error& why) {
+  const bool has_given_up = why.reason() == Reason::kNoDelivery || why.reason() == Reason::kByCaller;
+  if (has_given_up && op.item != nullptr) state.deliveries.polls.put(op.tag.key, state.now, state.now);
+  Delivery* delivery = counting_on(state, op);
+  state.deliveries.remove_take(op);
+  state.finish(op, why);
+  if (delivery != nullptr) deliveries::displace(state, *delivery, why);
+}
+
+void fail_all(State& state, const std::string& key, const Error& why) {
+  for (const auto* line = state.deliveries.line(key); line != nullptr && !line->takes.empty();
+       line = state.deliveries.line(key)) {
+    fail(state, *line->takes.front(), why);
+  }
+}
+
+}  // namespace towline::protocol::takes

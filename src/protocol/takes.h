@@ -1,52 +1,22 @@
+// The takes that wait for their deliveries, first come first served.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <optional>
-#include <set>
-#include <string>
-#include <unordered_map>
+#include "protocol/state.h"
 
-#include "base/timers.h"
-#include "protocol/context.h"
+namespace towline::protocol::takes {
 
-namespace towline::protocol {
+/// One that does not wait takes only what is ready.
+void start(State& state, Operation& op);
+/// The first take that suits the delivery, if that is the next of its key. Those before it that do not suit
+/// are failed.
+Operation* first(State& state, const Delivery& delivery);
+/// Ends the take's wait, as it is about to get that delivery.
+void assign(State& state, Operation& take, const Delivery& delivery);
+/// The take's deadline, with time for the copy of a delivery that has come at the last moment.
+Time stretched(const State& state, const Operation& take);
 
-/// The takes that wait for their deliveries, first come first served.
-class Takes {
- public:
-  struct Take {
-    std::string key;
-    /// If not empty, the content that the delivery must have.
-    std::string content{};
-    /// Null if the item is to stay in the pool.
-    std::shared_ptr<const Manifest> out{};
-    Time deadline{};
-  };
+void on_deadline(State& state, Operation& op);
+void fail(State& state, Operation& op, const Error& why);
+void fail_all(State& state, const std::string& key, const Error& why);
 
-  explicit Takes(Context& context) : context_(context) {}
-
-  void add(OpId op, Take take);
-  /// For a take that goes on elsewhere.
-  Take remove(OpId op);
-  void fail(OpId op, const Error& why);
-  void fail_all(const std::string& key, const Error& why);
-
-  /// The first take of `key` that suits the item. Those before it that do not are failed.
-  std::optional<OpId> first(const std::string& key, const std::string& content, const Manifest& manifest);
-
-  std::optional<OpId> pop_late() { return timers_.pop(context_.now); }
-  Time next_deadline() const { return timers_.next(); }
-  const Take& at(OpId op) const { return takes_.at(op); }
-  bool contains(OpId op) const { return takes_.contains(op); }
-  std::vector<OpId> all() const { return keys_of(takes_); }
-  std::size_t size() const { return takes_.size(); }
-
- private:
-  Context& context_;
-  std::map<OpId, Take> takes_;
-  std::unordered_map<std::string, std::set<OpId>> by_key_;
-  Timers<OpId> timers_;
-};
-
-}  // namespace towline::protocol
+}  // namespace towline::protocol::takes

@@ -1,171 +1,190 @@
 #include "protocol/watches.h"
 
-#include <algorithm>
+#include <map>
 
-namespace towline::protocol {
+#include "protocol/deliveries.h"
 
-void Watches::watch_here(OpId op, const std::vector<Event>& ready) {
-  here_.insert(op);
-  for (const Event& event : ready) context_.emit(Notify{op, event});
-  context_.emit(Finish{op, std::nullopt});
+namespace towline::protocol::watches {
+namespace {
+
+struct Watch final : Operation::Details {
+  std::function<void(Event)> on_event;
+  /// The ranks that each given address named last.
+  std::map<std::string, std::vector<std::string>> rosters;
+  /// The given addresses and their ranks.
+  std::map<std::string, PeerUse> dialled;
+  std::map<SessionId, std::string> subscribed;
+  std::set<SessionId> unconfirmed;
+  /// The addresses whose loss has been reported.
+  std::set<std::string> lost;
+  bool has_started = false;
+};
+
+Watch& watch_of(const Operation& op) { return static_cast<Watch&>(*op.details); }
+
+void tell(State& state, RemoteRequestId subscriber, const Event& event) {
+  state.send(subscriber.session, wire::Notice{subscriber.request, event.kind, event.key, event.group,
+                                              event.content, event.error});
 }
 
-void Watches::on_subscribe(SessionId session, const wire::Subscribe& subscribe,
-                           const std::vector<Event>& ready) {
-  const RemoteRequestId subscriber{session, subscribe.request};
-  std::set<wire::RequestId>& requests = subscribers_[session];
-  if (!subscribe.on) {
-    requests.erase(subscribe.request);
-    if (requests.empty()) subscribers_.erase(session);
-    return;
+// A new listener is first told what can be taken now.
+void replay(State& state, std::function<void(const Event&)> listener, std::function<void()> then) {
+  std::vector<Id> ready = state.deliveries.find(Filter{});
+  std::erase_if(ready, [&](Id id) { return state.deliveries.find(id)->state != DeliveryState::kReady; });
+  const auto visit = [&state, listener = std::move(listener)](Id id) {
+    if (const Delivery* delivery = state.deliveries.find(id))
+      listener(deliveries::event_of(Event::Kind::kReady, *delivery));
+  };
+  state.sweep(std::move(ready), visit, std::move(then));
+}
+
+void watch_here(State& state, Operation& op) {
+  state.local_watches.push_back(op.in_line);
+  replay(state, watch_of(op).on_event, [&state, id = op.id] {
+    if (Operation* still = state.ops.find(id); still != nullptr && !still->is_ending())
+      report_start(state, *still);
+  });
+}
+
+void dial_only(State& state, const Operation& op, const std::set<std::string>& addresses) {
+  Watch& watch = watch_of(op);
+  for (const std::string& address : addresses) {
+    if (!watch.dialled.contains(address)) state.peers.use(watch.dialled[address], address, op.id, state.now);
   }
-  if (requests.size() >= kMaxWatches)
-    fail(Code::kRefused, "a node may have at most ", kMaxWatches, " watches here");
-  requests.insert(subscribe.request);
-  for (const Event& event : ready) tell(subscriber, event);
-  context_.send(session, wire::Ack{subscribe.request});
+  std::erase_if(watch.dialled, [&](const auto& entry) { return !addresses.contains(entry.first); });
+  std::erase_if(watch.lost, [&](const std::string& address) { return !addresses.contains(address); });
 }
 
-void Watches::on_session_closed(SessionId session) { subscribers_.erase(session); }
+void start_if_settled(State& state, Operation& op) {
+  const Watch& watch = watch_of(op);
+  const auto is_settled = [&](const auto& entry) {
+    return entry.second.peer->session != nullptr || watch.lost.contains(entry.first);
+  };
+  if (watch.unconfirmed.empty() && std::ranges::all_of(watch.dialled, is_settled)) report_start(state, op);
+}
 
-void Watches::publish(const Event& event) {
-  for (const OpId op : here_) context_.emit(Notify{op, event});
-  if (event.kind == Event::Kind::kPeerLost) return;
-  for (const auto& [session, requests] : subscribers_) {
-    for (const wire::RequestId request : requests) tell({session, request}, event);
+}  // namespace
+
+std::unique_ptr<Operation::Details> details(const std::vector<std::string>& addresses,
+                                            std::function<void(Event)> on_event) {
+  auto watch = std::make_unique<Watch>();
+  watch->on_event = std::move(on_event);
+  for (const std::string& address : addresses) watch->rosters[address] = {};
+  return watch;
+}
+
+void start(State& state, Operation& op) {
+  state.ops.set_role(op, Role::kWatch);
+  if (watch_of(op).rosters.empty()) return watch_here(state, op);
+  if (state.remote_watches++ >= kMaxWatches) {
+    return stop(state, op,
+                make_error(Code::kUnavailable, Reason::kLimit,
+                           "the node has too many watches of other nodes; the limit is ", kMaxWatches,
+                           ", so close some"));
   }
+  state.timers.set(op, state.now + state.peer_timeout);
+  on_connected(state, op);
 }
 
-void Watches::watch(OpId op, const std::vector<std::string>& addresses) {
-  if (elsewhere_.size() >= kMaxWatches) {
-    fail(Code::kUnavailable, "the node has too many watches of other nodes; the limit is ", kMaxWatches,
-         ", so close some");
-  }
-  Watch& watch = elsewhere_[op];
-  for (const std::string& address : addresses) watch.rosters[address] = {};
-  dial_only(op, {addresses.begin(), addresses.end()});
-  timers_.set(op, context_.now + patience_);
-  on_connected(op);
-}
-
-void Watches::on_connected(OpId op) {
-  Watch& watch = elsewhere_.at(op);
+void on_connected(State& state, Operation& op) {
+  Watch& watch = watch_of(op);
   std::set<std::string> ranks;
   for (auto& [address, roster] : watch.rosters) {
-    const Peers::Contact& contact = peers_.at(address).contact;
-    if (contact.has_named_its_ranks()) roster = contact.ranks.empty() ? std::vector{address} : contact.ranks;
+    const Peer* peer = state.peers.find(address);
+    if (peer != nullptr && peer->has_named_its_ranks())
+      roster = peer->ranks.empty() ? std::vector{address} : peer->ranks;
     ranks.insert(roster.begin(), roster.end());
   }
   std::set<std::string> needed = ranks;
   for (const auto& [address, roster] : watch.rosters) needed.insert(address);
-  dial_only(op, needed);
+  dial_only(state, op, needed);
 
   std::set<std::uint64_t> incarnations;
-  for (const SessionId session : keys_of(watch.subscribed)) {
-    if (ranks.contains(watch.subscribed.at(session))) {
-      incarnations.insert(peers_.at(watch.subscribed.at(session)).contact.incarnation);
-      continue;
-    }
-    context_.send(session, wire::Subscribe{op, false});
-    watch.subscribed.erase(session);
-    watch.unconfirmed.erase(session);
-  }
-  for (const std::string& address : needed) {
-    const Peers::Contact& contact = peers_.at(address).contact;
-    if (contact.session == 0) continue;
+  std::erase_if(watch.subscribed, [&](const auto& entry) {
+    const Session* session = state.open_session(entry.first);
+    if (session != nullptr && ranks.contains(entry.second))
+      return incarnations.insert(session->incarnation), false;
+    state.send(entry.first, wire::Subscribe{op.id, false});
+    watch.unconfirmed.erase(entry.first);
+    return true;
+  });
+  for (const auto& [address, use] : watch.dialled) {
+    const Session* session = use.peer->session;
+    if (session == nullptr) continue;
     watch.lost.erase(address);
-    if (!ranks.contains(address) || !incarnations.insert(contact.incarnation).second) continue;
-    watch.subscribed.emplace(contact.session, address);
-    watch.unconfirmed.insert(contact.session);
-    context_.send(contact.session, wire::Subscribe{op, true});
+    if (!ranks.contains(address) || !incarnations.insert(session->incarnation).second) continue;
+    watch.subscribed.emplace(session->id, address);
+    watch.unconfirmed.insert(session->id);
+    state.send(session->id, wire::Subscribe{op.id, true});
   }
-  start_if_settled(op);
+  start_if_settled(state, op);
 }
 
-void Watches::dial_only(OpId op, const std::set<std::string>& addresses) {
-  Watch& watch = elsewhere_.at(op);
-  for (const std::string& address : addresses) {
-    if (!watch.dialled.contains(address)) peers_.use(address, op);
-  }
-  for (const std::string& address : std::exchange(watch.dialled, addresses)) {
-    if (addresses.contains(address)) continue;
-    peers_.stop_using(address, op);
-    watch.lost.erase(address);
-  }
-}
-
-void Watches::on_lost(OpId op, const std::string& address, const Error& why, bool lasting) {
-  Watch& watch = elsewhere_.at(op);
-  if (lasting && !watch.started) return stop(op, make_error(why.code(), "at ", address, ": ", why.what()));
-
-  std::erase_if(watch.subscribed, [&](const auto& entry) { return entry.second == address; });
+void on_lost(State& state, Operation& op, const std::string& address, const Error& why, bool is_lasting) {
+  Watch& watch = watch_of(op);
+  if (is_lasting && !watch.has_started)
+    return stop(state, op, make_error(why.code(), AtPeer{address}, "at ", address, ": ", why));
+  std::erase_if(watch.subscribed,
+                [&](const auto& entry) { return state.open_session(entry.first) == nullptr; });
   std::erase_if(watch.unconfirmed, [&](SessionId session) { return !watch.subscribed.contains(session); });
   if (watch.lost.insert(address).second) {
-    context_.emit(Notify{op, {.kind = Event::Kind::kPeerLost, .address = address, .error = why}});
+    watch.on_event({.kind = Event::Kind::kPeerLost,
+                    .address = address,
+                    .error = make_error(why.code(), AtPeer{address}, why)});
   }
-  start_if_settled(op);
+  start_if_settled(state, op);
 }
 
-void Watches::on_ack(SessionId session, const wire::Ack& ack) {
-  const auto found = elsewhere_.find(ack.request);
-  if (found != elsewhere_.end() && found->second.unconfirmed.erase(session) > 0) {
-    start_if_settled(ack.request);
+void on_ack(State& state, Operation& op, SessionId session) {
+  if (watch_of(op).unconfirmed.erase(session) > 0) start_if_settled(state, op);
+}
+
+void on_notice(State& state, const Session& session, const wire::Notice& notice) {
+  if (std::max({notice.key.size(), notice.group.size(), notice.content.size()}) > wire::kMaxKeyBytes)
+    malformed("a notice is malformed");
+  const Operation* op = state.ops.find(notice.request);
+  if (op == nullptr || op->role != Role::kWatch || !watch_of(*op).subscribed.contains(session.id)) return;
+  watch_of(*op).on_event(
+      {notice.kind, session.address, notice.key, notice.group, notice.content, notice.why});
+}
+
+void report_start(State& state, Operation& op) {
+  state.timers.clear(op);
+  if (!std::exchange(watch_of(op).has_started, true)) state.emit(Action::Kind::kReport, op.id);
+}
+
+void stop(State& state, Operation& op, const Error& why) {
+  Watch& watch = watch_of(op);
+  for (const auto& [session, address] : watch.subscribed) state.send(session, wire::Subscribe{op.id, false});
+  watch.dialled.clear();
+  op.in_line.unlink();
+  state.remote_watches -= watch.rosters.empty() ? 0 : 1;
+  state.finish(op, watch.has_started ? std::nullopt : Outcome(why));
+}
+
+void on_subscribe(State& state, Session& session, const wire::Subscribe& subscribe) {
+  if (!subscribe.on) {
+    session.watches.erase(subscribe.request);
+    if (session.watches.empty()) state.watchers.erase(session.id);
+    return;
+  }
+  if (session.watches.size() >= kMaxWatches)
+    fail(Code::kRefused, Reason::kLimit, "a node may have at most ", kMaxWatches, " watches here");
+  session.watches.insert(subscribe.request);
+  state.watchers.insert(session.id);
+  const RemoteRequestId subscriber{session.id, subscribe.request};
+  replay(
+      state, [&state, subscriber](const Event& event) { tell(state, subscriber, event); },
+      [&state, subscriber] { state.send(subscriber.session, wire::Ack{subscriber.request}); });
+}
+
+void publish(State& state, const Event& event) {
+  for (const Operation& op : state.local_watches) watch_of(op).on_event(event);
+  if (event.kind == Event::Kind::kPeerLost) return;
+  for (const SessionId session : state.watchers) {
+    for (const wire::RequestId request : state.peers.session(session)->watches)
+      tell(state, {session, request}, event);
   }
 }
 
-void Watches::on_notice(SessionId session, const wire::Notice& notice) {
-  if (std::max({notice.key.size(), notice.group.size(), notice.content.size()}) > wire::kMaxKeyBytes) {
-    fail(Code::kRefused, "a notice is malformed");
-  }
-  const auto found = elsewhere_.find(notice.request);
-  if (found == elsewhere_.end() || !found->second.subscribed.contains(session)) return;
-  Event event{notice.kind, found->second.subscribed.at(session), notice.key, notice.group, notice.content};
-  if (notice.kind == Event::Kind::kFailed) event.error = Error(notice.code, printable(notice.reason));
-  context_.emit(Notify{notice.request, std::move(event)});
-}
-
-void Watches::stop(OpId op, const Error& why) {
-  if (here_.erase(op) == 0) {
-    start(op, why);
-    Watch& watch = elsewhere_.at(op);
-    for (const auto& [session, address] : watch.subscribed) {
-      context_.send(session, wire::Subscribe{op, false});
-    }
-    dial_only(op, {});
-    elsewhere_.erase(op);
-  }
-  context_.emit(Forget{op});
-}
-
-void Watches::stop_all(const Error& why) {
-  while (!here_.empty()) stop(*here_.begin(), why);
-  while (!elsewhere_.empty()) stop(elsewhere_.begin()->first, why);
-}
-
-void Watches::tick() {
-  while (const auto op = timers_.pop(context_.now)) start(*op, std::nullopt);
-}
-
-void Watches::tell(RemoteRequestId subscriber, const Event& event) {
-  wire::Notice notice{subscriber.request, event.kind, event.key, event.group, event.content};
-  if (event.error) {
-    notice.code = event.error->code();
-    notice.reason = event.error->what();
-  }
-  context_.send(subscriber.session, std::move(notice));
-}
-
-void Watches::start_if_settled(OpId op) {
-  const Watch& watch = elsewhere_.at(op);
-  const auto is_settled = [&](const std::string& address) {
-    return peers_.at(address).contact.session != 0 || watch.lost.contains(address);
-  };
-  if (watch.unconfirmed.empty() && std::ranges::all_of(watch.dialled, is_settled)) start(op, std::nullopt);
-}
-
-void Watches::start(OpId op, const Outcome& outcome) {
-  timers_.clear(op);
-  if (!std::exchange(elsewhere_.at(op).started, true)) context_.emit(Finish{op, outcome});
-}
-
-}  // namespace towline::protocol
+}  // namespace towline::protocol::watches

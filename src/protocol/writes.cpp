@@ -1,106 +1,96 @@
 #include "protocol/writes.h"
 
-#include <limits>
-
 #include "base/safeguard.h"
+#include "protocol/offers.h"
+#include "protocol/prepared.h"
+#include "protocol/sessions.h"
 
-namespace towline::protocol {
+namespace towline::protocol::writes {
+namespace {
 
-void Writes::write(OpId op, Request request) {
-  timers_.set(op, context_.now + request.timeout);
-  peers_.use(writes_.emplace(op, Write{std::move(request)}).first->second.request.address, op);
-  offers_.put(op, {.tag = {}, .readers = std::numeric_limits<std::uint64_t>::max(), .is_push = true});
-  on_connected(op);
+void finish(State& state, Operation& op, const Outcome& outcome) {
+  op.use.link.unlink();
+  offers::withdraw(state, op, outcome);
 }
 
-bool Writes::fail(OpId op, const Error& why) {
-  Write& write = writes_.at(op);
-  if (write.failure) return false;
-  if (write.session != 0) --targets_.at(write.session).wanted;
-  if (write.session == 0 || write.request.pieces.empty()) {
-    finish(op, why);
-    return true;
+// Only a grant can carry a checksum.
+void send(State& state, Operation& op, Session& session) {
+  const Layout* source = op.item != nullptr ? &op.item->layout : nullptr;
+  const bool is_inline = source != nullptr && state.is_small(*source) && !op.awaits_streams &&
+                         !state.verifies && state.outbox->has_room(session.id);
+  const Outcome problem = attempt([&] {
+    state.outbox->introduce(session.id);
+    state.try_send(session.id, wire::Write{op.id,
+                                           renew(state, session),
+                                           prepared::pieces_for(state, session, op),
+                                           op.remote.notes,
+                                           {.source = is_inline ? source : nullptr}});
+  });
+  if (problem) {
+    --session.wanted_writes;
+    return finish(state, op, problem);
   }
-  write.failure = why;
-  context_.send(write.session, wire::Revoke{op});
-  timers_.set(op,
-              TOWLINE_WITHOUT(waiting_for_lapse) ? context_.now : targets_.at(write.session).lapses + kGrace);
-  return true;
+  if (next_renewal(session) < session.timer.when()) sessions::schedule(state, session);
 }
 
-void Writes::on_opened(SessionId session, std::uint64_t clock) {
-  targets_.emplace(session, Target{{clock, context_.now}});
+}  // namespace
+
+void start(State& state, Operation& op) {
+  offers::open(state, op, Role::kWrite);
+  state.timers.set(op, op.deadline());
+  state.peers.use(op.use, op.address, op.id, state.now);
+  on_connected(state, op);
 }
 
-void Writes::on_heartbeat(SessionId session, std::uint64_t clock) {
-  const auto found = targets_.find(session);
-  if (found != targets_.end()) found->second.clock.learn(clock, context_.now);
+void on_connected(State& state, Operation& op) {
+  Session* session = op.use.peer->session;
+  if (op.session != 0 || session == nullptr) return;
+  op.session = session->id;
+  ++session->wanted_writes;
+  send(state, op, *session);
 }
 
-// Follows `fail` for each of the session's writes.
-void Writes::on_session_closed(SessionId session) {
-  targets_.erase(session);
-  renewals_.clear(session);
-}
-
-void Writes::on_connected(OpId op) {
-  Write& write = writes_.at(op);
-  const SessionId session = peers_.at(write.request.address).contact.session;
-  if (write.session != 0 || session == 0) return;
-  write.session = session;
-  ++targets_.at(session).wanted;
-  send(op);
-}
-
-void Writes::on_written(SessionId session, const wire::Written& written) {
-  const OpId op = written.request;
-  const auto found = writes_.find(op);
-  if (found == writes_.end() || found->second.session != session) return;
-  if (found->second.failure) return finish(op, found->second.failure);
+void on_written(State& state, Session& session, const wire::Written& written) {
+  Operation* op = state.ops.find(written.request);
+  if (op == nullptr || op->role != Role::kWrite || op->session != session.id || op->is_ending()) return;
+  if (op->stage == Stage::kRevoked) return finish(state, *op, op->outcome);
   // A stall at either end let the permit lapse. The write is still wanted, and may be repeated.
-  if (!written.landed && written.code == Code::kTimeout) return send(op);
-  --targets_.at(session).wanted;
-  context_.emit(Results{.op = op, .number = written.oldest_region});
-  finish(op, written.landed ? std::nullopt : Outcome(Error(written.code, printable(written.reason))));
+  if (written.why && written.why->code() == Code::kTimeout) return send(state, *op, session);
+  --session.wanted_writes;
+  op->number = written.oldest_region;
+  if (!written.why && written.was_inline && op->item != nullptr)
+    sessions::count_sent(state, session.id, op->item->layout.size());
+  finish(state, *op, written.why);
 }
 
-// A write that is due is revoked before the permit is renewed, or the renewal would keep it waiting.
-void Writes::tick() {
-  while (const auto op = timers_.pop(context_.now)) {
-    const Write& write = writes_.at(*op);
-    if (write.failure) {
-      finish(*op, write.failure);
-      continue;
-    }
-    const bool is_moving = write.session != 0 && !write.request.pieces.empty();
-    const std::string why =
-        is_moving ? "the peer did not confirm the last byte" : peers_.at(write.request.address).problem;
-    fail(*op,
-         make_error(Code::kTimeout, "timed out after ", format_duration(write.request.timeout), ": ", why));
-  }
-  while (const auto session = renewals_.pop(context_.now)) {
-    if (targets_.at(*session).wanted > 0) context_.send(*session, wire::Permit{renew(*session)});
-  }
+void on_deadline(State& state, Operation& op) {
+  if (op.stage == Stage::kRevoked) return finish(state, op, op.outcome);
+  const Error why =
+      op.session != 0 && op.item != nullptr
+          ? make_error(Code::kTimeout, Reason::kCopyUnfinished, "the peer did not confirm the last byte")
+          : op.use.peer->why_absent();
+  fail(state, op, make_error(Code::kTimeout, "timed out after ", format_duration(op.timeout), ": ", why));
 }
 
-void Writes::send(OpId op) {
-  const Write& write = writes_.at(op);
-  context_.emit(
-      SendWrite{write.session, {op, renew(write.session), write.request.pieces, write.request.notes}});
+// The record of a session that has ended stays until all its writes have been failed.
+void fail(State& state, Operation& op, const Error& why) {
+  if (op.stage != Stage::kOpen) return;
+  Session* session = state.peers.session(op.session);
+  if (session != nullptr) --session->wanted_writes;
+  if (session == nullptr || op.item == nullptr) return finish(state, op, why);
+  op.stage = Stage::kRevoked;
+  op.outcome = why;
+  state.send(op.session, wire::Revoke{op.id});
+  state.timers.set(op, TOWLINE_WITHOUT(waiting_for_lapse) ? state.now : session->lapses + kGrace);
 }
 
-std::uint64_t Writes::renew(SessionId session) {
-  Target& target = targets_.at(session);
-  target.lapses = context_.now + kPermit;
-  renewals_.set(session, context_.now + kPermit / 4);
-  return TOWLINE_WITHOUT(targets_clock) ? to_wire(target.lapses) : target.clock.at_least(target.lapses);
+Time next_renewal(const Session& session) {
+  return session.wanted_writes > 0 ? session.lapses - kPermit * 3 / 4 : kNever;
 }
 
-void Writes::finish(OpId op, const Outcome& outcome) {
-  offers_.withdraw(op, outcome);
-  timers_.clear(op);
-  peers_.stop_using(writes_.at(op).request.address, op);
-  writes_.erase(op);
+std::uint64_t renew(const State& state, Session& session) {
+  session.lapses = state.now + kPermit;
+  return TOWLINE_WITHOUT(targets_clock) ? to_wire(session.lapses) : session.clock.at_least(session.lapses);
 }
 
-}  // namespace towline::protocol
+}  // namespace towline::protocol::writes

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "protocol/ids.h"
+#include "protocol/outbox.h"
 #include "transport/copiers.h"
 #include "transport/transfer.h"
 #include "wire/messages.h"
@@ -29,27 +29,17 @@ struct LeasedMemory {
 /// All that the executor asks of the network and the transports. A node has the real ones, and the simulator
 /// its own. Calls come under the node's lock, so none may block, end a transfer or call the engine back,
 /// except to say that a dial has failed or a session has closed.
-class Backend {
+class Backend : public protocol::Outbox {
  public:
   using SessionId = protocol::SessionId;
 
-  virtual ~Backend() = default;
-
   /// Answered by `Engine::opened` or `Engine::dial_failed`.
   virtual void dial(const std::string& address) = 0;
-  /// Where to append a frame, which leaves with the next `flush`. One that is not urgent may wait a
-  /// millisecond for another.
-  virtual std::string& outbox(SessionId session, bool is_urgent) = 0;
+  /// Sends the frames that were left in the outboxes.
   virtual void flush() = 0;
-  /// True if the session keeps up well enough to carry a payload inside a message.
-  virtual bool has_room(SessionId session) const = 0;
-  /// Lets the acceptor of a session that this node has dialled read from this node. May be repeated.
-  virtual void introduce(SessionId session) = 0;
   /// Closes the session's connections, after sending what can be sent. No call names the session afterwards,
   /// but for `close_lease`. It is trouble if this node has given up on the peer.
   virtual void hang_up(SessionId session, const Error& why, bool is_trouble) = 0;
-  /// Never kAuto.
-  virtual Transport transport(SessionId session) const = 0;
 
   /// Opens memory to a reader, and writes into `grant` how that reaches it. Not for an inline payload.
   virtual void open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<LeasedMemory>& memory,

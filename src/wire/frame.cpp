@@ -1,5 +1,7 @@
 #include "wire/frame.h"
 
+#include "memory/copy.h"
+
 #include <bit>
 #include <cstring>
 #include <map>
@@ -20,7 +22,7 @@ auto fields(T& value) -> decltype(value.fields()) {
 }
 auto fields(DType& value) { return std::tie(value.code, value.bits); }
 auto fields(TensorSpec& value) { return std::tie(value.name, value.dtype, value.shape); }
-auto fields(Manifest& value) { return std::tie(value.tensors, value.metadata); }
+auto fields(Manifest& value) { return std::tie(value.tensors, value.metadata, value.ties); }
 auto fields(Axis& value) { return std::tie(value.count, value.stride, value.list); }
 auto fields(Index& value) { return std::tie(value.kind, value.start, value.stop, value.step, value.list); }
 auto fields(Segment& value) { return std::tie(value.base, value.run, value.axes); }
@@ -43,6 +45,8 @@ static_assert(sizeof(Range) == 2 * sizeof(std::uint64_t));
 // Each tensor may have pages, and a selection's list. A list takes far more room in memory than in a frame.
 constexpr std::size_t kMostLists = 2 * kMaxTensors;
 
+constexpr std::size_t kLongestError = 1000;
+
 [[noreturn]] void malformed(std::string_view why) { fail(Code::kRefused, "a frame is malformed: ", why); }
 
 class Writer {
@@ -58,6 +62,27 @@ class Writer {
       if constexpr (HasExtras<T>)
         std::apply([this](auto&... field) { (this->write(field), ...); }, value.extras());
     }
+  }
+
+  void write(Payload& payload) {
+    const std::size_t size = payload.source != nullptr ? payload.source->size() : payload.bytes.size();
+    write_count(size);
+    if (payload.source == nullptr) return void(out_ += payload.bytes);
+    out_.resize(out_.size() + size);
+    if (size > 0) gather(*payload.source, {0, size}, out_.data() + out_.size() - size);
+  }
+
+  // Writing changes nothing, but it shares each record's list of fields with reading.
+  void write(std::shared_ptr<const Manifest>& manifest) {
+    out_ += manifest ? '\1' : '\0';
+    if (manifest) write(const_cast<Manifest&>(*manifest));
+  }
+
+  void write(Outcome& error) {
+    out_ += static_cast<char>(error ? error->code() : Code{});
+    if (!error) return;
+    out_ += static_cast<char>(error->reason());
+    for (std::string text : {std::string(error->what()), error->hint()}) write(text);
   }
 
   void write(Gid& gid) { out_.append(gid.begin(), gid.end()); }
@@ -138,6 +163,29 @@ class Reader {
       malformed("a code is unknown");
     if (code > Code::kCorrupt) code = Code::kUnavailable;
   }
+  void read(Outcome& error) {
+    if (bytes_.starts_with('\0')) return void(take(1));
+    const auto code = read<Code>();
+    const auto reason = static_cast<Reason>(read<std::uint8_t>());
+    std::string message = printable(read<std::string>(), kLongestError);
+    error = Error({std::move(message), reason, {}, printable(read<std::string>())}, code);
+  }
+
+  void read(std::shared_ptr<const Manifest>& manifest) {
+    if (!read<bool>()) return;
+    auto made = std::make_shared<Manifest>();
+    read(*made);
+    manifest = std::move(made);
+  }
+
+  // Ranges that make no layout are left for the protocol to refuse.
+  void read(Pieces& pieces) {
+    constexpr std::size_t kMany = 256;
+    std::apply([this](auto&... field) { (this->read(field), ...); }, pieces.fields());
+    if (pieces.ranges.size() >= kMany) attempt([&] { pieces.layout = Layout::of_pieces(pieces.ranges); });
+  }
+
+  void read(Payload& payload) { payload.bytes = take(read<std::uint32_t>()); }
   void read(std::string& text) { text = take(read<std::uint32_t>()); }
 
   // Grows with the bytes that are there, not with the count that is claimed.

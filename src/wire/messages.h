@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/error.h"
 #include "memory/layout.h"
 #include "memory/manifest.h"
 #include "towline/error.h"
@@ -115,13 +116,33 @@ struct Heartbeat {
   auto fields() { return std::tie(clock); }
 };
 
-/// What a reader can do beyond reading a lane.
+/// What a reader can do beyond reading a data connection.
 struct Abilities {
   bool map = false;
   bool attach = false;
-  /// It wants the grant to have a checksum. This travels at the end of the request.
+  /// It wants the grant to have a checksum.
   bool verify = false;
-  auto fields() { return std::tie(map, attach); }
+
+  auto fields() { return std::tie(map, attach, verify); }
+};
+
+/// Bytes inside a message. They are gathered from `source` straight into the frame, and come out as a view of
+/// the frame.
+struct Payload {
+  std::string_view bytes{};
+  const Layout* source = nullptr;
+};
+
+/// Addresses in the acceptor's exposed memory: `ranges`, or those at `indices` of a prepared `list`.
+struct Pieces {
+  std::vector<Range> ranges{};
+  std::uint64_t list = 0;
+  std::vector<std::uint32_t> indices{};
+  /// It does not travel. Many ranges are turned into it while they are decoded, which may be without a lock.
+  Layout layout{};
+
+  bool empty() const { return ranges.empty() && indices.empty(); }
+  auto fields() { return std::tie(ranges, list, indices); }
 };
 
 struct Get {
@@ -133,7 +154,6 @@ struct Get {
   /// If not zero, the push to read, in the place of `key`.
   std::uint64_t push = 0;
   auto fields() { return std::tie(request, key, wait, abilities, select, push); }
-  auto extras() { return std::tie(abilities.verify); }
 };
 
 enum class Route : std::uint8_t {
@@ -148,28 +168,44 @@ enum class Route : std::uint8_t {
 /// Starts a lease.
 struct Grant {
   RequestId request = 0;
-  Manifest manifest{};
+  /// Null for a read by address.
+  std::shared_ptr<const Manifest> manifest{};
   Route route = Route::kLane;
-  std::string payload{};
+  Payload payload{};
   std::vector<Segment> segments{};
   /// For lent pages: the lease holds while this word of the board has this value.
   std::uint32_t word = 0;
   std::uint64_t stamp = 0;
   RemoteKeys keys{};
+  /// The bytes at the end of the payload that are not ready yet.
+  std::uint64_t unwritten = 0;
   /// Of the payload, as the source has it. Zero if there is none.
   std::uint64_t checksum = 0;
   /// The offer is for whoever may come, so a reader that drops the item can ask again.
   bool is_for_anybody = false;
-  auto fields() { return std::tie(request, manifest, route, payload, segments, word, stamp); }
-  auto extras() { return std::tie(keys, checksum, manifest.ties, is_for_anybody); }
+  /// The lease has ended with this grant, and needs no Release.
+  bool is_final = false;
+
+  auto fields() {
+    return std::tie(request, manifest, route, payload, segments, word, stamp, keys, unwritten, checksum,
+                    is_for_anybody, is_final);
+  }
+};
+
+/// A leased item has grown.
+struct Ready {
+  RequestId request = 0;
+  std::uint64_t unwritten = 0;
+
+  auto fields() { return std::tie(request, unwritten); }
 };
 
 /// Ends a request from the source's side, before or after its grant.
 struct Deny {
   RequestId request = 0;
-  Code code = Code::kNotFound;
-  std::string reason{};
-  auto fields() { return std::tie(request, code, reason); }
+  Outcome why{};
+
+  auto fields() { return std::tie(request, why); }
 };
 
 /// Ends a request from the reader's side.
@@ -179,8 +215,7 @@ struct Release {
   bool consumed = false;
   /// True if its checksum differed, which may be the fault of the source's copy.
   bool corrupt = false;
-  auto fields() { return std::tie(request, consumed); }
-  auto extras() { return std::tie(corrupt); }
+  auto fields() { return std::tie(request, consumed, corrupt); }
 };
 
 /// On a lane: asks for a range of a leased payload. An empty one asks only whether the lease holds.
@@ -225,11 +260,10 @@ struct Announce {
   std::string key{};
   std::string group{};
   std::string content{};
-  Manifest manifest{};
+  std::shared_ptr<const Manifest> manifest{};
   std::uint32_t timeout_ms = 0;
   bool committed = false;
   auto fields() { return std::tie(request, push, key, group, content, manifest, timeout_ms, committed); }
-  auto extras() { return std::tie(manifest.ties); }
 };
 
 /// All ranks have room.
@@ -246,13 +280,14 @@ enum class Step : std::uint8_t {
   kFailed,
 };
 
-/// How an announcement stands. The code and the reason go with kWaiting and kFailed.
+/// How an announcement stands. An error goes with kWaiting and kFailed.
 struct Progress {
   RequestId request = 0;
+  std::uint64_t push = 0;
   Step step = Step::kWaiting;
-  Code code = Code::kPoolFull;
-  std::string reason{};
-  auto fields() { return std::tie(request, step, code, reason); }
+  Outcome why{};
+
+  auto fields() { return std::tie(request, push, step, why); }
 };
 
 enum class Verdict : std::uint8_t {
@@ -290,25 +325,35 @@ struct Ack {
   auto fields() { return std::tie(request, count); }
 };
 
-/// An event for a subscription. The code and the reason go with a failure.
+/// An event for a subscription. An error goes with a failure.
 struct Notice {
   RequestId request = 0;
   Event::Kind kind = Event::Kind::kReady;
   std::string key{};
   std::string group{};
   std::string content{};
-  Code code = Code::kCancelled;
-  std::string reason{};
-  auto fields() { return std::tie(request, kind, key, group, content, code, reason); }
+  Outcome why{};
+
+  auto fields() { return std::tie(request, kind, key, group, content, why); }
+};
+
+/// Gives a list of pieces a number for the rest of the session. Without pieces, the number is forgotten.
+struct Prepare {
+  std::uint64_t list = 0;
+  std::vector<Range> pieces{};
+
+  auto fields() { return std::tie(list, pieces); }
 };
 
 /// A Get of the acceptor's exposed memory, by address.
 struct Read {
   RequestId request = 0;
   Abilities abilities{};
-  std::vector<Range> pieces{};
-  auto fields() { return std::tie(request, abilities, pieces); }
-  auto extras() { return std::tie(abilities.verify); }
+  Pieces pieces{};
+  /// Queued at the acceptor when a Release says that all was read.
+  std::vector<Note> notes{};
+
+  auto fields() { return std::tie(request, abilities, pieces, notes); }
 };
 
 /// Asks the acceptor to fill pieces of its exposed memory: from `payload`, or by reading the push `request`.
@@ -316,10 +361,11 @@ struct Write {
   RequestId request = 0;
   /// As in a Permit.
   std::uint64_t permit = 0;
-  std::vector<Range> pieces{};
-  /// Only without pieces.
+  Pieces pieces{};
+  /// Queued at the acceptor once the last byte has landed.
   std::vector<Note> notes{};
-  std::string payload{};
+  Payload payload{};
+
   auto fields() { return std::tie(request, permit, pieces, notes, payload); }
 };
 
@@ -335,16 +381,17 @@ struct Revoke {
   auto fields() { return std::tie(request); }
 };
 
-/// No further byte of the write will land. If not all have `landed`, kTimeout invites the writer to repeat
-/// it.
+/// No further byte of the write will land. All have, unless there is an error; kTimeout invites the writer to
+/// repeat it.
 struct Written {
   RequestId request = 0;
-  bool landed = false;
-  Code code = Code::kCancelled;
-  std::string reason{};
+  Outcome why{};
+  /// The bytes were taken from the Write itself.
+  bool was_inline = false;
   /// For a write without pieces: the start of the acceptor's oldest region, or zero.
   std::uint64_t oldest_region = 0;
-  auto fields() { return std::tie(request, landed, code, reason, oldest_region); }
+
+  auto fields() { return std::tie(request, why, was_inline, oldest_region); }
 };
 
 /// The source's GPU memory of that window is no longer exported, and its mapping is to be closed.
@@ -371,6 +418,6 @@ struct Report {
 using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
                              Fetch, Roster, Introduce, WantLanes, Announce, Commit, Progress, Settle, Cancel,
                              Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma,
-                             Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report>;
+                             Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report, Ready, Prepare>;
 
 }  // namespace towline::wire

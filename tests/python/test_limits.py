@@ -281,7 +281,7 @@ def first_refusal(peer):
 @capped(384)
 def test_reads_of_one_peer(source, reader):
     peer = wire.Wire.to(source.address).handshake(b"")
-    rest = wire.text(b"absent") + struct.pack("<???IQ", True, False, False, 0, 0)
+    rest = wire.text(b"absent") + struct.pack("<????IQ", True, False, False, False, 0, 0)
     peer.socket.sendall(
         b"".join(wire.frame(wire.GET, struct.pack("<Q", one) + rest) for one in range(REQUESTS + 1))
     )

@@ -43,7 +43,7 @@ class TestNothingLandsAfterAFailure:
     def test_of_a_write_that_the_network_delivers_late_and_without_its_revoke(self, make_engine, is_late):
         write, written = 24, 27
         target, destination = make_engine(), np.zeros(4, np.uint8)
-        piece = struct.pack("<IQQ", 1, target.hold(destination), 4)
+        piece = struct.pack("<IQQ", 1, target.hold(destination), 4) + bytes(12)
         permit = time.monotonic_ns() + (0 if is_late else 60 * 10**9)
         writer = wire.Wire.to(target.address).handshake(b"")
         with writer.socket:
@@ -51,7 +51,7 @@ class TestNothingLandsAfterAFailure:
             writer.send(
                 write, struct.pack("<QQ", 1, permit) + piece + struct.pack("<I", 0) + wire.text(b"data")
             )
-            assert writer.expect(written).startswith(struct.pack("<Q?", 1, not is_late))
+            assert writer.expect(written).startswith(struct.pack("<Q?", 1, is_late))
         assert destination.tobytes() == (bytes(4) if is_late else b"data")
 
     @pytest.mark.parametrize("size", [4 * KIB, 2 * SMALL])

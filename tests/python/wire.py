@@ -30,12 +30,12 @@ def frame(kind, body=b""):
 def manifest(shape):
     """Of one unnamed tensor of uint8."""
     tensor = text(b"") + struct.pack(f"<BBI{len(shape)}q", 1, 8, len(shape), *shape)
-    return struct.pack("<I", 1) + tensor + text(b"")
+    return struct.pack("<?I", True, 1) + tensor + text(b"") + struct.pack("<I", 0)
 
 
 def grant(request, shape, route, payload=b""):
     head = struct.pack("<Q", request) + manifest(shape) + bytes([route])
-    return frame(GRANT, head + text(payload) + struct.pack("<IIQ", 0, 0, 0))
+    return frame(GRANT, head + text(payload) + struct.pack("<IIQIQQ??", 0, 0, 0, 0, 0, 0, False, False))
 
 
 class Goodbye(Exception):
@@ -118,7 +118,7 @@ class Wire:
 
     def get(self, request, key):
         self.send(
-            GET, struct.pack("<Q", request) + text(key) + struct.pack("<???IQ", True, False, False, 0, 0)
+            GET, struct.pack("<Q", request) + text(key) + struct.pack("<????IQ", True, False, False, False, 0, 0)
         )
 
     def fetch(self, request, offset, length):
@@ -138,7 +138,7 @@ class Wire:
 
     def progress(self):
         """The request and its step."""
-        return struct.unpack_from("<QB", self.expect(PROGRESS))
+        return struct.unpack_from("<Q8xB", self.expect(PROGRESS))
 
     def settle(self, request, verdict):
         self.send(SETTLE, struct.pack("<QB", request, verdict) + text(b"a reason"))

@@ -6,23 +6,24 @@
 #include <unordered_map>
 #include <utility>
 
-#include "protocol/context.h"
+#include "base/clock.h"
 
-namespace towline::protocol {
+namespace towline {
 
-/// Remembers a value for each of the latest keys, for longer than any push can last.
+/// Remembers a value for each of the latest keys, for a while.
 template <class Value>
-class Ledger {
+class ExpiringMap {
  public:
   static constexpr std::size_t kCapacity = 65536;
-  static constexpr Duration kLifetime = kLongestPush + std::chrono::minutes(5);
+
+  explicit ExpiringMap(Duration lifetime) : lifetime_(lifetime) {}
 
   void put(std::string key, Value value, Time now) {
     erase(key);
     while (!lines_.empty() && (lines_.size() >= kCapacity || lines_.front().expires <= now)) {
       erase(lines_.front().key);
     }
-    lines_.push_back({std::move(key), std::move(value), now + kLifetime});
+    lines_.push_back({std::move(key), std::move(value), now + lifetime_});
     index_.emplace(lines_.back().key, std::prev(lines_.end()));
   }
 
@@ -41,8 +42,9 @@ class Ledger {
     Value value;
     Time expires;
   };
+  Duration lifetime_;
   std::list<Line> lines_;
   std::unordered_map<std::string_view, typename std::list<Line>::iterator> index_;
 };
 
-}  // namespace towline::protocol
+}  // namespace towline

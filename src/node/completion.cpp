@@ -1,0 +1,219 @@
+#include "node/completion.h"
+
+#include "base/safeguard.h"
+#include "memory/copy.h"
+#include "node/executor.h"
+
+namespace towline {
+namespace {
+
+// About one round trip. An answer that comes within it needs no wake-up, which costs as much again.
+constexpr Duration kSpin = std::chrono::microseconds(150);
+
+// A copy of what has landed in `out`. It lies outside the pool, which may have no room.
+std::vector<Tensor> set_aside(const Manifest& manifest, const std::vector<Tensor>& out) {
+  constexpr std::align_val_t kAlignment{256};
+  const std::shared_ptr<void> memory(::operator new(manifest.placed_bytes(), kAlignment),
+                                     [](void* block) { ::operator delete(block, kAlignment); });
+  std::vector<Tensor> copies = manifest.place(static_cast<char*>(memory.get()), kHost, memory);
+  std::vector<Tensor> ordered;
+  for (const std::size_t index : manifest.match(Manifest::of(out, {}))) ordered.push_back(out[index]);
+  const Layout source = Layout::of(ordered);
+  if (source.size() > 0) copy(source, Layout::of(copies), {0, source.size()});
+  return copies;
+}
+
+}  // namespace
+
+Op Completion::handle(const std::shared_ptr<Completion>& completion) {
+  return Op({completion.get(), [completion](Completion* /*same*/) {
+               if (completion->generation_ != fork_generation()) return;
+               std::unique_ptr<protocol::Operation> dropped;
+               const std::lock_guard lock(completion->mutex_);
+               completion->is_abandoned_ = true;
+               dropped = std::move(completion->record_);
+             }});
+}
+
+bool Completion::lend_waiter(std::shared_ptr<const CopyJob> job) {
+  const std::lock_guard lock(mutex_);
+  if (waiters_ == 0) return false;
+  job_ = std::move(job);
+  has_job_ = true;
+  changed_.notify_all();
+  return true;
+}
+
+void Completion::set_staged() {
+  const std::lock_guard lock(mutex_);
+  is_past_staging_ = true;
+  if (sleepers_ > 0) changed_.notify_all();
+}
+
+void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> record) {
+  std::unique_lock lock(mutex_);
+  if (record && !keeps_tensors_ && waiters_ == 0) {
+    lock.unlock();  // An owner may run the caller's code.
+    record->result.tensors.clear();
+    lock.lock();
+  }
+  outcome_ = std::move(outcome);
+  if (!is_abandoned_) record_ = std::move(record);
+  done_.store(true, std::memory_order_release);
+  is_past_staging_.store(true, std::memory_order_release);
+  const auto job = std::move(job_);
+  const auto callbacks = std::move(callbacks_);
+  const bool wakes = sleepers_ > 0;
+  lock.unlock();
+  if (wakes) changed_.notify_all();
+  record.reset();
+  for (const auto& callback : callbacks) callback();
+}
+
+// An interrupt may run for long, so no copy is left to this thread meanwhile.
+bool Completion::wait_for(const std::atomic<bool>& flag, Time deadline, const Interrupt& interrupt,
+                          bool is_counted) {
+  for (bool is_first = true; !flag || is_counted; is_first = false) {
+    if (!std::exchange(is_counted, false)) {
+      const std::lock_guard lock(mutex_);
+      ++waiters_;
+    }
+    stop_waiting(pass_time(flag, interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline,
+                           is_first));
+    if (!flag && (Clock::now() >= deadline || (interrupt && interrupt()))) return false;
+  }
+  return true;
+}
+
+std::shared_ptr<const CopyJob> Completion::pass_time(const std::atomic<bool>& flag, Time until,
+                                                     bool may_spin) {
+  std::shared_ptr<const CopyJob> job;
+  while (!flag) {
+    const Duration left = until - Clock::now();
+    if (left <= Duration::zero()) break;
+    if (job) {
+      if (!job->step()) job.reset();
+      may_spin = true;
+    } else if (!has_job_ && std::exchange(may_spin, false)) {
+      if (const auto executor = executor_.lock())
+        attempt([&] { executor->attend(std::min(left, kSpin), flag, has_job_); });
+    } else {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      changed_.wait_until(lock, until, [&] { return flag || has_job_; });
+      --sleepers_;
+      job = std::move(job_);
+      has_job_ = false;
+    }
+  }
+  return job;
+}
+
+// The share of a copy that was left to this thread goes to another.
+void Completion::stop_waiting(std::shared_ptr<const CopyJob> job) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (--waiters_ == 0 && job_) job = std::move(job_);
+  }
+  if (const auto executor = job && job->transfer->unclaimed() > 0 ? executor_.lock() : nullptr)
+    executor->hand_on(job);
+}
+
+void Completion::wait_or_cancel(const std::atomic<bool>& flag, const Interrupt& interrupt, bool is_counted) {
+  try {
+    if (!wait_for(flag, kNever, interrupt, is_counted)) cancel();
+  } catch (...) {
+    // The interrupt has thrown, and the caller will have no handle.
+    if (!TOWLINE_WITHOUT(cancel_on_throwing_interrupt)) cancel();
+    give_back();
+    throw;
+  }
+}
+
+Item Completion::await(const Interrupt& interrupt) {
+  wait_or_cancel(done_, interrupt, false);
+  return result();
+}
+
+void Completion::await_staging(const Interrupt& interrupt) {
+  wait_or_cancel(is_past_staging_, interrupt, true);
+  const std::lock_guard lock(mutex_);
+  if (outcome_ && !(record_ && record_->offer.is_staged)) throw Error(*outcome_);
+}
+
+Item Completion::result() {
+  const std::lock_guard lock(mutex_);
+  if (outcome_) throw Error(*outcome_);
+  return record_ ? record_->result : Item();
+}
+
+std::unique_lock<std::mutex> Completion::lock_ended() {
+  check_process();
+  if (!done_) fail(Code::kPending, "the operation has not ended");
+  return std::unique_lock(mutex_);
+}
+
+std::vector<RankResult> Completion::ranks() {
+  const auto lock = lock_ended();
+  return record_ ? record_->ranks : std::vector<RankResult>();
+}
+
+std::uint64_t Completion::number() {
+  const auto lock = lock_ended();
+  return record_ ? record_->number : 0;
+}
+
+void Completion::start_cancel() {
+  if (const auto executor = done_ ? nullptr : executor_.lock()) executor->cancel(id_);
+}
+
+bool Completion::cancel() {
+  start_cancel();
+  wait(kNever, {});
+  const std::lock_guard lock(mutex_);
+  return outcome_ && outcome_->code() == Code::kCancelled;
+}
+
+void Completion::grow(std::uint64_t bytes) {
+  if (const auto executor = executor_.lock()) executor->grow(id_, bytes);
+}
+
+void Completion::disown_tensors() {
+  std::vector<Tensor> dropped;
+  const std::lock_guard lock(mutex_);
+  keeps_tensors_ = false;
+  if (record_) std::swap(dropped, record_->result.tensors);
+}
+
+void Completion::give_back(const std::optional<std::vector<Tensor>>& out) {
+  std::unique_ptr<protocol::Operation> record;
+  {
+    const std::lock_guard lock(mutex_);
+    const bool has_received =
+        record_ && (record_->verb == protocol::Verb::kGet || record_->verb == protocol::Verb::kTake);
+    if (outcome_ || !has_received || TOWLINE_WITHOUT(keeping_given_up_items)) return;
+    record = std::move(record_);
+    outcome_ = make_error(Code::kCancelled, Reason::kByCaller, "the call for ", quote(record->tag.key),
+                          " was given up, and its item stays for the next");
+  }
+  // An offer for anybody can be read again, and a copy would hide a later version of it.
+  if (record->pull.is_for_anybody) return;
+  std::vector<Tensor>& tensors = record->result.tensors;
+  if (record->pull.is_into_out) tensors = set_aside(*record->pull.manifest, out ? *out : tensors);
+  if (const auto executor = executor_.lock()) executor->give_back(*record);
+}
+
+void Completion::on_done(std::function<void()> callback) {
+  std::unique_lock lock(mutex_);
+  if (!done_) return callbacks_.push_back(std::move(callback));
+  lock.unlock();
+  callback();
+}
+
+void Completion::check_process() const {
+  if (generation_ != fork_generation()) {
+    fail(Code::kUnavailable, "the operation belongs to the parent of this forked process");
+  }
+}
+
+}  // namespace towline

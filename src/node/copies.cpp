@@ -1,0 +1,162 @@
+#include "node/copies.h"
+
+#include "base/safeguard.h"
+#include "memory/copy.h"
+#include "protocol/offers.h"
+#include "protocol/pulls.h"
+
+namespace towline {
+
+template <class Event>
+auto Copies::in_a_turn(Event event) const {
+  return [weak = executor_.weak_from_this(), event](const auto&... arguments) {
+    Executor::enter(weak, [&](Executor& executor) {
+      if (executor.backend_ != nullptr)
+        event(Copies(executor, executor.engine_->state(), *executor.backend_), arguments...);
+    });
+  };
+}
+
+template <class Then>
+std::shared_ptr<const CopyJob> Copies::sum_job(const Layout& layout, Then then) const {
+  const auto sum = std::make_shared<Checksum>();
+  const auto on_end = in_a_turn(
+      [then, sum](const Copies& self, const Outcome& outcome) { then(self, outcome, sum->value()); });
+  return std::make_shared<CopyJob>(
+      CopyJob{std::make_shared<Transfer>(layout, on_end),
+              [sum](const Layout& memory, Range chunk) { sum->add(memory, chunk); }});
+}
+
+void Copies::open(protocol::Lease& lease) const {
+  if (lease.stage != protocol::Lease::Stage::kOpen) return;
+  if (!lease.needs_sum) return grant(lease);
+  const auto job =
+      sum_job(lease.layout, [id = lease.id](const Copies& self, const Outcome& outcome, std::uint64_t sum) {
+        protocol::Lease* summed = self.state_.leases.all.find(id);
+        if (summed == nullptr) return;
+        summed->summing.reset();
+        summed->checksum = sum;
+        if (summed->stage == protocol::Lease::Stage::kRevoked)
+          return protocol::offers::on_quiet(self.state_, *summed);
+        if (const Outcome problem = outcome ? outcome : attempt([&] { self.grant(*summed); }))
+          self.fail_lease(id, *problem);
+      });
+  lease.summing = job->transfer;
+  backend_.submit(job);
+}
+
+void Copies::grant(protocol::Lease& lease) const {
+  if (state_.open_session(lease.name.session) == nullptr) return;
+  const auto on_quiet = [id = lease.id](const Copies& self) {
+    if (protocol::Lease* quiet = self.state_.leases.all.find(id))
+      protocol::offers::on_quiet(self.state_, *quiet);
+  };
+  const auto on_failure = [id = lease.id](const Copies& self, const Error& why) { self.fail_lease(id, why); };
+  lease.memory = std::make_shared<LeasedMemory>(lease.layout, in_a_turn(on_quiet), in_a_turn(on_failure));
+  wire::Grant grant = protocol::offers::grant_of(lease);
+  lease.memory->ready = lease.layout.size() - grant.unwritten;
+  backend_.open_lease(lease.name, lease.memory, lease.abilities, grant);
+  state_.try_send(lease.name.session, std::move(grant));
+}
+
+void Copies::fail_lease(Id lease, const Error& why) const {
+  if (protocol::Lease* found = state_.leases.all.find(lease))
+    protocol::offers::deny(state_, *found, make_error(why.code(), "at the peer, ", why));
+}
+
+void Copies::grow(const protocol::Lease& lease) const {
+  if (!lease.memory || lease.stage != protocol::Lease::Stage::kOpen) return;
+  const std::uint64_t ready = lease.layout.size() - lease.item->unwritten;
+  if (lease.memory->ready.exchange(ready) != ready)
+    state_.send(lease.name.session, wire::Ready{lease.name.request, lease.item->unwritten});
+}
+
+void Copies::close(protocol::Lease& lease) const {
+  if (lease.memory) attempt([&] { backend_.close_lease(lease.name); });
+  const bool is_quiet = lease.summing ? lease.summing->stop() || TOWLINE_WITHOUT(waiting_for_sum)
+                                      : !lease.memory || lease.memory->gate.close();
+  if (is_quiet) protocol::offers::on_quiet(state_, lease);
+}
+
+void Copies::start(protocol::Operation& op) const {
+  if (op.is_ending()) return;
+  const wire::Grant* grant = op.pull.grant.get();
+  if (grant != nullptr && grant->route != wire::Route::kInline) {
+    if (state_.open_session(op.session) == nullptr) return;
+    make_transfer(op);
+    return backend_.fetch(op.session, *grant, op.transfer);
+  }
+  const auto sum = op.is_staging() && op.pull.wants_sum ? std::make_shared<Checksum>() : nullptr;
+  make_transfer(op, sum);
+  CopyJob job{op.transfer, nullptr};
+  if (grant != nullptr) {
+    job.copy = [payload = op.pull.payload, &gate = op.transfer->gate()](const Layout& to, Range chunk) {
+      scatter(payload.data() + chunk.offset, to, chunk, gate.deadline());
+    };
+  } else {
+    job.source_device = op.source->layout.device();
+    job.copy = [source = op.source->layout, sum](const Layout& to, Range chunk) {
+      copy(source, to, chunk);
+      if (sum) sum->add(source, chunk);
+    };
+  }
+  backend_.submit(std::make_shared<CopyJob>(std::move(job)));
+}
+
+void Copies::make_transfer(protocol::Operation& op, std::shared_ptr<Checksum> sum) const {
+  std::shared_ptr<Permit> permit;
+  if (op.verb == protocol::Verb::kLand) {
+    protocol::Session& session = *state_.peers.session(op.session);
+    if (!session.permit) session.permit = std::make_shared<Permit>();
+    (permit = session.permit)->extend(session.permitted_until);
+  }
+  const auto on_end = [id = op.id, sum = std::move(sum)](const Copies& self, const Outcome& outcome) {
+    protocol::Operation* copied = self.state_.ops.find(id);
+    if (copied == nullptr || !copied->pull.is_moving) return;
+    if (sum) copied->pull.checksum = sum->value();
+    self.on_transfer_ended(*copied, outcome);
+  };
+  const auto waiter = [weak = std::weak_ptr(op.completion)](const std::shared_ptr<const CopyJob>& job) {
+    const auto completion = weak.lock();
+    return completion && completion->lend_waiter(job);
+  };
+  op.transfer = std::make_shared<Transfer>(op.pull.destination, in_a_turn(on_end), std::move(permit),
+                                           op.timer.when(), waiter);
+  const std::uint64_t size = op.pull.destination.size();
+  if (op.pull.grant) op.transfer->set_ready(size - std::min(op.pull.grant->unwritten, size));
+}
+
+void Copies::on_transfer_ended(protocol::Operation& op, const Outcome& outcome) const {
+  const bool may_fall_back =
+      outcome && !op.is_ending() && op.pull.grant && state_.open_session(op.session) != nullptr;
+  if (!may_fall_back || !backend_.fall_back(op.session, op.transfer->route(), *outcome))
+    return protocol::pulls::on_copied(state_, op, outcome);
+  *op.pull.grant = {.request = op.id, .unwritten = op.pull.grant->unwritten};
+  state_.emit(protocol::Action::Kind::kStartCopy, op.id);
+}
+
+void Copies::resume(const protocol::Operation& op) const {
+  if (op.is_ending() || !op.transfer || state_.open_session(op.session) == nullptr) return;
+  const std::uint64_t size = op.pull.destination.size();
+  op.transfer->set_ready(size - std::min(op.pull.grant->unwritten, size));
+  backend_.resume(op.session, *op.pull.grant, op.transfer);
+}
+
+void Copies::sum(protocol::Operation& op) const {
+  if (op.is_ending()) return;
+  const auto job = sum_job(op.pull.destination,
+                           [id = op.id](const Copies& self, const Outcome& outcome, std::uint64_t sum) {
+                             protocol::Operation* summed = self.state_.ops.find(id);
+                             if (summed != nullptr && summed->pull.is_moving)
+                               protocol::pulls::on_summed(self.state_, *summed, outcome, sum);
+                           });
+  op.summing = job->transfer;
+  backend_.submit(job);
+}
+
+void Copies::stop(protocol::Operation& op) const {
+  const std::shared_ptr<Transfer>& running = op.summing ? op.summing : op.transfer;
+  if (op.pull.is_moving && (!running || running->stop())) protocol::pulls::on_copied(state_, op, op.outcome);
+}
+
+}  // namespace towline

@@ -1,0 +1,265 @@
+#include "node/executor.h"
+
+#include "node/copies.h"
+#include "protocol/offers.h"
+#include "protocol/returns.h"
+
+namespace towline {
+namespace {
+
+using protocol::Verb;
+using ActionKind = protocol::Action::Kind;
+
+// Says which call the error ends.
+Error blame(const protocol::Operation& op, const Error& error) {
+  constexpr auto kVerbs =
+      std::to_array<std::string_view>({"get", "put", "push", "take", "read from", "write to", "empty", "keep",
+                                       "lookup", "probe of", "note to", "cancel", "watch", "unregister"});
+  const char* from = op.verb == Verb::kGet ? " from " : " ";
+  return make_error(error.code(), AtPeer{op.address}, kVerbs.at(static_cast<std::size_t>(op.verb)),
+                    op.tag.key.empty() ? "" : ' ' + quote(op.tag.key),
+                    op.address.empty() ? "" : from + op.address, ": ", error);
+}
+
+Error unfenced(const protocol::Operation& op) {
+  const auto stuck = [](const auto&... parts) {
+    return make_error(Code::kUnfenced, Reason::kCopyUnfinished, parts...);
+  };
+  if (op.role == protocol::Role::kWithdrawal)
+    return stuck("a thread is stuck in the region", hint("do not free or reuse it"));
+  if (op.is_staging()) return stuck("the GPU is stuck copying into the pool; the source stays referenced");
+  if (op.role != protocol::Role::kPull)
+    return stuck("a thread is stuck reading the source, which stays referenced");
+  return stuck("a thread is stuck writing to the destination, which stays referenced",
+               hint("do not reuse it"), " (", op.outcome ? op.outcome->what() : "", ")");
+}
+
+}  // namespace
+
+Executor::Executor(const Options& options, const std::shared_ptr<Pool>& pool)
+    : options_(options), pool_(pool), engine_(std::make_unique<protocol::Engine>(options, pool)) {}
+
+// What outlasts a close is unfenced: a thread may yet touch its memory, so that is never released.
+Executor::~Executor() {
+  if (engine_->state().ops.size() + engine_->state().leases.all.size() > 0) std::ignore = engine_.release();
+}
+
+void Executor::set_backend(Backend* backend) { engine_->state().outbox = backend_ = backend; }
+
+Op Executor::start(Call call, bool has_waiter) {
+  if (const auto pool = call.memory && !call.memory->tensors.empty() ? pool_.lock() : nullptr) {
+    protocol::Item& memory = *call.memory;
+    memory.layout = pool->locate(std::move(memory.layout));
+    if (!call.stages && !call.op->pull.is_into_out) memory.lent = pool->part_of(memory.layout);
+  }
+  cuda::StreamDependency dependency = dependency_of(call);
+  // Elsewhere the protocol's deadline covers this wait.
+  const bool needs_limit =
+      call.stages || call.op->verb == Verb::kTake || (call.op->verb == Verb::kGet && !call.op->waits());
+  if (needs_limit && !dependency.empty()) dependency.limit(call.op->timeout);
+  const auto completion = std::make_shared<Completion>(weak_from_this(), has_waiter);
+  Op handle = Completion::handle(completion);
+
+  const LockedScope turn(*this);
+  protocol::Operation* op = nullptr;
+  if (const Outcome problem = attempt([&] { op = &engine_->add(call.op, call.memory, call.stages); })) {
+    metrics_.count_error(problem->code());
+    throw call.op ? blame(*call.op, *problem) : *problem;
+  }
+  completion->set_id(op->id);
+  op->completion = completion;
+  op->awaits_streams = !dependency.empty();
+  const Outcome problem = attempt([&] {
+    engine_->start(*op);
+    if (op->awaits_streams) wait_for_streams(*op, std::move(dependency));
+  });
+  if (problem) engine_->cancel(op->id, *problem);
+  return handle;
+}
+
+// After a failure the operation goes on waiting, so that nothing touches its memory before it ends.
+void Executor::wait_for_streams(protocol::Operation& op, cuda::StreamDependency dependency) {
+  op.stream_wait =
+      std::move(dependency).when_finished([weak = weak_from_this(), id = op.id](const Outcome& outcome) {
+        enter(weak, [&](Executor& self) {
+          protocol::Operation* waiting = self.engine_->state().ops.find(id);
+          if (waiting == nullptr) return;
+          outcome ? self.engine_->cancel(id, *outcome) : self.engine_->on_streams_finished(*waiting);
+        });
+      });
+}
+
+Op Executor::withdraw(std::uint64_t address) {
+  const auto completion = std::make_shared<Completion>(weak_from_this(), false);
+  MemoryRegion region;
+  if (const Outcome problem = attempt([&] { region = engine_->regions().remove_exposed(address); })) {
+    metrics_.count_error(problem->code());
+    throw blame(protocol::Operation(Verb::kWithdraw), *problem);
+  }
+  protocol::Operation& op = engine_->state().begin(Verb::kWithdraw);
+  completion->set_id(op.id);
+  op.completion = completion;
+  engine_->withdraw(op, region.addresses);
+  on_removed(std::move(region));
+  return Completion::handle(completion);
+}
+
+void Executor::cancel(protocol::OpId op) {
+  const LockedScope turn(*this);
+  engine_->cancel(op, protocol::by_the_caller());
+}
+
+void Executor::grow(protocol::OpId op, std::uint64_t bytes) {
+  const LockedScope turn(*this);
+  engine_->grow(op, bytes);
+}
+
+void Executor::give_back(protocol::Operation& received) {
+  const Manifest& manifest = *received.pull.manifest;
+  auto item = std::make_unique<protocol::Item>(
+      protocol::Item::Kind::kTensors,
+      std::make_shared<Manifest>(Manifest{manifest.tensors, received.result.metadata, manifest.ties}),
+      Layout::of(received.result.tensors));
+  item->tensors = std::move(received.result.tensors);
+  const LockedScope turn(*this);
+  protocol::returns::keep(engine_->state(), received, engine_->state().items.add(std::move(item)));
+}
+
+void Executor::hand_on(const std::shared_ptr<const CopyJob>& job) {
+  Outcome problem;
+  {
+    const LockedScope turn(*this);
+    if (backend_ != nullptr) problem = attempt([&] { backend_->submit(job); });
+  }
+  if (problem) job->transfer->end(problem);
+}
+
+void Executor::log_later(LogLevel level, const std::string& line) {
+  if (options_.log) deferred_.logs.emplace_back(level, printable(line, 2000));
+}
+
+// An action that fails, as for want of memory, fails the operation or the lease that it is for.
+void Executor::settle() {
+  protocol::State& state = engine_->state();
+  bool has_answered = false;
+  do {
+    while (const auto action = engine_->next_action()) {
+      // A peer that waits need not wait for the bookkeeping too.
+      if (action->kind == ActionKind::kFinish && backend_ != nullptr && !std::exchange(has_answered, true))
+        backend_->flush();
+      const Outcome problem = attempt([&] { perform(*action); });
+      if (problem && action->kind == ActionKind::kDial)
+        engine_->dial_failed(state.peers.find_by_id(action->id)->address, *problem, false);
+      if (!problem || action->kind <= ActionKind::kExtendPermit) continue;
+      if (protocol::Lease* lease = state.leases.all.find(action->id))
+        protocol::offers::deny(state, *lease, *problem);
+      engine_->cancel(action->id, *problem);
+    }
+    if (backend_ != nullptr) backend_->flush();
+  } while (!state.actions.empty());
+  for (const std::string& line : state.warnings) log_later(LogLevel::kWarning, line);
+  state.warnings.clear();
+}
+
+void Executor::perform(protocol::Action action) {
+  protocol::State& state = engine_->state();
+  protocol::Operation* op = state.ops.find(action.id);
+  if (action.kind == ActionKind::kFinish) return finish(*op);
+  if (action.kind == ActionKind::kReport) return report(*op);
+  if (action.kind == ActionKind::kStaged) return deferred_.staged.push_back(op->completion);
+  if (backend_ == nullptr) return;
+  if (action.kind == ActionKind::kDial) return backend_->dial(state.peers.find_by_id(action.id)->address);
+  if (action.kind <= ActionKind::kExtendPermit) {
+    const protocol::Session& session = *state.peers.session(action.id);
+    return action.kind == ActionKind::kHangUp
+               ? backend_->hang_up(session.id, session.ending.value(), session.is_trouble)
+               : session.permit->extend(session.permitted_until);
+  }
+  const Copies copies(*this, state, *backend_);
+  if (protocol::Lease* lease = state.leases.all.find(action.id)) {
+    if (action.kind == ActionKind::kOpenLease) return copies.open(*lease);
+    return action.kind == ActionKind::kGrowLease ? copies.grow(*lease) : copies.close(*lease);
+  }
+  if (op == nullptr) return;
+  if (action.kind == ActionKind::kStartCopy) return copies.start(*op);
+  if (action.kind == ActionKind::kResumeCopy) return copies.resume(*op);
+  action.kind == ActionKind::kStartSum ? copies.sum(*op) : copies.stop(*op);
+}
+
+void Executor::report(protocol::Operation& op) {
+  if (!op.completion || (op.verb != Verb::kWatch && op.stage != protocol::Stage::kUnfenced)) return;
+  const Outcome outcome = op.verb == Verb::kWatch ? std::nullopt : Outcome(blame(op, unfenced(op)));
+  if (outcome) metrics_.count_error(outcome->code());
+  deferred_.endings.push_back({std::move(op.completion), outcome});
+}
+
+void Executor::finish(protocol::Operation& op) {
+  protocol::State& state = engine_->state();
+  if (op.outcome && op.completion) metrics_.count_error(op.outcome->code());
+  if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, state.now)) {
+    if (protocol::Session* session = state.peers.session(op.session)) session->bytes_received += received;
+  }
+  Ending& ending = deferred_.endings.emplace_back();
+  ending.record = engine_->take(op);
+  ending.completion = std::move(op.completion);
+  if (op.item == nullptr) return;
+  if (op.item->kind == protocol::Item::Kind::kPooled) return void(ending.pool = state.items.pool());
+  protocol::Item& item = *std::exchange(op.item, nullptr);
+  op.result.tensors = item.holders == 1 ? std::move(item.tensors) : item.tensors;
+  state.items.let_go(item);
+}
+
+// Memory is let go before a status is given, so that a caller who sees the status also sees the room.
+void Executor::end_turn(std::unique_lock<std::mutex>& lock) noexcept {
+  attempt([this] { settle(); });
+  attempt([this] { on_settled(); });
+  DeferredWork work = std::move(deferred_);
+  auto items = std::move(engine_->state().items.released());
+  lock.unlock();
+  items.clear();
+  work.released.clear();
+  for (const auto& [level, line] : work.logs) options_.log(level, line);
+  for (const auto& completion : work.staged) completion->set_staged();
+  for (Ending& ending : work.endings) complete(ending);
+}
+
+void Executor::complete(Ending& ending) {
+  if (protocol::Operation* op = ending.record.get()) {
+    op->details.reset();
+    op->stream_wait.reset();
+    op->transfer.reset();
+    op->pull.grant.reset();
+    op->remote.list.reset();
+    ending.outcome = ending.pool ? attempt([&] { place_result(*op, ending.pool); }) : op->outcome;
+    ending.pool.reset();
+    if (ending.outcome && ending.completion) attempt([&] { ending.outcome = blame(*op, *ending.outcome); });
+  }
+  if (ending.completion) ending.completion->finish(std::move(ending.outcome), std::move(ending.record));
+}
+
+// The operation's hold on its item passes to the tensors. If they cannot be mapped, the item stays for a
+// retry.
+void Executor::place_result(protocol::Operation& op, const std::shared_ptr<Pool>& pool) {
+  protocol::Item& item = *std::exchange(op.item, nullptr);
+  std::shared_ptr<void> owner;
+  const Outcome problem = attempt([&] {
+    op.result.tensors = protocol::place(*item.manifest, *pool, item.slot);
+    const auto let_go = [weak = weak_from_this(), &item, pool, slot = item.slot] {
+      enter(weak, [&](Executor& self) { self.engine_->state().items.let_go(item); });
+    };
+    owner = cuda::stream_aware_owner(op.result.tensors.empty() ? nullptr : op.result.tensors.front().data,
+                                     let_go);
+  });
+  if (problem) {
+    const LockedScope turn(*this);
+    const bool stays = op.verb == Verb::kGet || op.verb == Verb::kTake;
+    stays ? protocol::returns::keep(engine_->state(), op, item) : engine_->state().items.let_go(item);
+    throw Error(*problem);
+  }
+  for (Tensor& tensor : op.result.tensors) {
+    tensor.owner = owner;
+    tensor.read_only = !op.content.empty();
+  }
+}
+
+}  // namespace towline

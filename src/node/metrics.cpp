@@ -1,0 +1,49 @@
+#include "node/metrics.h"
+
+#include <numeric>
+
+#include "transport/transfer.h"
+
+namespace towline {
+
+std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
+  if (op.verb <= protocol::Verb::kWrite) {
+    Durations& durations = durations_.at(static_cast<std::size_t>(op.verb));
+    const double seconds = Seconds(now - op.began).count();
+    ++durations.counts.at(std::ranges::lower_bound(Durations::kBounds, seconds) - Durations::kBounds.begin());
+    durations.seconds += seconds;
+  }
+  if (op.pull.transport == Transport::kAuto || op.verb == protocol::Verb::kCompare) return 0;
+  const std::uint64_t bytes = op.pull.destination.size();
+  const Route route = op.transfer ? op.transfer->route() : Route::kInline;
+  std::optional<std::uint64_t>& by_route = bytes_by_route_.at(static_cast<std::size_t>(route));
+  by_route = by_route.value_or(0) + bytes;
+  const Transport transport = route == Route::kStream ? Transport::kTcp : op.pull.transport;
+  if (route != Route::kCudaIpc) bytes_received_.at(static_cast<std::size_t>(transport)) += bytes;
+  if (op.pull.is_verified) bytes_verified_ += bytes;
+  return bytes;
+}
+
+void Metrics::report(Stats& stats) const {
+  constexpr auto kTimed = std::to_array<const char*>({"get", "put", "push", "take", "read", "write"});
+  for (std::size_t verb = 0; verb < kTimed.size(); ++verb) {
+    const auto& counts = durations_.at(verb).counts;
+    if (std::reduce(counts.begin(), counts.end()) > 0) stats.durations[kTimed.at(verb)] = durations_.at(verb);
+  }
+  for (const Transport transport : {Transport::kShm, Transport::kTcp, Transport::kRdma}) {
+    stats.bytes_received[std::string(name(transport))] =
+        bytes_received_.at(static_cast<std::size_t>(transport));
+  }
+  stats.bytes_received["cuda_ipc"] =
+      bytes_by_route_.at(static_cast<std::size_t>(Route::kCudaIpc)).value_or(0);
+  for (std::size_t route = 0; route < kRouteNames.size(); ++route) {
+    if (const auto bytes = bytes_by_route_.at(route))
+      stats.bytes_by_route[std::string(kRouteNames.at(route))] = *bytes;
+  }
+  stats.bytes_verified = bytes_verified_;
+  for (std::size_t code = 0; code < errors_.size(); ++code) {
+    if (errors_.at(code) > 0) stats.errors[std::string(name(static_cast<Code>(code)))] = errors_.at(code);
+  }
+}
+
+}  // namespace towline

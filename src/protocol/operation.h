@@ -1,0 +1,205 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "protocol/item_table.h"
+#include "protocol/peer_table.h"
+#include "towline/op.h"
+
+namespace towline {
+class Completion;
+class Transfer;
+
+struct PreparedList {
+  /// Unique in the process.
+  std::uint64_t id;
+  std::vector<Range> pieces;
+};
+}  // namespace towline
+
+namespace towline::protocol {
+
+struct Lease;
+
+/// The names by which an operation can be cancelled.
+struct Tag {
+  std::string key{};
+  std::string group{};
+};
+
+/// Matches the operations that agree with all that is given.
+struct Filter {
+  std::optional<std::string> key{};
+  std::optional<std::string> group{};
+
+  bool matches(const Tag& tag) const { return (!key || *key == tag.key) && (!group || *group == tag.group); }
+};
+
+/// What an operation is for. The last four are the node's own, and have no caller.
+enum class Verb : std::uint8_t {
+  kGet,
+  kPut,
+  kPush,
+  kTake,
+  kRead,
+  kWrite,
+  kEmpty,
+  kKeep,
+  kLookup,
+  kProbe,
+  kNote,
+  kCancel,
+  kWatch,
+  kWithdraw,
+  kFill,      ///< Copies a push into the pool.
+  kCompare,   ///< Compares a repeated push with the first.
+  kLand,      ///< Copies a peer's write into a region.
+  kReturned,  ///< Keeps what a get has received, and its caller never got.
+};
+
+/// The state machine that drives an operation now. A put that copies is staged and then offered, and a take
+/// waits and then pulls.
+enum class Role : std::uint8_t {
+  kStaging,
+  kPull,
+  kOffer,
+  kPush,
+  kWrite,
+  kCancel,
+  kWithdrawal,
+  kTake,
+  kWatch,
+  kReturned,
+  kNone,
+};
+
+enum class Stage : std::uint8_t {
+  kConnecting,
+  kAsking,
+  kAwaitingRoom,
+  kCopying,
+  kOpen,      ///< An offer grants leases.
+  kRetired,   ///< An offer lets its leases finish.
+  kRevoked,   ///< A write waits for its target's word, or for its permit to lapse.
+  kFencing,   ///< It has its outcome, and waits for the threads that are in its memory.
+  kUnfenced,  ///< The same, but the wait has been reported as too long.
+  kEnded,
+};
+
+/// All that a node holds for one operation, from the call to the final status.
+struct Operation {
+  /// Of a copy into this node.
+  struct Pull {
+    Selection select;
+    /// If not zero, the sender's id of the push or the write to read.
+    std::uint64_t push = 0;
+    /// Kept while the copy cannot be done at once, with the bytes of an inline payload.
+    std::unique_ptr<wire::Grant> grant;
+    std::string payload;
+    /// The item as its source has it, and where its payload lands.
+    std::shared_ptr<const Manifest> manifest;
+    Layout destination;
+    /// What the destination must add up to, or zero.
+    std::uint64_t checksum = 0;
+    /// If it is set, an item that has this checksum is not summed for a comparison.
+    std::uint64_t earlier_checksum = 0;
+    bool wants_sum = false;
+    bool is_verified = false;
+    bool is_into_out = false;
+    /// The executor has been asked for a copy or a sum, and has not reported its end.
+    bool is_moving = false;
+    /// The source has ended the lease by itself.
+    bool is_released = false;
+    bool is_for_anybody = false;
+    Transport transport = Transport::kAuto;
+    std::uint64_t incarnation = 0;
+    /// For a push: whom it reads from, and into the `out` of which delivery's take.
+    Id sender = 0;
+    Id delivery = 0;
+    /// The group of the delivery that a take has got.
+    std::string group;
+  };
+
+  /// Of an item that peers read.
+  struct Offer {
+    std::uint64_t readers = 1;
+    Duration ttl{};
+    bool is_for_anybody = false;
+    /// The caller's source has been copied into the pool.
+    bool is_staged = false;
+    List<Lease> leases;
+    std::size_t lease_count = 0;
+    /// Leases that have ended, and whose memory a thread may still be reading.
+    std::size_t revocations = 0;
+  };
+
+  /// Of a read or a write by address.
+  struct Remote {
+    wire::Pieces pieces;
+    std::shared_ptr<const PreparedList> list;
+    std::vector<Note> notes;
+  };
+
+  /// What only a push, a cancel or a watch has.
+  struct Details {
+    virtual ~Details() = default;
+  };
+
+  explicit Operation(Verb its_verb) : verb(its_verb) {}
+
+  Verb verb;
+  Role role = Role::kNone;
+  Stage stage = Stage::kConnecting;
+  OpId id = 0;
+  /// Rises from one operation to the next.
+  std::uint64_t turn = 0;
+  Tag tag;
+  /// The peer of a get, a read or a write.
+  std::string address;
+  std::string content;
+  /// Zero waits neither for a peer to start, nor for a key, nor for room.
+  Duration timeout{};
+  Time began{};
+  Timer timer;
+  PeerUse use;
+  SessionId session = 0;
+  Outcome outcome;
+
+  /// What it offers or fills, and what it copies from within this node. It holds both.
+  Item* item = nullptr;
+  Item* source = nullptr;
+  /// Work on a GPU's stream must end before the caller's memory is touched.
+  bool awaits_streams = false;
+
+  Pull pull;
+  Offer offer;
+  Remote remote;
+  std::unique_ptr<Details> details;
+
+  towline::Item result;
+  std::vector<RankResult> ranks;
+  /// The number that were cancelled at other nodes, the address that a probe has found, the items that a
+  /// lookup has found, or those that a withdrawal waits for.
+  std::uint64_t number = 0;
+
+  // The executor's.
+  std::shared_ptr<Completion> completion;
+  std::shared_ptr<Transfer> transfer;
+  std::shared_ptr<Transfer> summing;
+  std::shared_ptr<void> stream_wait;
+
+  List<Operation>::Link by_key{this};
+  List<Operation>::Link by_group{this};
+  /// Among the takes of its key, the items returned under its key, or the watches of this node.
+  List<Operation>::Link in_line{this};
+
+  bool waits() const { return timeout != Duration::zero(); }
+  Time deadline() const { return began + timeout; }
+  bool is_ending() const { return stage >= Stage::kFencing; }
+  bool is_staging() const { return role == Role::kStaging; }
+};
+
+}  // namespace towline::protocol

@@ -1,5 +1,6 @@
 #include "node/executor.h"
 
+#include "memory/cuda/ordering.h"
 #include "node/copies.h"
 #include "protocol/offers.h"
 #include "protocol/returns.h"
@@ -52,11 +53,10 @@ Op Executor::start(Call call, bool has_waiter) {
     memory.layout = pool->locate(std::move(memory.layout));
     if (!call.stages && !call.op->pull.is_into_out) memory.lent = pool->part_of(memory.layout);
   }
-  cuda::StreamDependency dependency = dependency_of(call);
   // Elsewhere the protocol's deadline covers this wait.
   const bool needs_limit =
       call.stages || call.op->verb == Verb::kTake || (call.op->verb == Verb::kGet && !call.op->waits());
-  if (needs_limit && !dependency.empty()) dependency.limit(call.op->timeout);
+  const StreamWait wait = stream_wait_of(call, needs_limit);
   const auto completion = std::make_shared<Completion>(weak_from_this(), has_waiter);
   Op handle = Completion::handle(completion);
 
@@ -68,25 +68,24 @@ Op Executor::start(Call call, bool has_waiter) {
   }
   completion->set_id(op->id);
   op->completion = completion;
-  op->awaits_streams = !dependency.empty();
+  op->awaits_streams = wait != nullptr;
   const Outcome problem = attempt([&] {
     engine_->start(*op);
-    if (op->awaits_streams) wait_for_streams(*op, std::move(dependency));
+    if (op->awaits_streams) wait_for_streams(*op, wait);
   });
   if (problem) engine_->cancel(op->id, *problem);
   return handle;
 }
 
 // After a failure the operation goes on waiting, so that nothing touches its memory before it ends.
-void Executor::wait_for_streams(protocol::Operation& op, cuda::StreamDependency dependency) {
-  op.stream_wait =
-      std::move(dependency).when_finished([weak = weak_from_this(), id = op.id](const Outcome& outcome) {
-        enter(weak, [&](Executor& self) {
-          protocol::Operation* waiting = self.engine_->state().ops.find(id);
-          if (waiting == nullptr) return;
-          outcome ? self.engine_->cancel(id, *outcome) : self.engine_->on_streams_finished(*waiting);
-        });
-      });
+void Executor::wait_for_streams(protocol::Operation& op, const StreamWait& wait) {
+  op.stream_wait = wait([weak = weak_from_this(), id = op.id](const Outcome& outcome) {
+    enter(weak, [&](Executor& self) {
+      protocol::Operation* waiting = self.engine_->state().ops.find(id);
+      if (waiting == nullptr) return;
+      outcome ? self.engine_->cancel(id, *outcome) : self.engine_->on_streams_finished(*waiting);
+    });
+  });
 }
 
 Op Executor::withdraw(std::uint64_t address) {

@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 
-#include "memory/cuda/ordering.h"
 #include "node/calls.h"
 #include "node/completion.h"
 #include "node/metrics.h"
@@ -66,6 +65,10 @@ class Executor : public std::enable_shared_from_this<Executor> {
   virtual void attend(Duration patience, const std::atomic<bool>& one, const std::atomic<bool>& other) = 0;
 
  protected:
+  /// Has another thread call its argument once some work on GPUs has ended, unless the result is gone by
+  /// then.
+  using StreamWait = std::function<std::shared_ptr<void>(std::function<void(const Outcome&)>)>;
+
   // These need a turn.
   protocol::Engine& engine() { return *engine_; }
   /// Null once the node is closed, when no session and no copy is left.
@@ -79,8 +82,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void log_later(LogLevel level, const std::string& line);
   const Metrics& metrics() const { return metrics_; }
 
-  /// The work on GPUs that must end before the call's memory is touched. It runs without the lock.
-  virtual cuda::StreamDependency dependency_of(const Call& call) = 0;
+  /// The wait for the work that must end before the call's memory is touched, or null. If it `is_limited`, it
+  /// fails at the call's timeout. This runs without the lock.
+  virtual StreamWait stream_wait_of(const Call& call, bool is_limited) = 0;
   virtual void on_removed(MemoryRegion region) = 0;
   /// The last step of each turn.
   virtual void on_settled() = 0;
@@ -110,7 +114,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   };
 
   void end_turn(std::unique_lock<std::mutex>& lock) noexcept;
-  void wait_for_streams(protocol::Operation& op, cuda::StreamDependency dependency);
+  void wait_for_streams(protocol::Operation& op, const StreamWait& wait);
   void perform(protocol::Action action);
   void report(protocol::Operation& op);
   void finish(protocol::Operation& op);

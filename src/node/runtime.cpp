@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "base/options.h"
 #include "memory/cuda/driver.h"
+#include "memory/cuda/ordering.h"
 #include "node/inspection.h"
 #include "towline/node.h"
 
@@ -159,11 +160,16 @@ void Runtime::on_removed(MemoryRegion region) {
   release_later(std::make_shared<MemoryRegion>(std::move(region)));
 }
 
-cuda::StreamDependency Runtime::dependency_of(const Call& call) {
-  if (call.stream) return cuda::StreamDependency({*call.stream});
-  if (!call.memory || call.memory->tensors.empty()) return {};
-  registrar_->notice(call.memory->layout.device());
-  return cuda::StreamDependency::of(call.memory->tensors);
+Executor::StreamWait Runtime::stream_wait_of(const Call& call, bool is_limited) {
+  if (!call.stream && (!call.memory || call.memory->tensors.empty())) return nullptr;
+  if (!call.stream) registrar_->notice(call.memory->layout.device());
+  auto dependency =
+      call.stream ? cuda::StreamDependency({*call.stream}) : cuda::StreamDependency::of(call.memory->tensors);
+  if (dependency.empty()) return nullptr;
+  if (is_limited) dependency.limit(call.op->timeout);
+  return [dependency = std::move(dependency)](std::function<void(const Outcome&)> then) mutable {
+    return std::move(dependency).when_finished(std::move(then));
+  };
 }
 
 void Runtime::close(Duration timeout, const Interrupt& interrupt) {

@@ -45,7 +45,7 @@ class Runtime final : public Executor {
   void attend(Duration patience, const std::atomic<bool>& one, const std::atomic<bool>& other) override;
 
  private:
-  cuda::StreamDependency dependency_of(const Call& call) override;
+  StreamWait stream_wait_of(const Call& call, bool is_limited) override;
   void on_removed(MemoryRegion region) override;
   void on_settled() override;
 

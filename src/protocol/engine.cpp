@@ -17,9 +17,6 @@
 namespace towline::protocol {
 namespace {
 
-// The timers, deliveries and records of sweeps that one turn handles: a few milliseconds' worth.
-constexpr std::size_t kStepsPerTurn = 1024;
-
 Error node_closed() { return make_error(Code::kCancelled, Reason::kNodeClosed, "the node was closed"); }
 
 std::string name_some(const std::vector<const Tag*>& tags) {
@@ -40,7 +37,7 @@ bool has_not_started_to_move(const Operation& op) {
 
 void Engine::begin_turn(Time now) {
   state_.now = now;
-  state_.budget = kStepsPerTurn;
+  state_.budget = state_.steps_per_turn;
 }
 
 std::optional<Action> Engine::next_action() {

@@ -89,6 +89,8 @@ class State {
   /// The option `checksum`.
   const bool verifies;
   std::uint64_t small_bytes = wire::kMaxInlineBytes;
+  /// The timers, deliveries and records of sweeps that one turn handles: a few milliseconds' worth.
+  std::size_t steps_per_turn = 1024;
 
   Time now{};
   std::size_t budget = 0;

@@ -1,101 +1,149 @@
 #include "copying.h"
 
+#include "memory.h"
+#include "memory/copy.h"
 #include "process.h"
-#include "transport/lease_board.h"
 
 namespace towline::sim {
 namespace {
 
-// A thread's place inside a gate, which it keeps from one event to the next.
-struct Inside {
-  Inside(std::shared_ptr<Copy> work, Gate& gate) : copy(std::move(work)), pass(gate) {}
+Error loan_ended() { return {Code::kExpired, "the source ended the lease during the read"}; }
 
-  std::shared_ptr<Copy> copy;
-  Gate::Pass pass;
-};
+// Runs `work` after a stay inside the gate, and then `then` outside it. False if the gate is closed.
+bool pass_through(Process& process, Gate& gate, std::function<void()> work,
+                  std::function<void(const Outcome&)> then) {
+  // The pass comes last, so that it goes before what keeps its gate.
+  struct Visit {
+    std::function<void()> work;
+    std::function<void(const Outcome&)> then;
+    std::unique_ptr<Gate::Pass> pass;
+  };
+  const auto visit =
+      std::make_shared<Visit>(Visit{std::move(work), std::move(then), std::make_unique<Gate::Pass>(gate)});
+  if (!*visit->pass) return false;
+  process.later(process.dwell(), [&process, visit] {
+    const Outcome problem = attempt(visit->work);
+    visit->pass.reset();
+    process.soon([visit, problem] { visit->then(problem); });
+  });
+  return true;
+}
+
+// A thread is about to touch the transfer's memory.
+void check_in_use(Process& process, const std::shared_ptr<Transfer>& transfer) {
+  protocol::State& state = process.state();
+  const auto is_its_op = [&](const protocol::Operation& op) {
+    if (op.transfer != transfer && op.summing != transfer) return false;
+    if (op.stage == protocol::Stage::kUnfenced) process.schedule().saw("a thread outlasted its fence");
+    if (op.summing == transfer && op.verb == protocol::Verb::kCompare)
+      process.schedule().saw("a repeat was summed");
+    if (op.summing == transfer && op.pull.checksum != 0) process.schedule().saw("a checksum was compared");
+    return true;
+  };
+  const auto is_its_lease = [&](const protocol::Lease& lease) { return lease.summing == transfer; };
+  require(!state.ops.ids(is_its_op).empty() || !state.leases.all.ids(is_its_lease).empty(),
+          "promise 1: no thread touches the memory of an operation that has ended");
+}
 
 }  // namespace
 
-Copy::Copy(Plan plan, const Transfer::OnEnd& on_end)
-    : plan_(std::move(plan)),
-      transfer_(Layout::of_pieces({{1, plan_.destination.size}}),
-                [&process = plan_.process, on_end](const Outcome& outcome) {
-                  process.soon([on_end, outcome] { on_end(outcome); });
-                }),
-      stored_(plan_.destination.size) {}
-
-void Copy::start() {
-  const bool has_two_threads = plan_.pause == 0s && plan_.process.schedule().one_in(2);
-  next();
-  if (has_two_threads) next();
-}
-
-void Copy::land_inline() {
-  if (!is_permitted()) throw Permit::lapsed();
-  for (std::uint64_t page = 0; page < stored_.size(); ++page) {
-    store(page, plan_.loan.offered.at(page), plan_.process.schedule().now());
-  }
-  conclude();
-}
-
-void Copy::next() {
-  plan_.process.later(plan_.pause, [this, self = shared_from_this()] {
-    const auto page = transfer_.claim(1);
-    if (page) plan_.route == wire::Route::kLane ? fetch(*page) : land(*page, std::nullopt);
+// A job of this size has one chunk. The real step takes no time, so a cancel can only come before it.
+void run_job(Process& process, const std::shared_ptr<const CopyJob>& job) {
+  process.soon([&process, job] {
+    if (process.schedule().one_in(4)) return void(job->step());
+    const auto chunk = job->transfer->claim(job->chunk_bytes());
+    if (!chunk) return;
+    const auto work = [&process, job, chunk] {
+      check_in_use(process, job->transfer);
+      job->copy(job->transfer->destination(), *chunk);
+    };
+    pass_through(process, job->transfer->gate(), work,
+                 [job](const Outcome& problem) { job->transfer->end(problem); });
   });
 }
 
-void Copy::fetch(Range page) {
-  Process& source = *plan_.end->far->process;
-  const auto answer = [this, page, &source](std::optional<std::uint64_t> value) {
-    source.network().carry(*plan_.end->far, [this, self = shared_from_this(), page, value] {
-      value ? land(page, value) : transfer_.end(lease_ended());
+Reader::Reader(End& end, wire::Route route, std::shared_ptr<Loan> loan, std::shared_ptr<Transfer> transfer,
+               Duration pause)
+    : end_(end),
+      process_(*end.process),
+      source_(*end.far->process),
+      route_(route),
+      loan_(std::move(loan)),
+      transfer_(std::move(transfer)),
+      pause_(pause) {}
+
+void Reader::next() {
+  process_.later(pause_, [this, self = shared_from_this()] {
+    const auto chunk = transfer_->claim(transfer_->destination().size() < kPage ? kWord : kPage);
+    if (!chunk) return;
+    if (route_ == wire::Route::kLane) return ask(*chunk);
+    transfer_->note_route(route_ == wire::Route::kMapped ? Route::kMapped : Route::kAttach);
+    if (route_ == wire::Route::kAttach && !loan_->is_spared && process_.schedule().one_in(20))
+      return transfer_->end(Error(Code::kUnavailable, "the kernel refuses to attach"));
+    land(*chunk, std::nullopt);
+  });
+}
+
+void Reader::ask(Range chunk) {
+  transfer_->note_route(Route::kStream);
+  process_.network().carry(end_, [this, self = shared_from_this(), chunk] { serve(chunk); });
+}
+
+// At the source.
+void Reader::serve(Range chunk) {
+  const auto bytes = std::make_shared<std::optional<std::string>>();
+  const auto read = [this, chunk, bytes] {
+    const auto is_its_lease = [&](const protocol::Lease& lease) { return lease.memory == loan_->memory; };
+    require(!source_.state().leases.all.ids(is_its_lease).empty(),
+            "promise 1: no thread reads a source that is free");
+    if (!loan_->is_spared && source_.schedule().one_in(100)) fail(Code::kUnavailable, "the GPU has failed");
+    *bytes = read_source(chunk);
+  };
+  const auto answer = [this, self = shared_from_this(), chunk, bytes](const Outcome& problem) {
+    if (problem) return loan_->memory->on_failure(*problem);
+    source_.network().carry(*end_.far, [this, self, chunk, bytes] {
+      *bytes ? land(chunk, *bytes) : transfer_->end(loan_ended());
     });
   };
-  source.network().carry(*plan_.end, [this, self = shared_from_this(), page, answer, &source] {
-    const auto inside = std::make_shared<Inside>(self, plan_.loan.gate);
-    if (!inside->pass) return answer(std::nullopt);
-    source.later(source.dwell(), [this, inside, page, answer] {
-      const Loan& loan = plan_.loan;
-      require(!loan.is_over && !loan.source.buffer->is_reused,
-              "promise 1: no thread reads a source that is free");
-      loan.on_failure ? loan.on_failure() : answer(loan.source[page.offset]);
-    });
-  });
+  if (!loan_->is_open || !pass_through(source_, loan_->memory->gate, read, answer)) answer(std::nullopt);
 }
 
 // Lent pages are read as they are at that moment, whatever their source has done since.
-void Copy::land(Range page, std::optional<std::uint64_t> carried) {
-  if (!is_permitted()) return transfer_.end(Permit::lapsed());
-  const auto inside = std::make_shared<Inside>(shared_from_this(), transfer_.gate());
-  if (!inside->pass) return;
-  Process& process = plan_.process;
-  process.later(process.dwell(), [this, inside, page, carried, entered = process.schedule().now()] {
-    store(page.offset, carried.value_or(plan_.loan.source[page.offset]), entered);
-    if (!transfer_.landed(page)) return next();
-    if (!carried && plan_.loan.gate.is_closed()) return transfer_.end(lease_ended());
-    conclude();
-    transfer_.end(std::nullopt);
-  });
+std::string Reader::read_source(Range chunk) const {
+  const LeasedMemory& memory = *loan_->memory;
+  std::string bytes(chunk.length, '\0');
+  gather(memory.layout, chunk, bytes.data());
+  if (!loan_->is_open || !source_.is_alive()) return bytes;
+  const std::uint64_t version = version_in(Span{bytes.data(), 1}[0]);
+  require(chunk.end() <= memory.ready && version != kUnwritten,
+          "promise 2: no byte is read before it is written");
+  require(version != kFree, "promise 2: a source that is free is lent no more");
+  if (memory.ready < memory.layout.size()) source_.schedule().saw("an item was read while it grew");
+  return bytes;
 }
 
-bool Copy::is_permitted() const { return !plan_.needs_permit || plan_.process.clock() < plan_.end->permit; }
-
-void Copy::store(std::uint64_t page, std::uint64_t value, Time entered) {
-  require(!is_over_ && !plan_.destination.buffer->is_reused,
-          "promise 1: no byte lands after the final status");
-  if (plan_.loan.write && plan_.loan.write->has_ended) {
-    // The one gap of raw regions: a thread that stalls between the permit's check and its copy.
-    Schedule& schedule = plan_.process.schedule();
-    require(schedule.now() - entered > 99ms, "promise 1: no byte of a write lands after the writer's status");
-    schedule.saw("a stalled chunk of a write landed late");
-  }
-  plan_.destination[page] = stored_[page] = value;
+void Reader::land(Range chunk, const std::optional<std::string>& carried) {
+  const auto store = [this, chunk, carried] {
+    check_in_use(process_, transfer_);
+    const std::string bytes = carried ? *carried : read_source(chunk);
+    scatter(bytes.data(), transfer_->destination(), chunk, transfer_->gate().deadline());
+  };
+  pass_through(process_, transfer_->gate(), store,
+               [this, self = shared_from_this(), chunk](const Outcome& problem) {
+                 if (problem) return transfer_->end(problem);
+                 transfer_->landed(chunk) ? transfer_->end(confirm()) : next();
+               });
 }
 
-void Copy::conclude() {
-  require(stored_ == plan_.loan.offered, "promise 2: a confirmed copy has the bytes that were lent");
-  if (plan_.loan.write) plan_.loan.write->has_landed = true;
+// A pool outlasts its process for those who have mapped it.
+Outcome Reader::confirm() const {
+  if (route_ == wire::Route::kLane) return std::nullopt;
+  if (route_ == wire::Route::kAttach && !source_.is_alive())
+    return Error(Code::kPeerLost, "the source has exited");
+  if (!loan_->is_open) return loan_ended();
+  require(transfer_->gate().is_closed() || packed(transfer_->destination()) == packed(loan_->memory->layout),
+          "promise 2: a confirmed copy has the bytes that were lent");
+  return std::nullopt;
 }
 
 }  // namespace towline::sim

@@ -1,72 +1,38 @@
-// The transports, as threads that each move a page at a time through the real `Transfer` and `Gate`.
+// The transports, as threads that stay a while inside the real gates and then copy real bytes.
 #pragma once
 
-#include "memory.h"
 #include "network.h"
-#include "transport/transfer.h"
 
 namespace towline::sim {
 
-/// What has become of a write by address.
-struct WriteFate {
-  bool has_landed = false;
-  bool has_ended = false;
-};
+/// Has a thread do a copy or a sum within the process.
+void run_job(Process& process, const std::shared_ptr<const CopyJob>& job);
 
-/// Memory that a source has opened to one reader.
-struct Loan {
-  Loan(const Span& lent, std::shared_ptr<WriteFate> fate, std::function<void()> on_recalled)
-      : source(lent), offered(lent.read()), write(std::move(fate)), gate(std::move(on_recalled)) {}
-
-  Span source;
-  Pages offered;
-  std::shared_ptr<WriteFate> write;
-  /// Closed by the recall, which is also when a lease's word is cleared.
-  Gate gate;
-  /// Its operation has been forgotten.
-  bool is_over = false;
-  /// Called if the source's GPU fails. Empty if it is not to.
-  std::function<void()> on_failure{};
-};
-
-/// One payload on its way into a destination.
-class Copy : public std::enable_shared_from_this<Copy> {
+/// Reads what is ready of a loan, one unit at a time: over a lane, or from the source's own pages.
+class Reader : public std::enable_shared_from_this<Reader> {
  public:
-  struct Plan {
-    Process& process;
-    /// Null for a copy within the process.
-    End* end;
-    wire::Route route;
-    Loan& loan;
-    Span destination;
-    /// Spent before each page, outside the gate.
-    Duration pause;
-    bool needs_permit;
-  };
+  /// `pause` is spent before each chunk, outside the gate.
+  Reader(End& end, wire::Route route, std::shared_ptr<Loan> loan, std::shared_ptr<Transfer> transfer,
+         Duration pause);
 
-  /// `on_end` runs as an event of the plan's process.
-  Copy(Plan plan, const Transfer::OnEnd& on_end);
-
-  void start();
-  bool stop() { return transfer_.stop(); }
-  /// The operation's status has been reported, or its memory let go.
-  void mark_over() { is_over_ = true; }
-
-  /// The same for a payload that came inside its message. Throws if the permit has lapsed.
-  void land_inline();
+  /// Sets one thread to work, until nothing is left to claim.
+  void next();
 
  private:
-  void next();
-  void fetch(Range page);
-  void land(Range page, std::optional<std::uint64_t> carried);
-  bool is_permitted() const;
-  void store(std::uint64_t page, std::uint64_t value, Time entered);
-  void conclude();
+  void ask(Range chunk);
+  void serve(Range chunk);
+  /// Without `carried`, the bytes come from lent pages.
+  void land(Range chunk, const std::optional<std::string>& carried);
+  std::string read_source(Range chunk) const;
+  Outcome confirm() const;
 
-  Plan plan_;
-  Transfer transfer_;
-  Pages stored_;
-  bool is_over_ = false;
+  End& end_;
+  Process& process_;
+  Process& source_;
+  const wire::Route route_;
+  const std::shared_ptr<Loan> loan_;
+  const std::shared_ptr<Transfer> transfer_;
+  const Duration pause_;
 };
 
 }  // namespace towline::sim

@@ -1,8 +1,10 @@
 // towline_sim COUNT [FIRST] runs that many seeds. towline_sim --replay SEED prints each step of one.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <iomanip>
+#include <ranges>
 
 #include "world.h"
 
@@ -11,42 +13,17 @@ namespace {
 
 // A run of this many seeds that misses any of these has stopped testing what it is meant to.
 constexpr std::uint64_t kEnoughSeeds = 2000;
-constexpr auto kExpected = std::to_array<std::string_view>({"get: done",
-                                                            "get: Timeout",
-                                                            "get: Cancelled",
-                                                            "get: Expired",
-                                                            "get: NotFound",
-                                                            "get: PeerLost",
-                                                            "get: PoolFull",
-                                                            "get: Refused",
-                                                            "put: done",
-                                                            "put: Expired",
-                                                            "push: done",
-                                                            "push: PoolFull",
-                                                            "push: Cancelled",
-                                                            "push: PeerLost",
-                                                            "take: done",
-                                                            "lookup: done",
-                                                            "cancel: done",
-                                                            "read: done",
-                                                            "write: done",
-                                                            "write: Timeout",
-                                                            "write: PeerLost",
-                                                            "write: InvalidArgument",
-                                                            "open: Timeout",
-                                                            "unregister: done",
-                                                            "parcel: Unfenced",
-                                                            "a push was shared",
-                                                            "a slot had several extents",
-                                                            "a repeat had a parcel summed",
-                                                            "a take had an item that was given back",
-                                                            "a get had an item that was given back",
-                                                            "a push reached several ranks",
-                                                            "content was evicted",
-                                                            "a quick probe passed",
-                                                            "a slow probe passed",
-                                                            "a crowd's call passed",
-                                                            "a node closed"});
+constexpr std::string_view kExpected =
+    "get: done|get: Timeout|get: Cancelled|get: Expired|get: NotFound|get: PeerLost|get: PoolFull|"
+    "get: Refused|put: done|put: Expired|push: done|push: PoolFull|push: Cancelled|push: PeerLost|"
+    "take: done|keep: done|cancel: done|read: done|write: done|write: Timeout|write: PeerLost|"
+    "write: InvalidArgument|unregister: done|a lookup found its content|a write's permit lapsed|"
+    "a thread outlasted its fence|a transfer fell back|a push was shared|a slot had several extents|"
+    "a repeat was summed|a checksum was compared|a take had an item that was given back|"
+    "a get had an item that was given back|a push reached several ranks|an item was read while it grew|"
+    "a prepared list was used|a note followed a read|a note followed a write|a call waited for its stream|"
+    "work spilled into a later turn|content was evicted|a quick probe passed|a slow probe passed|"
+    "a poll passed with an item too large for the pool|a crowd's call passed|a node closed";
 
 std::string last_words;  // NOLINT(bugprone-throwing-static-initialization)
 
@@ -63,16 +40,16 @@ struct Run {
 
 Run run(std::uint64_t seed, Sightings& sightings, bool traces) {
   last_words = "seed " + std::to_string(seed) + " crashed\n";
-  World world(seed, sightings, traces);
-  Run result;
+  broken_rule.clear();
+  auto world = std::make_unique<World>(seed, sightings, traces);
+  const Schedule& schedule = world->schedule();
   try {
-    world.run();
-  } catch (const Violation& violation) {
-    result.failure = "broken: " + violation.what;
+    world->run();
   } catch (const std::exception& error) {
-    result.failure = cat("thrown: ", error.what());
+    std::ignore = world.release();  // Its nodes are in no state to be taken down.
+    return {schedule.steps(), schedule.fingerprint(), error.what()};
   }
-  return {world.schedule().steps(), world.schedule().fingerprint(), result.failure};
+  return {schedule.steps(), schedule.fingerprint()};
 }
 
 int run_all(std::uint64_t first, std::uint64_t count, bool traces) {
@@ -92,7 +69,8 @@ int run_all(std::uint64_t first, std::uint64_t count, bool traces) {
     ++failures;
     std::cout << "seed " << seed << ", step " << result.steps << ": " << result.failure << '\n' << std::flush;
   }
-  for (const std::string_view expected : kExpected) {
+  for (const auto part : std::views::split(kExpected, '|')) {
+    const std::string_view expected(part.begin(), part.end());
     if (done < kEnoughSeeds || sightings.contains(expected)) continue;
     ++failures;
     std::cout << "never seen: " << expected << '\n';
@@ -109,6 +87,7 @@ int run_all(std::uint64_t first, std::uint64_t count, bool traces) {
 
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape)
   using namespace towline;
+  ::mallopt(M_TRIM_THRESHOLD, 64 * kMiB);  // Or each seed would fault its memory in again.
   struct sigaction action {};
   action.sa_handler = sim::on_crash;
   action.sa_flags = static_cast<int>(SA_RESETHAND);

@@ -2,7 +2,6 @@
 
 #include "net/handshake.h"
 #include "process.h"
-#include "protocol/peer_clock.h"
 #include "wire/frame.h"
 
 namespace towline::sim {
@@ -35,11 +34,11 @@ void Network::dial(Process& dialer, const std::string& address) {
   const Time patience = start + to_duration(dialer.host().options.peer_timeout, "");
   schedule_.at(std::min(arrival(dialer.host(), host), patience), [=, this, &dialer, &host] {
     if (host.process == nullptr) {
-      dialer.dial_failed(schedule_.up_to(latency_), address,
-                         Error(Code::kUnavailable, "nobody listens there"));
+      dialer.links().dial_failed(schedule_.up_to(latency_), address,
+                                 Error(Code::kUnavailable, "nobody listens there"));
     } else if (host.process->is_frozen() || schedule_.now() == patience) {
-      dialer.dial_failed(patience - schedule_.now(), address,
-                         Error(Code::kTimeout, "the peer does not answer"));
+      dialer.links().dial_failed(patience - schedule_.now(), address,
+                                 Error(Code::kTimeout, "the peer does not answer"));
     } else {
       greet(dialer, *host.process, address, start);
     }
@@ -48,15 +47,15 @@ void Network::dial(Process& dialer, const std::string& address) {
 
 void Network::greet(Process& dialer, Process& acceptor, const std::string& address, Time dialled_at) {
   if (const Outcome refusal = attempt([&] { shake_hands(dialer, acceptor); })) {
-    return dialer.dial_failed(schedule_.up_to(latency_), address, *refusal);
+    return dialer.links().dial_failed(schedule_.up_to(latency_), address, *refusal);
   }
   End& near = ends_.emplace_back(End{&dialer, nullptr, dialled_at, address});
   End& far = *(near.far = &ends_.emplace_back(End{&acceptor, &near, dialled_at}));
 
-  const protocol::Peers::Contact welcome = acceptor.accept(far);
+  const protocol::Engine::Contact welcome = acceptor.links().accept(far);
   near.last_arrival = schedule_.now() + schedule_.up_to(latency_);
   dialer.later(near.last_arrival - schedule_.now(),
-               [=, &dialer, &near] { dialer.open(near, address, welcome); });
+               [=, &dialer, &near] { dialer.links().open(near, welcome); });
 }
 
 void Network::send(End& from, std::string frame) {
@@ -67,7 +66,7 @@ void Network::send(End& from, std::string frame) {
   schedule_.at(to.last_arrival, [&to] {
     if (to.arrived == to.inbox.size()) return;
     ++to.arrived;
-    to.process->read_soon(to);
+    to.process->links().read_soon(to);
   });
 }
 

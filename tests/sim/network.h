@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "protocol/actions.h"
 #include "schedule.h"
+#include "transport/backend.h"
 
 namespace towline::sim {
 
@@ -30,6 +30,15 @@ struct Host {
   }
 };
 
+/// Memory that a source has opened to one reader.
+struct Loan {
+  std::shared_ptr<LeasedMemory> memory;
+  /// No fault of a device is aimed at it.
+  bool is_spared = false;
+  /// As the lease's word.
+  bool is_open = true;
+};
+
 /// One end of a connection, which keeps the order of its frames.
 struct End {
   Process* process = nullptr;
@@ -46,10 +55,12 @@ struct End {
   std::deque<std::string> inbox{};
   std::size_t arrived = 0;
   Time last_arrival{};
-  /// These two are on the clock of its process.
+  /// On the clock of its process.
   Time heard{};
-  Time permit{};
+  std::string outbox{};
   bool has_introduced = false;
+  /// They stay once they are closed, as a reader may still come for the pages.
+  std::map<wire::RequestId, std::shared_ptr<Loan>> loans{};
 };
 
 /// Hosts and the connections between them.

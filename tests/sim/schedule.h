@@ -5,6 +5,7 @@
 #include <iostream>
 #include <map>
 #include <random>
+#include <stdexcept>
 #include <vector>
 
 #include "base/clock.h"
@@ -13,13 +14,13 @@ namespace towline::sim {
 
 using namespace std::chrono_literals;
 
-/// Ends a run. It is no std::exception, so that the code under test cannot swallow it.
-struct Violation {
-  std::string what;
-};
+/// The first rule that the run has broken. It ends the run after the step, as nothing may be thrown through
+/// the code under test.
+inline std::string broken_rule;
 
-inline void require(bool holds, std::string_view rule) {
-  if (!holds) throw Violation{std::string(rule)};
+template <class... Parts>
+void require(bool holds, const Parts&... rule) {
+  if (!holds && broken_rule.empty()) broken_rule = cat(rule...);
 }
 
 /// How often each thing has happened, as proof that the runs reach it.
@@ -40,8 +41,9 @@ class Schedule {
 
   void after(Duration delay, std::function<void()> event) { at(now_ + delay, std::move(event)); }
 
+  /// Throws once a rule is broken.
   void run_until(Time end) {
-    while (!events_.empty() && events_.front().when <= end) {
+    while (broken_rule.empty() && !events_.empty() && events_.front().when <= end) {
       std::ranges::pop_heap(events_, is_later);
       const Event next = std::move(events_.back());
       events_.pop_back();
@@ -51,6 +53,7 @@ class Schedule {
       require(++steps_ < kMostSteps, "the run comes to rest");
       next.run();
     }
+    if (!broken_rule.empty()) throw std::runtime_error(broken_rule);
     now_ = std::max(now_, end);
   }
 
@@ -71,6 +74,8 @@ class Schedule {
     const auto found = sightings_.find(what);
     ++(found != sightings_.end() ? found->second : sightings_[std::string(what)]);
   }
+
+  bool traces() const { return traces_; }
 
   template <class... Parts>
   void trace(const Parts&... parts) const {

@@ -1,5 +1,7 @@
 #include "world.h"
 
+#include "probes.h"
+
 namespace towline::sim {
 namespace {
 
@@ -9,12 +11,6 @@ constexpr Duration kLongestPeerTimeout = 800ms;
 
 World::World(std::uint64_t seed, Sightings& sightings, bool traces)
     : schedule_(seed, sightings, traces), network_(schedule_) {}
-
-// Events hold passes, whose release would schedule more.
-World::~World() {
-  for (Process& process : processes_) process.kill(true);
-  schedule_.clear();
-}
 
 // Calls come in bursts, and faults are aimed at the bursts: most of a run's time has nothing in flight.
 void World::run() {
@@ -37,19 +33,23 @@ void World::run() {
     calm = std::max({calm, host.troubled_until, std::ranges::max(host.link_troubled_until)});
   }
   schedule_.run_until(calm + 2 * kLongestPeerTimeout);
-  for (Host& reader : network_.hosts()) probe(reader, schedule_.pick(network_.hosts()), false);
+  for (const Host& reader : network_.hosts())
+    probe(program_at(reader)->caller, program_at(schedule_.pick(network_.hosts()))->caller, false);
   const auto fits_in = [](const Host& host) {
     return host.options.pool > 0 && host.options.token == "shared";
   };
   if (schedule_.one_in(4) && std::ranges::all_of(network_.hosts(), fits_in)) {
-    for (const Host& host : network_.hosts()) caller_at(host)->join_a_crowd(network_.hosts());
+    for (const Host& host : network_.hosts()) join_a_crowd(program_at(host)->caller);
   }
   await_rest("the last calls end");
 
-  for (Process& process : processes_) {
-    if (process.is_alive()) process.close(0s);
-    require(!process.is_alive(), "a node at rest closes at once");
+  for (const Host& host : network_.hosts()) {
+    host.process->close(0s);
+    require(host.process == nullptr, "a node at rest closes at once");
   }
+  catalogue_.check_free_buffers();
+  raw_catalogue_.check_ended_writes();
+  take_down();
 }
 
 void World::add_hosts() {
@@ -59,11 +59,13 @@ void World::add_hosts() {
     options.token = schedule_.one_in(30) ? "a stranger's" : "shared";
     options.peer_timeout = kLongestPeerTimeout - schedule_.up_to(500ms);
     if (schedule_.one_in(4)) options.device = "cuda";  // Each slot then has one extent.
+    options.checksum = schedule_.one_in(8);
     options.store = schedule_.one_in(6);
     options.max_lease = schedule_.one_in(6) ? 15s : 1500ms;
     options.delivery_ttl = 50ms + schedule_.up_to(1s);
     options.receive_share = schedule_.one_in(2) ? 0.125 : 0.25;
     network_.add_host(options);
+    raw_catalogue_.add_host(catalogue_);
   }
   auto& hosts = network_.hosts();
   if (schedule_.one_in(3)) {
@@ -77,32 +79,27 @@ void World::add_hosts() {
 
 void World::boot(Host& host) {
   schedule_.trace(host.address(), " starts");
-  const std::uint64_t incarnation = schedule_.below(1000) * 1000 + processes_.size() + 1;
-  Process& process =
-      *(host.process = &processes_.emplace_back(schedule_, network_, host, loans_, incarnation));
-  callers_.emplace_back(process, catalogue_);
-  if (host.options.ranks_later)
-    process.later(schedule_.any_scale(500ms), [&process] { process.name_ranks(); });
+  const std::uint64_t incarnation = schedule_.below(1000) * 1000 + programs_.size() + 1;
+  auto process = std::make_shared<Process>(schedule_, network_, host, incarnation);
+  host.process = process.get();
+  programs_.emplace_back(std::move(process), catalogue_, raw_catalogue_);
 }
 
-Caller* World::caller_at(const Host& host) {
+World::Program* World::program_at(const Host& host) {
   if (host.process == nullptr || host.process->is_frozen()) return nullptr;
-  return &*std::ranges::find_if(callers_,
-                                [&](const Caller& caller) { return &caller.process() == host.process; });
+  return &*std::ranges::find(programs_, host.process, [](const Program& one) { return one.process.get(); });
 }
 
 void World::call() {
-  Host& host = schedule_.pick(network_.hosts());
-  if (schedule_.one_in(25)) {
-    Host& source = schedule_.pick(network_.hosts());
-    return probe(host, source, schedule_.one_in(5));
-  }
-  if (Caller* caller = caller_at(host)) caller->call_at_random();
-}
-
-void World::probe(Host& reader, Host& source, bool is_slow) {
-  if (caller_at(reader) != nullptr && caller_at(source) != nullptr)
-    caller_at(reader)->probe(*caller_at(source), is_slow);
+  Program* program = program_at(schedule_.pick(network_.hosts()));
+  if (program == nullptr) return;
+  const std::uint64_t roll = schedule_.below(100);
+  if (roll < 78) return program->caller.call_at_random();
+  if (roll < 94) return program->raw_caller.call_at_random();
+  Program* source = program_at(schedule_.pick(network_.hosts()));
+  if (source == nullptr) return;
+  roll < 98 ? probe(program->caller, source->caller, schedule_.one_in(5))
+            : poll(program->caller, source->caller);
 }
 
 void World::strike() {
@@ -120,8 +117,8 @@ void World::strike() {
     process->freeze(span);
   } else if (roll < 28) {
     note("fault: freeze of all");
-    for (Process& any : processes_) {
-      if (any.is_alive()) any.freeze(span);
+    for (const Host& any : network_.hosts()) {
+      if (any.process != nullptr) any.process->freeze(span);
     }
   } else if (roll < 48) {
     note("fault: partition");
@@ -155,12 +152,24 @@ void World::restart_later(Host& host) {
 
 void World::await_rest(std::string_view rule) {
   const auto is_at_rest = [this](const Host& host) {
-    return host.process != nullptr && host.troubled_until < schedule_.now() && host.process->is_at_rest();
+    const Program* program = host.troubled_until < schedule_.now() ? program_at(host) : nullptr;
+    return program != nullptr && program->ledger.is_empty() && program->process->is_at_rest();
   };
   for (const Time limit = schedule_.now() + 60s; !std::ranges::all_of(network_.hosts(), is_at_rest);) {
     require(schedule_.now() < limit, rule);
     schedule_.run_until(schedule_.now() + 20ms);
   }
+}
+
+// Events hold passes and tensors. With them gone, even a process that was killed must be able to let go of
+// all.
+void World::take_down() {
+  schedule_.clear();
+  for (Program& program : programs_) {
+    program.ledger.clear();
+    program.process->bury();
+  }
+  schedule_.run_until(schedule_.now());
 }
 
 }  // namespace towline::sim

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "caller.h"
+#include "raw_caller.h"
 
 namespace towline::sim {
 
@@ -9,32 +10,42 @@ namespace towline::sim {
 class World {
  public:
   World(std::uint64_t seed, Sightings& sightings, bool traces);
-  World(const World&) = delete;
-  World& operator=(const World&) = delete;
-  ~World();
 
-  /// Throws a `Violation`.
+  /// Throws if a rule is broken.
   void run();
   const Schedule& schedule() const { return schedule_; }
 
  private:
+  /// All that runs in one process.
+  struct Program {
+    Program(std::shared_ptr<Process> its_process, Catalogue& catalogue, RawCatalogue& raw_catalogue)
+        : process(std::move(its_process)),
+          ledger(*process),
+          caller(ledger, catalogue),
+          raw_caller(ledger, catalogue, raw_catalogue) {}
+
+    std::shared_ptr<Process> process;
+    Ledger ledger;
+    Caller caller;
+    RawCaller raw_caller;
+  };
+
   void add_hosts();
   void boot(Host& host);
   /// Null if the host is down or frozen.
-  Caller* caller_at(const Host& host);
+  Program* program_at(const Host& host);
   void call();
-  void probe(Host& reader, Host& source, bool is_slow);
   void strike();
   void restart_later(Host& host);
   void await_rest(std::string_view rule);
+  void take_down();
 
   Schedule schedule_;
   Network network_;
-  std::deque<Loan> loans_;
   Catalogue catalogue_;
+  RawCatalogue raw_catalogue_;
   /// Dead ones stay, as events may still refer to them.
-  std::deque<Process> processes_;
-  std::deque<Caller> callers_;
+  std::deque<Program> programs_;
 };
 
 }  // namespace towline::sim

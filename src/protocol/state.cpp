@@ -1,5 +1,6 @@
 #include "protocol/state.h"
 
+#include "base/safeguard.h"
 #include "protocol/regions.h"
 #include "protocol/sessions.h"
 #include "protocol/watches.h"
@@ -21,7 +22,8 @@ State::State(const Options& options, std::shared_ptr<Pool> pool)
       peers(timers, [this](Id peer) { emit(Action::Kind::kDial, peer); }) {}
 
 void State::try_send(SessionId session, wire::Message&& message) {
-  if (open_session(session) == nullptr) return;
+  const Session* open = open_session(session);
+  if (open == nullptr || (open->ending && !TOWLINE_WITHOUT(silence_after_a_lost_frame))) return;
   std::string& frames = outbox->outbox(session, !std::holds_alternative<wire::Release>(message));
   const std::size_t whole = frames.size();
   try {
@@ -32,9 +34,11 @@ void State::try_send(SessionId session, wire::Message&& message) {
   }
 }
 
-// The session ends once the state machine that sent has finished its step.
+// The session ends once the state machine that sent has finished its step. No frame may follow meanwhile: a
+// Permit behind a lost Revoke would let a write land that its caller has been told has failed.
 void State::send(SessionId session, wire::Message&& message) {
   if (const Outcome problem = attempt([&] { try_send(session, std::move(message)); })) {
+    open_session(session)->ending = problem;
     sweeps_.push_back({{}, nullptr, [=, this] { sessions::close(*this, session, *problem, true); }});
   }
 }

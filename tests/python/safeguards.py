@@ -63,6 +63,7 @@ SAFEGUARDS = {
     "checksum_of_a_copy": (cpp("CopyGuard.*"), python("test_gone_memory", "only_the_transfer")),
     "lane_outlives_memory": (python("test_gone_memory", "only_the_transfer and tcp"),),
     "waiting_for_lapse": (SIMULATOR, cpp("RawTest.*")),
+    "silence_after_a_lost_frame": (cpp("RawTest.NoRenewal*"),),
     "targets_clock": (SIMULATOR, cpp("RawTest.*")),
     "exposure_check": (SIMULATOR, cpp("RawTest.*")),
     "fetch_bounds_check": (python("test_strangers", "lane_reaches"),),

@@ -85,7 +85,8 @@ bool send_or_open(State& state, Lease& lease) {
   wire::Grant grant = grant_of(lease);
   grant.route = wire::Route::kInline;
   grant.payload.source = &lease.layout;
-  const bool is_final = grant.is_final = lease.item->kind == Item::Kind::kExposed && lease.notes.empty();
+  const bool is_read_by_address = lease.item->kind == Item::Kind::kExposed && lease.offer == nullptr;
+  const bool is_final = grant.is_final = is_read_by_address && lease.notes.empty();
   state.try_send(lease.name.session, std::move(grant));
   lease.stage = Lease::Stage::kInline;
   return is_final;

@@ -24,7 +24,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   class LockedScope {
    public:
     explicit LockedScope(Executor& executor) : executor_(executor), lock_(executor.mutex_) {
-      executor.engine_->begin_turn(Clock::now());
+      executor.engine_->begin_turn(executor.now());
     }
     LockedScope(const LockedScope&) = delete;
     LockedScope& operator=(const LockedScope&) = delete;
@@ -82,6 +82,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void log_later(LogLevel level, const std::string& line);
   const Metrics& metrics() const { return metrics_; }
 
+  /// The time of a turn.
+  virtual Time now() const { return Clock::now(); }
   /// The wait for the work that must end before the call's memory is touched, or null. If it `is_limited`, it
   /// fails at the call's timeout. This runs without the lock.
   virtual StreamWait stream_wait_of(const Call& call, bool is_limited) = 0;

@@ -3,6 +3,7 @@
 #include "base/address.h"
 #include "node/runtime.h"
 #include "protocol/prepared.h"
+#include "protocol/regions.h"
 
 namespace towline {
 
@@ -69,10 +70,7 @@ Op Raw::send_note(const std::string& peer, Note note, Seconds timeout) const {
 }
 
 std::vector<Note> Raw::take_notes() const {
-  return runtime_->usable().with_state([](protocol::State& state) {
-    state.note_bytes = 0;
-    return std::exchange(state.notes, {});
-  });
+  return runtime_->usable().with_state(protocol::regions::take_notes);
 }
 
 }  // namespace towline

@@ -129,4 +129,9 @@ void queue_notes(State& state, std::vector<Note>& notes) {
   }
 }
 
+std::vector<Note> take_notes(State& state) {
+  state.note_bytes = 0;
+  return std::exchange(state.notes, {});
+}
+
 }  // namespace towline::protocol::regions

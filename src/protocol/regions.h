@@ -26,5 +26,6 @@ void on_revoke(State& state, const Session& session, const wire::Revoke& revoke)
 void on_landed(State& state, Operation& op, const Outcome& outcome);
 
 void queue_notes(State& state, std::vector<Note>& notes);
+std::vector<Note> take_notes(State& state);
 
 }  // namespace towline::protocol::regions

@@ -54,5 +54,28 @@ void check_under_damage(const Parsers& parsers) {
 TEST(Fuzz, TextIsReadOrRefused) { check_under_damage(text_parsers()); }
 TEST(Fuzz, FramesAreServedOrRefused) { check_under_damage(wire_parsers()); }
 
+// A seed that the node ignores or refuses would leave the fuzzer at the surface.
+TEST(Fuzz, TheSeedsReachEveryMessageOfASession) {
+  PlayedNode::Reached all;
+  for (const std::string& seed : seeds::scripts()) {
+    PlayedNode::Reached one = play_script(seed);
+    all.sent.merge(one.sent);
+    all.successes += one.successes;
+    all.resumed_copies += one.resumed_copies;
+    all.notes += one.notes;
+  }
+  using namespace wire;
+  for (const Message& message : std::vector<Message>{
+           Goodbye{},  Heartbeat{}, Get{},      Grant{},  Ready{},        Deny{},      Release{},
+           Announce{}, Commit{},    Progress{}, Settle{}, Cancel{},       Subscribe{}, Ack{},
+           Notice{},   Prepare{},   Read{},     Write{},  wire::Permit{}, Revoke{},    Written{}}) {
+    EXPECT_TRUE(all.sent.contains(message.index())) << "type " << message.index() + 1;
+  }
+  // Each conversation is played twice.
+  EXPECT_EQ(all.successes, 2 * 13U);
+  EXPECT_EQ(all.resumed_copies, 2 * 1U);
+  EXPECT_EQ(all.notes, 2 * 3U);
+}
+
 }  // namespace
 }  // namespace towline::fuzz

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/options.h"
+#include "protocol/writes.h"
 #include "support.h"
 #include "towline/node.h"
 
@@ -13,7 +14,8 @@ namespace {
 TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   const Node target({.pool = 0, .peer_timeout = Seconds(60)});
   const Options options = resolved({.pool = 0, .peer_timeout = Seconds(5)});
-  protocol::Engine engine(options);
+  const auto pool = std::make_shared<Pool>(options);
+  protocol::Engine engine(options, pool);
   Vigil vigil;
   Threads threads;
   Copiers copiers{threads, 1};
@@ -23,32 +25,27 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
     engine.set_time(Clock::now());
     event();
   };
-  const RegionTable regions;
   Network network(
-      options, std::make_shared<Pool>(Options{.pool = 0}), regions, engine, vigil, threads, copiers, enter,
+      options, pool, engine.regions(), engine, vigil, threads, copiers, enter,
       [](LogLevel, const std::string&) {}, nullptr);
-  const auto write = [&] {
-    enter([&] {
-      engine.write(engine.new_id(), std::make_shared<Layout>(), {target.address(), std::chrono::hours(1)});
-    });
-  };
-  write();
+  protocol::State& state = engine.state();
+  state.outbox = &network;
+  protocol::PeerUse use;
+  const protocol::Peer& peer = state.peers.use(use, target.address(), 0, Clock::now());
   network.dial(target.address());
   threads.join(Clock::now() + std::chrono::minutes(1));
+  ASSERT_NE(peer.session, nullptr);
+  const Time opened = peer.session->heard;
 
   // The target's first heartbeat, read by a turn that began a minute earlier.
   const auto ready = vigil.poller().wait(kNever);
   engine.set_time(Clock::now() - std::chrono::minutes(1));
   for (const std::uint64_t id : ready) network.on_ready(id, Clock::now());
-  write();
+  ASSERT_NE(peer.session->heard, opened);
 
-  std::vector<Time> permits;
-  while (const auto action = engine.next_action()) {
-    if (const auto* sent = std::get_if<protocol::SendWrite>(&*action))
-      permits.push_back(protocol::from_wire(sent->write.permit));
-  }
-  ASSERT_EQ(permits.size(), 2U);
-  EXPECT_LE(permits.back(), Clock::now() + protocol::Writes::kPermit);
+  engine.set_time(Clock::now());
+  const Time permit = protocol::from_wire(protocol::writes::renew(state, *peer.session));
+  EXPECT_LE(permit, Clock::now() + protocol::writes::kPermit);
 }
 
 }  // namespace

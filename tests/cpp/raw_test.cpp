@@ -1,53 +1,48 @@
 // Reads and writes by address, under a virtual clock.
 #include "engine_fixture.h"
+#include "protocol/regions.h"
+#include "protocol/writes.h"
 
 namespace towline::protocol {
 namespace {
 
-constexpr Range kRegion{0x10000, 0x1000};
-
 class RawTest : public EngineTest {
  protected:
-  RawTest() { engine.expose({{kRegion, true}}); }
+  RawTest() { node->expose(region, true); }
 
   // The target's clock is a day ahead of the writer's.
   std::uint64_t target_clock(Duration later = {}) const { return to_wire(now + 24h + later); }
 
-  OpId write(Duration timeout) {
-    const OpId op = engine.new_id();
-    engine.write(op, std::make_shared<Layout>(Layout::of_pieces({kRegion})),
-                 {"peer:1", timeout, {{8, 0x1000}}});
-    if (!engine.is_open(kFirst)) engine.opened("peer:1", {.session = kFirst, .clock = target_clock()}, 5s);
+  Op write(Seconds timeout, std::uint64_t length = kBulk) {
+    const std::uint64_t there = 8;
+    Op op = node->start(
+        calls::transfer(Verb::kWrite, "peer:1", {{&region.offset, 1}, {&there, 1}, {&length, 1}}, {timeout}));
+    if (!node->is_open(kFirst)) open("peer:1", {.session = kFirst, .clock = target_clock()});
     return op;
   }
 
   // The latest permit that the target has been sent.
   std::uint64_t permit() {
-    for (const SendWrite& sent : taken<SendWrite>()) permit_ = std::max(permit_, sent.write.permit);
+    for (const wire::Write& first : sent<wire::Write>()) permit_ = std::max(permit_, first.permit);
     for (const wire::Permit& renewal : sent<wire::Permit>()) permit_ = std::max(permit_, renewal.until);
     return permit_;
   }
 
-  // Lets time pass until the write has failed.
-  Outcome ends(OpId op) {
-    for (int step = 0; step < 10'000; ++step, pass(1ms)) {
-      for (const Finish& finish : taken<Finish>()) {
-        if (finish.op == op) return finish.outcome;
-      }
-    }
-    return Error(Code::kPending, "it never ended");
+  // Lets time pass until the operation has ended.
+  Outcome ends(const Op& op) {
+    for (int step = 0; step < 10'000 && !op.done(); ++step) pass(1ms);
+    return outcome_of(op);
   }
 
   // A peer's write, which has started to land.
-  OpId landing(Range piece) {
-    engine.accepted(kSecond, 5s);
-    engine.introduced(kSecond, "writer:1", {});
-    engine.received(kSecond, wire::Write{.request = 7, .pieces = {piece}});
-    const OpId op = taken<Open>().at(0).op;
-    engine.received(kSecond, wire::Grant{.request = op});
-    EXPECT_EQ(taken<StartPull>().size(), 1U);
-    return op;
+  Inside landing(Range piece, std::vector<Note> notes = {}) {
+    node->accept(kSecond, 5s, "writer:1");
+    node->receive(kSecond, wire::Write{7, to_wire(kNever), {{piece}}, std::move(notes)});
+    return grant(kSecond, sent<wire::Get>().at(0).request);
   }
+
+  std::vector<char> memory = pattern(kBulk + 8);
+  const Range region{reinterpret_cast<std::uint64_t>(memory.data()), kBulk};
 
  private:
   std::uint64_t permit_ = 0;
@@ -56,8 +51,8 @@ class RawTest : public EngineTest {
 TEST_F(RawTest, APermitEndsOnTheTargetsClockAndIsRenewed) {
   write(30s);
   for (int second = 0; second < 10; ++second, pass(1s)) {
-    EXPECT_GT(permit(), target_clock(Writes::kPermit / 2));
-    EXPECT_LE(permit(), target_clock(Writes::kPermit));
+    EXPECT_GT(permit(), target_clock(writes::kPermit / 2));
+    EXPECT_LE(permit(), target_clock(writes::kPermit));
   }
 }
 
@@ -68,141 +63,160 @@ TEST_F(RawTest, AnOldReadingOfAClockThatRunsSlowIsNotOvertaken) {
 
 TEST_F(RawTest, ADelayedHeartbeatDoesNotShortenThePermit) {
   write(30s);
-  engine.received(kFirst, wire::Heartbeat{target_clock(-10s)});
+  node->receive(kFirst, wire::Heartbeat{target_clock(-10s)});
   pass(2s);
-  EXPECT_GT(permit(), target_clock(Writes::kPermit / 2));
+  EXPECT_GT(permit(), target_clock(writes::kPermit / 2));
 }
 
 TEST_F(RawTest, ATimeoutIsReportedOnlyOnceThePermitHasLapsed) {
-  const OpId op = write(2s);
-  EXPECT_TRUE(is_error(ends(op), Code::kTimeout, "did not confirm"));
+  EXPECT_TRUE(is_error(ends(write(2s)), Code::kTimeout, "did not confirm"));
   EXPECT_GT(target_clock(), permit());
 }
 
 TEST_F(RawTest, SoIsALostConnection) {
-  const OpId op = write(30s);
+  const Op op = write(30s);
   pass(600ms);
-  engine.closed(kFirst, Error(Code::kPeerLost, "reset"));
+  node->lose(kFirst, Error(Code::kPeerLost, "reset"));
   EXPECT_TRUE(is_error(ends(op), Code::kPeerLost, "reset"));
   EXPECT_GT(target_clock(), permit());
 }
 
 TEST_F(RawTest, TheTargetsWordEndsTheWaitEarly) {
-  const OpId op = write(30s);
-  engine.cancel(op, Error(Code::kCancelled, "enough"));
+  const Op op = write(30s);
+  op.cancel_async();
   EXPECT_EQ(sent<wire::Revoke>().size(), 1U);
-  EXPECT_TRUE(taken<Finish>().empty());
-  engine.received(kFirst, wire::Written{.request = op, .code = Code::kTimeout});
-  EXPECT_TRUE(is_error(finished(op), Code::kCancelled, "enough"));
+  EXPECT_FALSE(op.done());
+  node->receive(kFirst, wire::Written{id_of(op), Permit::lapsed()});
+  EXPECT_TRUE(is_error(outcome_of(op), Code::kCancelled, "by the caller"));
 }
 
 TEST_F(RawTest, OtherWritesDoNotKeepAFailedOneWaiting) {
   write(30s);
-  const OpId failing = write(1s);
+  const Op failing = write(1s);
   const Time started = now;
   EXPECT_TRUE(is_error(ends(failing), Code::kTimeout));
-  EXPECT_LE(now - started, 1s + Writes::kPermit + Writes::kGrace);
+  EXPECT_LE(now - started, 1s + writes::kPermit + writes::kGrace);
   EXPECT_GT(permit(), target_clock());
 }
 
+TEST_F(RawTest, NoRenewalFollowsARevokeThatFoundNoMemory) {
+  write(30s);
+  const Op failing = write(30s);
+  node->time += 900ms;
+  node->failing_frames = 1;
+  node->turn([&](Engine& engine) {
+    engine.cancel(id_of(failing), by_the_caller());
+    engine.tick();
+  });
+  EXPECT_FALSE(node->is_open(kFirst));
+  EXPECT_TRUE(is_error(ends(failing), Code::kCancelled));
+  EXPECT_GT(target_clock(), permit());
+}
+
 TEST_F(RawTest, AWriteWhosePermitLapsedIsRepeatedAndThenRenewalsEnd) {
-  const OpId op = write(30s);
-  engine.received(kFirst, wire::Written{.request = op, .code = Code::kTimeout});
-  EXPECT_EQ(taken<SendWrite>().size(), 2U);
-  engine.received(kFirst, wire::Written{.request = op, .landed = true});
-  EXPECT_FALSE(finished(op));
+  const Op op = write(30s);
+  node->receive(kFirst, wire::Written{id_of(op), Permit::lapsed()});
+  EXPECT_EQ(sent<wire::Write>().size(), 2U);
+  node->receive(kFirst, wire::Written{id_of(op)});
+  EXPECT_FALSE(outcome_of(op));
   pass(3s);
   EXPECT_TRUE(sent<wire::Permit>().empty());
-  EXPECT_TRUE(engine.is_idle());
+  EXPECT_TRUE(node->is_idle());
+}
+
+// The target says that a write was inline if it needed to send no Release.
+TEST_F(RawTest, ASmallWriteThatItsTargetAsksForIsCountedOnce) {
+  const Op op = write(30s, 100);
+  node->receive(kFirst, wire::Get{.request = 7, .push = id_of(op)});
+  const wire::Grant grant = sent<wire::Grant>().at(0);
+  if (!grant.is_final) node->receive(kFirst, wire::Release{7, true});
+  node->receive(kFirst, wire::Written{.request = id_of(op), .was_inline = grant.is_final});
+  EXPECT_FALSE(outcome_of(op));
+  EXPECT_EQ(node->stats().bytes_sent.at("tcp"), 100U);
 }
 
 TEST_F(RawTest, ARevokeIsConfirmedOnlyWhenTheCopyHasStopped) {
-  const OpId op = landing(kRegion);
-  engine.received(kSecond, wire::Revoke{7});
-  EXPECT_EQ(taken<StopPull>().size(), 1U);
+  Inside writer = landing(region);
+  node->receive(kSecond, wire::Revoke{7});
+  EXPECT_TRUE(is_stopped());
   EXPECT_TRUE(sent<wire::Written>().empty());
-  engine.pull_ended(op, std::nullopt);
-  EXPECT_FALSE(sent<wire::Written>().at(0).landed);
+  writer.reset();
+  EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kCancelled));
 }
 
 TEST_F(RawTest, AWithdrawalWaitsForTheCopyInItsRegion) {
-  const OpId op = landing(kRegion);
-  const OpId withdrawal = engine.new_id();
-  engine.withdraw(withdrawal, kRegion.offset);
-  EXPECT_EQ(taken<StopPull>().size(), 1U);
-  EXPECT_TRUE(taken<Finish>().empty());
-  engine.pull_ended(op, std::nullopt);
-  EXPECT_EQ(taken<Finish>().back().op, withdrawal);
-  EXPECT_EQ(sent<wire::Written>().at(0).code, Code::kExpired);
+  Inside writer = landing(region);
+  const Op withdrawal = node->withdraw_region(region.offset);
+  EXPECT_TRUE(is_stopped());
+  EXPECT_FALSE(withdrawal.done());
+  writer.reset();
+  EXPECT_FALSE(outcome_of(withdrawal));
+  EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kExpired));
 }
 
 TEST_F(RawTest, AWithdrawalThatCannotFenceSaysSo) {
-  landing(kRegion);
-  const OpId withdrawal = engine.new_id();
-  engine.withdraw(withdrawal, kRegion.offset);
-  EXPECT_TRUE(is_error(ends(withdrawal), Code::kUnfenced));
-
-  const OpId stuck = taken<StopPull>().at(0).op;
-  const auto is_forgotten = [&] { return std::ranges::count(taken<Forget>(), stuck, &Forget::op) > 0; };
-  EXPECT_FALSE(is_forgotten());
-  engine.pull_ended(stuck, Error(Code::kCancelled, "stopped"));
-  EXPECT_TRUE(is_forgotten());
-  EXPECT_TRUE(engine.is_idle());
+  Inside writer = landing(region);
+  EXPECT_TRUE(is_error(ends(node->withdraw_region(region.offset)), Code::kUnfenced));
+  EXPECT_FALSE(node->state().items.all(Item::Kind::kExposed).empty());
+  writer.reset();
+  EXPECT_EQ(node->state().ops.size(), 0U);
+  EXPECT_TRUE(node->is_idle());
 }
 
 TEST_F(RawTest, AWithdrawalWaitsForNoCopyElsewhere) {
-  engine.expose({{{kRegion.end(), 8}, true}});
-  landing(kRegion);
-  engine.withdraw(engine.new_id(), kRegion.offset);
-  const OpId elsewhere = engine.new_id();
-  engine.withdraw(elsewhere, kRegion.end());
-  EXPECT_FALSE(finished(elsewhere));
+  node->expose({region.end(), 8}, true);
+  const Inside writer = landing(region);
+  node->withdraw_region(region.offset);
+  EXPECT_FALSE(outcome_of(node->withdraw_region(region.end())));
 }
 
 TEST_F(RawTest, AWithdrawalSparesWhatAnotherRegionStillCovers) {
-  engine.expose({{{kRegion.offset, 0x100}, true}});
-  landing({kRegion.offset, 0x100});
-  const OpId withdrawal = engine.new_id();
-  engine.withdraw(withdrawal, kRegion.offset);
-  EXPECT_FALSE(finished(withdrawal));
-  EXPECT_TRUE(taken<StopPull>().empty());
-  engine.received(kSecond, wire::Read{8, {}, {{kRegion.offset, 0x101}}});
+  node->expose({region.offset, 0x100}, true);
+  const Inside writer = landing({region.offset, 0x100});
+  EXPECT_FALSE(outcome_of(node->withdraw_region(region.offset)));
+  EXPECT_FALSE(is_stopped());
+  node->receive(kSecond, wire::Read{8, {}, {{{region.offset, 0x101}}}});
   EXPECT_EQ(sent<wire::Deny>().size(), 1U);
 }
 
 TEST_F(RawTest, AReadLeavesNothingBehindHoweverItEnds) {
-  engine.accepted(kFirst, 5s);
-  for (const wire::RequestId request : {1, 2, 3}) engine.received(kFirst, wire::Read{request, {}, {kRegion}});
-  engine.received(kFirst, wire::Release{1, true});
-  engine.received(kFirst, wire::Release{2, false});
-  engine.closed(kFirst, Error(Code::kPeerLost, "gone"));
-  for (const Recall& recall : taken<Recall>()) engine.recalled(recall.claim);
-  EXPECT_EQ(taken<Forget>().size(), 3U);
-  EXPECT_TRUE(engine.is_idle());
+  node->accept(kFirst, 5s);
+  for (const wire::RequestId request : {1, 2, 3}) node->receive(kFirst, wire::Read{request, {}, {{region}}});
+  EXPECT_EQ(node->leases.size(), 3U);
+  node->receive(kFirst, wire::Release{1, true});
+  node->receive(kFirst, wire::Release{2, false});
+  node->lose(kFirst, Error(Code::kPeerLost, "gone"));
+  EXPECT_TRUE(node->leases.empty());
+  EXPECT_TRUE(node->state().items.all(Item::Kind::kExposed).empty());
+  EXPECT_TRUE(node->is_idle());
 }
 
 TEST_F(RawTest, PiecesFromTheWireAreChecked) {
-  engine.accepted(kFirst, 5s);
-  engine.introduced(kFirst, "writer:1", {});
+  node->accept(kFirst, 5s, "writer:1");
   const std::vector<Range> bad{
-      {kRegion.offset - 1, 2}, {kRegion.end() - 1, 2}, {kRegion.offset, ~0ULL}, {~0ULL, 2}, {0, 1}};
+      {region.offset - 1, 2}, {region.end() - 1, 2}, {region.offset, ~0ULL}, {~0ULL, 2}, {0, 1}};
   for (const Range piece : bad) {
-    engine.received(kFirst, wire::Read{1, {}, {kRegion, piece}});
-    engine.received(kFirst, wire::Write{.request = 1, .pieces = {kRegion, piece}});
+    node->receive(kFirst, wire::Prepare{5, {region, piece}});
+    for (const wire::Pieces& pieces : {wire::Pieces{{region, piece}}, {.list = 5, .indices = {0, 1}}}) {
+      node->receive(kFirst, wire::Read{1, {}, pieces});
+      EXPECT_TRUE(is_error(sent<wire::Deny>().at(0).why, Code::kInvalidArgument));
+      node->receive(kFirst, wire::Write{.request = 1, .pieces = pieces});
+      EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kInvalidArgument));
+    }
   }
-  EXPECT_TRUE(taken<Open>().empty());
-  EXPECT_EQ(taken<Send>().size(), 2 * bad.size());
+  EXPECT_TRUE(node->leases.empty() && node->frames.empty());
 }
 
 TEST_F(RawTest, NotesThatNobodyTakesAreBounded) {
-  engine.accepted(kFirst, 5s);
-  engine.introduced(kFirst, "writer:1", {});
-  const wire::Write note{.request = 1, .notes = {{"", std::string(RawRequests::kMaxNoteBytes / 2, 'x')}}};
-  for (int count = 0; count < 3; ++count) engine.received(kFirst, note);
-  EXPECT_EQ(sent<wire::Written>().at(2).code, Code::kUnavailable);
-  EXPECT_EQ(engine.take_notes().size(), 2U);
-  engine.received(kFirst, note);
-  EXPECT_TRUE(sent<wire::Written>().at(0).landed);
+  node->accept(kFirst, 5s, "writer:1");
+  const wire::Write note{.request = 1, .notes = {{"", std::string(regions::kMaxNoteBytes / 2, 'x')}}};
+  for (int count = 0; count < 3; ++count) node->receive(kFirst, note);
+  EXPECT_TRUE(is_error(sent<wire::Written>().at(2).why, Code::kUnavailable));
+  node->receive(kFirst, wire::Read{2, {}, {{region}}, {{"name", "text"}}});
+  EXPECT_TRUE(is_error(sent<wire::Deny>().at(0).why, Code::kUnavailable));
+  EXPECT_EQ(node->turn([](Engine& engine) { return regions::take_notes(engine.state()); }).size(), 2U);
+  node->receive(kFirst, note);
+  EXPECT_FALSE(sent<wire::Written>().at(0).why);
 }
 
 }  // namespace

@@ -10,7 +10,9 @@ namespace {
 
 std::vector<wire::Message> samples() {
   const auto pages = std::make_shared<Positions>(std::vector<std::uint32_t>{5, 1});
-  const Manifest manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"};
+  const auto manifest =
+      std::make_shared<Manifest>(Manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"});
+  const Error why({"why", Reason::kTtlPassed, "", "hint"}, Code::kExpired);
   const wire::Window window{{8, 2}, {5, 6}};
   const wire::QueueEnd end{{1, 2}, 3, 4, 5, 1024, 16};
   return {wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true, true, 9},
@@ -23,13 +25,16 @@ std::vector<wire::Message> samples() {
           wire::Grant{1,
                       manifest,
                       wire::Route::kMapped,
-                      "bytes",
+                      {"bytes"},
                       {{8, 2, {{3, -4}, {2, 8, pages}}}, {9, 1, {{2, 8, pages}}}},
                       5,
                       6,
                       {{{8, 2}, 7, 1, "keys", 3}},
-                      7},
-          wire::Deny{1, Code::kNotFound, "why"},
+                      7,
+                      8,
+                      true,
+                      false},
+          wire::Deny{1, why},
           wire::Release{1, true, false},
           wire::Fetch{1, 2, 3, true, 4, 5},
           wire::Roster{{"a:1", "b:2"}},
@@ -37,17 +42,17 @@ std::vector<wire::Message> samples() {
           wire::WantLanes{2},
           wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
           wire::Commit{1},
-          wire::Progress{1, wire::Step::kShared, Code::kCorrupt, "why"},
+          wire::Progress{1, 2, wire::Step::kFailed, why},
           wire::Settle{1, wire::Verdict::kRetrying, "why"},
           wire::Cancel{1, "key", "group"},
           wire::Subscribe{1},
           wire::Ack{1, 2},
-          wire::Notice{1, Event::Kind::kEvicted, "key", "group", "content", Code::kPeerLost, "why"},
-          wire::Read{1, {true, false, true}, {{8, 2}, {4, 1}}},
-          wire::Write{1, 2, {{8, 2}}, {{"name", "text"}}, "ab"},
+          wire::Notice{1, Event::Kind::kEvicted, "key", "group", "content", why},
+          wire::Read{1, {true, false, true}, {{{8, 2}, {4, 1}}}, {{"name", "text"}}},
+          wire::Write{1, 2, {{}, 3, {4, 5}}, {{"name", "text"}}, {"ab"}},
           wire::Permit{1},
           wire::Revoke{1},
-          wire::Written{1, false, Code::kTimeout, "why", 8},
+          wire::Written{1, std::nullopt, true, 8},
           wire::Retire{1},
           wire::UseRdma{true},
           wire::Survey{},
@@ -57,7 +62,9 @@ std::vector<wire::Message> samples() {
           wire::Stage{1, {2, 3}, 1},
           wire::Staged{wire::Answer::kHeld, {{window}, {2}}, "why"},
           wire::UseQueue{true},
-          wire::Report{"{}"}};
+          wire::Report{"{}"},
+          wire::Ready{1, 2},
+          wire::Prepare{1, {{8, 2}, {4, 1}}}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {
@@ -99,11 +106,8 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const Overloaded extras{[](const wire::Hello&) { return 2U; },   [](const wire::Goodbye&) { return 2U; },
-                            [](const wire::Grant&) { return 4U; },   [](const wire::Announce&) { return 1U; },
-                            [](const wire::Get&) { return 1U; },     [](const wire::Read&) { return 1U; },
-                            [](const wire::Release&) { return 1U; }, [](const wire::Fetch&) { return 3U; },
-                            [](const auto&) { return 0U; }};
+    const Overloaded extras{[](const wire::Hello&) { return 2U; }, [](const wire::Goodbye&) { return 2U; },
+                            [](const wire::Fetch&) { return 3U; }, [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }
@@ -137,7 +141,7 @@ TEST(Wire, APageListCostsTwelveBytesAPageHoweverManyLayersShareIt) {
 
 TEST(Wire, APeerCannotReportAnUnfencedBuffer) {
   EXPECT_TRUE(fails_with(Code::kRefused, "unknown",
-                         [] { wire::decode(wire::encode(wire::Deny{1, Code::kUnfenced, ""})); }));
+                         [] { wire::decode(wire::encode(wire::Deny{1, Error(Code::kUnfenced, "")})); }));
 }
 
 TEST(Handshake, ChoosesTheNewestVersionThatBothSpeak) {

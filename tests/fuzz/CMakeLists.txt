@@ -16,15 +16,14 @@ function(towline_fuzzed name)
 endfunction()
 
 towline_fuzzed(protocol protocol/*.cpp)
+towline_fuzzed(executor node/calls.cpp node/completion.cpp node/copies.cpp node/executor.cpp node/metrics.cpp
+  node/op.cpp transport/copiers.cpp transport/transfer.cpp)
 towline_fuzzed(wire wire/*.cpp net/handshake.cpp transport/rdma/chains.cpp)
 towline_fuzzed(base base/*.cpp transport/rdma/topology.cpp)
-towline_fuzzed(memory memory/allocator.cpp memory/copy_guard.cpp memory/cursor.cpp memory/range.cpp
-  memory/cuda/absent.cpp memory/destination.cpp memory/host_copy.cpp
-  memory/kernels.cpp memory/layout.cpp memory/manifest.cpp memory/region.cpp memory/range_set.cpp
-  memory/region_table.cpp memory/tensor.cpp
-  memory/comb.cpp memory/pool_space.cpp memory/overlap.cpp memory/ties.cpp memory/view.cpp)
+towline_fuzzed(memory memory/*.cpp memory/cuda/absent.cpp memory/cuda/device_copy.cpp memory/cuda/ordering.cpp
+  memory/cuda/pinned.cpp memory/cuda/resources.cpp)
 link_libraries(fuzzed_base fuzzed_memory OpenSSL::Crypto Threads::Threads)
 
 add_executable(fuzz_text EXCLUDE_FROM_ALL text.cpp)
 add_executable(fuzz_wire EXCLUDE_FROM_ALL wire.cpp)
-target_link_libraries(fuzz_wire PRIVATE fuzzed_protocol fuzzed_wire)
+target_link_libraries(fuzz_wire PRIVATE fuzzed_executor fuzzed_protocol fuzzed_wire)

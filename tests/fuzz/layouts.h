@@ -130,7 +130,7 @@ inline void check_reads(const Layout& source, const wire::Reach& reach) {
 }
 
 inline void check_grant(const wire::Grant& grant) {
-  check_manifest(grant.manifest);
+  if (grant.manifest) check_manifest(*grant.manifest);
   Layout source;
   if (!accepts(Code::kInvalidArgument, [&] { source = Layout(grant.segments); })) return;
   check_layout(source);

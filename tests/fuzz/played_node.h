@@ -1,14 +1,13 @@
-// A protocol::Engine whose peers send any frames, while its own callers do ordinary things. This plays the
-// runtime, and checks each action as far as a runtime relies on it.
+// A node's executor whose peers send any frames, while its own callers do ordinary things. This plays the
+// network and the threads, and checks all that those are asked to do.
 #pragma once
 
-#include <map>
+#include <list>
 #include <set>
 
-#include "base/overloaded.h"
+#include "../cpp/recording_executor.h"
 #include "layouts.h"
-#include "protocol/engine.h"
-#include "wire/frame.h"
+#include "memory/copy.h"
 
 namespace towline::fuzz {
 
@@ -30,23 +29,40 @@ enum class Move : std::uint8_t {
   kHangUp,
   kWait,
   kLookUp,
+  kGrow,
   kCount
 };
 
+/// So that small numbers mean something, scripts name the node's operations by their order, from 1, and its
+/// exposed memory by offsets.
 class PlayedNode {
  public:
   static constexpr std::uint64_t kPool = 4096;
+  static constexpr std::uint64_t kItemBytes = 100;
   static constexpr Range kWritable{64, 64};
   static constexpr Range kReadOnly{128, 64};
   /// Of the places for sessions, the first two are for peers that push. The others are for those it dials.
   static constexpr std::uint8_t kDialled = 2;
 
-  explicit PlayedNode(bool is_store) : engine_(options(is_store)) {
-    engine_.set_time(now_);
-    engine_.expose({{kWritable, true}, {kReadOnly, false}});
-  }
+  /// How far a script has got.
+  struct Reached {
+    /// The types of the messages that the node has sent, as indices of `wire::Message`.
+    std::set<std::size_t> sent;
+    std::size_t successes = 0;
+    std::size_t resumed_copies = 0;
+    std::size_t notes = 0;
+  };
 
-  static Manifest item() { return {{{"", {}, {100}}}, ""}; }
+  /// The bits of `traits` make it a store, let payloads travel inline, and have it ask for checksums.
+  explicit PlayedNode(std::uint8_t traits) {
+    static const auto kSharedPool = std::make_shared<Pool>(Options{.pool = kPool});
+    node_ = std::make_shared<RecordingExecutor>(
+        Options{.pool = kPool, .checksum = bit(traits, 2), .store = bit(traits, 0)}, kSharedPool);
+    pool_ = kSharedPool->addresses();
+    if (!bit(traits, 1)) node_->turn([](protocol::Engine& engine) { engine.state().small_bytes = 0; });
+    node_->expose(real(kWritable), true);
+    node_->expose(real(kReadOnly), false);
+  }
 
   void play(Input& script) {
     const auto move = static_cast<Move>(script.number() % static_cast<int>(Move::kCount));
@@ -60,226 +76,277 @@ class PlayedNode {
   }
 
   /// With silent peers all ends by itself, and then nothing is left.
-  void run_out() {
+  Reached run_out() {
     for (int round = 0; round < 4; ++round) wait(std::chrono::hours(1), false);
     require(unfinished_.empty(), "every operation ends");
-    Stats stats;
-    engine_.report(stats);
+    const Stats stats = node_->stats();
     require(stats.pool_bytes_used == 0 && stats.pool_waiters == 0, "the pool's memory returns");
-    require(
-        stats.sessions + stats.leases + stats.waiting_readers + stats.deliveries == 0 && engine_.is_idle(),
-        "nothing of a dead peer stays");
-    engine_.abort();
+    require(stats.sessions + stats.leases + stats.waiting_readers + stats.deliveries == 0 && node_->is_idle(),
+            "nothing of a dead peer stays");
+    node_->turn([](protocol::Engine& engine) { engine.abort(); });
     settle();
-    require(live_.empty(), "every operation lets go of its memory");
+    const protocol::State& state = node_->state();
+    require(state.ops.size() + state.leases.all.size() == 0, "no record outlasts the node");
+    for (const auto kind : {Kind::kTensors, Kind::kPooled, Kind::kExposed})
+      require(state.items.all(kind).empty(), "every operation lets go of its memory");
+    reached_.notes = state.notes.size();
+    return reached_;
   }
 
  private:
-  using OpId = protocol::OpId;
+  using Kind = protocol::Item::Kind;
+  using Verb = protocol::Verb;
 
-  static Options options(bool is_store) {
-    Options options;
-    options.pool = kPool;
-    options.store = is_store;
-    return options;
+  /// A thread that writes for an operation.
+  struct Copy {
+    protocol::OpId op;
+    std::shared_ptr<Transfer> transfer;
+    std::unique_ptr<Gate::Pass> pass;
+  };
+
+  static bool bit(std::uint8_t bits, unsigned which) { return ((bits >> which) & 1U) != 0; }
+
+  Range real(Range offsets) const {
+    return {reinterpret_cast<std::uint64_t>(memory_.data()) + offsets.offset, offsets.length};
   }
 
-  OpId begin() {
-    const OpId op = engine_.new_id();
-    unfinished_.insert(op);
-    live_.insert(op);
-    return op;
+  protocol::OpId real(std::uint64_t order) const { return order - 1 < ids_.size() ? ids_[order - 1] : order; }
+
+  void translate(wire::Message& message) const {
+    const auto move_ranges = [this](std::vector<Range>& ranges) {
+      for (Range& range : ranges) range = real(range);
+    };
+    const auto translate_one = [&]<class Body>(Body& body) {
+      if constexpr (std::is_same_v<Body, wire::Get> || std::is_same_v<Body, wire::Progress>) {
+        body.push = real(body.push);
+      } else if constexpr (std::is_same_v<Body, wire::Prepare>) {
+        move_ranges(body.pieces);
+      } else if constexpr (std::is_same_v<Body, wire::Read> || std::is_same_v<Body, wire::Write>) {
+        move_ranges(body.pieces.ranges);
+      } else if constexpr (kIsOneOf<Body, wire::Grant, wire::Ready, wire::Deny, wire::Ack, wire::Notice,
+                                    wire::Written>) {
+        body.request = real(body.request);
+      }
+    };
+    std::visit(translate_one, message);
   }
 
   void receive(std::size_t place, std::string_view body) {
+    const std::string frame = "size" + std::string(body);
     wire::Message message;
     // The real network would hang up. Going on lets a script survive damage to one of its frames.
-    if (!accepts(Code::kRefused, [&] { message = wire::decode("size" + std::string(body)); })) return;
+    if (!accepts(Code::kRefused, [&] { message = wire::decode(frame); })) return;
+    translate(message);
     may_echo_ = may_echo_ || body.find(kInternal) != std::string_view::npos;
-    if (place < kDialled && !engine_.is_open(sessions_[place])) {
-      engine_.accepted(sessions_[place] = ++last_session_, kPatience);
-      engine_.introduced(sessions_[place], "pusher:1", {});
+    if (place < kDialled && !node_->is_open(sessions_[place]))
+      node_->accept(sessions_[place] = ++last_session_, kPatience, "pusher:1");
+    node_->turn([&](protocol::Engine& engine) {
+      engine.heard(sessions_[place]);
+      engine.received(sessions_[place], std::move(message));
+    });
+  }
+
+  Tensor buffer() {
+    Tensor tensor = new_tensor(kItemBytes);
+    buffers_.emplace_back(Range{reinterpret_cast<std::uint64_t>(tensor.data), kItemBytes}, tensor.owner);
+    return tensor;
+  }
+
+  void start(Call call) { ids_.push_back(id_of(unfinished_.emplace_back(node_->start(std::move(call))))); }
+
+  void transfer(Verb verb, const std::string& peer, bool is_prepared) {
+    const Range piece = real(kWritable);
+    const RawOptions options{.timeout = kPatience, .note = Note{"name", "text"}};
+    if (!is_prepared) {
+      return start(
+          calls::transfer(verb, peer, {{&piece.offset, 1}, {&piece.offset, 1}, {&piece.length, 1}}, options));
     }
-    engine_.heard(sessions_[place]);
-    engine_.received(sessions_[place], std::move(message));
+    const std::uint32_t index = 0;
+    const Chosen chosen{std::make_shared<PreparedList>(PreparedList{1, {piece}}), {&index, 1}};
+    start(calls::transfer(verb, peer, chosen, chosen, options));
   }
 
   void make(Move move, std::uint8_t choice) {
-    const auto bit = [choice](unsigned which) { return ((choice >> which) & 1U) != 0; };
-    const std::string key = bit(0) ? "b" : "a";
-    const std::string peer = bit(1) ? "b:1" : "a:1";
-    const std::string content = bit(2) ? "c" : "";
-    const Duration timeout = bit(3) ? Duration::zero() : kPatience;
-    const auto manifest = [] { return std::make_shared<const Manifest>(item()); };
-    const auto region = [] { return std::make_shared<const Layout>(Layout::of_pieces({kWritable})); };
+    const std::string key = bit(choice, 0) ? "b" : "a";
+    const std::string peer = bit(choice, 1) ? "b:1" : "a:1";
+    const std::string content = bit(choice, 2) ? "c" : "";
+    const Seconds timeout = bit(choice, 3) ? Duration::zero() : kPatience;
+    const bool other_way = bit(choice, 4);
+    const auto out = [&] { return other_way ? std::optional(std::vector{buffer()}) : std::nullopt; };
+    const std::vector peers{peer};
     switch (move) {
-      case Move::kPut:
-        return engine_.put(begin(), {{key, content}, bit(1) ? 2U : 1U, kPatience});
+      case Move::kPut: {
+        PutOptions options{bit(choice, 1) ? 2 : 1, kPatience, other_way, timeout, content};
+        if (bit(choice, 5) && !options.copy) options.ready = 10;
+        return start(calls::put(key, {{buffer()}}, options));
+      }
+      case Move::kGrow:
+        for (const protocol::OpId op : ids_) node_->grow(op, choice);
+        return;
       case Move::kGet:
-        return engine_.get(begin(), {peer, {key, content}, timeout, !bit(4)});
+        return start(
+            calls::get(peer, key, {.timeout = timeout, .out = out(), .content = other_way ? "" : content}));
       case Move::kPush:
-        return engine_.push(begin(), {{key}}, {{peer, "a:1"}, content, manifest(), timeout});
+        return start(calls::push({peer, "a:1"}, key, {{buffer()}}, {content, other_way, timeout}));
       case Move::kTake:
-        return engine_.take(begin(), {key, content, bit(4) ? manifest() : nullptr, now_ + timeout});
+        return start(calls::take(key, {timeout, out(), content}));
       case Move::kWatch:
-        return engine_.watch(begin(), bit(0) ? std::vector{peer} : std::vector<std::string>());
+        return start(calls::watch(bit(choice, 0) ? &peers : nullptr, [](const Event& /*event*/) {}));
       case Move::kCancel:
-        if (live_.contains(choice)) engine_.cancel(choice, Error(Code::kCancelled, "by the caller"));
+        for (const Op& op : unfinished_) {
+          if (id_of(op) == real(choice)) op.cancel_async();
+        }
         return;
       case Move::kCancelAt:
-        return engine_.cancel_at(begin(), {peer}, {key}, timeout);
+        return start(calls::cancel_at(peers, {key}, timeout));
       case Move::kRead:
-        return engine_.read(begin(), region(), {peer, {}, kPatience, false, {}, 0, {kWritable}});
+        return transfer(Verb::kRead, peer, other_way);
       case Move::kWrite:
-        return engine_.write(begin(), region(), {peer, kPatience, {kWritable}});
+        return transfer(Verb::kWrite, peer, other_way);
       case Move::kAnswerDial:
-        return answer_dial(kDialled + (bit(0) ? 1 : 0), bit(1), bit(2));
+        return answer_dial(kDialled + (bit(choice, 0) ? 1 : 0), bit(choice, 1), bit(choice, 2));
       case Move::kEndCopy:
-        if (!copying_.empty()) end_copy(*copying_.begin(), bit(0));
-        return;
+        return copy_what_is_ready(bit(choice, 0));
       case Move::kHangUp:
-        return engine_.closed(sessions_[choice % sessions_.size()], Error(Code::kPeerLost, "it hung up"));
+        return node_->lose(sessions_[choice % sessions_.size()], Error(Code::kPeerLost, "it hung up"));
       case Move::kWait:
-        return wait(std::chrono::milliseconds(8 * choice * choice), bit(0));
+        return wait(std::chrono::milliseconds(8 * choice * choice), bit(choice, 0));
       default:
-        if (const OpId op = begin(); !engine_.lookup(op, "c")) {
-          unfinished_.erase(op);
-          live_.erase(op);
-        }
+        return start(calls::lookup("c"));
     }
   }
 
   void answer_dial(std::size_t place, bool fails, bool lasting) {
     if (dials_.empty()) return;
     const std::string address = std::move(dials_.extract(dials_.begin()).value());
-    if (fails) return engine_.dial_failed(address, Error(Code::kPeerLost, "nobody listens"), lasting);
-    sessions_[place] = ++last_session_;
-    engine_.opened(address, {.session = last_session_, .incarnation = place, .ranks_later = lasting},
-                   kPatience);
+    node_->turn([&](protocol::Engine& engine) {
+      if (fails) return engine.dial_failed(address, Error(Code::kPeerLost, "nobody listens"), lasting);
+      sessions_[place] = ++last_session_;
+      engine.opened(address, {.session = last_session_, .incarnation = place, .ranks_later = lasting},
+                    kPatience);
+    });
   }
 
-  void end_copy(OpId op, bool fails) {
-    copying_.erase(op);
-    engine_.pull_ended(op, fails ? Outcome(Error(Code::kExpired, "the lease ended")) : std::nullopt);
+  void copy_what_is_ready(bool fails) {
+    if (copies_.empty()) return;
+    Transfer& transfer = *copies_.front().transfer;
+    if (fails) return transfer.end(Error(Code::kExpired, "the lease ended"));
+    const std::optional<Range> chunk = transfer.claim(kPool);
+    if (!chunk) return;
+    scatter(std::string(chunk->length, 'x').data(), transfer.destination(), *chunk);
+    if (transfer.landed(*chunk)) transfer.end(std::nullopt);
   }
 
   void wait(Duration span, bool peers_talk) {
-    engine_.set_time(now_ += span);
-    for (const protocol::SessionId session : sessions_) {
-      if (peers_talk) engine_.heard(session);
-    }
-    engine_.tick();
+    node_->jump(span, peers_talk ? std::vector(sessions_.begin(), sessions_.end())
+                                 : std::vector<protocol::SessionId>());
     settle();
-    require(engine_.next_deadline() >= now_, "a tick does all that is due");
+    require(node_->next_deadline() >= node_->time, "a tick does all that is due");
   }
 
-  void check_sent(wire::Message message) const {
-    const std::string frame = wire::encode(std::move(message));
-    require(may_echo_ || frame.find(kInternal) == std::string::npos, "no frame makes the engine stumble");
-    require(accepts(Code::kRefused, [&] { wire::decode(frame); }), "a node can read what a node sends");
+  bool lies_in_open_memory(const Layout& layout, Range exposed) const {
+    return layout.lies_within(pool_) || layout.lies_within(real(exposed)) ||
+           std::ranges::any_of(buffers_, [&](const auto& one) {
+             return !one.second.expired() && layout.lies_within(one.first);
+           });
   }
 
-  static void check_slot(const Slot& slot, const Manifest& manifest) {
-    manifest.check();
-    require(manifest.placed_bytes() <= slot.length, "an item fits its slot");
+  void check_sent(const RecordingExecutor::Frame& frame) {
+    require(may_echo_ || frame.bytes.find(kInternal) == std::string::npos,
+            "no frame makes the engine stumble");
+    wire::Message message;
+    require(accepts(Code::kRefused, [&] { message = frame.message(); }), "a node can read what a node sends");
+    reached_.sent.insert(message.index());
+    const auto* get = std::get_if<wire::Get>(&message);
+    if (get != nullptr && std::ranges::count(ids_, get->request) == 0) ids_.push_back(get->request);
   }
 
-  void forget(OpId op) {
-    require(live_.erase(op) == 1 && !unfinished_.contains(op),
-            "an operation is forgotten once, after its end");
-    require(!copying_.contains(op), "no copy outlasts its operation");
-    require(std::ranges::none_of(loans_, [op](const auto& loan) { return loan.second == op; }),
-            "no loan outlasts its item");
-    if (const auto slot = slots_.extract(op)) engine_.free_slot(slot.mapped());
-    if (const auto parcel = parcels_.extract(op)) engine_.let_go(parcel.mapped());
+  void start_copy(const RecordingExecutor::Fetch& fetch) {
+    if (const auto known = std::ranges::find(copies_, fetch.request, &Copy::op); known != copies_.end()) {
+      require(known->transfer == fetch.transfer, "an operation copies once");
+      ++reached_.resumed_copies;
+      return;
+    }
+    const Layout& destination = fetch.transfer->destination();
+    for (const Copy& other : copies_) {
+      require(!destination.lies_within(pool_) || !other.transfer->destination().lies_within(pool_),
+              "the pool's one slot is filled by one copy");
+    }
+    copies_.push_back({fetch.request, fetch.transfer, std::make_unique<Gate::Pass>(fetch.transfer->gate())});
+  }
+
+  // Lets the first thread leave that has been stopped. False if there is none.
+  bool end_a_copy() {
+    for (auto copy = copies_.begin(); copy != copies_.end(); ++copy) {
+      if (*copy->pass) {
+        require(node_->state().ops.find(copy->op) != nullptr, "a final status follows the last byte");
+        require(lies_in_open_memory(copy->transfer->destination(), kWritable),
+                "a copy lands only in memory that is open to it");
+      }
+      if (!copy->transfer->gate().is_closed()) continue;
+      copies_.erase(copy);
+      return true;
+    }
+    return false;
+  }
+
+  // Drops the results of the operations that have ended. False if there are none.
+  bool collect_results() {
+    return 0 < unfinished_.remove_if([this](const Op& op) {
+      if (!op.done()) return false;
+      const Outcome outcome = outcome_of(op);
+      require(may_echo_ || !outcome || std::string_view(outcome->what()).find(kInternal) == std::string::npos,
+              "no frame makes an operation stumble");
+      reached_.successes += outcome ? 0 : 1;
+      return true;
+    });
   }
 
   void settle() {
-    const auto adopt = [this](OpId op) {
-      require(live_.insert(op).second && unfinished_.insert(op).second, "an operation's id is new");
-    };
-    const Overloaded perform{
-        [&](protocol::Dial& dial) { require(dials_.insert(dial.address).second, "one dial at a time"); },
-        [&](protocol::Send& send) { check_sent(std::move(send.message)); },
-        [&](protocol::SendWrite& send) { check_sent(std::move(send.write)); },
-        [&](protocol::Reserved& room) {
-          std::vector<Range> all(room.slot.extents().begin(), room.slot.extents().end());
-          for (const auto& [op, held] : slots_) std::ranges::copy(held.extents(), std::back_inserter(all));
-          std::ranges::sort(all, {}, &Range::offset);
-          require(live_.contains(room.op) && all.back().end() <= kPool, "a slot lies in the pool");
-          const auto meet = [](Range first, Range next) { return next.offset < first.end(); };
-          require(std::ranges::adjacent_find(all, meet) == all.end(), "slots do not overlap");
-          slots_.emplace(room.op, room.slot);
-        },
-        [&](protocol::Lend& lend) {
-          if (!engine_.is_lent(lend.claim, lend.item)) return;
-          require(live_.contains(lend.item) && loans_.emplace(lend.claim, lend.item).second,
-                  "a request borrows one item, which exists");
-          if (!lend.select.empty()) engine_.decline(lend.claim, Error(Code::kInvalidArgument, "select"));
-        },
-        [&](protocol::Recall& recall) {
-          loans_.erase(recall.claim);
-          engine_.recalled(recall.claim);
-        },
-        [&](protocol::StartPull& pull) {
-          if (!engine_.is_copying(pull.op)) return;
-          require(live_.contains(pull.op) && copying_.insert(pull.op).second, "an operation copies once");
-          if (slots_.contains(pull.op)) check_slot(slots_.at(pull.op), pull.grant.manifest);
-        },
-        [&](protocol::Sum& sum) { engine_.summed(sum.op, std::nullopt, 1); },
-        [&](protocol::StopPull& stop) { end_copy(stop.op, true); },
-        [&](protocol::Fill& fill) {
-          adopt(fill.op);
-          check_slot(fill.slot, *fill.manifest);
-        },
-        [&](protocol::Hand& hand) {
-          check_slot(hand.slot, *hand.manifest);
-          require(live_.contains(hand.op) && parcels_.emplace(hand.op, hand.parcel).second,
-                  "a take gets one item");
-          end_copy(hand.op, false);
-        },
-        [&](protocol::Open& open) {
-          adopt(open.op);
-          require(open.layout->lies_within(
-                      {kWritable.offset, kWritable.length + (open.is_write ? 0 : kReadOnly.length)}),
-                  "a peer reaches only exposed memory, and writes only what is writable");
-        },
-        [&](protocol::Finish& finish) {
-          require(unfinished_.erase(finish.op) == 1, "an operation ends once");
-          require(!copying_.contains(finish.op), "a final status follows the last byte");
-        },
-        [&](protocol::Forget& gone) { forget(gone.op); },
-        [](auto& /*other*/) {},
-    };
-    for (int count = 0; auto action = engine_.next_action(); ++count) {
-      require(count < 100'000, "the engine comes to rest");
-      std::visit(perform, *action);
-    }
+    do {
+      node_->run_jobs();
+      for (const std::string& address : std::exchange(node_->dials, {}))
+        require(dials_.insert(address).second, "one dial at a time");
+      for (const RecordingExecutor::Frame& frame : std::exchange(node_->frames, {})) check_sent(frame);
+      for (const RecordingExecutor::Fetch& fetch : std::exchange(node_->fetches, {})) start_copy(fetch);
+    } while (end_a_copy() || collect_results() || !node_->fetches.empty() || !node_->jobs.empty());
+    const Range readable{kWritable.offset, kWritable.length + kReadOnly.length};
+    for (const auto& [lease, memory] : node_->leases)
+      require(lies_in_open_memory(memory->layout, readable), "a peer reads only memory that is open to it");
+    for (const protocol::Item& item : node_->state().items.all(Kind::kExposed))
+      require(item.layout.lies_within(real(readable)), "a peer reaches only exposed memory");
+    require(memory_.find_first_not_of('\0') >= kWritable.offset &&
+                memory_.find_first_not_of('\0', kWritable.end()) == std::string::npos,
+            "a peer writes only what is writable");
   }
 
+  template <class Type, class... Types>
+  static constexpr bool kIsOneOf = (std::is_same_v<Type, Types> || ...);
   static constexpr Duration kPatience = std::chrono::seconds(10);
   /// How `attempt` reports an exception that is no Error, such as that of a failed `at`.
   static constexpr std::string_view kInternal = "out of resources";
 
-  protocol::Engine engine_;
-  Time now_ = Time{} + std::chrono::hours(1);
+  std::string memory_ = std::string(kReadOnly.end() + 64, '\0');
+  std::shared_ptr<RecordingExecutor> node_;
+  Range pool_;
   std::array<protocol::SessionId, 4> sessions_{};
   protocol::SessionId last_session_ = 0;
   bool may_echo_ = false;
   std::set<std::string> dials_;
-  std::set<OpId> unfinished_;
-  std::set<OpId> live_;
-  std::set<OpId> copying_;
-  std::map<OpId, Slot> slots_;
-  std::map<OpId, OpId> parcels_;
-  std::map<protocol::RemoteRequestId, OpId> loans_;
+  std::vector<protocol::OpId> ids_;
+  std::list<Op> unfinished_;
+  std::vector<std::pair<Range, std::weak_ptr<void>>> buffers_;
+  std::list<Copy> copies_;
+  Reached reached_;
 };
 
-inline void check_script(std::string_view bytes) {
+inline PlayedNode::Reached play_script(std::string_view bytes) {
   Input script(bytes);
-  PlayedNode node(script.number() % 2 == 1);
+  PlayedNode node(script.number());
   for (int moves = 0; moves < 48 && !script.empty(); ++moves) node.play(script);
-  node.run_out();
+  return node.run_out();
 }
+
+inline void check_script(std::string_view bytes) { play_script(bytes); }
 
 }  // namespace towline::fuzz

@@ -1,22 +1,49 @@
 // What peers and strangers send, and all that consumes its values.
 #pragma once
 
+#include "base/overloaded.h"
 #include "wire_seeds.h"
 
 namespace towline::fuzz {
 
+inline void check_pieces(const wire::Pieces& pieces) {
+  check_pieces(pieces.ranges);
+  std::uint64_t bytes = 0;
+  for (const Range piece : pieces.ranges) bytes += piece.length;
+  require(pieces.layout.size() == 0 || pieces.layout.size() == bytes, "decoding keeps the size of pieces");
+}
+
+/// Decoding escapes an error's words and cuts them, so long ones may be cut again.
+template <class Body>
+bool has_long_error(const Body& body) {
+  if constexpr (requires { body.why->hint(); }) {
+    if (!body.why) return false;
+    const std::string words = body.why->what() + body.why->hint();
+    require(words.find('\n') == std::string::npos && !name(body.why->reason()).empty(),
+            "a peer's error is fit to show");
+    return words.size() > 100;
+  } else {
+    return false;
+  }
+}
+
 /// A frame without its length.
 inline void check_frame(std::string_view body) {
+  const std::string received = "size" + std::string(body);
   wire::Message message;
-  if (!accepts(Code::kRefused, [&] { message = wire::decode("size" + std::string(body)); })) return;
+  if (!accepts(Code::kRefused, [&] { message = wire::decode(received); })) return;
+  if (std::visit([](const auto& one) { return has_long_error(one); }, message)) return;
   const std::string frame = wire::encode(message);
   require(wire::frame_size(frame, wire::kMaxFrame) == frame.size(), "a frame starts with its length");
   require(wire::encode(wire::decode(frame)) == frame, "a message survives its encoding");
   require(wire::encode(wire::decode(frame + "later")) == frame, "a field of a later release is ignored");
   const Overloaded consumers{
       [](const wire::Grant& grant) { check_grant(grant); },
-      [](const wire::Announce& announce) { check_manifest(announce.manifest); },
+      [](const wire::Announce& announce) {
+        if (announce.manifest) check_manifest(*announce.manifest);
+      },
       [](const wire::Get& get) { check_select(get.select); },
+      [](const wire::Prepare& prepare) { check_pieces(prepare.pieces); },
       [](const wire::Read& read) { check_pieces(read.pieces); },
       [](const wire::Write& write) { check_pieces(write.pieces); },
       [](const auto& /*other*/) {},

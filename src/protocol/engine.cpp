@@ -37,7 +37,8 @@ bool has_not_started_to_move(const Operation& op) {
 
 void Engine::begin_turn(Time now) {
   state_.now = now;
-  state_.budget = state_.steps_per_turn;
+  state_.budget =
+      TOWLINE_WITHOUT(bounded_turns) ? std::numeric_limits<std::size_t>::max() : state_.steps_per_turn;
 }
 
 std::optional<Action> Engine::next_action() {

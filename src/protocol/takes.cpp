@@ -86,11 +86,17 @@ void fail(State& state, Operation& op, const Error& why) {
   if (delivery != nullptr) deliveries::displace(state, *delivery, why);
 }
 
+// A later delivery of the key may have found a take before the sweep does.
 void fail_all(State& state, const std::string& key, const Error& why) {
-  for (const auto* line = state.deliveries.line(key); line != nullptr && !line->takes.empty();
-       line = state.deliveries.line(key)) {
-    fail(state, *line->takes.front(), why);
-  }
+  const DeliveryTable::Line* line = state.deliveries.line(key);
+  if (line == nullptr) return;
+  std::vector<OpId> waiting;
+  for (const Operation& take : line->takes) waiting.push_back(take.id);
+  state.sweep(std::move(waiting), [&state, why](OpId id) {
+    Operation* take = state.ops.find(id);
+    if (take != nullptr && take->role == Role::kTake && counting_on(state, *take) == nullptr)
+      fail(state, *take, why);
+  });
 }
 
 }  // namespace towline::protocol::takes

@@ -104,14 +104,15 @@ std::vector<std::size_t> Manifest::match(const Manifest& out, std::string_view c
     const auto found = unmatched.extract(spec.name);
     const TensorSpec* twin = found ? &out.tensors[found.mapped()] : nullptr;
     if (twin == nullptr || twin->dtype != spec.dtype || twin->shape != spec.shape) {
-      fail(Code::kInvalidArgument, "at ", place_of(spec.name), " the item has ",
+      fail(Code::kInvalidArgument, Reason::kMismatch, "at ", place_of(spec.name), " the item has ",
            describe(spec.dtype, spec.shape), " but ", called, " has ",
            twin == nullptr ? "no tensor" : describe(twin->dtype, twin->shape));
     }
     order.push_back(found.mapped());
   }
   if (!unmatched.empty()) {
-    fail(Code::kInvalidArgument, "at ", place_of(out.tensors[unmatched.begin()->second].name), " ", called,
+    fail(Code::kInvalidArgument, Reason::kMismatch, "at ",
+         place_of(out.tensors[unmatched.begin()->second].name), " ", called,
          " has a tensor but the item has none");
   }
   return order;
@@ -124,8 +125,8 @@ void Manifest::check_fit(const Manifest& out) const {
   for (std::size_t index = 0; index < order.size(); ++index) {
     const std::size_t first = first_to_land.try_emplace(out.ties[order[index]], index).first->second;
     if (first != index && (ties.empty() || ties[first] != ties[index])) {
-      fail(Code::kInvalidArgument, "out's tensors at ", place_of(tensors[first].name), " and ",
-           place_of(tensors[index].name),
+      fail(Code::kInvalidArgument, Reason::kMismatch, "out's tensors at ", place_of(tensors[first].name),
+           " and ", place_of(tensors[index].name),
            " share memory, but the item's are not tied; give each its own memory, or tie them at the source "
            "too");
     }

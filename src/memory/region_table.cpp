@@ -130,7 +130,7 @@ bool RegionTable::search_exposed(Range range, Right right) const {
 void RegionTable::check_exposed(const Layout& pieces, Right right, std::string_view whose) const {
   for (const Range piece : pieces.extents()) {
     if (is_exposed(piece, right)) continue;
-    fail(Code::kInvalidArgument, describe(piece), " of ", whose,
+    fail(Code::kInvalidArgument, Reason::kNotRegistered, describe(piece), " of ", whose,
          is_exposed(piece, Right::kRead) ? " are read-only" : " are not all in registered memory");
   }
 }

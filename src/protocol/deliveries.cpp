@@ -298,7 +298,8 @@ void on_settle(State& state, Session& session, const wire::Settle& settle) {
     return drop(state, *sender, Trigger::kRetract, std::nullopt);
   if (settle.verdict == wire::Verdict::kDelivered) confirm(*sender);
   drop(state, *sender, Trigger::kFail,
-       make_error(Code::kCancelled, Reason::kByPeer, "the sender gave up: ", printable(settle.reason)));
+       make_error(Code::kCancelled, Reason::kByPeer, AtPeer{session.address},
+                  "the sender gave up: ", printable(settle.reason)));
 }
 
 void on_sender_lost(State& state, Sender& sender, const Error& why) {

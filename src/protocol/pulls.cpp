@@ -280,7 +280,8 @@ void on_ready(State& state, const Session& session, const wire::Ready& ready) {
 
 void on_deny(State& state, const Session& session, const wire::Deny& deny) {
   if (!deny.why) malformed("a denial gives no cause");
-  if (Operation* op = reading(state, session, deny.request)) fail(state, *op, *deny.why);
+  if (Operation* op = reading(state, session, deny.request))
+    fail(state, *op, make_error(deny.why->code(), AtPeer{session.address}, *deny.why));
 }
 
 void proceed(State& state, Operation& op) {

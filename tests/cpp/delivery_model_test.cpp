@@ -72,11 +72,14 @@ struct Model {
     }
     Delivery& delivery = live.at(announce.key);
     if (delivery.content != announce.content) return false;
-    if (delivery.state == DeliveryState::kReady) {
-      if (differs(announce.request, delivery)) return false;
-      delivery.expires = now + kTtl;
-    }
     delivery.committed[announce.request] = announce.committed;
+    if (delivery.state != DeliveryState::kReady) return true;
+    // It is a sender until it has been compared, and so may be the last to leave.
+    if (differs(announce.request, delivery)) {
+      settle(announce.request, wire::Verdict::kFailed, now);
+      return false;
+    }
+    delivery.expires = now + kTtl;
     return true;
   }
 

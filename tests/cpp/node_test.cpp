@@ -5,36 +5,11 @@
 #include <future>
 #include <thread>
 
-#include "support.h"
-#include "towline/towline.h"
+#include "node_fixture.h"
 
 namespace towline {
 namespace {
 
-// ThreadSanitizer sees only one of the two mappings of a pool or a ring, so it reports no race on lent pages.
-class Nodes : public testing::TestWithParam<Options> {
- protected:
-  static Options options() {
-    Options chosen = GetParam();
-    chosen.pool = 64 * kMiB;
-    chosen.peer_timeout = Seconds(60);
-    chosen.threads = chosen.streams = 3;
-    return chosen;
-  }
-
-  template <class Work>
-  static void in_parallel(int count, const Work& work) {
-    std::vector<std::future<void>> running;
-    running.reserve(static_cast<std::size_t>(count));
-    for (int index = 0; index < count; ++index) {
-      running.push_back(std::async(std::launch::async, work, index));
-    }
-    for (auto& one : running) one.get();
-  }
-
-  Node source{options()};
-  Node reader{options()};
-};
 INSTANTIATE_TEST_SUITE_P(Paths, Nodes,
                          testing::Values(Options{.transport = Transport::kShm, .attach_limit = 64 * kMiB},
                                          Options{.transport = Transport::kShm, .isolate = true},

@@ -1,3 +1,5 @@
+#include <fstream>
+#include <iomanip>
 #include <numeric>
 
 #include "base/overloaded.h"
@@ -75,6 +77,35 @@ TEST(Wire, EveryMessageSurvivesItsEncoding) {
     EXPECT_EQ(wire::encode(wire::decode(frame)), frame);
     EXPECT_EQ(wire::encode(wire::decode(frame + "a field of a later release")), frame);
   }
+}
+
+std::string in_hex(std::string_view bytes) {
+  std::ostringstream digits;
+  for (const char byte : bytes)
+    digits << std::hex << std::setfill('0') << std::setw(2) << int{static_cast<unsigned char>(byte)};
+  return digits.str();
+}
+
+// The fixture has one frame on each line. WRITE_WIRE_FIXTURE=1 writes it anew, which is right only for a new
+// message or a new version.
+TEST(Wire, TheFramesOfVersion2MeanWhatTheyDid) {
+  constexpr const char* kFixture = TOWLINE_FIXTURES "/wire-v2.hex";
+  if (std::getenv("WRITE_WIRE_FIXTURE") != nullptr) {
+    std::ofstream written(kFixture);
+    for (const wire::Message& message : samples()) written << in_hex(wire::encode(message)) << '\n';
+  }
+  std::ifstream fixture(kFixture);
+  std::size_t count = 0;
+  for (std::string digits; fixture >> digits; ++count) {
+    std::string frame;
+    for (std::size_t at = 0; at < digits.size(); at += 2)
+      frame += static_cast<char>(std::stoi(digits.substr(at, 2), nullptr, 16));
+    // A field may have been added at the end since.
+    const std::string body = frame.substr(wire::kLengthBytes);
+    for (const wire::Message& message : {samples().at(count), wire::decode(frame)})
+      EXPECT_EQ(in_hex(wire::encode(message).substr(wire::kLengthBytes, body.size())), in_hex(body));
+  }
+  EXPECT_EQ(count, std::variant_size_v<wire::Message>);
 }
 
 // So that a node of any version can tell another why they do not match.

@@ -56,8 +56,8 @@ constexpr auto kSettings = std::to_array<Setting>({
      "The share of the pool that offers cannot fill, so that slow readers cannot stop this node's own reads. "
      "While no offer exists, `empty` may take it"},
     {"prefault", &Options::prefault,
-     "Takes the pool's pages at start, so that no transfer waits for them. NICs and pinning take them in any "
-     "case"},
+     "Takes the pool's pages at start, huge ones where it can, so that no transfer waits for them. NICs and "
+     "pinning take them in any case"},
     {"socket_dir", &Options::socket_dir, "A folder that pods on one host share, for the `shm` transport"},
     {"threads", &Options::threads,
      "Threads that copy. 0 means the cores, up to 8; past 16 cores half of them, up to 32"},

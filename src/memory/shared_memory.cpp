@@ -16,13 +16,26 @@ namespace {
 // By value, as the headers of older C libraries lack them.
 constexpr int kSealFutureWrite = 0x10;
 constexpr int kPopulateWrite = 23;
+constexpr int kCollapse = 25;
 
 constexpr std::uint64_t kPage = 4096;
+constexpr std::uint64_t kHugePage = 2 * kMiB;
+
+// A free address at which huge pages can be mapped. The kernel sees to that only if they are its default.
+void* aligned_address(std::uint64_t bytes) {
+  if (bytes < kHugePage) return nullptr;
+  void* found =
+      ::mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (found == MAP_FAILED) return nullptr;
+  ::munmap(found, bytes + kHugePage);
+  return static_cast<char*>(found) + -reinterpret_cast<std::uintptr_t>(found) % kHugePage;
+}
 
 }  // namespace
 
 SharedMemory::SharedMemory(const Fd& file, std::uint64_t bytes, int protection)
-    : data_(static_cast<char*>(::mmap(nullptr, bytes, protection, MAP_SHARED, file.get(), 0))), size_(bytes) {
+    : data_(static_cast<char*>(::mmap(aligned_address(bytes), bytes, protection, MAP_SHARED, file.get(), 0))),
+      size_(bytes) {
   if (data_ == MAP_FAILED) fail_errno(Code::kUnavailable, "cannot map shared memory");
   ::madvise(data_, size_, MADV_HUGEPAGE);
   ::madvise(data_, size_, MADV_DONTDUMP);
@@ -58,7 +71,13 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const Fd& file) {
   return memory;
 }
 
+// Distributions give shared memory no huge pages, but from Linux 6.1 a range that is not empty can ask for
+// one. They speed up copies, and spare each reader a fault for every 64 KiB that it reads for the first time.
 void SharedMemory::prefault() {
+  for (std::uint64_t at = 0; at + kHugePage <= size_; at += kHugePage) {
+    ::madvise(data_ + at, kPage, kPopulateWrite);
+    if (::madvise(data_ + at, kHugePage, kCollapse) != 0 && errno != EAGAIN) break;
+  }
   if (::madvise(data_, size_, kPopulateWrite) == 0) return;
   if (errno != EINVAL) fail_errno(Code::kUnavailable, "cannot take the pool's memory");
   for (std::uint64_t at = 0; at < size_; at += kPage) data_[at] = 0;  // Kernels before 5.14.

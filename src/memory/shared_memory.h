@@ -19,7 +19,7 @@ class SharedMemory {
   SharedMemory& operator=(const SharedMemory&) = delete;
   ~SharedMemory();
 
-  /// Takes all pages now, so that no transfer waits for them.
+  /// Takes all pages now, huge ones where it can, so that no transfer waits for them.
   void prefault();
 
   char* data() const { return data_; }

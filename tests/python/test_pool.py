@@ -4,8 +4,10 @@ import collections
 import concurrent.futures
 import contextlib
 import heapq
+import mmap
 import pathlib
 import random
+import re
 
 import numpy as np
 import pytest
@@ -152,6 +154,24 @@ def test_a_forked_child_has_its_own_copy_of_a_scattered_tensor():
         print(os.wait()[1], array.min(), array.max())
     """
     assert run_script(script).split() == ["1", "1", "0", "0", "2", "2"]
+
+
+def test_a_prefaulted_pool_and_its_readers_have_huge_pages(make_node):
+    probe = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE)
+    probe.write(bytes(4 * MIB))
+    try:
+        probe.madvise(25)  # MADV_COLLAPSE
+    except OSError:
+        pytest.skip("this kernel gives no huge pages on request")
+    if "[deny]" in pathlib.Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled").read_text():
+        pytest.skip("this host denies shared memory huge pages")
+    source, reader = make_node(prefault=True), make_node()
+    source.put("key", pattern(16 * MIB))
+    assert same(reader.get(source.address, "key"), pattern(16 * MIB))
+    maps = pathlib.Path("/proc/self/smaps").read_text()
+    for rights in "rw-s", "r--s":
+        huge = re.findall(rf"{rights} [^\n]*towline-pool.*?ShmemPmdMapped: *(\d+)", maps, re.DOTALL)
+        assert max(map(int, huge)) > 0
 
 
 def test_small_items_pass_a_push_that_cannot_fit(source, reader, make_node):

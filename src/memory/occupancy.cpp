@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "base/error.h"
@@ -9,35 +10,33 @@
 #include "memory/overlap.h"
 
 namespace towline {
+
+struct Occupant {
+  MemoryUse use;
+  std::uint64_t low = ~std::uint64_t{0};
+  std::uint64_t high = 0;
+  /// One contiguous tensor has none until it is indexed.
+  std::vector<Footprint> footprints{};
+  std::vector<OverlapIndex::Entry> entries{};
+  /// Its place among the unindexed, while it has no entries.
+  std::size_t place = 0;
+  const void* table = nullptr;
+  Occupant* next_departed = nullptr;
+};
+
 namespace {
 
 // So many operations are told apart by their bounds alone, which is quicker than an index.
 constexpr std::size_t kMostUnindexed = 64;
+// Bounds what one newcomer has to index for others.
+constexpr std::size_t kLargestBacklog = 1024;
 
-struct Occupancy;
-
-struct Occupant {
-  explicit Occupant(MemoryUse&& what) : use(std::move(what)) {}
-  Occupant(const Occupant&) = delete;
-  Occupant& operator=(const Occupant&) = delete;
-  ~Occupant();
-
-  MemoryUse use;
-  std::uint64_t low = ~std::uint64_t{0};
-  std::uint64_t high = 0;
-  // One contiguous tensor has none until it is indexed.
-  std::vector<Footprint> footprints;
-  std::vector<OverlapIndex::Entry> entries;
-  // Its place among the unindexed, while it has no entries.
-  std::size_t place = 0;
-  Occupancy* table = nullptr;
-};
-
-// Either the readers or the writers. They are indexed only once a newcomer needs that, so a process that only
-// offers, or has a few gets into separate buffers, pays for no index.
+// Either the readers or the writers. They are indexed only once a newcomer needs that, so a process that has
+// some offers, or a few gets into separate buffers, pays for no index.
 class Occupants {
  public:
   void add(Occupant& occupant) {
+    if (unindexed_.size() == kLargestBacklog) index_all();
     occupant.place = unindexed_.size();
     unindexed_.push_back(&occupant);
   }
@@ -50,14 +49,14 @@ class Occupants {
     unindexed_.pop_back();
   }
 
-  void check_apart(const Occupant& newcomer) {
+  void check_apart(Occupant& newcomer) {
     const auto may_meet = [&](const Occupant* other) {
       return other->low < newcomer.high && newcomer.low < other->high;
     };
     if (unindexed_.size() > kMostUnindexed || std::ranges::any_of(unindexed_, may_meet)) index_all();
     if (newcomer.footprints.empty())
       refuse(newcomer, index_.find(newcomer.low, {newcomer.high - newcomer.low}));
-    for (const Footprint& footprint : newcomer.footprints) refuse(newcomer, index_.find(footprint));
+    for (Footprint& footprint : newcomer.footprints) refuse(newcomer, index_.find(footprint));
   }
 
  private:
@@ -97,8 +96,21 @@ struct Occupancy {
   std::mutex mutex;
   Occupants readers;
   Occupants writers;
+  // Those that have ended while the mutex was taken. Whoever takes it next removes them.
+  std::atomic<Occupant*> departed = nullptr;
 
   Occupants& of(const MemoryUse& use) { return use.writes ? writers : readers; }
+
+  void remove(const Occupant* occupant) {
+    of(occupant->use).remove(*occupant);
+    delete occupant;
+  }
+
+  void remove_departed() {
+    if (departed == nullptr) return;
+    for (Occupant* next = departed.exchange(nullptr); next != nullptr;)
+      remove(std::exchange(next, next->next_departed));
+  }
 };
 
 // Never destroyed, as threads may outlive statics. A forked child has no operations, and starts afresh.
@@ -110,17 +122,24 @@ Occupancy& occupancy() {
   return *current;
 }
 
-Occupant::~Occupant() {
-  if (table != &occupancy()) return;
-  const std::lock_guard lock(table->mutex);
-  table->of(use).remove(*this);
-}
-
 }  // namespace
 
-std::shared_ptr<void> occupy(MemoryUse use, const std::vector<Tensor>& tensors) {
+void Vacate::operator()(Occupant* occupant) const {
+  Occupancy& table = occupancy();
+  if (occupant->table != &table) {
+    delete occupant;
+  } else if (const std::unique_lock lock(table.mutex, std::try_to_lock); lock) {
+    table.remove(occupant);
+    table.remove_departed();
+  } else {
+    while (!table.departed.compare_exchange_weak(occupant->next_departed, occupant)) {
+    }
+  }
+}
+
+Occupation occupy(MemoryUse use, const std::vector<Tensor>& tensors) {
   if (use.layout.size() == 0 || TOWLINE_WITHOUT(overlap_check_between_operations)) return nullptr;
-  auto occupant = std::make_shared<Occupant>(std::move(use));
+  Occupation occupant(new Occupant{std::move(use)});
   const Layout& layout = occupant->use.layout;
   for (const Range extent : layout.extents()) {
     occupant->low = std::min(occupant->low, extent.offset);
@@ -131,6 +150,7 @@ std::shared_ptr<void> occupy(MemoryUse use, const std::vector<Tensor>& tensors) 
   }
   Occupancy& table = occupancy();
   const std::lock_guard lock(table.mutex);
+  table.remove_departed();
   table.writers.check_apart(*occupant);
   if (occupant->use.writes) table.readers.check_apart(*occupant);
   table.of(occupant->use).add(*occupant);

@@ -21,8 +21,15 @@ struct MemoryUse {
   Layout layout;
 };
 
+struct Occupant;
+/// Never waits for another thread, as it may run on one that sends heartbeats.
+struct Vacate {
+  void operator()(Occupant* occupant) const;
+};
+using Occupation = std::unique_ptr<Occupant, Vacate>;
+
 /// Records the use until the result is released. Throws kInvalidArgument if it shares a byte with another,
 /// unless both only read. Memory is known by its address, so two mappings of one file count as different.
-std::shared_ptr<void> occupy(MemoryUse use, const std::vector<Tensor>& tensors);
+Occupation occupy(MemoryUse use, const std::vector<Tensor>& tensors);
 
 }  // namespace towline

@@ -93,7 +93,8 @@ std::vector<Footprint> footprints_of(const std::vector<Tensor>& tensors, const T
   return footprints;
 }
 
-void OverlapIndex::add(const Footprint& footprint, Entry& entry) {
+void OverlapIndex::add(Footprint& footprint, Entry& entry) {
+  std::ranges::sort(footprint.offsets);
   const auto& [combs, pages] = footprint.geometry;
   if (footprint.offsets.empty() ||
       (!caches_.contains(footprint.geometry) && is_crowded(footprint.geometry))) {
@@ -140,8 +141,9 @@ bool OverlapIndex::is_crowded(const Footprint::Geometry& geometry) const {
          });
 }
 
-std::optional<OverlapIndex::Hit> OverlapIndex::find(const Footprint& footprint) {
+std::optional<OverlapIndex::Hit> OverlapIndex::find(Footprint& footprint) {
   if (combs_.empty()) return std::nullopt;
+  std::ranges::sort(footprint.offsets);
   const auto known = footprint.offsets.empty() ? caches_.end() : caches_.find(footprint.geometry);
   const Cache* own = known != caches_.end() && known->second.is_apart ? &known->second : nullptr;
   for (std::size_t page = 0; own != nullptr && page < footprint.offsets.size(); ++page) {

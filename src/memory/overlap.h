@@ -24,7 +24,8 @@ struct Footprint {
   Geometry geometry{};
   /// For each comb, the index of its tensor.
   std::vector<std::size_t> tensors{};
-  /// How far each named page lies from the lowest. Empty if the tensors are whole.
+  /// How far each named page lies from the lowest. Empty if the tensors are whole. An index sorts them, as a
+  /// long list would otherwise miss the cache at each step.
   std::vector<std::uint64_t> offsets{};
   /// For whoever puts it into an index.
   const void* owner = nullptr;
@@ -70,9 +71,9 @@ class OverlapIndex {
   };
 
   /// The footprint must stay as it is until `entry` is removed, which it must be even if this throws.
-  void add(const Footprint& footprint, Entry& entry);
+  void add(Footprint& footprint, Entry& entry);
   void remove(const Entry& entry);
-  std::optional<Hit> find(const Footprint& footprint);
+  std::optional<Hit> find(Footprint& footprint);
   /// The same for one comb.
   std::optional<Hit> find(std::uint64_t low, const Pattern& pattern) {
     return combs_.empty() ? std::nullopt : search(low, pattern, nullptr);

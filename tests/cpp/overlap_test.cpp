@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "memory/cursor.h"
 #include "memory/destination.h"
@@ -100,28 +101,13 @@ TEST(Occupancy, ManyOperationsThatInterleaveAreNotComparedInPairs) {
   };
   const std::map<std::string, std::function<Tensor(std::int64_t)>> kinds{
       {"ragged columns",
-       [&](auto at) {
-         return view(16 * at, {1000 + at % 3 * 100, 1 + at % 15}, {kRow, 1});
-       }},
-      {"tiles",
-       [&](auto at) {
-         return view(at / 100 * 3 * kRow + at % 100 * 5, {3, 5}, {kRow, 1});
-       }},
-      {"columns of some rows",
-       [&](auto at) {
-         return view(at, {100, 5}, {8 * kRow, kRow});
-       }},
-      {"pages of columns",
-       [&](auto at) {
-         return view(16 * at, {1000, 16}, {kRow, 1}, {5, 900});
-       }},
-      {"pages of shifted views",
-       [&](auto at) {
-         return view(8 * at, {3 * kCount, 8}, {8, 1}, {0, kCount});
-       }},
-      {"pages and blocks", [&](auto at) {
-         return at % 2 == 0 ? view(8 * at, {8}, {1}) : view(0, {kCount, 8}, {8, 1}, {at});
-       }}};
+       [&](auto at) { return view(16 * at, {1000 + at % 3 * 100, 1 + at % 15}, {kRow, 1}); }},
+      {"tiles", [&](auto at) { return view(at / 100 * 3 * kRow + at % 100 * 5, {3, 5}, {kRow, 1}); }},
+      {"columns of some rows", [&](auto at) { return view(at, {100, 5}, {8 * kRow, kRow}); }},
+      {"pages of columns", [&](auto at) { return view(16 * at, {1000, 16}, {kRow, 1}, {5, 900}); }},
+      {"pages of shifted views", [&](auto at) { return view(8 * at, {3 * kCount, 8}, {8, 1}, {0, kCount}); }},
+      {"pages and blocks",
+       [&](auto at) { return at % 2 == 0 ? view(8 * at, {8}, {1}) : view(0, {kCount, 8}, {8, 1}, {at}); }}};
   for (const auto& [kind, make] : kinds) {
     std::vector<std::shared_ptr<void>> open;
     open.reserve(kCount);
@@ -131,6 +117,18 @@ TEST(Occupancy, ManyOperationsThatInterleaveAreNotComparedInPairs) {
         occupy_with({make(at)}, false);
       })) << kind;
     }
+  }
+}
+
+TEST(Occupancy, WhatEndsWhileAnotherThreadChecksIsFreeAtOnce) {
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (int thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([] {
+      std::vector<char> own(64);
+      for (int turn = 0; turn < 5000; ++turn)
+        ASSERT_FALSE(attempt([&] { occupy_with({view_of(own)}, true); }));
+    });
   }
 }
 

@@ -107,6 +107,10 @@ struct Stats {
   std::uint64_t sessions = 0;
   /// Connections that ended without passing the handshake.
   std::uint64_t connections_rejected = 0;
+  /// Data connections on which this node reads, that were opened in the place of lost ones.
+  std::uint64_t connections_replaced = 0;
+  /// The memory of its rings, TCP stages and other buffers that payloads pass through.
+  std::uint64_t staging_bytes = 0;
   /// Payload of completed reads, by transport.
   Tally bytes_received;
   /// The same of peers' reads, by the transport of their sessions.

@@ -27,6 +27,12 @@ _COUNTERS = (
     ("cache_misses", "cache_misses", None, "Requests for content that was not"),
     ("cache_evictions", "evictions", None, "Items that were evicted or cleared"),
     ("rejected_connections", "connections_rejected", None, "Connections that never passed the handshake"),
+    (
+        "replaced_connections",
+        "connections_replaced",
+        None,
+        "Data connections opened in the place of lost ones",
+    ),
 )
 _GAUGES = (
     ("pool_bytes", "pool_bytes", None, "The size of the pool"),
@@ -36,6 +42,7 @@ _GAUGES = (
     ("cache_bytes", "cache_bytes", None, "Resident content that nothing refers to"),
     ("cache_items", "cache_items", None, "The number of those items"),
     ("registered_bytes", "registered_bytes", None, "Caller memory that the node holds"),
+    ("staging_bytes", "staging_bytes", None, "Rings and other buffers that payloads pass through"),
     ("open", "open", "kind", "Offers, leases, gets, pushes and the like that have not ended"),
     ("peers", "peers_by_transport", "transport", "Nodes with which there is a session"),
     ("uptime_seconds", "uptime", None, "Since the node started"),

@@ -60,7 +60,8 @@ constexpr auto kSettings = std::to_array<Setting>({
      "pinning take them in any case"},
     {"socket_dir", &Options::socket_dir, "A folder that pods on one host share, for the `shm` transport"},
     {"threads", &Options::threads,
-     "Threads that copy. 0 means the cores, up to 8; past 16 cores half of them, up to 32"},
+     "Threads that copy on this host, and as many again that carry TCP and ring transfers for all peers. 0 "
+     "means the cores, up to 8; past 16 cores half of them, up to 32"},
     {"streams", &Options::streams,
      "Connections on which this node reads bulk data from each peer, at most 16. 0 means the cores, up to 4; "
      "past 32 cores an eighth of them, up to 8"},

@@ -78,8 +78,4 @@ void Threads::Shared::reap() {
 
 bool is_own_thread() { return was_spawned; }
 
-void release_in_background(std::shared_ptr<const void> owner) {
-  attempt([&] { Threads().spawn("towline-release", [last = std::move(owner)] {}); });
-}
-
 }  // namespace towline

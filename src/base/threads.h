@@ -39,7 +39,8 @@ class Threads {
 /// True on a thread that `Threads` has started, and false on a caller's.
 bool is_own_thread();
 
-/// Lets go of `owner` on a thread of its own, for what is slow to release. Without a thread, does it here.
+/// Lets go of `owner` on the process's `ThreadPool`, for what is slow to release. Without a thread, does it
+/// here.
 void release_in_background(std::shared_ptr<const void> owner);
 
 }  // namespace towline

@@ -10,7 +10,7 @@
 #include "base/fd.h"
 #include "protocol/operation.h"
 #include "towline/op.h"
-#include "transport/copiers.h"
+#include "transport/copy_job.h"
 
 namespace towline {
 

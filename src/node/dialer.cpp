@@ -1,99 +1,119 @@
 #include "node/dialer.h"
 
 #include "protocol/peer_clock.h"
-#include "transport/blocking_stream.h"
-#include "transport/rdma/link.h"
-#include "transport/rdma/reader.h"
-#include "transport/shm/link.h"
-#include "transport/tcp/link.h"
+#include "transport/rdma/endpoints.h"
 
 namespace towline {
-namespace {
 
-// A READ that gets no answer fails after 2 to 4 s.
-constexpr Duration kProbeTimeout = std::chrono::seconds(8);
-
-Dialer::Path shm_path(net::Connected local, const Home& home) {
-  auto link = shm_link(home);
-  link->meet({std::move(local.files), local.stream.socket().peer_pid(), local.welcome.board_address,
-              local.incarnation});
-  return {std::move(local), std::move(link)};
-}
-
-}  // namespace
-
-Dialer::Path Dialer::open_session(const std::string& address, const Signal& stop) const {
-  net::Connected remote = greet(Address::of_peer(address), {}, stop);
-  if (remote.stream.is_local()) return shm_path(std::move(remote), home_);
-  std::string reason;
-  try {
-    return shm_path(greet_locally(remote, stop), home_);
-  } catch (const Error& error) {
-    if (error.code() != Code::kUnavailable) throw;
-    reason = error.what();
-  }
-  if (options_.transport == Transport::kShm || remote.welcome.ticket == 0) {
-    throw NoPath(Code::kUnavailable, cat(remote.welcome.ticket == 0 ? "the peer" : "this node",
-                                         " has transport=shm, but ", reason));
-  }
-  try {
-    auto path = probe_rdma(remote, address, stop);
-    return {std::move(remote), rdma_link(home_, path), wire::UseRdma{path->is_required()}};
-  } catch (const Error& error) {
-    if (error.code() != Code::kUnavailable) throw;
-    if (options_.transport == Transport::kRdma || remote.welcome.needs_rdma) {
-      throw NoPath(Code::kUnavailable, cat(remote.welcome.needs_rdma ? "the peer" : "this node",
-                                           " has transport=rdma, but ", error.what()));
-    }
-    if (options_.transport == Transport::kAuto) reason += cat("; and ", error.what());
-  }
-  return {std::move(remote), tcp_link(std::move(reason))};
-}
-
-net::Connected Dialer::greet(net::Connector::Target target, Purpose purpose, const Signal& stop) const {
-  return net::connect_blocking(options_, std::move(target),
-                               {.ticket = purpose.ticket, .address = own_address_, .serves = purpose.serves},
-                               [&] { return stop.is_raised(); });
-}
-
-net::Connected Dialer::open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const {
-  try {
-    return greet(endpoint, purpose, stop);
-  } catch (const Error& error) {
-    if (is_unreachable(error)) fail(Code::kPeerLost, error);
-    throw;
+Dialer::~Dialer() {
+  for (const DialPtr& dial : probing_) {
+    if (const auto probe = dial->probe.lock()) probe->close();
   }
 }
 
-net::Connected Dialer::greet_locally(const net::Connected& remote, const Signal& stop) const {
-  if (options_.transport == Transport::kTcp) fail(Code::kUnavailable, "this node has transport=tcp");
-  if (options_.transport == Transport::kRdma) fail(Code::kUnavailable, "this node has transport=rdma");
-  if (remote.welcome.needs_rdma) fail(Code::kUnavailable, "the peer has transport=rdma");
-  if (!remote.welcome.has_socket) {
-    fail(Code::kUnavailable, "the peer has transport=tcp, or cannot open a Unix socket");
-  }
-  return greet(net::Connector::Neighbour{remote.incarnation}, {}, stop);
+void Dialer::dial(const std::string& address) {
+  const auto dial = std::make_shared<Dial>(Dial{{.name = address}});
+  guard(dial, [&] { connect(dial, Address::of_peer(address), {}, &Dialer::on_remote); });
 }
 
-// The peer already counts the session's silence, and a probe that fails takes seconds.
-std::shared_ptr<rdma::Path> Dialer::probe_rdma(net::Connected& remote, const std::string& address,
-                                               const Signal& stop) const {
-  if (!fabric_) fail(Code::kUnavailable, "this node has no RDMA: ", why_no_rdma_);
-  if (!remote.welcome.why_no_rdma.empty())
-    fail(Code::kUnavailable, "the peer has no RDMA: ", printable(remote.welcome.why_no_rdma));
-  auto path = std::make_shared<rdma::Path>(
-      fabric_, address, options_.transport == Transport::kRdma || remote.welcome.needs_rdma);
-  const Duration interval = std::chrono::milliseconds(remote.welcome.peer_timeout_ms) / 5;
-  const Deadline patience{stop, Clock::now() + kProbeTimeout};
-  Time next_beat = Clock::now();
-  const auto beat = [&] {
-    if (Clock::now() < next_beat) return;
-    net::send_now(remote.stream, wire::Heartbeat{protocol::to_wire(Clock::now())});
-    next_beat = Clock::now() + interval;
+void Dialer::tick(Time now) {
+  if (now < next_beat_) return;
+  next_beat_ = kNever;
+  for (const DialPtr& dial : probing_) {
+    attempt([&] { net::send_now(dial->remote.stream, wire::Heartbeat{protocol::to_wire(Clock::now())}); });
+    const Duration timeout = std::chrono::milliseconds(std::max(dial->remote.welcome.peer_timeout_ms, 50U));
+    next_beat_ = std::min(next_beat_, now + timeout / 5);
+  }
+}
+
+void Dialer::connect(const DialPtr& dial, net::Connector::Target target, wire::Hello hello, Step next) {
+  hello.address = context_.address;
+  context_.connector.connect(std::move(target), std::move(hello),
+                             [this, dial, next](const Outcome& problem, net::Connected&& connected) {
+                               guard(dial, [&] { (this->*next)(dial, problem, connected); });
+                             });
+}
+
+void Dialer::guard(const DialPtr& dial, const std::function<void()>& work) {
+  const Outcome problem = attempt(work);
+  if (!problem) return;
+  probing_.remove(dial);
+  on_failure_(dial->peer.name, *problem, dial->has_no_path || problem->code() == Code::kRefused);
+}
+
+void Dialer::on_remote(const DialPtr& dial, const Outcome& problem, net::Connected& connected) {
+  if (problem) throw Error(*problem);
+  if (connected.stream.is_local()) return open(*dial, Transport::kShm, connected);
+  dial->remote = std::move(connected);
+  const Transport own = context_.options.transport;
+  const wire::Welcome& welcome = dial->remote.welcome;
+  if (own == Transport::kTcp || own == Transport::kRdma)
+    return try_rdma(dial, cat("this node has transport=", name(own)));
+  if (welcome.needs_rdma) return try_rdma(dial, "the peer has transport=rdma");
+  if (!welcome.has_socket) return try_rdma(dial, "the peer has transport=tcp, or cannot open a Unix socket");
+  connect(dial, net::Connector::Neighbour{dial->remote.incarnation}, {}, &Dialer::on_local);
+}
+
+void Dialer::on_local(const DialPtr& dial, const Outcome& problem, net::Connected& connected) {
+  if (!problem) return open(*dial, Transport::kShm, connected);
+  if (problem->code() != Code::kUnavailable) throw Error(*problem);
+  try_rdma(dial, problem->what());
+}
+
+void Dialer::try_rdma(const DialPtr& dial, const std::string& why_not_local) {
+  const wire::Welcome& welcome = dial->remote.welcome;
+  if (context_.options.transport == Transport::kShm || welcome.ticket == 0) {
+    dial->has_no_path = true;
+    fail(Code::kUnavailable, Reason::kNoTransport, welcome.ticket == 0 ? "the peer" : "this node",
+         " has transport=shm, but ", why_not_local);
+  }
+  dial->peer.why_tcp = why_not_local;
+  if (!context_.fabric)
+    return on_probed(dial, make_error(Code::kUnavailable, "this node has no RDMA: ", context_.why_no_rdma));
+  if (!welcome.why_no_rdma.empty())
+    return on_probed(
+        dial, make_error(Code::kUnavailable, "the peer has no RDMA: ", printable(welcome.why_no_rdma)));
+  const bool is_required = context_.options.transport == Transport::kRdma || welcome.needs_rdma;
+  dial->peer.rdma = std::make_shared<rdma::Path>(context_.fabric, dial->peer.name, is_required);
+  probing_.push_back(dial);
+  next_beat_ = Clock::now();
+  connect(dial, dial->remote.address, {.ticket = welcome.ticket, .for_rdma = true}, &Dialer::start_probe);
+}
+
+void Dialer::start_probe(const DialPtr& dial, const Outcome& problem, net::Connected& connected) {
+  if (problem) return on_probed(dial, problem);
+  const auto report = [this, enter = context_.enter, weak = std::weak_ptr(dial)](const Outcome& outcome) {
+    enter([&] {
+      if (const DialPtr alive = weak.lock()) guard(alive, [&] { on_probed(alive, outcome); });
+    });
   };
-  rdma::probe(*path, BlockingStream(greet(remote.address, {remote.welcome.ticket}, stop).stream), patience,
-              beat);
-  return path;
+  const auto probe = rdma::make_probe(dial->peer.rdma, std::move(connected.stream), context_.resources,
+                                      [report] { report(std::nullopt); });
+  context_.workers.add_to_first(probe, report);
+  dial->probe = probe;
+}
+
+void Dialer::on_probed(const DialPtr& dial, const Outcome& problem) {
+  probing_.remove(dial);
+  if (const auto probe = dial->probe.lock()) probe->close();
+  if (!problem) return open(*dial, Transport::kRdma, dial->remote);
+  if (problem->code() != Code::kUnavailable) throw Error(*problem);
+  const bool is_theirs = dial->remote.welcome.needs_rdma;
+  if (is_theirs || context_.options.transport == Transport::kRdma) {
+    dial->has_no_path = true;
+    fail(Code::kUnavailable, Reason::kNoTransport, is_theirs ? "the peer" : "this node",
+         " has transport=rdma, but ", *problem);
+  }
+  if (context_.options.transport == Transport::kAuto) dial->peer.why_tcp += cat("; and ", problem->what());
+  dial->peer.rdma.reset();
+  open(*dial, Transport::kTcp, dial->remote);
+}
+
+void Dialer::open(Dial& dial, Transport transport, net::Connected& connected) {
+  dial.peer.ticket = connected.welcome.ticket;
+  dial.peer.dialled = connected.address;
+  dial.peer.transport = transport;
+  on_open_(dial.peer, connected);
 }
 
 }  // namespace towline

@@ -1,65 +1,60 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
+#include <functional>
+#include <list>
 #include <string>
-#include <vector>
 
-#include "net/connector.h"
-#include "transport/link.h"
-#include "transport/rdma/path.h"
-#include "wire/messages.h"
+#include "node/network_context.h"
 
 namespace towline {
 
-/// Opens connections to other nodes, and finds the best path to each by trying it. Its calls block, each step
-/// for at most `peer_timeout`, so they run on threads of their own.
+/// Opens sessions to other nodes, and finds the best transport to each by trying it: the peer's Unix socket,
+/// then RDMA, then TCP. It never waits. All calls need the node's lock.
 class Dialer {
  public:
-  struct Path {
-    net::Connected connection;
-    /// It has met the peer.
-    std::unique_ptr<Link> link;
-    /// The session's first message, if the peer has to be told of the choice.
-    std::optional<wire::Message> choice{};
-  };
-  /// The two nodes have met, but their settings leave no path. Unlike most errors, trying again cannot help.
-  struct NoPath : Error {
-    using Error::Error;
-  };
+  /// What `on_open` throws counts as a failure. That is `lasting` if trying again cannot help.
+  using OnOpen = std::function<void(Peer peer, net::Connected& connected)>;
+  using OnFailure = std::function<void(const std::string& address, const Error& why, bool lasting)>;
 
-  /// Without a `fabric`, `why_no_rdma` says why.
-  Dialer(Options options, const Home& home, std::string own_address, std::shared_ptr<rdma::Fabric> fabric,
-         std::string why_no_rdma)
-      : options_(std::move(options)),
-        home_(home),
-        own_address_(std::move(own_address)),
-        fabric_(std::move(fabric)),
-        why_no_rdma_(std::move(why_no_rdma)) {}
+  Dialer(NetworkContext& context, OnOpen on_open, OnFailure on_failure)
+      : context_(context), on_open_(std::move(on_open)), on_failure_(std::move(on_failure)) {}
+  Dialer(const Dialer&) = delete;
+  Dialer& operator=(const Dialer&) = delete;
+  ~Dialer();
 
-  Path open_session(const std::string& address, const Signal& stop) const;
-  /// A `ticket` other than zero asks for a lane of that session, on which this node reads or `serves`.
-  struct Purpose {
-    std::uint64_t ticket = 0;
-    bool serves = false;
-  };
-  /// Throws kUnavailable only for what one of the two ends lacks, such as a descriptor, a port or a thread.
-  net::Connected open_lane(const SocketAddress& endpoint, Purpose purpose, const Signal& stop) const;
+  void dial(const std::string& address);
+  void tick(Time now);
+  Time next_deadline() const { return next_beat_; }
 
  private:
-  net::Connected greet(net::Connector::Target target, Purpose purpose, const Signal& stop) const;
-  /// The same node on its Unix socket. Throws kUnavailable, with the reason, if it cannot be reached there.
-  net::Connected greet_locally(const net::Connected& remote, const Signal& stop) const;
+  struct Dial {
+    Peer peer;
+    net::Connected remote{};
+    /// The two nodes have met, but their settings leave no path.
+    bool has_no_path = false;
+    std::weak_ptr<Endpoint> probe{};
+  };
+  using DialPtr = std::shared_ptr<Dial>;
+  using Step = void (Dialer::*)(const DialPtr&, const Outcome&, net::Connected&);
 
-  /// Throws kUnavailable, with the reason, unless a READ from the peer works.
-  std::shared_ptr<rdma::Path> probe_rdma(net::Connected& remote, const std::string& address,
-                                         const Signal& stop) const;
+  void connect(const DialPtr& dial, net::Connector::Target target, wire::Hello hello, Step next);
+  /// Reports what `work` throws as the dial's failure.
+  void guard(const DialPtr& dial, const std::function<void()>& work);
 
-  Options options_;
-  Home home_;
-  std::string own_address_;
-  std::shared_ptr<rdma::Fabric> fabric_;
-  std::string why_no_rdma_;
+  // The steps, in order.
+  void on_remote(const DialPtr& dial, const Outcome& problem, net::Connected& connected);
+  void on_local(const DialPtr& dial, const Outcome& problem, net::Connected& connected);
+  void try_rdma(const DialPtr& dial, const std::string& why_not_local);
+  void start_probe(const DialPtr& dial, const Outcome& problem, net::Connected& connected);
+  void on_probed(const DialPtr& dial, const Outcome& problem);
+  void open(Dial& dial, Transport transport, net::Connected& connected);
+
+  NetworkContext& context_;
+  OnOpen on_open_;
+  OnFailure on_failure_;
+  /// Their peers already count the session's silence, and a probe that fails takes seconds.
+  std::list<DialPtr> probing_;
+  Time next_beat_ = kNever;
 };
 
 }  // namespace towline

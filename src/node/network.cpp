@@ -3,226 +3,439 @@
 #include <bit>
 
 #include "base/crypto.h"
+#include "net/handshake.h"
+#include "transport/rdma/endpoints.h"
 
 namespace towline {
 namespace {
 
-// Past the first, small payloads take the bulk routes, which keeps heartbeats from queueing behind them.
-// Past the second, a peer that has taken nothing for peer_timeout is asking without reading the answers.
+constexpr std::uint64_t kAcceptorId = 1;
+constexpr std::uint64_t kConnectorId = 2;
+// Past this, small payloads take the bulk routes, which keeps heartbeats from queueing behind them.
 constexpr std::size_t kInlineBacklog = kMiB;
-constexpr std::size_t kMaxBacklog = 256 * kMiB;
-// A session on one host that has had this many messages is worth the memory of a mailbox.
+// A session on one host that has had this many messages is worth the memory of a queue.
 constexpr std::uint64_t kBusySession = 8;
-constexpr std::uint64_t kAcceptorId = std::uint64_t{1} << 63U;
+// These two bound a turn.
+constexpr std::size_t kLargestFrameInATurn = 256 * kKiB;
+constexpr std::size_t kRostersInATurn = 32;
 
-Error lane_failed(const Error& why) { return make_error(Code::kPeerLost, "a data connection failed: ", why); }
+net::Warn warner(const Network::Log& log) { return std::bind_front(log, LogLevel::kWarning); }
+
+// A node that only calls others listens on loopback, which says nothing of where it runs.
+std::string name_of_caller(const net::Stream& stream, const std::string& told) {
+  std::string name = told;
+  attempt([&] {
+    if (stream.is_local() || !(told.starts_with("127.") || told.starts_with("[::1]"))) return;
+    const SocketAddress caller = SocketAddress::far_end(stream.fd());
+    if (!caller.is_loopback()) name = caller.with_port(Address::of_peer(told).port).address().text();
+  });
+  return name;
+}
 
 }  // namespace
 
 Network::Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
-                 protocol::Engine& engine, Vigil& vigil, Threads& threads, Copiers& copiers, Enter enter,
-                 Log log, std::function<Stats()> stats)
+                 protocol::Engine& engine, Vigil& vigil, Threads& threads,
+                 std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats)
     : options_(options),
       incarnation_(random_id()),
+      regions_(regions),
       engine_(engine),
       vigil_(vigil),
-      threads_(threads),
-      copiers_(copiers),
-      enter_(std::move(enter)),
       log_(std::move(log)),
-      warn_(net::seldom(warner())),
-      warn_of_loss_(net::seldom(warner())),
-      ranks_(options.ranks),
-      ranks_later_(options.ranks_later),
-      acceptor_(options, incarnation_, warner()),
-      reporter_(threads, to_duration(options.peer_timeout, "peer_timeout"), std::move(stats)),
-      lender_(std::move(pool), regions, incarnation_, options),
-      fabric_(open_fabric()),
-      dialer_(std::make_shared<Dialer>(options, lender_.home(), address(), fabric_, why_no_rdma_)) {
-  poller_.watch(acceptor_.fd(), kAcceptorId);
+      warn_of_loss_(net::seldom(warner(log_))),
+      acceptor_(options, incarnation_, warner(log_)),
+      reporter_(threads, peer_timeout_, std::move(stats)),
+      exporter_(std::move(pool), regions, incarnation_, options),
+      context_{.options = options,
+               .address = acceptor_.address(),
+               .enter = std::move(enter),
+               .resources = std::make_shared<NodeResources>(options, std::move(thread_pool)),
+               .workers = {threads, options.threads},
+               .warn_of_shortage = net::seldom(warner(log_)),
+               .warn_of_replacement = net::seldom(warner(log_))},
+      dialer_(context_, std::bind_front(&Network::on_dialled, this),
+              std::bind_front(&protocol::Engine::dial_failed, &engine)) {
+  open_fabric();
+  vigil.poller().watch(acceptor_.fd(), kAcceptorId);
+  vigil.poller().watch(context_.connector.fd(), kConnectorId);
 }
 
-net::Warn Network::warner() const { return std::bind_front(log_, LogLevel::kWarning); }
-
-bool Network::has_room(protocol::SessionId session) const {
-  return sessions_.at(session).connection.backlog() < kInlineBacklog;
-}
-
-void Network::on_ready(std::uint64_t id, Time now) {
-  if (id != kAcceptorId) {
-    receive(id);
+// Under auto, only a choice of NICs shows that RDMA was expected.
+void Network::open_fabric() {
+  if (options_.transport == Transport::kShm || options_.transport == Transport::kTcp) {
+    context_.why_no_rdma = cat("transport is ", name(options_.transport));
     return;
   }
-  for (net::Accepted& guest : acceptor_.on_ready(now)) {
-    const Outcome problem = attempt([&] {
-      if (guest.hello.inspects) return reporter_.answer(guest.stream, welcome(guest, 0));
-      guest.hello.ticket == 0 ? admit(guest) : admit_lane(guest);
-    });
-    if (!problem) continue;
-    if (problem->code() == Code::kUnavailable) warn_(cat(address(), " turns peers away: ", problem->what()));
-    net::turn_away(guest.stream, *problem);
-  }
+  const Outcome problem = attempt([&] {
+    context_.fabric = std::make_shared<rdma::Fabric>(rdma::open_nics(options_), exporter_.board(), options_);
+  });
+  if (problem && options_.transport == Transport::kRdma)
+    fail(Code::kUnavailable, Reason::kNoTransport, "transport is rdma, but ", *problem);
+  if (problem) context_.why_no_rdma = printable(problem->what(), 4096);
+  const std::string missing = problem ? why_no_rdma() : fabric()->problems();
+  if (!missing.empty() && (!options_.device_name.empty() || options_.gid_index) && options_.log)
+    options_.log(LogLevel::kWarning,
+                 cat(problem ? "RDMA is off: " : "RDMA goes without some NICs: ", missing));
+}
+
+Session& Network::at(SessionId id) const {
+  Session* session = sessions_.find(id);
+  if (session == nullptr) fail(Code::kPeerLost, Reason::kConnectionLost, "the session has ended");
+  return *session;
 }
 
 void Network::set_ranks(std::vector<std::string> ranks) {
   ranks_ = std::move(ranks);
   ranks_later_ = false;
-  for (const auto& [id, session] : sessions_) {
-    if (!session.endpoint) send(id, wire::Roster{ranks_});
+  next_roster_ = 0;
+  tell_ranks();
+}
+
+void Network::tell_ranks() {
+  const std::size_t first = next_roster_.value();
+  for (std::size_t place = first; place < first + kRostersInATurn; ++place) {
+    const Session* session = sessions_.at_place(place);
+    if (session == nullptr || session->peer.dialled) continue;
+    const SessionId id = session->peer.session;
+    if (const Outcome problem = attempt([&] { send(id, wire::Roster{ranks_}); })) on_broken(id, *problem);
   }
+  next_roster_ = first + kRostersInATurn;
+  if (next_roster_ >= sessions_.places()) next_roster_.reset();
 }
 
-std::string& Network::outbox(SessionId session, bool is_urgent) {
-  Session& found = sessions_.at(session);
-  found.is_urgent = found.is_urgent || is_urgent;
-  if (unflushed_.empty() || unflushed_.back() != session) unflushed_.push_back(session);
-  return found.connection.outbox();
+std::string& Network::outbox(SessionId id, bool is_urgent) {
+  Session& session = at(id);
+  session.is_urgent = session.is_urgent || is_urgent;
+  sessions_.touch(session);
+  return session.connection->outbox();
 }
 
-void Network::send(protocol::SessionId session, wire::Message&& message) {
-  if (!sessions_.contains(session)) return;
+void Network::send(SessionId id, wire::Message&& message) {
+  if (sessions_.find(id) == nullptr) return;
   if (std::holds_alternative<wire::Announce>(message) || std::holds_alternative<wire::Write>(message))
-    introduce(session);
-  std::string& bytes = outbox(session, !std::holds_alternative<wire::Release>(message));
+    introduce(id);
+  std::string& bytes = outbox(id, !std::holds_alternative<wire::Release>(message));
   wire::encode(std::move(message), bytes);
 }
 
 void Network::flush() {
-  for (const protocol::SessionId id : unflushed_) {
-    const auto found = sessions_.find(id);
-    if (found == sessions_.end()) continue;
-    Session& session = found->second;
-    if (session.connection.backlog() == 0 && !session.awaits_room) continue;
-    const bool can_wait = !std::exchange(session.is_urgent, false) && !session.awaits_room;
-    const bool holds = can_wait && !session.connection.stream().is_local() && vigil_.is_dozing();
-    session.connection.flush(holds);
-    if (session.connection.backlog() > kMaxBacklog &&
-        Clock::now() - session.connection.moved_at() > options_.peer_timeout) {
-      engine_.closed(id, Error(Code::kPeerLost, "the peer has stopped reading its connection"), true);
+  while (const auto problem = sessions_.flush(peer_timeout_))
+    engine_.closed(problem->first, problem->second, true);
+}
+
+bool Network::has_room(SessionId id) const { return at(id).connection->backlog() < kInlineBacklog; }
+
+// A dialer shows its memory only once it has something to push.
+void Network::introduce(SessionId id) {
+  Session& session = at(id);
+  if (session.has_introduced_itself) return;
+  const bool is_local = session.peer.transport == Transport::kShm;
+  if (is_local) session.connection->attach(exporter_.files());
+  send(id, wire::Introduce{incarnation_, is_local ? exporter_.board_address() : 0});
+  session.has_introduced_itself = true;
+}
+
+void Network::hang_up(SessionId id, const Error& why, bool is_trouble) {
+  Session& session = at(id);
+  attempt([&] {
+    const std::string line =
+        cat(address(), " has ended its session with ", session.peer.name, ": ", why.what());
+    is_trouble ? warn_of_loss_(line) : log_(LogLevel::kDebug, line);
+  });
+  sessions_.remove(session);
+  attempt([&] { exporter_.end_session(id); });
+}
+
+void Network::give_up(SessionId id, const Error& why) {
+  attempt([&] { send(id, wire::Goodbye::of(make_error(why.code(), address(), " reports: ", why))); });
+  engine_.closed(id, why);
+}
+
+// The peer cannot know of a shortage here.
+void Network::on_broken(SessionId id, const Error& why) {
+  why.code() == Code::kUnavailable ? give_up(id, why) : engine_.closed(id, why);
+}
+
+DataConnections* Network::after_last_words(SessionId id) {
+  constexpr int kMostReads = 16;
+  int reads = 0;
+  while (reads < kMostReads && receive(id)) ++reads;
+  return engine_.is_open(id) ? &at(id).data : nullptr;
+}
+
+// Whatever the route, endpoints may serve it too, so that a reader who finds that closed can turn to them.
+void Network::open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<LeasedMemory>& memory,
+                         wire::Abilities reader, wire::Grant& grant) {
+  context_.resources->leases.add(lease, memory);
+  exporter_.open(lease, memory->layout, transport(lease.session), reader, grant);
+}
+
+void Network::close_lease(protocol::RemoteRequestId lease) {
+  exporter_.close(lease);
+  context_.resources->leases.remove(lease);
+}
+
+void Network::fetch(SessionId id, const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) {
+  Session& session = at(id);
+  const Layout& destination = transfer->destination();
+  const Route route = route_for(session.peer.transport, grant.route, destination);
+  if (const auto job = session.local_peer ? session.local_peer->job(route, grant, transfer) : nullptr) {
+    transfer->note_route(route);
+    return submit(job);
+  }
+  transfer->note_route(route_for(session.peer.transport, wire::Route::kLane, destination));
+  session.data.fetch(
+      grant.request, transfer,
+      session.peer.rdma ? rdma::make_plan(grant, destination, regions_, options_.isolate) : nullptr);
+}
+
+bool Network::fall_back(SessionId id, Route route, const Error& why) {
+  std::optional<LocalPeer>& peer = at(id).local_peer;
+  return peer && peer->give_up(route, why);
+}
+
+void Network::submit(const std::shared_ptr<const CopyJob>& job) {
+  towline::submit(*context_.resources->pool, job,
+                  job->suits_a_caller() && job->transfer->give_to_waiter(job));
+}
+
+void Network::retire(std::uint64_t region) {
+  for (const SessionId id : exporter_.mappers()) send(id, wire::Retire{region});
+}
+
+void Network::on_ready(std::uint64_t id, Time now) {
+  if (id >= SessionTable::kFirstId) return void(receive(id));
+  if (id == kConnectorId) return context_.connector.on_ready(now);
+  for (net::Accepted& accepted : acceptor_.on_ready(now)) {
+    const Outcome problem = attempt([&] { admit(accepted); });
+    if (!problem) continue;
+    net::turn_away(accepted.stream, *problem);
+    if (problem->code() == Code::kUnavailable)
+      attempt([&] { context_.warn_of_shortage(cat(address(), " turns peers away: ", problem->what())); });
+  }
+}
+
+void Network::tick(Time now) {
+  acceptor_.tick(now);
+  context_.connector.tick(now);
+  dialer_.tick(now);
+  if (next_roster_) tell_ranks();
+  for (const SessionId id : decoding_) engine_.heard(id);
+}
+
+Time Network::next_deadline() const {
+  if (next_roster_) return Time();
+  return std::min({acceptor_.next_deadline(), context_.connector.next_deadline(), dialer_.next_deadline()});
+}
+
+void Network::on_dialled(Peer peer, net::Connected& connected) {
+  Session& session = sessions_.add(std::move(peer), connected.stream, context_, *this);
+  const SessionId id = session.peer.session;
+  wire::Welcome& welcome = connected.welcome;
+  const Outcome problem = attempt([&] {
+    const wire::Abilities abilities =
+        meet(session, std::move(connected.files), welcome.board_address, connected.incarnation);
+    log_(LogLevel::kDebug, cat(address(), " reaches ", session.peer.name, " over ",
+                               name(session.peer.transport), ": ", session.findings()));
+    if (session.peer.rdma) send(id, wire::UseRdma{session.peer.rdma->is_required()});
+    engine_.opened(
+        session.peer.name,
+        {id, abilities, session.incarnation, std::move(welcome.ranks), welcome.ranks_later, welcome.clock},
+        std::chrono::milliseconds(welcome.peer_timeout_ms));
+  });
+  if (!problem) return void(at(id).connection->stream().has_input() && receive(id));
+  if (engine_.is_open(id)) return give_up(id, *problem);
+  sessions_.remove(session);
+  throw Error(*problem);
+}
+
+void Network::admit(net::Accepted& accepted) {
+  const wire::Hello& hello = accepted.hello;
+  if (hello.inspects) return reporter_.answer(accepted.stream, welcome(accepted, 0));
+  if (hello.ticket == 0) return open_session(accepted);
+  Session* session = sessions_.find_accepted(hello.ticket);
+  if (session == nullptr || (session->peer.transport == Transport::kShm) != accepted.stream.is_local()) {
+    fail(Code::kPeerLost, Reason::kConnectionLost,
+         "the peer has ended the session or has restarted, or a load balancer shares its address among "
+         "several "
+         "nodes");
+  }
+  session->data.admit(accepted, welcome(accepted, hello.ticket));
+}
+
+void Network::open_session(net::Accepted& accepted) {
+  const bool is_local = accepted.stream.is_local();
+  if (!is_local && options_.transport == Transport::kShm)
+    return net::send_now(accepted.stream, welcome(accepted, 0));
+  Session& session =
+      sessions_.add({.ticket = random_id(),
+                     .name = name_of_caller(accepted.stream, printable(accepted.hello.address)),
+                     .transport = is_local ? Transport::kShm : Transport::kTcp,
+                     .why_tcp = "the peer chose TCP; its own stats say why"},
+                    accepted.stream, context_, *this);
+  const Peer& peer = session.peer;
+  try {
+    log_(LogLevel::kDebug, cat(address(), " is called by ", peer.name, " over ", name(peer.transport)));
+    wire::Welcome greeting = welcome(accepted, peer.ticket);
+    if (is_local) {
+      greeting.board_address = exporter_.board_address();
+      session.connection->attach(exporter_.files());
     }
-    if (held_ != id) push();
-    held_ = holds ? id : 0;
-    const bool awaits_room = session.connection.needs_a_writable_socket();
-    if (std::exchange(session.awaits_room, awaits_room) != awaits_room) {
-      poller_.watch(session.connection.stream().fd(), id, awaits_room);
-    }
-  }
-  unflushed_.clear();
-}
-
-void Network::push() {
-  const auto found = sessions_.find(std::exchange(held_, 0));
-  if (found != sessions_.end()) found->second.connection.stream().socket().push();
-}
-
-void Network::retire(std::uint64_t window) {
-  for (const auto& [id, session] : sessions_) {
-    if (session.connection.stream().is_local()) send(id, wire::Retire{window});
+    send(peer.session, std::move(greeting));
+    engine_.accepted(peer.session, std::chrono::milliseconds(accepted.hello.peer_timeout_ms));
+  } catch (...) {
+    sessions_.remove(session);
+    throw;
   }
 }
 
-void Network::hang_up(SessionId session, const Error& why, bool is_trouble) {
-  const std::string line =
-      cat(address(), " has ended its session with ", sessions_.at(session).name, ": ", why.what());
-  is_trouble ? warn_of_loss_(line) : log_(LogLevel::kDebug, line);
-  net::Connection& connection = sessions_.at(session).connection;
-  connection.flush();
-  poller_.forget(connection.stream().fd());
-  lender_.close_session(session);
-  vigil_.forget(session);
-  if (held_ == session) push();
-  sessions_.erase(session);
+wire::Welcome Network::welcome(const net::Accepted& accepted, std::uint64_t ticket) const {
+  return {.ticket = ticket,
+          .peer_timeout_ms = net::to_milliseconds(options_.peer_timeout),
+          .has_socket = acceptor_.has_unix_socket(),
+          .ranks = accepted.hello.ticket == 0 ? ranks_ : std::vector<std::string>(),
+          .ranks_later = ranks_later_,
+          .clock = protocol::to_wire(Clock::now()),
+          .why_no_rdma = why_no_rdma(),
+          .needs_rdma = options_.transport == Transport::kRdma};
 }
 
-void Network::give_up(protocol::SessionId session, const Error& why) {
-  send(session, wire::Goodbye::of(make_error(why.code(), address(), " reports: ", why)));
-  engine_.closed(session, why);
-}
-
-void Network::lose_lane(protocol::SessionId id, bool serves, const Error& why) {
-  if (!engine_.is_open(id)) return;
-  Session& session = sessions_.at(id);
-  session.lane_trouble = why.what();
-  const bool is_shortage = why.code() == Code::kUnavailable;
-  if (is_shortage) warn_(cat("cannot open all data connections to ", session.address, ": ", why.what()));
-  if (--session.lanes[serves] > 0) return;
-  give_up(id, is_shortage ? make_error(Code::kUnavailable, "cannot open a data connection: ", why.what())
-                          : lane_failed(why));
-}
-
-Borrower::OnBroken Network::on_broken(protocol::SessionId session) {
-  return after_last_words(session,
-                          [this, session](const Error& why) { engine_.closed(session, lane_failed(why)); });
-}
-
-Borrower::OnBroken Network::on_lost(protocol::SessionId session, bool serves) {
-  return after_last_words(session,
-                          [this, session, serves](const Error& why) { lose_lane(session, serves, why); });
-}
-
-Borrower::OnBroken Network::after_last_words(protocol::SessionId session, Borrower::OnBroken react) {
-  return [this, enter = enter_, session, react = std::move(react)](const Error& error) {
-    enter([&] {
-      // If the peer ended the session, its goodbye gives the true reason.
-      constexpr int kMostReads = 64;
-      int reads = 0;
-      while (reads < kMostReads && receive(session)) ++reads;
-      react(error);
-    });
-  };
-}
-
-// The dialer offers the mailbox. An offer that could not be sent is tried again, more and more seldom.
-void Network::count_traffic(Session& session) {
-  ++session.traffic;
-  const bool is_due = session.traffic >= kBusySession && std::has_single_bit(session.traffic);
-  if (is_due && session.endpoint && session.endpoint->is_local()) session.connection.offer_queue();
-}
-
-void Network::dispatch(protocol::SessionId session, wire::Message&& message) {
-  if (!engine_.is_open(session)) return;
-  if (const auto* use = std::get_if<wire::UseRdma>(&message)) return on_use_rdma(session, *use);
-  Session& sender = sessions_.at(session);
-  if (const auto* step = std::get_if<wire::UseQueue>(&message)) return sender.connection.on_use_queue(*step);
-  if (!std::holds_alternative<wire::Heartbeat>(message)) count_traffic(sender);
-  if (options_.transport == Transport::kRdma && sender.link->transport() != Transport::kRdma &&
-      !std::holds_alternative<wire::Heartbeat>(message)) {
-    fail(Code::kRefused, "this node has transport=rdma");
-  }
-  if (const auto* retire = std::get_if<wire::Retire>(&message)) {
-    if (sender.borrower) sender.link->retire(retire->window);
-    return;
-  }
-  if (const auto* release = std::get_if<wire::Release>(&message)) {
-    for (const std::uint64_t window : lender_.released({session, release->request}))
-      send(session, wire::Retire{window});
-  }
-  if (const auto* introduce = std::get_if<wire::Introduce>(&message)) {
-    return on_introduce(session, *introduce);
-  }
-  if (const auto* want = std::get_if<wire::WantLanes>(&message)) return on_want_lanes(session, *want);
-  engine_.received(session, std::move(message));
+wire::Abilities Network::meet(Session& session, std::vector<Fd> files, std::uint64_t board_address,
+                              std::uint64_t incarnation) {
+  session.can_read = true;
+  session.incarnation = incarnation;
+  if (session.peer.transport != Transport::kShm) return {};
+  const pid_t pid = session.connection->stream().socket().peer_pid();
+  return session.local_peer
+      .emplace(LocalPeer::Introduction{std::move(files), pid, board_address, incarnation},
+               session.peer.session, *context_.resources->pool, options_.isolate)
+      .abilities();
 }
 
 // Reads once, which keeps a busy peer from starving the others. Returns whether anything came.
-bool Network::receive(protocol::SessionId session) {
-  const auto found = sessions_.find(session);
-  if (found == sessions_.end()) return false;
-  net::Connection& connection = found->second.connection;
-  unflushed_.push_back(session);
+bool Network::receive(SessionId id) {
+  Session* session = sessions_.find(id);
+  if (session == nullptr || session->is_paused) return false;
+  sessions_.touch(*session);
   bool heard = false;
   const Outcome problem = attempt([&] {
-    heard = connection.receive();
+    heard = session->connection->receive();
     if (!heard) return;
-    if (connection.shm_queue()) vigil_.note(session, connection.shm_queue());
+    if (const auto& queue = session->connection->shm_queue()) vigil_.note(id, queue);
     // The turn may have stalled since it began, and a peer's clock must not be dated before it was read.
     engine_.set_time(Clock::now());
-    engine_.heard(session);
-    while (const auto frame = connection.next_frame()) dispatch(session, wire::decode(*frame));
+    engine_.heard(id);
+    take_frames(id);
   });
-  if (problem)
-    problem->code() == Code::kUnavailable ? give_up(session, *problem) : engine_.closed(session, *problem);
+  if (problem) on_broken(id, *problem);
   return heard && !problem;
+}
+
+void Network::take_frames(SessionId id) {
+  while (Session* session = sessions_.find(id)) {
+    const std::optional<std::string_view> frame = session->connection->next_frame();
+    if (!frame || !engine_.is_open(id)) return;
+    if (frame->size() > kLargestFrameInATurn) return decode_on_pool(*session, *frame);
+    dispatch(*session, wire::decode(*frame));
+  }
+}
+
+// Meanwhile nothing is read from the session, which keeps the frame in place and later ones in order.
+void Network::decode_on_pool(Session& session, std::string_view frame) {
+  const SessionId id = session.peer.session;
+  decoding_.reserve(decoding_.size() + 1);
+  context_.resources->pool->run(id, [this, id, frame, owner = session.connection, enter = context_.enter] {
+    wire::Message message;
+    Outcome problem = attempt([&] { message = wire::decode(frame); });
+    const auto go_on = [&] {
+      std::erase(decoding_, id);
+      if (!engine_.is_open(id)) return;
+      if (!problem) {
+        problem = attempt([&] {
+          sessions_.resume(at(id));
+          dispatch(at(id), std::move(message));
+          take_frames(id);
+        });
+      }
+      problem ? on_broken(id, *problem) : void(receive(id));
+    };
+    attempt([&] { enter(std::ref(go_on)); });
+  });
+  decoding_.push_back(id);
+  sessions_.pause(session);
+}
+
+void Network::dispatch(Session& session, wire::Message&& message) {
+  const SessionId id = session.peer.session;
+  if (const auto* use = std::get_if<wire::UseRdma>(&message)) return on_use_rdma(session, *use);
+  if (const auto* step = std::get_if<wire::UseQueue>(&message))
+    return session.connection->on_use_queue(*step);
+  if (!std::holds_alternative<wire::Heartbeat>(message)) {
+    if (options_.transport == Transport::kRdma && !session.peer.rdma)
+      fail(Code::kRefused, Reason::kNoTransport, "this node has transport=rdma");
+    // The dialer offers the queue. An offer that could not be sent is tried again, more and more seldom.
+    const bool is_due = ++session.traffic >= kBusySession && std::has_single_bit(session.traffic);
+    if (is_due && session.peer.dialled && session.local_peer) session.connection->offer_queue();
+  }
+  if (const auto* retire = std::get_if<wire::Retire>(&message)) {
+    if (session.local_peer) session.local_peer->retire(retire->region);
+    return;
+  }
+  if (const auto* introduce = std::get_if<wire::Introduce>(&message))
+    return on_introduce(session, *introduce);
+  if (const auto* want = std::get_if<wire::WantConnections>(&message)) return session.data.on_wanted(*want);
+  if (const auto* release = std::get_if<wire::Release>(&message);
+      release != nullptr && exporter_.holds_exports()) {
+    for (const std::uint64_t region : exporter_.released({id, release->request}))
+      send(id, wire::Retire{region});
+  }
+  engine_.received(id, std::move(message));
+}
+
+void Network::on_use_rdma(Session& session, const wire::UseRdma& use) {
+  Peer& peer = session.peer;
+  if (!fabric() || session.can_read || peer.transport != Transport::kTcp)
+    fail(Code::kRefused, Reason::kMalformed, "a choice of RDMA came out of turn");
+  peer.rdma = std::make_shared<rdma::Path>(fabric(), peer.name,
+                                           use.required || options_.transport == Transport::kRdma);
+  peer.transport = Transport::kRdma;
+}
+
+void Network::on_introduce(Session& session, const wire::Introduce& introduce) {
+  if (session.can_read) fail(Code::kRefused, Reason::kMalformed, "an introduction came out of turn");
+  const bool has_files = session.peer.transport == Transport::kShm && introduce.board_address != 0;
+  const wire::Abilities abilities =
+      meet(session, has_files ? session.connection->take_files() : std::vector<Fd>(), introduce.board_address,
+           introduce.incarnation);
+  engine_.introduced(session.peer.session, session.peer.name, abilities);
+}
+
+void Network::report(Stats& stats) const {
+  stats.incarnation = incarnation_;
+  stats.ranks = ranks_;
+  stats.open_to_anyone = options_.allow_anonymous && options_.token.empty();
+  stats.connections_rejected = acceptor_.rejected();
+  stats.connections_replaced = context_.connections_replaced;
+  stats.staging_bytes = context_.resources->staging.used();
+
+  // Two nodes that call each other have two sessions. The one that knows most about the path describes it.
+  std::map<std::string_view, std::pair<PeerStats, int>> by_name;
+  for (std::size_t place = 0; place < sessions_.places(); ++place) {
+    const Session* session = sessions_.at_place(place);
+    if (session == nullptr) continue;
+    auto& [peer, best] =
+        by_name.try_emplace(session->peer.name, PeerStats{session->peer.name}, 0).first->second;
+    engine_.report(session->peer.session, peer);
+    const int insight = (session->peer.dialled ? 2 : 0) + (session->can_read ? 1 : 0);
+    if (insight < best) continue;
+    best = insight;
+    peer.incarnation = session->incarnation;
+    peer.transport = name(session->peer.transport);
+    peer.encrypted = session->connection->stream().is_encrypted();
+    peer.reason = session->findings();
+  }
+  for (auto& [name, found] : by_name) stats.peers.push_back(std::move(found.first));
 }
 
 }  // namespace towline

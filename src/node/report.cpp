@@ -80,6 +80,8 @@ class JsonWriter {
     member("takes", stats.takes);
     member("sessions", stats.sessions);
     member("connections_rejected", stats.connections_rejected);
+    member("connections_replaced", stats.connections_replaced);
+    member("staging_bytes", stats.staging_bytes);
     member("bytes_received", stats.bytes_received);
     member("bytes_sent", stats.bytes_sent);
     member("bytes_by_route", stats.bytes_by_route);

@@ -48,7 +48,7 @@ void Runtime::open_network() {
     return fit_for_peers(stats(), options_);
   };
   network_ = std::make_unique<Network>(
-      options_, engine().state().items.pool(), engine().regions(), engine(), *vigil_, threads_, *copiers_,
+      options_, engine().state().items.pool(), engine().regions(), engine(), *vigil_, threads_, thread_pool_,
       take_turn, [this](LogLevel level, const std::string& line) { log_later(level, line); }, report);
   set_backend(network_.get());
   address_ = network_->address();
@@ -201,7 +201,7 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
     if (state.ops.size() + state.leases.all.size() == 0) pool = state.items.take_pool();
     std::exchange(vigil_, nullptr)->poller().wake();
   }
-  copiers_->stop();
+  thread_pool_->stop();
   threads_.join(Clock::now() + kJoinTimeout);
   // So that the next node finds the GPU's memory free.
   if (pool.use_count() == 1) pool->release();

@@ -58,7 +58,8 @@ class Runtime final : public Executor {
 
   std::string address_;
   Threads threads_;
-  const std::shared_ptr<Copiers> copiers_ = std::make_shared<Copiers>(threads_, options_.threads);
+  const std::shared_ptr<ThreadPool> thread_pool_ =
+      std::make_shared<ThreadPool>(threads_, "towline-copy", options_.threads, std::chrono::minutes(1));
   std::mutex closing_;
   std::condition_variable idle_;
   /// These two are null once the node is closed.

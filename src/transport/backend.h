@@ -6,7 +6,7 @@
 #include <string>
 
 #include "protocol/outbox.h"
-#include "transport/copiers.h"
+#include "transport/copy_job.h"
 #include "transport/transfer.h"
 #include "wire/messages.h"
 

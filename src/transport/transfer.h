@@ -32,6 +32,9 @@ class Transfer {
   const Layout& destination() const { return destination_; }
   Gate& gate() { return gate_; }
 
+  /// Both rise with each new transfer of the process.
+  std::uint64_t number() const { return number_; }
+  Time began() const { return began_; }
   /// When the protocol will stop it.
   Time deadline() const { return deadline_; }
   bool give_to_waiter(const std::shared_ptr<const CopyJob>& job) const { return waiter_ && waiter_(job); }
@@ -43,6 +46,7 @@ class Transfer {
   /// The next chunk that is ready and that no thread has taken, while the transfer goes on.
   std::optional<Range> claim(std::uint64_t most);
   std::uint64_t unclaimed() const;
+  bool has_started() const { return claimed_ > 0; }
   /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
   bool landed(Range chunk) { return landed_.fetch_add(chunk.length) + chunk.length == destination_.size(); }
 
@@ -64,6 +68,10 @@ class Transfer {
  private:
   void report();
 
+  static inline std::atomic<std::uint64_t> last_number = 0;
+
+  const std::uint64_t number_ = ++last_number;
+  const Time began_ = Clock::now();
   Layout destination_;
   OnEnd on_end_;
   Gate gate_;

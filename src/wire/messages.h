@@ -39,24 +39,27 @@ struct Hello {
   std::string nonce{};
   /// True on a Unix socket. Being part of the proof, it keeps a relay from posing as a local peer.
   bool local = false;
-  /// Asks for a Report, and for neither a session nor a lane.
+  /// Asks for a Report, and for neither a session nor a data connection.
   bool inspects = false;
-  /// Zero opens a session. Otherwise the connection is a lane of the session that was given this ticket.
+  /// Zero opens a session. Otherwise this is a data connection of the session that was given this ticket.
   std::uint64_t ticket = 0;
   std::uint32_t peer_timeout_ms = 0;
   std::string address{};
-  /// True for a lane on which the dialer is the source.
+  /// True for a data connection on which the dialer is the source.
   bool serves = false;
   /// The connection uses TLS if this or the Challenge says so.
   bool encrypts = false;
   /// A bit for each thing that a node can do beyond its version. None is defined, and unknown ones are
   /// ignored.
   std::uint64_t capabilities = 0;
+  /// A data connection replaces those of earlier rounds in its direction.
+  std::uint32_t round = 0;
+  bool for_rdma = false;
   auto fields() {
     return std::tie(magic, oldest_version, newest_version, nonce, local, inspects, ticket, peer_timeout_ms,
                     address, serves);
   }
-  auto extras() { return std::tie(encrypts, capabilities); }
+  auto extras() { return std::tie(encrypts, capabilities, round, for_rdma); }
 };
 
 struct Challenge {
@@ -218,7 +221,10 @@ struct Release {
   auto fields() { return std::tie(request, consumed, corrupt); }
 };
 
-/// On a lane: asks for a range of a leased payload. An empty one asks only whether the lease holds.
+constexpr std::uint8_t kNoSlot = 255;
+
+/// On a data connection: asks for a range of a leased payload. An empty one asks only whether the lease
+/// holds.
 struct Fetch {
   RequestId request = 0;
   std::uint64_t offset = 0;
@@ -229,10 +235,22 @@ struct Fetch {
   std::uint8_t slot = 0;
   /// One more than the number of the core on which the reader waits for a ring. Zero if that does not matter.
   std::uint32_t core = 0;
+  /// The transfer would miss its deadline at the present pace; and even at the best that the reader has seen.
+  bool is_at_risk = false;
+  bool is_late = false;
   Range chunk() const { return {offset, length}; }
-  auto fields() { return std::tie(request, offset, length); }
-  auto extras() { return std::tie(takes_lent, slot, core); }
+  auto fields() { return std::tie(request, offset, length, takes_lent, slot, core, is_at_risk, is_late); }
 };
+
+/// The source's side of a data connection is single bytes: these, and the `Answer` that ends each Fetch.
+enum class Marker : std::uint8_t {
+  kBytes = 4,  ///< The range follows, and then its answer.
+  kRing,       ///< It carries a new ring as a file.
+  kNoRing,     ///< The source has given up the ring.
+  kFrame,      ///< A frame follows, which answers a message other than Fetch.
+};
+/// Added to an answer while another reader of that source goes first.
+constexpr std::uint8_t kYield = 128;
 
 /// The acceptor's ranks have changed.
 struct Roster {
@@ -247,10 +265,12 @@ struct Introduce {
   auto fields() { return std::tie(incarnation, board_address); }
 };
 
-/// Asks the dialer, which need not be reachable, to open lanes on which it is the source.
-struct WantLanes {
+/// Asks the dialer, which need not be reachable, to open a round of data connections on which it is the
+/// source.
+struct WantConnections {
   std::uint32_t count = 0;
-  auto fields() { return std::tie(count); }
+  std::uint32_t round = 0;
+  auto fields() { return std::tie(count, round); }
 };
 
 /// Asks a receiver to make room for an item, and once that is committed, to pull it.
@@ -394,10 +414,10 @@ struct Written {
   auto fields() { return std::tie(request, why, was_inline, oldest_region); }
 };
 
-/// The source's GPU memory of that window is no longer exported, and its mapping is to be closed.
+/// The source's GPU memory of that region is no longer exported, and its mapping is to be closed.
 struct Retire {
-  std::uint64_t window = 0;
-  auto fields() { return std::tie(window); }
+  std::uint64_t region = 0;
+  auto fields() { return std::tie(region); }
 };
 
 /// Moves a session on one host to a queue in shared memory. Each end first sends its half as a file.
@@ -416,7 +436,7 @@ struct Report {
 
 /// A message's type number is its position here, from 1.
 using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
-                             Fetch, Roster, Introduce, WantLanes, Announce, Commit, Progress, Settle, Cancel,
+                             Fetch, Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle, Cancel,
                              Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma,
                              Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report, Ready, Prepare>;
 

@@ -10,8 +10,9 @@ from support import KIB, MIB
 _SETTLING = 30
 # For tables and free lists that have grown with a peak of load: in pages, in malloc's bytes, and in objects.
 _SLACK, _HEAP_SLACK, _PYTHON_SLACK = 2 * MIB, 256 * KIB, 3000
-# Its buffer and its stack.
-_BYTES_OF_A_LANE = 256 * KIB
+# Its buffers, and its share of the workers'.
+_BYTES_OF_A_CONNECTION = 256 * KIB
+_SPARE_THREADS = 8
 # docs/push.md: a node remembers how its last 65,536 deliveries ended, and as many cancels.
 _MOST_REMEMBERED, _BYTES_TO_REMEMBER = 65536, 512
 
@@ -37,7 +38,7 @@ class Auditor:
             self._ledger.record("bytes", route, amount=size)
         connected = {member: member.life.remote.footprint() for member in self._cluster.survivors}
 
-        # Sessions and lanes open on demand, so only a node without peers has one right footprint.
+        # Sessions and data connections open on demand, so only a node without peers has one right footprint.
         for member in self._cluster.mortals:
             member.life.kill()
         with contextlib.ExitStack() as cuts:
@@ -63,7 +64,7 @@ class Auditor:
 
     def _surplus(self, member):
         first, now = self._at_start[member], member.life.remote.footprint()
-        threads = {**first.threads, "towline-copy": OPTIONS["threads"]}
+        threads = {**first.threads, "towline-copy": OPTIONS["threads"] + _SPARE_THREADS}
         surplus = {name: count - threads.get(name, 0) for name, count in now.threads.items()}
         surplus |= {
             "descriptors": now.descriptors - first.descriptors,
@@ -82,13 +83,14 @@ class Auditor:
             or alone.python_blocks - warm.python_blocks > _PYTHON_SLACK
         ):
             self._ledger.violate(f"{member.name} has grown from {warm!r} to {alone!r}")
-        # What leaks within a session would be given back with it. A lane has a thread and a socket.
+        # What leaks within a session would be given back with it.
         sessions = 2 * (len(self._cluster.members) - 1)
-        lanes = 2 * OPTIONS["streams"] * sessions
+        connections = 2 * OPTIONS["streams"] * sessions
         if (
-            connected.descriptors - alone.descriptors > 3 * sessions + lanes
-            or sum(connected.threads.values()) - sum(alone.threads.values()) > lanes
-            or connected.private_bytes - alone.private_bytes > _SLACK + lanes * _BYTES_OF_A_LANE
+            connected.descriptors - alone.descriptors > sessions + connections + 2 * OPTIONS["threads"]
+            or sum(connected.threads.values()) - sum(alone.threads.values())
+            > 2 * OPTIONS["threads"] + _SPARE_THREADS
+            or connected.private_bytes - alone.private_bytes > _SLACK + connections * _BYTES_OF_A_CONNECTION
         ):
             self._ledger.violate(f"{member.name} has {connected}, which its sessions do not explain")
         return f"{member.name}: {connected} with peers; {alone} without"

@@ -3,20 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <future>
 #include <latch>
 #include <thread>
 
 #include "support.h"
-#include "transport/blocking_stream.h"
-#include "transport/borrower.h"
-#include "transport/lender.h"
-#include "transport/shm/link.h"
-#include "transport/tcp/link.h"
-#include "transport/tcp/splicer.h"
-#include "transport/tcp/stream_carrier.h"
-#include "wire/frame.h"
+#include "transport/exporter.h"
+#include "transport/shm/local_peer.h"
+#include "transport/stream/reader.h"
+#include "transport/stream/server.h"
+#include "transport/worker.h"
 
 namespace towline {
 namespace {
@@ -98,193 +94,159 @@ TEST(Fence, ATransferReportsOnce) {
   EXPECT_EQ(reports, 1);
 }
 
-// A source and its reader in one process. The parameter picks the pool or caller memory, or Unix or TCP
-// lanes.
-class Lending : public testing::TestWithParam<bool> {
+// A source and its reader in one process.
+class TwoEnds : public testing::Test {
  protected:
-  Lending() {
-    std::ranges::copy(caller, pool->data());
-    lender.open_session(kClaim.session);
-  }
-  ~Lending() override {
-    lender.close_session(kClaim.session);
-    reader.reset();
+  // Tells the test of each question about the lease that follows the last byte.
+  struct Reader final : StreamReader {
+    using StreamReader::StreamReader;
+    void post(ChunkRequest chunk) override {
+      if (chunk->range.length == 0) on_confirmation();
+      StreamReader::post(std::move(chunk));
+    }
+    std::function<void()> on_confirmation;
+  };
+
+  TwoEnds() { std::ranges::copy(caller, pool->data()); }
+  ~TwoEnds() override {
+    for (const auto& endpoint : endpoints) endpoint->close();
+    node->pool->stop();
     threads.join(kNever);
   }
 
-  std::unique_ptr<Link> neighbour(std::uint64_t incarnation = 42) const {
-    Introduction introduction{{}, ::getpid(), lender.board_address(), incarnation};
-    for (const int file : lender.files()) introduction.files.emplace_back(::dup(file));
-    auto link = shm_link(lender.home());
-    link->meet(introduction);
-    return link;
+  LocalPeer neighbour(std::uint64_t incarnation = 42) const {
+    LocalPeer::Introduction introduction{{}, ::getpid(), exporter.board_address(), incarnation};
+    for (const int file : exporter.files()) introduction.files.emplace_back(::dup(file));
+    return {introduction, kClaim.session, *node->pool, false};
   }
 
-  wire::Grant lend(bool from_pool, wire::Abilities abilities) {
+  wire::Grant lend(bool from_pool, wire::Abilities abilities = {true, true}) {
     const Tensor tensor{.data = from_pool ? pool->data() : caller.data(), .shape = {kBytes}};
     wire::Grant grant{kClaim.request};
-    leased = std::make_shared<LeasedMemory>(Layout::of({tensor}), [] {}, nullptr);
-    lender.lend(kClaim, leased, *neighbour(), abilities, grant);
+    memory = std::make_shared<LeasedMemory>(Layout::of({tensor}), [] {}, nullptr);
+    node->leases.add(kClaim, memory);
+    exporter.open(kClaim, memory->layout, Transport::kShm, abilities, grant);
     return grant;
   }
 
-  void connect_lane() {
-    const auto ends = std::make_shared<SocketPair>(GetParam());
-    lane_link = GetParam() ? neighbour() : tcp_link("");
-    LaneSource source = lane_link->lane_source();
-    const auto file = std::make_shared<Fd>(source.files.empty() ? -1 : ::dup(source.files[0]));
-    lender.lanes(kClaim.session)
-        .serve(
-            threads, [ends](const Signal&) { return BlockingStream(net::Stream(std::move(ends->far))); },
-            std::move(source), [](const Error&) {});
-    const auto open = [ends, file](const Signal&, std::vector<Fd>& files) {
-      if (*file) files.push_back(std::move(*file));
-      return BlockingStream(net::Stream(std::move(ends->near)));
-    };
-    reader = std::make_unique<Borrower>(*lane_link, threads, true, nullptr, [](const Error&) {});
-    reader->add_lane(open);
+  CopyJob job_for(const wire::Grant& grant, std::uint64_t incarnation = 42) const {
+    const Route route = route_for(Transport::kShm, grant.route, destination.transfer->destination());
+    const auto job = neighbour(incarnation).job(route, grant, destination.transfer);
+    if (!job) fail(Code::kUnavailable, "it takes the ring");
+    return *job;
+  }
+
+  Outcome fetch(bool is_local, const std::function<void()>& on_confirmation = [] {}) {
+    SocketPair sockets(is_local);
+    const auto queue = std::make_shared<ChunkQueue>(node->intake, kClaim.session);
+    const auto reader =
+        std::make_shared<Reader>(net::Stream(std::move(sockets.near)), node, kClaim.session, queue);
+    reader->on_confirmation = on_confirmation;
+    endpoints = {reader,
+                 std::make_shared<StreamServer>(net::Stream(std::move(sockets.far)), node, kClaim.session)};
+    for (const auto& endpoint : endpoints) workers.add(endpoint, nullptr, {});
+    queue->add(kClaim.request, destination.transfer);
+    return destination.outcome.get();
   }
 
   std::vector<char> caller = pattern(kBytes);
   std::shared_ptr<Pool> pool = std::make_shared<Pool>(Options{.pool = kBytes});
   RegionTable regions;
-  Lender lender{pool, regions, 42, {.attach_limit = kBytes}};
+  Exporter exporter{pool, regions, 42, {.attach_limit = kBytes}};
+  std::shared_ptr<LeasedMemory> memory;
   Destination destination;
   Threads threads;
-  std::unique_ptr<Link> lane_link;
-  std::shared_ptr<LeasedMemory> leased;
-  std::unique_ptr<Borrower> reader;
+  std::shared_ptr<NodeResources> node =
+      std::make_shared<NodeResources>(Options{.peer_timeout = Seconds(60)},
+                                      std::make_shared<ThreadPool>(threads, "test-pool", 1, Duration()));
+  Workers workers{threads, 2};
+  std::vector<std::shared_ptr<Endpoint>> endpoints;
 };
+
+// The parameter picks the pool or caller memory, or a Unix socket or TCP.
+class Lending : public TwoEnds, public testing::WithParamInterface<bool> {};
 INSTANTIATE_TEST_SUITE_P(Both, Lending, testing::Bool());
 
 TEST_P(Lending, LentPagesAreConfirmedAfterTheLastByte) {
-  const wire::Grant grant = lend(GetParam(), neighbour()->abilities());
+  const wire::Grant grant = lend(GetParam());
   ASSERT_EQ(grant.route, GetParam() ? wire::Route::kMapped : wire::Route::kAttach);
-  const CopyJob job = *neighbour()->way(grant, destination.transfer).job;
+  const CopyJob job = job_for(grant);
   job.step();
   job.step();
-  lender.recall(kClaim);
+  exporter.close(kClaim);
   job.step();
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
 }
 
 TEST_P(Lending, ALaterLeaseOnTheSameWordRevivesNothing) {
-  const wire::Grant grant = lend(GetParam(), {true, true});
-  lender.recall(kClaim);
-  ASSERT_EQ(lend(GetParam(), {true, true}).word, grant.word);
-  const CopyJob job = *neighbour()->way(grant, destination.transfer).job;
+  const wire::Grant grant = lend(GetParam());
+  exporter.close(kClaim);
+  ASSERT_EQ(lend(GetParam()).word, grant.word);
+  const CopyJob job = job_for(grant);
   while (job.step()) {
   }
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
 }
 
-TEST_P(Lending, ALaneCarriesWhatIsLent) {
-  connect_lane();
+TEST_P(Lending, AConnectionCarriesWhatIsLent) {
   lend(false, {});
-  reader->start({kClaim.request}, destination.transfer);
-  EXPECT_FALSE(destination.outcome.get());
-  EXPECT_EQ(destination.bytes, caller);
+  EXPECT_FALSE(fetch(GetParam()));
+  EXPECT_TRUE(destination.bytes == caller);
 }
 
-TEST_P(Lending, ALaneCarriesNothingOfARecalledSource) {
-  connect_lane();
+TEST_P(Lending, AConnectionCarriesNothingOfARecalledSource) {
   lend(false, {});
-  lender.recall(kClaim);
-  EXPECT_TRUE(leased->gate.close());
-  reader->start({kClaim.request}, destination.transfer);
-  EXPECT_TRUE(is_error(destination.outcome.get(), Code::kExpired));
-  EXPECT_EQ(destination.bytes, std::vector<char>(kBytes));
+  EXPECT_TRUE(memory->gate.close());
+  EXPECT_TRUE(is_error(fetch(GetParam()), Code::kExpired));
+  EXPECT_TRUE(destination.bytes == std::vector<char>(kBytes));
+}
+
+TEST_P(Lending, AConnectionCarriesNothingThatIsNotReady) {
+  lend(false, {});
+  memory->ready = kMiB + 1;
+  EXPECT_TRUE(is_error(fetch(GetParam()), Code::kExpired));
+  EXPECT_EQ(std::count(destination.bytes.begin() + kMiB, destination.bytes.end(), 0), 2 * kMiB);
 }
 
 TEST_P(Lending, AGrantIsCheckedAgainstThePoolAndTheDestination) {
-  wire::Grant grant = lend(true, {true, true});
+  wire::Grant grant = lend(true);
   (GetParam() ? grant.segments[0].base += 1 : grant.segments[0].run -= 1);
-  EXPECT_TRUE(
-      fails_with(Code::kRefused, "out of bounds", [&] { neighbour()->way(grant, destination.transfer); }));
+  EXPECT_TRUE(fails_with(Code::kRefused, "out of bounds", [&] { job_for(grant); }));
 }
 
 TEST_F(Lending, AnotherProcessWithTheSamePidIsNotAttached) {
-  EXPECT_TRUE(neighbour()->abilities().attach);
-  EXPECT_FALSE(neighbour(43)->abilities().attach);
+  const Outcome problem = attempt([&] {
+    job_for(lend(false), 43).step();
+    if (destination.has_ended()) throw Error(destination.outcome.get().value());
+  });
+  EXPECT_TRUE(is_error(problem, Code::kUnavailable));
+  EXPECT_TRUE(destination.bytes == std::vector<char>(kBytes));
 }
 
 TEST_F(Lending, AProcessThatChangedDuringTheCopyFailsIt) {
-  const CopyJob job = *neighbour()->way(lend(false, {true, true}), destination.transfer).job;
-  auto* incarnation = reinterpret_cast<std::uint64_t*>(lender.board_address());
+  const CopyJob job = job_for(lend(false));
+  job.step();
+  auto* incarnation = reinterpret_cast<std::uint64_t*>(exporter.board_address());
   if (incarnation != nullptr) *incarnation = 43;
   while (job.step()) {
   }
   EXPECT_TRUE(is_error(destination.outcome.get(), Code::kPeerLost, "another process"));
 }
 
-// A TCP lane whose source the test plays, with the real carrier.
-class LentToASocket : public testing::Test {
+class LentToASocket : public TwoEnds {
  protected:
-  ~LentToASocket() override { stop(); }
-
-  /// `after_last_chunk` runs between the answer to that chunk and whatever the reader asks next.
-  Outcome read(const std::function<void()>& after_last_chunk = [] {}) {
-    threads.spawn("source", [&] {
-      attempt([&] {
-        const auto carrier = stream_carrier(far, stopped);
-        while (true) {
-          const auto fetch = net::expect<wire::Fetch>(receive_frame(far, {stopped}));
-          confirmations += fetch.length == 0 ? 1 : 0;
-          carrier->send({layout, gate, nullptr}, fetch);
-          if (fetch.chunk().end() == kBytes) after_last_chunk();
-        }
-      });
-    });
-    reader->add_lane(
-        [this](const Signal&, std::vector<Fd>&) { return BlockingStream(std::move(ends.near)); });
-    reader->start({1}, destination.transfer);
-    Outcome outcome = destination.outcome.get();
-    stop();
-    return outcome;
-  }
-
-  void stop() {
-    stopped.raise();
-    reader.reset();
-    threads.join(kNever);
-  }
-
-  std::vector<char> source = pattern(kBytes);
-  Layout layout = Layout::of({view_of(source)});
-  Gate gate{[] {}};
-  Destination destination;
-  int confirmations = 0;
-  StreamPair ends{false};
-  BlockingStream far{std::move(ends.far)};
-  Signal stopped;
-  Threads threads;
-  std::unique_ptr<Link> link = tcp_link("");
-  std::unique_ptr<Borrower> reader =
-      std::make_unique<Borrower>(*link, threads, false, nullptr, [](const Error&) {});
+  LentToASocket() { lend(false, {}); }
 };
 
 TEST_F(LentToASocket, PagesAreConfirmedOnce) {
-  EXPECT_FALSE(read());
-  EXPECT_TRUE(destination.bytes == source);
+  int confirmations = 0;
+  EXPECT_FALSE(fetch(false, [&] { ++confirmations; }));
+  EXPECT_TRUE(destination.bytes == caller);
   EXPECT_EQ(confirmations, 1);
 }
 
 TEST_F(LentToASocket, PagesThatAreRecalledBehindTheLastAnswerDoNotCount) {
-  const Outcome outcome = read([this] {
-    EXPECT_TRUE(gate.close());
-    std::ranges::fill(source, 0);
-  });
-  EXPECT_TRUE(is_error(outcome, Code::kExpired));
-}
-
-TEST_F(LentToASocket, WithoutAPipeTheyAreCopied) {
-  const std::array<Splicer, 64> more_than_a_process_may_have;
-  EXPECT_FALSE(read([this] {
-    gate.close();
-    std::ranges::fill(source, 0);
-  }));
-  EXPECT_TRUE(destination.bytes == pattern(kBytes));
-  EXPECT_EQ(confirmations, 0);
+  EXPECT_TRUE(is_error(fetch(false, [this] { memory->gate.close(); }), Code::kExpired));
 }
 
 }  // namespace

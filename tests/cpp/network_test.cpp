@@ -18,7 +18,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   protocol::Engine engine(options, pool);
   Vigil vigil;
   Threads threads;
-  Copiers copiers{threads, 1};
+  const auto thread_pool = std::make_shared<ThreadPool>(threads, "test-pool", 1, Duration());
   std::mutex mutex;
   const auto enter = [&](const std::function<void()>& event) {
     const std::lock_guard lock(mutex);
@@ -26,15 +26,19 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
     event();
   };
   Network network(
-      options, pool, engine.regions(), engine, vigil, threads, copiers, enter,
+      options, pool, engine.regions(), engine, vigil, threads, thread_pool, enter,
       [](LogLevel, const std::string&) {}, nullptr);
   protocol::State& state = engine.state();
   state.outbox = &network;
   protocol::PeerUse use;
   const protocol::Peer& peer = state.peers.use(use, target.address(), 0, Clock::now());
   network.dial(target.address());
-  threads.join(Clock::now() + std::chrono::minutes(1));
-  ASSERT_NE(peer.session, nullptr);
+  while (peer.session == nullptr) {
+    for (const std::uint64_t id : vigil.poller().wait(network.next_deadline()))
+      enter([&] { network.on_ready(id, Clock::now()); });
+    enter([&] { network.tick(Clock::now()); });
+  }
+  threads.join(kNever);
   const Time opened = peer.session->heard;
 
   // The target's first heartbeat, read by a turn that began a minute earlier.

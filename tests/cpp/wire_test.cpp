@@ -17,7 +17,7 @@ std::vector<wire::Message> samples() {
   const Error why({"why", Reason::kTtlPassed, "", "hint"}, Code::kExpired);
   const wire::Window window{{8, 2}, {5, 6}};
   const wire::QueueEnd end{{1, 2}, 3, 4, 5, 1024, 16};
-  return {wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true, true, 9},
+  return {wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true, true, 9, 10, true},
           wire::Challenge{1, 2, "n", true},
           wire::Proof{"mac"},
           wire::Welcome{1, 2, true, 3, {"a:1"}, false, 4, "why", true, 5},
@@ -38,10 +38,10 @@ std::vector<wire::Message> samples() {
                       false},
           wire::Deny{1, why},
           wire::Release{1, true, false},
-          wire::Fetch{1, 2, 3, true, 4, 5},
+          wire::Fetch{1, 2, 3, true, 4, 5, true, true},
           wire::Roster{{"a:1", "b:2"}},
           wire::Introduce{1, 2},
-          wire::WantLanes{2},
+          wire::WantConnections{2, 3},
           wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
           wire::Commit{1},
           wire::Progress{1, 2, wire::Step::kFailed, why},
@@ -137,8 +137,8 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const Overloaded extras{[](const wire::Hello&) { return 2U; }, [](const wire::Goodbye&) { return 2U; },
-                            [](const wire::Fetch&) { return 3U; }, [](const auto&) { return 0U; }};
+    const Overloaded extras{[](const wire::Hello&) { return 4U; }, [](const wire::Goodbye&) { return 2U; },
+                            [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }

@@ -7,13 +7,17 @@ import pathlib
 import re
 import resource
 
+import numpy as np
+
 import towline
 from endless import Endless, offer
 from processes import Agent
-from support import KIB, PATIENCE, pattern, same
+from support import KIB, MIB, PATIENCE, pattern, same
 
 # Too large to travel inline.
 SIZE = 128 * KIB
+# Enough chunks for several connections.
+BULK = 2 * MIB
 
 
 def _allow_many_files():
@@ -51,6 +55,13 @@ class Crowd:
             received = op.result(PATIENCE)
             assert number is None or same(received, item("down", number))
         self._ops.clear()
+
+    def read_in_bulk(self, server):
+        """All nodes at once. True if each has the exact bytes."""
+        outs, expected = np.zeros((len(self._nodes), BULK), np.uint8), pattern(BULK)
+        reads = zip(self._nodes.values(), outs, strict=True)
+        ops = [node.get_async(server, "bulk", out=out, timeout=PATIENCE) for node, out in reads]
+        return all(same(op.result(), expected) for op in ops)
 
     def linger(self, server):
         """Leaves each kind of work open at the server: a wait for a key, a watch, a lease and a push."""
@@ -126,6 +137,9 @@ class Server(Agent):
             "threads": sum(name != "towline-copy" for name in _thread_names()),
             "shared mappings": maps.count("memfd:towline"),
         }
+
+    def thread_names(self):
+        return sorted(_thread_names())
 
     def stacks(self):
         """Those of threads that have ended too. Each has a guard page."""

@@ -180,7 +180,7 @@ def test_streams_follow_a_quota_of_cores(make_cgroup, near, version):
         setup = version_2("/pod/box", "/", {"pod/cpu.max": "50000 100000", "pod/box/cpu.max": "max 100000"})
     caller, peer = start(near, setup=setup, transport="tcp", streams=None), start(near)
     assert gets(caller, peer)
-    assert peer.threads().count("towline-serve") == 1
+    assert len(near.run(f"ss -Htn state established dst {peer.address}").splitlines()) == 1 + 1
 
 
 class TestBehindNat:
@@ -375,7 +375,7 @@ class TestManyCallersAtOnce:
         peer.thaw()
         assert caller.holds("got", SIZE, 0)
         assert "fewer streams" not in reason(caller)
-        wait_until(lambda: peer.threads().count("towline-serve") == 8)
+        wait_until(lambda: near.run("ss -Hx state established").count("@towline-") == 1 + 8)
 
 
 class TestANameThatIsLoopbackOnItsOwnHost:
@@ -474,7 +474,6 @@ def test_few_threads(make_cgroup, near, moves, short):
     }
 
     def leave_threads(count):
-        wait_until(lambda: "towline-dial" not in stages[short].threads())
         (cgroup / "pids.max").write_text(str(len(stages[short].threads()) + count))
 
     def connect(key):

@@ -6,9 +6,9 @@ import itertools
 import pytest
 
 import towline
-from crowd import SIZE, Crowd, Server
+from crowd import BULK, SIZE, Crowd, Server
 from endless import ROUTES
-from support import ALWAYS_ATTACH, wait_for_stats, wait_until
+from support import ALWAYS_ATTACH, MIB, wait_for_stats, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -17,8 +17,8 @@ STREAMS = 4
 PEER = {"kind": Crowd, "pool": 4 * SIZE, "streams": STREAMS, "threads": 1}
 BULK_ROUTES = {"shm": {"mapped", "attach"}, "ring": {"ring"}, "tcp": {"stream"}}
 # As docs/performance.md has them, for a peer that reads, pushes and is read.
-THREADS_PER_PEER = {"shm": 0, "ring": 3 * STREAMS, "tcp": 3 * STREAMS}
-DESCRIPTORS_PER_PEER = {"shm": 6, "ring": 6 + 3 * STREAMS, "tcp": 6 + 3 * STREAMS}
+DESCRIPTORS_PER_PEER = {"shm": 2, "ring": 2 + 3 * STREAMS, "tcp": 2 + 3 * STREAMS}
+WORKERS = 2
 
 
 def await_holdings(server, expected):
@@ -31,7 +31,7 @@ def await_holdings(server, expected):
 @pytest.mark.parametrize("route", ROUTES)
 def test_one_node_serves_256_peers_at_once(spawn, route):
     peers = 256
-    server = spawn(kind=Server, pool="256MiB", streams=STREAMS, **ROUTES[route])
+    server = spawn(kind=Server, pool="256MiB", streams=STREAMS, threads=WORKERS, **ROUTES[route])
     crowds = [spawn(**PEER, **ROUTES[route]) for _ in range(4)]
     before, addresses = server.holdings(), {}
     for first, crowd in enumerate(crowds):
@@ -69,11 +69,30 @@ def test_one_node_serves_256_peers_at_once(spawn, route):
     assert (stats["errors"], stats["connections_rejected"], stats["sessions"]) == ({}, 0, 2 * peers)
     assert stats["bytes_by_route"].keys() == BULK_ROUTES[route]
     assert sum(stats["bytes_by_route"].values()) == 2 * peers * SIZE
-    assert held["threads"] - before["threads"] <= peers * THREADS_PER_PEER[route]
-    assert held["descriptors"] - before["descriptors"] <= peers * DESCRIPTORS_PER_PEER[route]
+    assert held["threads"] - before["threads"] <= WORKERS
+    assert held["descriptors"] - before["descriptors"] <= peers * DESCRIPTORS_PER_PEER[route] + 2 * WORKERS
     for crowd in crowds:
         crowd.close()
     await_holdings(server, before)
+
+
+@pytest.mark.parametrize("route", ["ring", "tcp"])
+def test_one_node_serves_1024_readers_with_the_threads_that_it_has_for_8(spawn, route):
+    server = spawn(kind=Server, threads=4, **ROUTES[route])
+    server.offer("bulk", BULK, readers=10**9, copy=False)
+    crowds, threads = [], []
+    for processes, each in (1, 8), (4, 254):
+        for _ in range(processes):
+            crowds.append(spawn(**PEER | {"pool": 0, "streams": 2}, **ROUTES[route]))
+            crowds[-1].open(range(each))
+        for crowd in crowds:
+            crowd.tell("read_in_bulk", server.address)
+        assert all([crowd.answer() for crowd in crowds])  # noqa: C419 - each must be heard.
+        threads.append(server.thread_names())
+    stats = server.stats()
+    assert threads[0] == threads[1]
+    assert (stats["sessions"], stats["errors"], stats["connections_rejected"]) == (1024, {}, 0)
+    assert stats["staging_bytes"] <= 256 * MIB
 
 
 def visit(server, crowd, count, *, is_killed, streams):

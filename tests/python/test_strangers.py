@@ -15,13 +15,12 @@ import towline
 import wire
 from flight import Flight, until_caught
 from support import KIB, MIB, PATIENCE, pattern, same, wait_for_stats, wait_until
-from wire import Wire
+from wire import HELD, LEASE_ENDED, LENT, Wire
 
 TOKEN = b"a shared secret"
 DATA = pattern(256 * KIB)
 # Large enough for its pages to be lent to a socket.
 LARGE = pattern(2 * MIB)
-LEASE_ENDED, HELD, LENT = b"\0", b"\1", b"\3"
 USE_QUEUE = 36
 
 
@@ -141,8 +140,8 @@ def test_a_lane_reaches_only_what_its_own_session_leases(guarded):
         Wire.to(guarded.address).handshake(TOKEN, ticket=one.ticket) for one in (owner, other)
     )
 
-    assert lane.fetch(1, 100, 5000) == (DATA[100:5100].tobytes(), True)
-    nothing = (bytes(16), False)
+    assert lane.fetch(1, 100, 5000) == (DATA[100:5100].tobytes(), HELD)
+    nothing = (b"", LEASE_ENDED)
     assert lane.fetch(1, DATA.size - 15, 16) == nothing
     assert lane.fetch(1, 2**64 - 8, 16) == nothing
     assert lane.fetch(2, 0, 16) == nothing
@@ -163,11 +162,10 @@ def test_a_source_lends_pages_only_if_it_is_asked_and_not_isolated(make_node, is
     lane = Wire.to(source.address).handshake(b"", ticket=session.ticket)
 
     def answer(length, takes_lent):
-        lane.send(wire.FETCH, struct.pack("<QQQ?B", 1, 0, length, takes_lent, 0))
-        assert lane.read(length) == LARGE[:length].tobytes()
-        return lane.read(1)
+        data, word = lane.fetch(1, 0, length, takes_lent=takes_lent)
+        assert data == LARGE[:length].tobytes()
+        return word
 
-    assert lane.fetch(1, 0, 5000) == (LARGE[:5000].tobytes(), True)
     assert answer(5000, takes_lent=False) == HELD
     assert answer(5000, takes_lent=True) == (HELD if isolate else LENT)
     assert answer(0, takes_lent=False) == HELD
@@ -190,12 +188,12 @@ def test_packed_slices_stay_as_they_were_sent_until_their_slot_is_named_again(so
     # The last slot is not in the stage, so its bytes are copied.
     slots = 0, 1, 2, 3, 255
     for number, slot in enumerate(slots):
-        lane.send(wire.FETCH, struct.pack("<QQQ?B", 1, 1000 * number, 1000, True, slot))
-    wait_until(lambda: len(lane.socket.recv(6000, socket.MSG_PEEK)) == 1001 * len(slots))
+        lane.ask(1, 1000 * number, 1000, takes_lent=True, slot=slot)
+    wait_until(lambda: len(lane.socket.recv(6000, socket.MSG_PEEK)) == 1002 * len(slots))
     assert op.cancel()
     rows[:] = 0
     for number in range(len(slots)):
-        assert lane.read(1001) == packed[1000 * number :][:1000] + HELD
+        assert lane.answer(1000) == (packed[1000 * number :][:1000], HELD)
     wait_until(lambda: stages() == 0)
 
 
@@ -213,17 +211,14 @@ def test_an_isolated_reader_asks_for_copies(make_node, impostor, isolate):
     assert takes_lent != isolate
 
 
-def test_a_fetch_cannot_name_a_slot_outside_the_ring(guarded):
+def test_a_slot_outside_the_ring_gets_its_bytes_on_the_socket(guarded):
     incarnation = Wire.to(guarded.address).handshake(TOKEN).incarnation
     session = Wire.to_neighbour(incarnation).handshake(TOKEN)
     session.get(1, b"key")
     session.expect(wire.GRANT)
     lane = Wire.to_neighbour(incarnation).handshake(TOKEN, ticket=session.ticket)
-    lane.send(wire.FETCH, struct.pack("<QQQ?B", 1, 0, 16, False, 0))
-    assert lane.read(1) == HELD
-    lane.send(wire.FETCH, struct.pack("<QQQ?B", 1, 0, 16, False, 255))
-    with pytest.raises(EOFError):
-        lane.read(1)
+    assert lane.fetch(1, 0, 16, slot=2) == (b"", HELD)
+    assert lane.fetch(1, 0, 16, slot=3) == (DATA[:16].tobytes(), HELD)
 
 
 def test_a_queue_out_of_turn_costs_only_that_session(guarded, connect, path, make_node):
@@ -248,9 +243,14 @@ def test_a_ticket_of_the_old_process_opens_nothing_in_the_new(spawn):
 
 @pytest.mark.parametrize("isolate", [False, True])
 def test_a_neighbour_cannot_write_or_resize_what_it_is_given(make_node, isolate):
-    incarnation = Wire.to(make_node(isolate=isolate).address).handshake(b"").incarnation
+    source = make_node(isolate=isolate)
+    source.put("key", DATA)
+    incarnation = Wire.to(source.address).handshake(b"").incarnation
     session = Wire.to_neighbour(incarnation).handshake(b"")
+    session.get(1, b"key")
+    session.expect(wire.GRANT)
     lane = Wire.to_neighbour(incarnation).handshake(b"", ticket=session.ticket)
+    lane.fetch(1, 0, 16, slot=0)
     assert (len(session.files), len(lane.files)) == (0 if isolate else 2, 1)
     for file in session.files + lane.files:
         with pytest.raises(PermissionError):
@@ -349,6 +349,22 @@ def test_a_grant_cannot_write_outside_the_destination(reader, impostor, shape, r
     assert peer.expect(wire.RELEASE) == struct.pack("<Q??", request, not error, False)
 
 
+@pytest.mark.parametrize("answer", [bytes([HELD]), bytes([LENT]), bytes([wire.RING]), b"\x7f"])
+def test_a_chunk_without_its_bytes_does_not_count(make_node, impostor, answer):
+    address, accept = impostor
+    op = make_node(streams=1).get_async(address, "key", out=np.empty_like(DATA))
+    session = accept()
+    session.welcome(b"")
+    (request,) = struct.unpack_from("<Q", session.expect(wire.GET))
+    session.socket.sendall(wire.grant(request, DATA.shape, wire.LANE))
+    lane = accept()
+    lane.welcome(b"")
+    lane.expect(wire.FETCH)
+    lane.socket.sendall(answer)
+    with pytest.raises(towline.PeerLost, match="out of turn"):
+        op.result()
+
+
 def test_another_kind_of_server_is_named_as_such(reader, impostor):
     address, accept = impostor
     op = reader.get_async(address, "key")
@@ -383,7 +399,7 @@ def test_readers_that_stall_leave_the_source_to_the_others(make_node):
         session.expect(wire.GRANT)
         lane = Wire.to(source.address).handshake(b"", ticket=session.ticket)
         for chunk in range(16):
-            lane.send(wire.FETCH, struct.pack("<QQQ", 1, chunk % 4 * 4 * MIB, 4 * MIB))
+            lane.ask(1, chunk % 4 * 4 * MIB, 4 * MIB)
         stalled += session, lane
     assert same(make_node(transport="tcp").get(source.address, "key"), pattern(16 * MIB))
     wait_for_stats(source, leases=6)

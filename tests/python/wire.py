@@ -17,6 +17,8 @@ REFUSED = 7
 WAITING, RESERVED, COPIED, SHARED, FAILED = range(5)
 DELIVERED, RETRYING, GIVEN_UP = range(3)
 INLINE, MAPPED, ATTACH, LANE = range(4)
+LEASE_ENDED, HELD, UNREADABLE, LENT, BYTES, RING, NO_RING = range(7)
+NO_SLOT = 255
 
 
 def text(value):
@@ -86,7 +88,7 @@ class Wire:
         local = self.socket.family == socket.AF_UNIX
         body = b"TOWL" + struct.pack("<HH", *versions) + text(bytes(32))
         body += struct.pack("<??QI", local, inspects, ticket, 60_000) + text(b"test:1")
-        body += struct.pack("<??Q", False, False, capabilities) + later
+        body += struct.pack("<??QI?", False, False, capabilities, 0, False) + later
         self.send(HELLO, body)
         challenge = self.expect(CHALLENGE)
         self.version, self.incarnation = struct.unpack_from("<HQ", challenge)
@@ -116,15 +118,22 @@ class Wire:
         self.socket.sendall(frame(PROOF, text(mac)) + frame(WELCOME, welcome))
         return hello + proof
 
-    def get(self, request, key):
-        self.send(
-            GET, struct.pack("<Q", request) + text(key) + struct.pack("<????IQ", True, False, False, False, 0, 0)
-        )
+    def get(self, request, key, later=b""):
+        body = struct.pack("<Q", request) + text(key) + struct.pack("<????IQ", True, False, False, False, 0, 0)
+        self.send(GET, body + later)
 
-    def fetch(self, request, offset, length):
-        """The bytes, and whether the lease held."""
-        self.send(FETCH, struct.pack("<QQQ", request, offset, length))
-        return self.read(length), self.read(1) == b"\1"
+    def ask(self, request, offset, length, takes_lent=False, slot=NO_SLOT):
+        self.send(FETCH, struct.pack("<QQQ?BI??", request, offset, length, takes_lent, slot, 0, False, False))
+
+    def answer(self, length):
+        """The bytes that came on the socket, and the answer that ended them."""
+        while (marker := self.read(1)[0]) in (RING, NO_RING):
+            pass
+        return (self.read(length), self.read(1)[0]) if marker == BYTES else (b"", marker)
+
+    def fetch(self, request, offset, length, **options):
+        self.ask(request, offset, length, **options)
+        return self.answer(length)
 
     def announce(self, request, key, size, content=b""):
         names = text(key) + text(b"") + text(content)

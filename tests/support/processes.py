@@ -90,7 +90,11 @@ class Agent:
 
     def wait_for_a_lost_peer(self):
         """Counting sessions would not do: while a read drains, the node may already dial anew."""
-        wait_until(lambda: any(event.kind == "peer-lost" for event in self.events.poll()))
+        lost = []
+        wait_until(
+            lambda: lost.extend(e.address for e in self.events.poll() if e.kind == "peer-lost") or lost
+        )
+        return lost[0]
 
     def stats(self):
         return self.node.stats()

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <set>
 
-#include "base/sentry.h"
+#include "base/event_poller.h"
 #include "memory/cuda/resources.h"
 
 namespace towline {
@@ -43,13 +43,13 @@ class Users {
     for (const Stream stream : streams_) add_once(streams, stream);
   }
 
-  // The sentry records the events, as this thread may be one that must not wait for the driver. If no thread
+  // The event poller records the events, as this thread may be one that must not wait for the driver. If no thread
   // can be had, the memory is never given back.
   void operator()(void* /*data*/) {
     const std::function<void()> give_back = std::move(give_back_);
     if (streams_.empty() || generation_ != fork_generation()) return give_back();
     attempt([&] {
-      sentry::watch(
+      event_poller::watch(
           [streams = streams_, give_back, dependency = std::optional<cuda::StreamDependency>()]() mutable {
             if (!has_ended(streams, dependency)) return false;
             give_back();
@@ -125,7 +125,7 @@ bool StreamDependency::has_finished() {
 
 std::shared_ptr<void> StreamDependency::when_finished(std::function<void(const Outcome&)> then) && {
   auto interest = std::make_shared<char>();
-  sentry::watch(
+  event_poller::watch(
       [dependency = std::move(*this), then = std::move(then), weak = std::weak_ptr(interest)]() mutable {
         if (weak.expired()) return true;
         bool finished = false;

@@ -1,0 +1,183 @@
+#include "node/data_connections.h"
+
+#include "base/options.h"
+#include "base/safeguard.h"
+#include "transport/rdma/endpoints.h"
+#include "transport/stream/reader.h"
+#include "transport/stream/server.h"
+
+namespace towline {
+namespace {
+
+// After these many, the path counts as unable to carry data.
+constexpr unsigned kMostFruitlessRounds = 8;
+constexpr std::size_t kLeastAttempts = 3;
+
+Error data_connection_failed(const Error& why) {
+  return make_error(Code::kPeerLost, Reason::kConnectionLost, "a data connection failed: ", why);
+}
+
+}  // namespace
+
+DataConnections::~DataConnections() {
+  close(reading_);
+  close(serving_);
+}
+
+void DataConnections::fetch(wire::RequestId request, const std::shared_ptr<Transfer>& transfer,
+                            std::shared_ptr<const TransferPlan> plan) {
+  if (!queue_) queue_ = std::make_shared<ChunkQueue>(context_.resources->intake, peer_.session, peer_.round_trip);
+  queue_->add(request, transfer, std::move(plan));
+  if (!reading_.is_open) start_reading();
+}
+
+void DataConnections::start_reading() {
+  close(reading_);
+  ++reading_.number;
+  const std::uint32_t count = peer_.rdma ? 1 : context_.options.streams;
+  peer_.dialled ? connect(reading_, count)
+                : owner_.send(peer_.session, wire::WantConnections{count, reading_.number});
+  reading_.is_open = true;
+}
+
+void DataConnections::on_wanted(const wire::WantConnections& want) {
+  if (!peer_.dialled || want.count > kMaxStreams || want.round <= serving_.number) {
+    fail(Code::kRefused, Reason::kMalformed,
+         "a request for data connections came out of turn, or is for too many");
+  }
+  close(serving_);
+  serving_.number = want.round;
+  connect(serving_, want.count);
+}
+
+void DataConnections::connect(Round& round, std::uint32_t count) {
+  if (round.attempts.empty()) shortfall_.clear();
+  round.attempts.reserve(round.attempts.size() + count);
+  for (std::uint32_t made = 0; made < count; ++made, ++round.opening) {
+    round.attempts.push_back(context_.connector.connect(
+        peer_.dialled.value(),
+        {.ticket = peer_.ticket,
+         .address = context_.address,
+         .serves = &round == &serving_,
+         .round = round.number,
+         .for_rdma = peer_.rdma != nullptr},
+        [this, &round](const Outcome& problem, net::Connected&& connected) {
+          // Copied, as the end of the session takes this object with it.
+          Owner& owner = owner_;
+          const protocol::SessionId session = peer_.session;
+          const std::uint32_t number = round.number;
+          const Outcome fatal = attempt([&] { on_connected(round, problem, connected.stream); });
+          if (fatal && owner.after_last_words(session) != nullptr && round.number == number)
+            owner.give_up(session, *fatal);
+        }));
+  }
+}
+
+// The session goes on while one connection of the round may yet work.
+void DataConnections::on_connected(Round& round, Outcome problem, net::Stream& stream) {
+  --round.opening;
+  const bool for_rdma = peer_.rdma != nullptr;
+  const bool has_connected = !problem;
+  if (has_connected)
+    problem = attempt([&] { add(round, make_endpoint(round, std::move(stream), for_rdma), for_rdma); });
+  if (!problem) return;
+  shortfall_ = problem->what();
+  const bool is_shortage = problem->code() == Code::kUnavailable && !is_unreachable(*problem);
+  if (is_shortage)
+    context_.warn_of_shortage(cat("cannot open all data connections to ", peer_.name, ": ", shortfall_));
+  // If this one has found no worker, neither will the others.
+  if ((round.opening > 0 && !has_connected) || !round.endpoints.empty()) return;
+  if (is_shortage) fail(Code::kUnavailable, "cannot open a data connection: ", *problem);
+  if (round.attempts.size() >= kLeastAttempts) throw data_connection_failed(*problem);
+  connect(round, 1);
+}
+
+void DataConnections::admit(net::Accepted& accepted, wire::Welcome welcome) {
+  const wire::Hello& hello = accepted.hello;
+  Round& round = hello.serves ? reading_ : serving_;
+  if (!hello.serves && hello.round > serving_.number) {
+    close(serving_);
+    serving_.number = hello.round;
+  }
+  if (hello.round != round.number || (hello.serves && !reading_.is_open))
+    fail(Code::kRefused, Reason::kMalformed, "this data connection was not asked for");
+  std::erase_if(round.endpoints, [](const auto& endpoint) { return endpoint.expired(); });
+  if (round.endpoints.size() >= kMaxStreams)
+    fail(Code::kRefused, Reason::kLimit, "a session may have at most ", kMaxStreams,
+         " data connections each way");
+  // The dialer probes RDMA before the session has chosen it.
+  const bool for_rdma = hello.serves ? peer_.rdma != nullptr : hello.for_rdma;
+  if (for_rdma && (!context_.fabric || accepted.stream.is_local()))
+    fail(Code::kRefused, Reason::kMalformed, "a choice of RDMA came out of turn");
+
+  // The endpoint sends the welcome, so a connection that has been welcomed has a worker.
+  const auto endpoint = make_endpoint(round, std::move(accepted.stream), for_rdma);
+  const Outcome problem = attempt([&] {
+    endpoint->connection().queue(std::move(welcome));
+    add(round, endpoint, for_rdma);
+  });
+  if (!problem) return;
+  accepted.stream = std::move(endpoint->connection().stream());
+  throw Error(*problem);
+}
+
+std::shared_ptr<StreamEndpoint> DataConnections::make_endpoint(const Round& round, net::Stream stream,
+                                                               bool for_rdma) const {
+  const auto& node = context_.resources;
+  if (&round == &serving_) {
+    return for_rdma ? rdma::make_server(context_.fabric, std::move(stream), node, peer_.session)
+                    : std::make_shared<StreamServer>(std::move(stream), node, peer_.session);
+  }
+  return for_rdma ? rdma::make_reader(peer_.rdma, std::move(stream), node, peer_.session, queue_)
+                  : std::make_shared<StreamReader>(std::move(stream), node, peer_.session, queue_);
+}
+
+// The end that serves reports no loss: its reader sees that too, and alone knows what is missing.
+void DataConnections::add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, bool for_rdma) {
+  Worker::OnBroken on_broken;
+  if (&round == &reading_) {
+    on_broken = [enter = context_.enter, &owner = owner_, session = peer_.session,
+                 number = round.number](const Error& why) {
+      enter([&] {
+        DataConnections* self = owner.after_last_words(session);
+        if (self == nullptr) return;
+        if (const Outcome fatal = attempt([&] { self->on_lost(number, why); }))
+          owner.give_up(session, *fatal);
+      });
+    };
+  }
+  round.endpoints.reserve(round.endpoints.size() + 1);
+  for_rdma ? context_.workers.add_to_first(endpoint, on_broken)
+           : context_.workers.add(endpoint, on_broken, round.endpoints);
+  round.endpoints.push_back(endpoint);
+  if (&round != &reading_ || !loss_) return;
+  ++context_.connections_replaced;
+  attempt([&] {
+    context_.warn_of_replacement(cat(context_.address, " has replaced its data connections to ", peer_.name,
+                                     ", as one failed: ", loss_->what()));
+  });
+}
+
+// Silence is paced by its own timer, and may be a source whose GPU is busy. So it never ends the session.
+void DataConnections::on_lost(std::uint32_t round, const Error& why) {
+  if (round != reading_.number || !reading_.is_open) return;
+  const bool has_work = queue_->has_work();
+  const std::uint64_t chunks = queue_->chunks_completed();
+  if (std::exchange(chunks_at_loss_, chunks) != chunks) fruitless_rounds_ = 0;
+  if (has_work && why.code() != Code::kTimeout) ++fruitless_rounds_;
+  if (why.code() == Code::kRefused || fruitless_rounds_ >= kMostFruitlessRounds ||
+      TOWLINE_WITHOUT(replacing_connections))
+    throw data_connection_failed(why);
+  loss_ = why;
+  has_work ? start_reading() : close(reading_);
+}
+
+void DataConnections::close(Round& round) {
+  for (const std::uint64_t attempt : round.attempts) context_.connector.cancel(attempt);
+  for (const auto& endpoint : round.endpoints) {
+    if (const auto alive = endpoint.lock()) alive->close();
+  }
+  round = {round.number};
+}
+
+}  // namespace towline

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "net/acceptor.h"
+#include "net/connector.h"
+#include "transport/rdma/path.h"
+#include "transport/worker.h"
+
+namespace towline {
+
+/// The other end of one session, and how it is reached.
+struct Peer {
+  protocol::SessionId session = 0;
+  /// What a data connection of this session shows its acceptor.
+  std::uint64_t ticket = 0;
+  /// In errors, logs and statistics.
+  std::string name{};
+  /// Nothing if this node accepted.
+  std::optional<SocketAddress> dialled{};
+  /// As TCP measured it during the handshake.
+  Duration round_trip{};
+  Transport transport = Transport::kTcp;
+  /// With TCP: why no faster transport is in use.
+  std::string why_tcp{};
+  std::shared_ptr<rdma::Path> rdma{};
+};
+
+/// What the parts of one `Network` share, under the node's lock.
+struct NetworkContext {
+  /// Runs a function under the node's lock, unless the network has been destroyed. For other threads.
+  using Enter = std::function<void(const std::function<void()>&)>;
+
+  const Options& options;
+  const std::string address;
+  const Enter enter;
+  const std::shared_ptr<NodeResources> resources;
+  Workers workers;
+  net::Connector connector{options};
+  /// Null if there is a reason why not.
+  std::shared_ptr<rdma::Fabric> fabric{};
+  std::string why_no_rdma{};
+  net::Warn warn_of_shortage{};
+  net::Warn warn_of_replacement{};
+  std::uint64_t connections_replaced = 0;
+};
+
+}  // namespace towline

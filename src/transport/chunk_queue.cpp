@@ -1,0 +1,192 @@
+#include "transport/chunk_queue.h"
+
+#include <algorithm>
+
+#include "transport/endpoint.h"
+#include "transport/lease_board.h"
+
+namespace towline {
+namespace {
+
+constexpr Duration kSampleTime = std::chrono::milliseconds(100);
+constexpr Duration kYieldingWindow = std::chrono::milliseconds(1);
+// A longer one may have been measured behind the very queue that yielding is to empty.
+constexpr Duration kLongestRoundTrip = std::chrono::milliseconds(5);
+constexpr std::uint64_t kLeastInFlight = 64 * kKiB;
+// Estimates of time are taken to be right within this factor.
+constexpr double kMargin = 1.25;
+
+// How many times its remaining time a transfer would need at that pace, behind what is in flight.
+double lateness(const Transfer& transfer, std::uint64_t in_flight, double pace, Time now) {
+  if (pace == 0 || transfer.deadline() == kNever) return 0;
+  const double left = std::max(Seconds(transfer.deadline() - now).count(), 1e-9);
+  return static_cast<double>(transfer.unclaimed() + in_flight) / pace / left;
+}
+
+}  // namespace
+
+ChunkRequest& ChunkRequest::operator=(ChunkRequest&& other) noexcept {
+  std::swap(queue_, other.queue_);
+  std::swap(chunk_, other.chunk_);
+  return *this;
+}
+
+ChunkRequest::~ChunkRequest() {
+  if (!queue_) return;
+  const std::uint64_t bytes = chunk_.front().range.length;
+  if (TOWLINE_WITHOUT(asking_again)) chunk_.clear();
+  queue_->settle(bytes, std::move(chunk_), std::nullopt);
+  queue_->wake_one();
+}
+
+void ChunkRequest::complete(wire::Answer answer, bool must_yield) {
+  const std::shared_ptr<Transfer> transfer = chunk_.front().transfer;
+  const Range range = std::exchange(chunk_.front().range, {});
+  if (answer == wire::Answer::kLent) transfer->note_lent_pages();
+  if (answer == wire::Answer::kLent || TOWLINE_WITHOUT(chunk_answer_check)) answer = wire::Answer::kHeld;
+  const bool is_last = answer == wire::Answer::kHeld && !transfer->gate().is_closed() &&
+                       (range.length == 0 || transfer->landed(range));
+  // If the lease holds even after the last byte, the pages that were lent had not changed.
+  const bool must_confirm = is_last && range.length > 0 && transfer->has_lent_pages();
+  if (!must_confirm) chunk_.clear();
+  std::exchange(queue_, nullptr)->settle(range.length, std::move(chunk_), must_yield);
+  if (answer == wire::Answer::kLeaseEnded) transfer->end(lease_ended());
+  if (is_last && !must_confirm) transfer->end(std::nullopt);
+}
+
+ChunkQueue::ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session, Duration round_trip)
+    : intake_(std::move(intake)),
+      session_(session),
+      yielding_window_(kYieldingWindow + 2 * std::min(round_trip, kLongestRoundTrip)) {}
+
+void ChunkQueue::add(wire::RequestId request, std::shared_ptr<Transfer> transfer,
+                     std::shared_ptr<const TransferPlan> plan) {
+  Transfers::Entry entry{
+      transfer->number(), transfer->destination().size(), {request, transfer, std::move(plan)}};
+  {
+    const std::lock_guard lock(mutex_);
+    if (!late_.contains(entry.number)) timely_.add(std::move(entry));
+  }
+  wake_one();
+}
+
+void ChunkQueue::feed(Endpoint& endpoint) {
+  while (const std::uint64_t most = endpoint.room()) {
+    const auto self = shared_from_this();
+    std::list<Chunk> chunk = take(endpoint, most);
+    if (chunk.empty()) return;
+    ChunkRequest request(self, std::move(chunk));
+    wake_one();
+    endpoint.post(std::move(request));
+  }
+}
+
+bool ChunkQueue::has_work() const {
+  const std::lock_guard lock(mutex_);
+  return chunks_in_flight_ > 0 || has_waiting();
+}
+
+std::uint64_t ChunkQueue::chunks_completed() const {
+  const std::lock_guard lock(mutex_);
+  return chunks_completed_;
+}
+
+std::list<Chunk> ChunkQueue::take(Endpoint& endpoint, std::uint64_t most) {
+  std::list<Chunk> spent;
+  std::list<Chunk> taken(1);  // A range that has been claimed must not be lost to a failed allocation.
+  const std::weak_ptr<Endpoint> asker = endpoint.weak_from_this();
+  const Time now = Clock::now();
+  const std::lock_guard lock(mutex_);
+  std::erase_if(idle_, [&](const auto& one) { return !one.owner_before(asker) && !asker.owner_before(one); });
+
+  is_yielding_ = is_told_to_yield_ || intake_->right_of_way.must_yield(session_, now) ||
+                 intake_->bytes_in_flight >= Intake::kMostBytesInFlight;
+  if (is_yielding_) {
+    const auto window = std::max(static_cast<std::uint64_t>(pace_ * yielding_window_.count()), kLeastInFlight);
+    most = std::min(most, (window - std::min(window, bytes_in_flight_)) / kLeastInFlight * kLeastInFlight);
+  }
+  while (!again_.empty() && again_.front().transfer->gate().is_closed())
+    spent.splice(spent.end(), again_, again_.begin());
+  if (!again_.empty()) {
+    taken.front() = std::move(again_.front());
+    again_.pop_front();
+  } else if (auto chunk = most > 0 ? claim(most, now, spent) : std::nullopt) {
+    taken.front() = std::move(*chunk);
+  } else {
+    if (endpoint.is_idle()) idle_.push_back(asker);
+    return {};
+  }
+  if (chunks_in_flight_++ == 0) sampled_at_ = now;
+  bytes_in_flight_ += taken.front().range.length;
+  intake_->bytes_in_flight += taken.front().range.length;
+  return taken;
+}
+
+std::optional<Chunk> ChunkQueue::claim(std::uint64_t most, Time now, std::list<Chunk>& spent) {
+  while (!timely_.empty() || !late_.empty()) {
+    Transfers& transfers = timely_.empty() ? late_ : timely_;
+    Transfers::Entry& entry = *transfers.next();
+    Chunk& whole = entry.work;
+    Transfer& transfer = *whole.transfer;
+    if (!whole.is_late && is_too_late(transfer, now)) {
+      late_.add({entry.number, entry.size, {whole.request, whole.transfer, whole.plan, {}, true, true}});
+      timely_.remove(entry);
+      continue;
+    }
+    whole.is_at_risk = whole.is_at_risk || lateness(transfer, bytes_in_flight_, pace_, now) > 1 / kMargin;
+    if (whole.is_at_risk) {
+      const std::shared_ptr<const Gate> gate(whole.transfer, &transfer.gate());
+      intake_->right_of_way.bid({session_, whole.is_late, transfer.began(), gate}, now);
+    }
+    Chunk& chunk = spent.emplace_back(whole);
+    const std::optional<Range> range = transfer.claim(most);
+    if (transfer.unclaimed() == 0) transfers.remove(entry);
+    if (!range) continue;
+    chunk.range = *range;
+    return chunk;
+  }
+  return std::nullopt;
+}
+
+// To start, a transfer needs time to spare. Once it has started, it gets the benefit of the doubt.
+bool ChunkQueue::is_too_late(const Transfer& transfer, Time now) const {
+  const double most = transfer.has_started() ? kMargin : 1 / kMargin;
+  return lateness(transfer, bytes_in_flight_, best_pace_, now) > most &&
+         !TOWLINE_WITHOUT(passing_late_transfers);
+}
+
+// `must_yield` is empty for a chunk that was not answered.
+void ChunkQueue::settle(std::uint64_t bytes, std::list<Chunk> chunk, std::optional<bool> must_yield) {
+  const Time now = Clock::now();
+  const std::lock_guard lock(mutex_);
+  again_.splice(again_.end(), chunk);
+  --chunks_in_flight_;
+  bytes_in_flight_ -= bytes;
+  intake_->bytes_in_flight -= bytes;
+  if (!must_yield) return;
+  is_told_to_yield_ = *must_yield;
+  ++chunks_completed_;
+  sample_bytes_ += bytes;
+  sample_time_ += now - std::exchange(sampled_at_, now);
+  if (sample_time_ < kSampleTime) return;
+  const double sample =
+      static_cast<double>(std::exchange(sample_bytes_, 0)) / Seconds(std::exchange(sample_time_, {})).count();
+  pace_ = pace_ == 0 ? sample : (pace_ + sample) / 2;
+  // While the session yields, its pace says nothing of what it could do.
+  best_pace_ = std::max(pace_, is_yielding_ ? best_pace_ : 0.9 * best_pace_);
+}
+
+// An endpoint that has chunks under way comes back by itself.
+void ChunkQueue::wake_one() {
+  for (std::shared_ptr<Endpoint> endpoint;; endpoint.reset()) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (idle_.empty() || !has_waiting()) return;
+      endpoint = idle_.back().lock();
+      idle_.pop_back();
+    }
+    if (endpoint && !endpoint->is_closed()) return endpoint->wake();
+  }
+}
+
+}  // namespace towline

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/safeguard.h"
+#include "transport/backend.h"
+
+namespace towline {
+
+/// The memory that endpoints may serve, by the session and the request that it is leased to. Thread-safe.
+class LeaseIndex {
+ public:
+  struct Found {
+    std::shared_ptr<LeasedMemory> memory{};
+    Time began{};
+    /// Set once a read has failed. The reader then waits for the Deny, which has the cause.
+    std::shared_ptr<std::atomic<bool>> is_unreadable{};
+
+    /// Runs `work`, which reads the memory, if the lease holds. If it throws, the lease ends, and no other.
+    template <class Work>
+    wire::Answer read(const Work& work) const {
+      Outcome problem;
+      if (!memory) return ended();
+      if (const Gate::Pass pass{memory->gate}) {
+        problem = attempt(work);
+        if (!problem) return wire::Answer::kHeld;
+        *is_unreadable = true;
+      }
+      if (problem) memory->on_failure(*problem);
+      return ended();
+    }
+    wire::Answer ended() const {
+      return is_unreadable && *is_unreadable ? wire::Answer::kUnreadable : wire::Answer::kLeaseEnded;
+    }
+  };
+
+  void add(protocol::RemoteRequestId lease, std::shared_ptr<LeasedMemory> memory) {
+    const std::lock_guard lock(mutex_);
+    leases_[lease] = {std::move(memory), Clock::now(), std::make_shared<std::atomic<bool>>()};
+  }
+
+  void remove(protocol::RemoteRequestId lease) {
+    const std::lock_guard lock(mutex_);
+    const auto gone = leases_.extract(lease);
+    if (gone && *gone.mapped().is_unreadable)
+      unreadable_[failures_++ % unreadable_.size()] = {lease, gone.mapped().is_unreadable};
+  }
+
+  /// Without memory, unless that range of the payload is leased and ready.
+  Found find(protocol::RemoteRequestId lease, Range range) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = leases_.find(lease);
+    if (found == leases_.end()) {
+      const auto* failed = std::ranges::find(unreadable_, lease, &Failure::first);
+      return {.is_unreadable = failed == unreadable_.end() ? nullptr : failed->second};
+    }
+    const bool is_ready = Range{0, found->second.memory->ready}.contains(range);
+    return is_ready || TOWLINE_WITHOUT(fetch_bounds_check) ? found->second : Found{};
+  }
+
+ private:
+  using Failure = std::pair<protocol::RemoteRequestId, std::shared_ptr<std::atomic<bool>>>;
+
+  mutable std::mutex mutex_;
+  std::map<protocol::RemoteRequestId, Found> leases_;
+  /// The last few, for the fetches that are still on their way.
+  std::array<Failure, 64> unreadable_{};
+  std::size_t failures_ = 0;
+};
+
+}  // namespace towline

@@ -1,0 +1,61 @@
+// Which route a transfer takes. The source grants the first of its session's transport that suits its memory
+// and its reader. A reader that cannot take that one takes the transport's last, which always works.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "memory/region_table.h"
+#include "transport/route.h"
+#include "wire/messages.h"
+
+namespace towline {
+
+/// Where one end of a transfer lies, as bits.
+enum Place : std::uint8_t { kInPool = 1, kInHost = 2, kOnGpu = 4, kAnywhere = 7 };
+
+struct RouteRule {
+  Transport transport;
+  wire::Route granted;
+  Route route;
+  unsigned sources = kAnywhere;
+  unsigned destinations = kAnywhere;
+  /// What the source's memory must have been exported for.
+  std::optional<Export::Kind> needs_export{};
+  /// What the reader must have said that it can do.
+  bool wire::Abilities::* needs_ability = nullptr;
+  /// The kernel and a NIC pay by the run, so short runs are better packed by the source.
+  bool takes_short_runs = true;
+};
+
+// A reader without a GPU of its own in a transfer is not made to start CUDA for it.
+constexpr auto kRouteTable = std::to_array<RouteRule>({
+    {Transport::kShm, wire::Route::kMapped, Route::kMapped, kInPool, kAnywhere, {}, &wire::Abilities::map},
+    {Transport::kShm, wire::Route::kCudaIpc, Route::kCudaIpc, kOnGpu, kOnGpu, Export::Kind::kCudaIpc,
+     &wire::Abilities::map},
+    {Transport::kShm,
+     wire::Route::kAttach,
+     Route::kAttach,
+     kInPool | kInHost,
+     kAnywhere,
+     {},
+     &wire::Abilities::attach,
+     false},
+    {Transport::kShm, wire::Route::kLane, Route::kRing},
+    {Transport::kRdma, wire::Route::kRdma, Route::kRdma, kAnywhere, kAnywhere, Export::Kind::kVerbs, nullptr,
+     false},
+    {Transport::kRdma, wire::Route::kLane, Route::kRdma},
+    {Transport::kTcp, wire::Route::kLane, Route::kStream},
+});
+
+/// The reader's choice. Throws kRefused if the transport has no such route.
+inline Route route_for(Transport transport, wire::Route granted, const Layout& destination) {
+  for (const RouteRule& rule : kRouteTable) {
+    if (rule.transport != transport || rule.granted != granted) continue;
+    const bool suits = (rule.destinations & (destination.device() == kHost ? kInHost : kOnGpu)) != 0;
+    return suits ? rule.route : route_for(transport, wire::Route::kLane, destination);
+  }
+  fail(Code::kRefused, Reason::kMalformed, "the peer granted a route that this connection does not have");
+}
+
+}  // namespace towline

@@ -1,0 +1,180 @@
+#include "transport/shm/local_peer.h"
+
+#include <sys/uio.h>
+
+#include "base/safeguard.h"
+#include "memory/copy.h"
+#include "memory/copy_guard.h"
+#include "memory/cursor.h"
+#include "memory/scratch.h"
+
+namespace towline {
+namespace {
+
+// The last mapping of a dead peer's pool frees its pages, at about 170 ms a GiB. No thread that serves other
+// peers may pay that.
+std::shared_ptr<SharedMemory> unmapped_in_background(std::shared_ptr<SharedMemory> pool) {
+  SharedMemory* memory = pool.get();
+  return {memory, [pool = std::move(pool)](SharedMemory* /*same*/) mutable {
+            release_in_background(std::move(pool));
+          }};
+}
+
+}  // namespace
+
+/// Reads the source's memory, and tells it from a later process with the same pid. A read waits while that
+/// process is swapped out or forks. Thread-safe.
+class LocalPeer::Process {
+ public:
+  explicit Process(const Introduction& source)
+      : pid_(source.pid), board_address_(source.board_address), incarnation_(source.incarnation) {}
+
+  /// Throws kUnavailable unless attach works.
+  void probe() {
+    if (const Outcome problem = has_passed_ ? std::nullopt : attempt([this] { check_identity(); })) {
+      forbid(*problem);
+      fail(Code::kUnavailable, *problem);
+    }
+    has_passed_ = true;
+  }
+  bool has_passed() const { return has_passed_; }
+
+  void forbid(const Error& why) {
+    const std::lock_guard lock(mutex_);
+    obstacle_ = why;
+  }
+  Outcome obstacle() const {
+    const std::lock_guard lock(mutex_);
+    return obstacle_;
+  }
+
+  void check_identity() const {
+    std::uint64_t found = 0;
+    const Outcome problem = attempt([&] {
+      read_some({{&found, sizeof found}}, {{reinterpret_cast<void*>(board_address_), sizeof found}});
+    });
+    if (problem && problem->reason() != Reason::kMemoryGone) throw Error(*problem);
+    if (found != incarnation_ && !TOWLINE_WITHOUT(process_identity_check))
+      fail(Code::kPeerLost, Reason::kPeerClosed, "the peer's pid belongs to another process");
+  }
+
+  void read(const Layout& source, Transfer& transfer, Range chunk) const {
+    const Layout& destination = transfer.destination();
+    const bool is_direct = !destination.needs_packing() && transfer.gate().admits_the_kernel();
+    const std::shared_ptr<char> packed =
+        is_direct ? nullptr : scratch(destination.device(), chunk_for(kHost, destination.device()));
+    std::vector<iovec> here;
+    std::vector<iovec> there;
+    for (std::uint64_t done = 0; done < chunk.length; done += read_some(here, there)) {
+      const Range rest{chunk.offset + done, chunk.length - done};
+      list_pieces(source, rest, there);
+      if (is_direct) {
+        list_pieces(destination, rest, here);
+      } else {
+        here = {{packed.get() + done, rest.length}};
+      }
+    }
+    if (packed) scatter(packed.get(), destination, chunk, transfer.gate().deadline());
+  }
+
+ private:
+  std::size_t read_some(const std::vector<iovec>& here, const std::vector<iovec>& there) const {
+    const ssize_t bytes = ::process_vm_readv(pid_, here.data(), here.size(), there.data(), there.size(), 0);
+    if (bytes > 0) return static_cast<std::size_t>(bytes);
+    if (errno == ESRCH) fail(Code::kPeerLost, Reason::kPeerClosed, "the peer's process has ended");
+    if (errno == EFAULT) throw memory_gone("host memory at one end of the transfer");
+    fail_errno(Code::kUnavailable, "cross-memory attach is forbidden");
+  }
+
+  const pid_t pid_;
+  const std::uint64_t board_address_;
+  const std::uint64_t incarnation_;
+  std::atomic<bool> has_passed_ = false;
+  mutable std::mutex mutex_;
+  Outcome obstacle_;
+};
+
+LocalPeer::LocalPeer(const Introduction& introduction, protocol::SessionId session, ThreadPool& pool,
+                     bool isolate)
+    : session_(session) {
+  const Outcome problem = attempt([&] {
+    const std::vector<Fd>& files = introduction.files;
+    if (isolate) fail(Code::kUnavailable, "this node has isolate=True");
+    if (files.empty()) fail(Code::kUnavailable, "the peer has isolate=True, or cannot seal its memory");
+    std::shared_ptr<SharedMemory> board = SharedMemory::open(files[0]);
+    if (files.size() > 1) pool_ = unmapped_in_background(SharedMemory::open(files[1]));
+    board_ = std::move(board);
+    if (introduction.pid == 0) fail(Code::kUnavailable, "the peer is in another PID namespace");
+    process_ = std::make_shared<Process>(introduction);
+    const auto probe = [process = process_] { attempt([&] { process->probe(); }); };
+    TOWLINE_WITHOUT(probing_on_the_pool) ? probe() : pool.run(session, probe);
+  });
+  if (problem) obstacle_ = problem->what();
+}
+
+std::string LocalPeer::findings() const {
+  if (!board_) return "same host; everything goes through a shared ring: " + obstacle_;
+  const Outcome forbidden = process_ ? process_->obstacle() : Error(Code::kUnavailable, obstacle_);
+  return cat("same host; its pool is mapped, and its other memory ",
+             forbidden ? cat("goes through a shared ring: ", forbidden->what())
+                       : "is read by cross-memory attach, or through a shared ring if the item is above its "
+                         "attach_limit",
+             gpu_findings_);
+}
+
+bool LocalPeer::give_up(Route route, const Error& why) {
+  if (why.code() != Code::kUnavailable) return false;
+  if (route == Route::kAttach) process_->forbid(why);
+  if (route == Route::kCudaIpc) gpu_findings_ = cat(". GPU memory goes through the ring: ", why.what());
+  return route == Route::kAttach || route == Route::kCudaIpc;
+}
+
+std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& grant,
+                                              const std::shared_ptr<Transfer>& transfer) {
+  if (route == Route::kRing || (route == Route::kAttach && (!process_ || process_->obstacle())))
+    return nullptr;
+  const Layout source(grant.segments);
+  const bool is_in_pool =
+      pool_ && (source.lies_within({0, pool_->size()}) || TOWLINE_WITHOUT(grant_bounds_check));
+  if (!board_ || (route == Route::kMapped && !is_in_pool) || source.size() != transfer->destination().size())
+    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+
+  const auto confirm = [board = board_, lease = Lease{grant.word, grant.stamp}] {
+    if (!still_holds(*board, lease) && !TOWLINE_WITHOUT(lease_word_check)) throw lease_ended();
+  };
+  CopyJob job{.transfer = transfer, .copy = nullptr, .confirm = confirm, .owner = session_};
+  if (route == Route::kMapped) {
+    job.copy = [pool = pool_, there = source.rebased(0, pool_->addresses().offset), transfer](
+                   const Layout& destination, Range chunk) {
+      copy(there, destination, chunk, transfer->gate().deadline());
+    };
+  } else if (route == Route::kCudaIpc) {
+    job.source_device = transfer->destination().device();
+    const GpuMappings::Source there = gpu_mappings_.source(grant, job.source_device);
+    if (!there) return nullptr;
+    // The lease is also checked first, as a source that has ended it may be about to free the memory.
+    job.prepare = [there, confirm] {
+      confirm();
+      there();
+    };
+    job.copy = [there, confirm, transfer](const Layout& destination, Range chunk) {
+      confirm();
+      copy(there(), destination, chunk, transfer->gate().deadline());
+    };
+  } else {
+    job.may_stall = !process_->has_passed();
+    job.prepare = [process = process_] { process->probe(); };
+    job.copy = [process = process_, source, confirm, transfer](const Layout& /*same*/, Range chunk) {
+      // A source that has revoked the lease may also have unmapped the memory.
+      const Outcome problem = attempt([&] { process->read(source, *transfer, chunk); });
+      confirm();
+      if (!problem) return;
+      if (problem->reason() == Reason::kMemoryGone) process->check_identity();
+      throw Error(*problem);
+    };
+    job.confirm = [process = process_] { process->check_identity(); };
+  }
+  return std::make_shared<CopyJob>(std::move(job));
+}
+
+}  // namespace towline

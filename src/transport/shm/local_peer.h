@@ -1,0 +1,57 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "protocol/ids.h"
+#include "transport/copy_job.h"
+#include "transport/lease_board.h"
+#include "transport/shm/gpu_mappings.h"
+#include "wire/messages.h"
+
+namespace towline {
+
+/// A source on this host, as its reader sees it: a mapped pool, a process to read with cross-memory attach,
+/// and GPU memory to map. No call waits for that process. Not thread-safe.
+class LocalPeer {
+ public:
+  /// What a source shows its reader at the start of a session.
+  struct Introduction {
+    /// The lease board, then a host pool. Empty unless the source lends pages.
+    std::vector<Fd> files;
+    pid_t pid = 0;
+    std::uint64_t board_address = 0;
+    std::uint64_t incarnation = 0;
+  };
+
+  /// With `isolate` nothing of it is used. Attach is taken to work until a probe on `pool` finds otherwise.
+  LocalPeer(const Introduction& introduction, protocol::SessionId session, ThreadPool& pool, bool isolate);
+
+  wire::Abilities abilities() const { return {.map = board_ != nullptr, .attach = process_ != nullptr}; }
+  /// How bytes will move, and why not in a faster way.
+  std::string findings() const;
+
+  /// Null if the ring has to take that route's place. Throws kRefused if the grant is out of bounds.
+  std::shared_ptr<const CopyJob> job(Route route, const wire::Grant& grant,
+                                     const std::shared_ptr<Transfer>& transfer);
+  /// After a route has failed, as when a process drops privileges after the probe. True if the ring may do.
+  bool give_up(Route route, const Error& why);
+  void retire(std::uint64_t id) { gpu_mappings_.retire(id); }
+
+ private:
+  class Process;
+
+  protocol::SessionId session_;
+  std::shared_ptr<SharedMemory> board_;
+  std::shared_ptr<SharedMemory> pool_;
+  std::shared_ptr<Process> process_;
+  GpuMappings gpu_mappings_;
+  /// Why there is no board, or else no process.
+  std::string obstacle_;
+  std::string gpu_findings_;
+};
+
+}  // namespace towline

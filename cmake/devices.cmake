@@ -24,7 +24,7 @@ endfunction()
 
 find_path(TOWLINE_VERBS_INCLUDE infiniband/verbs.h DOC "The folder that has infiniband/verbs.h")
 towline_header_has(has_verbs "${TOWLINE_VERBS_INCLUDE}/infiniband/verbs.h" ibv_reg_dmabuf_mr)
-towline_choose(${has_verbs} rdma "verbs_[a-z]+"
+towline_choose(${has_verbs} verbs "verbs_[a-z]+"
   "Towline has no RDMA without the headers of rdma-core 34 or later (on Debian, libibverbs-dev).")
 
 # pip builds in a new environment each time, so a remembered folder may be gone.

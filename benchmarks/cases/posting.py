@@ -21,18 +21,18 @@ LOADS = ((40_960, 4096, 1), (40_960, 4096, 80), (16_384, 32_768, 1))
 class Cost:
     """Nanoseconds of CPU for each page, and READs for each doorbell and each completion."""
 
-    lanes: float
+    workers: float
     process: float
     per_doorbell: float
     per_completion: float
 
 
-def _lane_nanoseconds() -> int:
+def _worker_nanoseconds() -> int:
     """The CPU time of the threads that post and complete."""
     tasks = Path("/proc/self/task").iterdir()
-    lanes = [int(task.name) for task in tasks if (task / "comm").read_text() == "towline-fetch\n"]
+    workers = [int(task.name) for task in tasks if (task / "comm").read_text() == "towline-worker\n"]
     # This is how the kernel names another thread's CPU clock.
-    return sum(time.clock_gettime_ns(~thread << 3 | 6) for thread in lanes)
+    return sum(time.clock_gettime_ns(~thread << 3 | 6) for thread in workers)
 
 
 def _take_counts(provider: ctypes.CDLL) -> list[int]:
@@ -51,15 +51,15 @@ def _rounds(provider: ctypes.CDLL, pages: int, page_bytes: int, layers: int) -> 
         reader.register(caches[1])
         while True:
             data, out = (towline.pages(cache, 2 * random.permutation(listed)) for cache in caches)
-            lanes, process = _lane_nanoseconds(), time.process_time_ns()
+            workers, process = _worker_nanoseconds(), time.process_time_ns()
             offer = source.put("pages", data, copy=False)
             reader.get(source.address, "pages", out=out)
             offer.result()
-            process, lanes = time.process_time_ns() - process, _lane_nanoseconds() - lanes
+            process, workers = time.process_time_ns() - process, _worker_nanoseconds() - workers
             reads, moved, doorbells, signalled = _take_counts(provider)
             if (reads, moved) != (pages, pages * page_bytes):
                 raise BenchmarkError(f"{pages} pages became {reads} READs of {moved} bytes in all")
-            yield Cost(lanes / pages, process / pages, reads / doorbells, reads / signalled)
+            yield Cost(workers / pages, process / pages, reads / doorbells, reads / signalled)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@
 #include "memory/tensor.h"
 #include "memory/view.h"
 #include "node/inspection.h"
-#include "transport/rdma/nic.h"
+#include "transport/verbs/nic.h"
 
 namespace nb = nanobind;
 
@@ -63,7 +63,7 @@ void define_settings(nb::module_& module) {
   module.def("parse_seconds", [](std::string_view text) { return parse_seconds(text).count(); });
   module.def("item_size", [](std::string_view dtype) { return DType::parse(dtype).size(); });
   module.def("inspect", inspect);
-  module.def("check_rdma", [] { rdma::open_nics(resolved(Options::from_environment())); });
+  module.def("check_rdma", [] { verbs::open_nics(resolved(Options::from_environment())); });
   module.def("check_cuda", [] { cuda::driver(); });
 }
 

@@ -2,9 +2,9 @@
 
 #include "base/options.h"
 #include "base/safeguard.h"
-#include "transport/rdma/endpoints.h"
 #include "transport/stream/reader.h"
 #include "transport/stream/server.h"
+#include "transport/verbs/endpoints.h"
 
 namespace towline {
 namespace {
@@ -125,10 +125,10 @@ std::shared_ptr<StreamEndpoint> DataConnections::make_endpoint(const Round& roun
                                                                bool for_rdma) const {
   const auto& node = context_.resources;
   if (&round == &serving_) {
-    return for_rdma ? rdma::make_server(context_.fabric, std::move(stream), node, peer_.session)
+    return for_rdma ? verbs::make_server(context_.fabric, std::move(stream), node, peer_.session)
                     : std::make_shared<StreamServer>(std::move(stream), node, peer_.session);
   }
-  return for_rdma ? rdma::make_reader(peer_.rdma, std::move(stream), node, peer_.session, queue_)
+  return for_rdma ? verbs::make_reader(peer_.rdma, std::move(stream), node, peer_.session, queue_)
                   : std::make_shared<StreamReader>(std::move(stream), node, peer_.session, queue_);
 }
 

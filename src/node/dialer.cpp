@@ -1,7 +1,7 @@
 #include "node/dialer.h"
 
 #include "protocol/peer_clock.h"
-#include "transport/rdma/endpoints.h"
+#include "transport/verbs/endpoints.h"
 
 namespace towline {
 
@@ -74,7 +74,7 @@ void Dialer::try_rdma(const DialPtr& dial, const std::string& why_not_local) {
     return on_probed(
         dial, make_error(Code::kUnavailable, "the peer has no RDMA: ", printable(welcome.why_no_rdma)));
   const bool is_required = context_.options.transport == Transport::kRdma || welcome.needs_rdma;
-  dial->peer.rdma = std::make_shared<rdma::Path>(context_.fabric, dial->peer.name, is_required);
+  dial->peer.rdma = std::make_shared<verbs::Path>(context_.fabric, dial->peer.name, is_required);
   probing_.push_back(dial);
   next_beat_ = Clock::now();
   connect(dial, dial->remote.address, {.ticket = welcome.ticket, .for_rdma = true}, &Dialer::start_probe);
@@ -87,8 +87,8 @@ void Dialer::start_probe(const DialPtr& dial, const Outcome& problem, net::Conne
       if (const DialPtr alive = weak.lock()) guard(alive, [&] { on_probed(alive, outcome); });
     });
   };
-  const auto probe = rdma::make_probe(dial->peer.rdma, std::move(connected.stream), context_.resources,
-                                      [report] { report(std::nullopt); });
+  const auto probe = verbs::make_probe(dial->peer.rdma, std::move(connected.stream), context_.resources,
+                                       [report] { report(std::nullopt); });
   context_.workers.add_to_first(probe, report);
   dial->probe = probe;
 }

@@ -4,7 +4,7 @@
 
 #include "base/crypto.h"
 #include "net/handshake.h"
-#include "transport/rdma/endpoints.h"
+#include "transport/verbs/endpoints.h"
 
 namespace towline {
 namespace {
@@ -68,7 +68,8 @@ void Network::open_fabric() {
     return;
   }
   const Outcome problem = attempt([&] {
-    context_.fabric = std::make_shared<rdma::Fabric>(rdma::open_nics(options_), exporter_.board(), options_);
+    context_.fabric =
+        std::make_shared<verbs::Fabric>(verbs::open_nics(options_), exporter_.board(), options_);
   });
   if (problem && options_.transport == Transport::kRdma)
     fail(Code::kUnavailable, Reason::kNoTransport, "transport is rdma, but ", *problem);
@@ -187,7 +188,7 @@ void Network::fetch(SessionId id, const wire::Grant& grant, const std::shared_pt
   transfer->note_route(route_for(session.peer.transport, wire::Route::kLane, destination));
   session.data.fetch(
       grant.request, transfer,
-      session.peer.rdma ? rdma::make_plan(grant, destination, regions_, options_.isolate) : nullptr);
+      session.peer.rdma ? verbs::make_plan(grant, destination, regions_, options_.isolate) : nullptr);
 }
 
 bool Network::fall_back(SessionId id, Route route, const Error& why) {
@@ -397,8 +398,8 @@ void Network::on_use_rdma(Session& session, const wire::UseRdma& use) {
   Peer& peer = session.peer;
   if (!fabric() || session.can_read || peer.transport != Transport::kTcp)
     fail(Code::kRefused, Reason::kMalformed, "a choice of RDMA came out of turn");
-  peer.rdma = std::make_shared<rdma::Path>(fabric(), peer.name,
-                                           use.required || options_.transport == Transport::kRdma);
+  peer.rdma = std::make_shared<verbs::Path>(fabric(), peer.name,
+                                            use.required || options_.transport == Transport::kRdma);
   peer.transport = Transport::kRdma;
 }
 

@@ -28,7 +28,7 @@ class Network final : public Backend, private DataConnections::Owner {
   const std::vector<std::string>& ranks() const { return ranks_; }
   void set_ranks(std::vector<std::string> ranks);
   /// Null if there is a reason why not.
-  const std::shared_ptr<rdma::Fabric>& fabric() const { return context_.fabric; }
+  const std::shared_ptr<verbs::Fabric>& fabric() const { return context_.fabric; }
   const std::string& why_no_rdma() const { return context_.why_no_rdma; }
 
   void dial(const std::string& address) override { dialer_.dial(address); }

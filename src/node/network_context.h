@@ -7,7 +7,7 @@
 
 #include "net/acceptor.h"
 #include "net/connector.h"
-#include "transport/rdma/path.h"
+#include "transport/verbs/path.h"
 #include "transport/worker.h"
 
 namespace towline {
@@ -26,7 +26,7 @@ struct Peer {
   Transport transport = Transport::kTcp;
   /// With TCP: why no faster transport is in use.
   std::string why_tcp{};
-  std::shared_ptr<rdma::Path> rdma{};
+  std::shared_ptr<verbs::Path> rdma{};
 };
 
 /// What the parts of one `Network` share, under the node's lock.
@@ -41,7 +41,7 @@ struct NetworkContext {
   Workers workers;
   net::Connector connector{options};
   /// Null if there is a reason why not.
-  std::shared_ptr<rdma::Fabric> fabric{};
+  std::shared_ptr<verbs::Fabric> fabric{};
   std::string why_no_rdma{};
   net::Warn warn_of_shortage{};
   net::Warn warn_of_replacement{};

@@ -2,8 +2,8 @@
 
 #include "base/options.h"
 #include "memory/cuda/resources.h"
-#include "transport/rdma/fabric.h"
 #include "transport/shm/gpu_mappings.h"
+#include "transport/verbs/fabric.h"
 
 namespace towline {
 namespace {
@@ -13,7 +13,7 @@ constexpr const char* kStaged = "Some memory is staged, which is slower: ";
 }  // namespace
 
 Registrar::Registrar(const Options& options, const std::shared_ptr<Pool>& pool,
-                     std::weak_ptr<const rdma::Fabric> fabric, std::string why_no_rdma)
+                     std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma)
     : options_(options),
       pool_(pool),
       pool_addresses_(pool->addresses()),

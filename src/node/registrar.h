@@ -10,7 +10,7 @@
 #include "towline/stats.h"
 
 namespace towline {
-namespace rdma {
+namespace verbs {
 class Fabric;
 }
 
@@ -20,7 +20,7 @@ class Registrar {
  public:
   /// `fabric` is empty, and `why_no_rdma` is not, if the node has no RDMA.
   Registrar(const Options& options, const std::shared_ptr<Pool>& pool,
-            std::weak_ptr<const rdma::Fabric> fabric, std::string why_no_rdma);
+            std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
 
   bool is_in_pool(Range addresses) const { return pool_addresses_.contains(addresses); }
   /// The tensors' memory outside the pool, with its owners and without exports.
@@ -40,7 +40,7 @@ class Registrar {
   const std::weak_ptr<Pool> pool_;
   const Range pool_addresses_;
   const int pool_device_;
-  const std::weak_ptr<const rdma::Fabric> fabric_;
+  const std::weak_ptr<const verbs::Fabric> fabric_;
   const std::string why_no_rdma_;
   std::mutex mutex_;
   /// The latest of each kind.

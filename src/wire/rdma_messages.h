@@ -1,5 +1,5 @@
-// The messages that set up and use RDMA. All but the first travel on a lane, as questions of the reader and
-// answers of the source.
+// The messages that set up and use RDMA. All but the first travel on a data connection, where the source
+// answers each of the reader's questions, in any order.
 #pragma once
 
 #include <array>
@@ -13,7 +13,6 @@
 namespace towline::wire {
 
 constexpr std::size_t kMaxNics = 16;
-constexpr std::size_t kMaxRdmaFrame = 8192;
 
 /// A source copies staged chunks into the slots of a ring.
 constexpr std::uint64_t kStageBytes = std::uint64_t{1} << 20U;
@@ -46,22 +45,6 @@ struct QueueEnd {
   auto fields() { return std::tie(gid, lid, number, first_packet, mtu, reads); }
 };
 
-/// Memory with a key for each NIC of the source.
-struct Window {
-  Range addresses{};
-  std::vector<std::uint32_t> keys{};
-  auto fields() { return std::tie(addresses, keys); }
-};
-
-/// Windows in the order of their addresses, and how far each NIC is from them.
-struct Reach {
-  static constexpr std::uint8_t kNoKey = 255;
-
-  std::vector<Window> windows{};
-  std::vector<std::uint8_t> distances{};
-  auto fields() { return std::tie(windows, distances); }
-};
-
 struct Survey {
   static auto fields() { return std::tie(); }
 };
@@ -69,41 +52,52 @@ struct Survey {
 struct Ports {
   std::vector<Port> ports{};
   /// The source's lease board, whose first word is `incarnation`.
-  Window board{};
+  RemoteRegion board{};
   std::uint64_t incarnation = 0;
   auto fields() { return std::tie(ports, board, incarnation); }
 };
 
-/// Asks for a queue pair between two NICs, in the place of any that they had on this lane.
+/// Asks for a queue pair between two NICs, in the place of any that they had on this connection.
 struct Join {
+  /// Zero asks only that the old pair be destroyed.
+  std::uint64_t id = 0;
   std::uint8_t reader_nic = 0;
   std::uint8_t source_nic = 0;
   QueueEnd end{};
-  auto fields() { return std::tie(reader_nic, source_nic, end); }
+  auto fields() { return std::tie(id, reader_nic, source_nic, end); }
 };
 
 struct Joined {
+  std::uint64_t id = 0;
   QueueEnd end{};
-  /// If not empty, there is none.
+  /// The source has many pairs, so the reader is to keep few.
+  bool is_crowded = false;
+  /// If not empty, there is no pair.
   std::string problem{};
-  auto fields() { return std::tie(end, problem); }
+  auto fields() { return std::tie(id, end, is_crowded, problem); }
 };
 
-/// Asks the source to copy a range of a leased payload into a slot. With no bytes, only about the lease.
+/// Asks the source to copy a range of a leased payload into a slot.
 struct Stage {
+  /// In the place of a slot: the reader has no more use for the ring.
+  static constexpr std::uint32_t kDone = kStageSlots;
+
+  std::uint32_t slot = kDone;
   RequestId request = 0;
   Range range{};
-  std::uint32_t slot = 0;
-  auto fields() { return std::tie(request, range, slot); }
+  auto fields() { return std::tie(slot, request, range); }
 };
 
 struct Staged {
+  std::uint32_t slot = Stage::kDone;
   Answer answer = Answer::kLeaseEnded;
-  /// The slot.
-  Reach reach{};
-  /// If not empty, the source has no ring that a NIC can reach.
+  RemoteRegion region{};
+  /// The source is short of staging memory, so the reader is to give the ring back soon.
+  bool is_crowded = false;
+  /// If not empty, there is no ring: for the moment if the source is crowded, or else because its NICs
+  /// refuse.
   std::string problem{};
-  auto fields() { return std::tie(answer, reach, problem); }
+  auto fields() { return std::tie(slot, answer, region, is_crowded, problem); }
 };
 
 }  // namespace towline::wire

@@ -6,53 +6,53 @@
 #include "base/crypto.h"
 #include "memory/copy.h"
 #include "support.h"
-#include "transport/rdma/chains.h"
-#include "transport/rdma/rail.h"
-#include "transport/rdma/topology.h"
+#include "transport/verbs/chains.h"
+#include "transport/verbs/rail.h"
+#include "transport/verbs/topology.h"
 
 namespace towline {
 namespace {
 
-// Shuffled pages of `bytes`, under windows that end in the middle of pages. A window's key is its number.
-struct Paged {
-  Paged(std::vector<char> content, std::int64_t page, Dice& dice) : bytes(std::move(content)) {
-    auto order = std::make_shared<std::vector<std::int64_t>>();
-    for (std::int64_t at = 0; at < std::ssize(bytes) / page; ++at) order->push_back(at);
-    for (std::size_t swaps = order->size() / 4; swaps > 0; --swaps) {
-      std::swap(order->at(dice.below(order->size())), order->at(dice.below(order->size())));
-    }
-    layout = Layout::of({{.data = bytes.data(), .shape = {std::ssize(*order), page}, .pages = order}});
-    for (std::uint64_t at = 0; at < bytes.size(); at += 100'001) {
-      reach.windows.push_back(
-          {{reinterpret_cast<std::uint64_t>(&bytes[at]), std::min<std::uint64_t>(100'001, bytes.size() - at)},
-           {0, static_cast<std::uint32_t>(reach.windows.size())}});
-    }
+// With that key for the second NIC.
+wire::RemoteRegion keyed(Range addresses, std::uint64_t key) {
+  wire::RemoteRegion region{addresses, 0, static_cast<std::uint8_t>(Export::Kind::kVerbs)};
+  verbs::add_key(region.bytes, verbs::kNoKey, 0);
+  verbs::add_key(region.bytes, 2, key);
+  return region;
+}
+
+// Shuffled pages of `bytes`, under regions that end in the middle of pages. A region's key is its number.
+verbs::KeyedMemory paged(std::vector<char>& bytes, std::int64_t page, Dice& dice) {
+  auto order = std::make_shared<std::vector<std::int64_t>>();
+  for (std::int64_t at = 0; at < std::ssize(bytes) / page; ++at) order->push_back(at);
+  for (std::size_t swaps = order->size() / 4; swaps > 0; --swaps) {
+    std::swap(order->at(dice.below(order->size())), order->at(dice.below(order->size())));
   }
+  wire::RemoteKeys keys;
+  for (std::uint64_t at = 0; at < bytes.size(); at += 100'001) {
+    const std::uint64_t length = std::min<std::uint64_t>(100'001, bytes.size() - at);
+    keys.push_back(keyed({reinterpret_cast<std::uint64_t>(&bytes[at]), length}, keys.size()));
+  }
+  return {Layout::of({{.data = bytes.data(), .shape = {std::ssize(*order), page}, .pages = order}}), keys};
+}
 
-  std::vector<char> bytes;
-  Layout layout;
-  wire::Reach reach;
-};
-
-TEST(Chains, MoveEveryByteUnderItsKeyThoughSomeAreLostAndRepeated) {
+TEST(Chains, MoveEveryByteUnderItsKey) {
   constexpr std::uint64_t kBytes = 3 * kMiB;
   Dice dice(2);
+  std::array<verbs::Read, verbs::QueuePair::kChainReads> room{};
   for (const auto& [from_page, to_page] : {std::pair(4096, 4096), {1024, 3072}, {1 << 20, 512}}) {
-    const Paged from(pattern(kBytes), from_page, dice);
-    const Paged to(std::vector<char>(kBytes), to_page, dice);
-    rdma::Chains chains({from.layout, 0, from.reach}, {to.layout, 0, to.reach}, kBytes);
-    while (!chains.empty()) {
-      const auto chain = chains.next(1, 1);
-      ASSERT_LE(chain.part.length, rdma::QueuePair::kLongestRead);
-      if (dice.below(4) == 0) {
-        chains.repeat(chain.part);
-        continue;
-      }
-      for (const rdma::Read& read : chain.reads) {
-        ASSERT_TRUE(from.reach.windows.at(read.from_key).addresses.contains({read.from, read.length}));
-        ASSERT_TRUE(to.reach.windows.at(read.to_key).addresses.contains({read.to, read.length}));
+    std::vector<char> sent = pattern(kBytes);
+    std::vector<char> landed(kBytes);
+    const verbs::KeyedMemory from = paged(sent, from_page, dice);
+    const verbs::KeyedMemory to = paged(landed, to_page, dice);
+    for (verbs::Chains chains({from, 0}, {to, 0}, kBytes); chains.left() > 0;) {
+      const std::uint64_t before = chains.left();
+      for (const verbs::Read& read : chains.next(room, 1, 1)) {
+        ASSERT_TRUE(from.keys.at(read.from_key).addresses.contains({read.from, read.length}));
+        ASSERT_TRUE(to.keys.at(read.to_key).addresses.contains({read.to, read.length}));
         std::memcpy(reinterpret_cast<char*>(read.to), reinterpret_cast<char*>(read.from), read.length);
       }
+      ASSERT_LE(before - chains.left(), verbs::QueuePair::kChainBytes);
     }
     EXPECT_TRUE(packed(from.layout) == packed(to.layout));
   }
@@ -60,11 +60,23 @@ TEST(Chains, MoveEveryByteUnderItsKeyThoughSomeAreLostAndRepeated) {
 
 TEST(Chains, MergeNeighboursAndRefuseWhatHasNoKey) {
   const Layout pages({{1000, 100, {{4, 100}}}});
-  const wire::Reach whole{{{{1000, 400}, {7}}}};
-  EXPECT_EQ(rdma::Chains({pages, 0, whole}, {pages, 0, whole}, 400).next(0, 0).reads.size(), 1U);
-  const wire::Reach part{{{{1000, 399}, {7}}}};
+  const verbs::KeyedMemory whole(pages, {keyed({1000, 400}, 7)});
+  const verbs::KeyedMemory part(pages, {keyed({1000, 399}, 7)});
+  std::array<verbs::Read, 4> room{};
+  EXPECT_EQ(verbs::Chains({whole, 0}, {whole, 0}, 400).next(room, 1, 1).size(), 1U);
   EXPECT_TRUE(fails_with(Code::kRefused, "out of bounds",
-                         [&] { rdma::Chains({pages, 0, part}, {pages, 0, whole}, 400).next(0, 0); }));
+                         [&] { verbs::Chains({part, 0}, {whole, 0}, 400).next(room, 1, 1); }));
+}
+
+TEST(Keys, ANicHasOneOnlyIfEveryRegionOfAKnownKindHasIt) {
+  wire::RemoteKeys keys{keyed({1000, 400}, 7), keyed({2000, 400}, 8)};
+  EXPECT_EQ(verbs::distances_from(keys)[1], 2);
+  EXPECT_EQ(std::ranges::count(verbs::distances_from(keys), verbs::kNoKey), 15);
+  keys[1].bytes.pop_back();
+  EXPECT_EQ(verbs::distances_from(keys)[1], verbs::kNoKey);
+  keys = {keyed({1000, 400}, 7)};
+  keys[0].kind = 99;
+  EXPECT_EQ(verbs::distances_from(keys)[1], verbs::kNoKey);
 }
 
 TEST(Topology, ANicBehindTheSameSwitchIsNearest) {
@@ -72,14 +84,14 @@ TEST(Topology, ANicBehindTheSameSwitchIsNearest) {
   const auto device = [&](const char* path, int numa_node) {
     std::filesystem::create_directories(root / path);
     std::ofstream(root / path / "numa_node") << numa_node << '\n';
-    return rdma::Place::of_device(root / path);
+    return verbs::Place::of_device(root / path);
   };
-  const rdma::Place gpu = device("pci0000:10/port1/up/down1/up/down1/gpu", 0);
+  const verbs::Place gpu = device("pci0000:10/port1/up/down1/up/down1/gpu", 0);
   EXPECT_EQ(distance(gpu, device("pci0000:10/port1/up/down1/up/down2/nic", 0)), 0);
   EXPECT_EQ(distance(gpu, device("pci0000:10/port1/up/down2/up/down1/nic", 0)), 1);
   EXPECT_EQ(distance(gpu, device("pci0000:10/port2/nic", 0)), 2);
   EXPECT_EQ(distance(gpu, device("pci0000:80/port1/nic", 1)), 3);
-  EXPECT_EQ(distance(gpu, rdma::Place::of_device(root / "absent")), 2);
+  EXPECT_EQ(distance(gpu, verbs::Place::of_device(root / "absent")), 2);
   EXPECT_EQ(distance(gpu, {.numa_node = 1}), 3);
   std::filesystem::remove_all(root);
 }
@@ -88,20 +100,20 @@ wire::Port on_subnet(std::uint8_t subnet, std::uint8_t host) {
   return {cat("nic", +subnet), true, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, 10, 0, subnet, host}};
 }
 
-std::string choice(std::vector<rdma::Rail> rails, const std::vector<std::uint8_t>& near,
-                   const std::vector<std::uint8_t>& far) {
-  std::vector<rdma::Rail*> all;
+std::string choice(std::vector<verbs::Rail> rails, const verbs::NicDistances& near,
+                   const verbs::NicDistances& far) {
+  std::vector<verbs::Rail*> all;
   all.reserve(rails.size());
-  for (rdma::Rail& rail : rails) all.push_back(&rail);
+  for (verbs::Rail& rail : rails) all.push_back(&rail);
   std::string names;
-  for (const rdma::Rail* rail : best_of(all, {near, far})) names += rail->name + "; ";
+  for (const verbs::Rail* rail : best_of(all, {near, far})) names += rail->name + "; ";
   return names;
 }
 
 TEST(RailChoice, JoinsNicsOfOneSubnetThatAreNearTheMemoryAtBothEnds) {
   const std::vector ours{on_subnet(1, 1), on_subnet(2, 1), on_subnet(3, 1)};
   const std::vector theirs{on_subnet(2, 2), on_subnet(1, 2), on_subnet(3, 2), wire::Port{"infiniband"}};
-  const auto rails = [&] { return rdma::rails_between(ours, theirs); };
+  const auto rails = [&] { return verbs::rails_between(ours, theirs); };
   EXPECT_EQ(rails().size(), 9U);
   EXPECT_EQ(choice(rails(), {}, {}), "nic3 to nic3; nic1 to nic1; nic2 to nic2; ");
   EXPECT_EQ(choice(rails(), {2, 2, 3}, {}), "nic1 to nic1; nic2 to nic2; ");

@@ -15,7 +15,7 @@ std::vector<wire::Message> samples() {
   const auto manifest =
       std::make_shared<Manifest>(Manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}}, "plain"});
   const Error why({"why", Reason::kTtlPassed, "", "hint"}, Code::kExpired);
-  const wire::Window window{{8, 2}, {5, 6}};
+  const wire::RemoteRegion region{{8, 2}, 7, 1, "keys", 3};
   const wire::QueueEnd end{{1, 2}, 3, 4, 5, 1024, 16};
   return {wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true, true, 9, 10, true},
           wire::Challenge{1, 2, "n", true},
@@ -31,7 +31,7 @@ std::vector<wire::Message> samples() {
                       {{8, 2, {{3, -4}, {2, 8, pages}}}, {9, 1, {{2, 8, pages}}}},
                       5,
                       6,
-                      {{{8, 2}, 7, 1, "keys", 3}},
+                      {region},
                       7,
                       8,
                       true,
@@ -58,11 +58,11 @@ std::vector<wire::Message> samples() {
           wire::Retire{1},
           wire::UseRdma{true},
           wire::Survey{},
-          wire::Ports{{{"nic", true, {1, 2}}}, window, 3},
-          wire::Join{1, 2, end},
-          wire::Joined{end, "why"},
-          wire::Stage{1, {2, 3}, 1},
-          wire::Staged{wire::Answer::kHeld, {{window}, {2}}, "why"},
+          wire::Ports{{{"nic", true, {1, 2}}}, region, 3},
+          wire::Join{3, 1, 2, end},
+          wire::Joined{3, end, true, "why"},
+          wire::Stage{1, 4, {2, 3}},
+          wire::Staged{1, wire::Answer::kHeld, region, true, "why"},
           wire::UseQueue{true},
           wire::Report{"{}"},
           wire::Ready{1, 2},

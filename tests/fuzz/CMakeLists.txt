@@ -18,8 +18,8 @@ endfunction()
 towline_fuzzed(protocol protocol/*.cpp)
 towline_fuzzed(executor node/calls.cpp node/completion.cpp node/copies.cpp node/executor.cpp node/metrics.cpp
   node/op.cpp transport/copy_job.cpp transport/transfer.cpp)
-towline_fuzzed(wire wire/*.cpp net/handshake.cpp transport/rdma/chains.cpp)
-towline_fuzzed(base base/*.cpp transport/rdma/topology.cpp)
+towline_fuzzed(wire wire/*.cpp net/handshake.cpp transport/verbs/chains.cpp)
+towline_fuzzed(base base/*.cpp transport/verbs/topology.cpp)
 towline_fuzzed(memory memory/*.cpp memory/cuda/absent.cpp memory/cuda/device_copy.cpp memory/cuda/ordering.cpp
   memory/cuda/pinned.cpp memory/cuda/resources.cpp)
 link_libraries(fuzzed_base fuzzed_memory OpenSSL::Crypto Threads::Threads)

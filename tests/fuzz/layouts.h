@@ -1,4 +1,4 @@
-// What a node makes of the tensors, segments, selections and windows that it is given.
+// What a node makes of the tensors, segments, selections and keys that it is given.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 #include "memory/host_copy.h"
 #include "memory/tensor.h"
 #include "target.h"
-#include "transport/rdma/chains.h"
+#include "transport/verbs/chains.h"
 
 namespace towline::fuzz {
 
@@ -111,17 +111,20 @@ inline void check_manifest(const Manifest& manifest) {
           "an item matches its own tensors");
 }
 
-/// As an RDMA reader cuts a grant into READs, after it has checked that each window has its keys.
-inline void check_reads(const Layout& source, const wire::Reach& reach) {
-  if (std::ranges::any_of(reach.windows, [](const wire::Window& window) { return window.keys.empty(); }))
-    return;
+/// As an RDMA reader cuts a grant into READs, for the first NIC that has its keys.
+inline void check_reads(const verbs::KeyedMemory& from) {
+  const auto nic = std::ranges::min_element(from.distances);
+  if (*nic == verbs::kNoKey) return;
+  const Layout& source = from.layout;
   const Range whole{kMiB, source.size()};
-  const Layout destination = Layout::of_pieces({whole});
-  const wire::Reach own{{{whole, {1}}}};
-  rdma::Chains chains({source, 0, reach}, {destination, 0, own}, source.size());
+  const verbs::KeyedMemory to(
+      wire::RemoteRegion{.addresses = whole, .bytes = std::string(verbs::kBytesPerNic, 'k')});
+  verbs::Chains chains({from, 0}, {to, 0}, source.size());
+  std::array<verbs::Read, verbs::QueuePair::kChainReads> room{};
   accepts(Code::kRefused, [&] {
-    for (int turn = 0; turn < 2 && !chains.empty(); ++turn) {
-      for (const rdma::Read& read : chains.next(0, 0).reads) {
+    for (int turn = 0; turn < 2 && chains.left() > 0; ++turn) {
+      for (const verbs::Read& read :
+           chains.next(room, static_cast<std::uint8_t>(nic - from.distances.begin()), 0)) {
         require(read.length > 0 && whole.contains({read.to, read.length}), "a READ lands in the destination");
         require(read.from == address_of(source, read.to - whole.offset), "a READ fetches the right bytes");
       }
@@ -146,9 +149,7 @@ inline void check_grant(const wire::Grant& grant) {
               "a region holds the address that it was found for");
     });
   }
-  wire::Reach reach;
-  for (const wire::RemoteRegion& region : grant.keys) reach.windows.push_back({region.addresses, {1}});
-  check_reads(source, reach);
+  check_reads({source, grant.keys});
 }
 
 inline void check_pieces(const std::vector<Range>& pieces) {

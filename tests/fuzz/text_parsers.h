@@ -10,7 +10,7 @@
 #include "base/options.h"
 #include "memory/region.h"
 #include "target.h"
-#include "transport/rdma/topology.h"
+#include "transport/verbs/topology.h"
 
 namespace towline::fuzz {
 namespace text {
@@ -123,13 +123,13 @@ inline void check_mapping(std::string_view line) {
 /// Two paths in sysfs, on a line each. Their lengths choose their NUMA nodes.
 inline void check_places(std::string_view text) {
   const auto place = [](std::string_view path) {
-    return rdma::Place{path, static_cast<int>(path.size() % 3) - 1};
+    return verbs::Place{path, static_cast<int>(path.size() % 3) - 1};
   };
-  const rdma::Place one = place(halves(text, '\n').first);
-  const rdma::Place other = place(halves(text, '\n').second);
-  const std::uint8_t apart = rdma::distance(one, other);
-  require(apart <= 3 && apart == rdma::distance(other, one), "a distance is the same in both directions");
-  require(rdma::distance(one, one) <= apart, "nothing is nearer to a device than itself");
+  const verbs::Place one = place(halves(text, '\n').first);
+  const verbs::Place other = place(halves(text, '\n').second);
+  const std::uint8_t apart = verbs::distance(one, other);
+  require(apart <= 3 && apart == verbs::distance(other, one), "a distance is the same in both directions");
+  require(verbs::distance(one, one) <= apart, "nothing is nearer to a device than itself");
 }
 
 }  // namespace text

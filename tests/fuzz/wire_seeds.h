@@ -27,8 +27,7 @@ inline Seeds frames() {
   const auto manifest = std::make_shared<Manifest>(
       Manifest{{{"k", {4, 16}, {2, 3}}, {"v", {}, {}}, {"none", {2, 32}, {0, 9}}}, "plain"});
   const std::vector<Segment> segments{{512, 2, {{3, -4}, {3, 64, pages}}}, {9, 7, {{3, 8, pages}, {4, 100}}}};
-  const wire::Reach reach{{{{0, 600}, {5, 6}}, {{590, 900}, {3, 4}}}, {0, 2}};
-  const wire::RemoteKeys keys{{{0, 600}, 7, 1, "abcde"}, {{590, 900}, 8, 1, "fghij"}};
+  const wire::RemoteKeys keys{{{0, 600}, 7, 1, "abcdefghi"}, {{590, 900}, 8, 1, "jklmnopqr"}};
   for (const wire::Message& message : std::vector<wire::Message>{
            wire::Grant{1, manifest, wire::Route::kRdma, {"bytes"}, segments, 5, 6, keys, 7, 8},
            wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
@@ -40,8 +39,8 @@ inline Seeds frames() {
            wire::Deny{1, error(Code::kNotFound)},
            wire::Progress{1, 2, wire::Step::kFailed, error(Code::kPoolFull)},
            wire::Write{1, 2, {{{8, 2}}}, {{"name", "text"}}, {"ab"}}, wire::Roster{{"a:1", "b:2"}},
-           wire::Ports{{{"nic", true, {1, 2}}}, reach.windows[0], 3},
-           wire::Staged{wire::Answer::kHeld, reach, "why"}, wire::Fetch{1, 2, 3, true, 1},
+           wire::Ports{{{"nic", true, {1, 2}}}, keys[0], 3},
+           wire::Staged{1, wire::Answer::kHeld, keys[0], true, "why"}, wire::Fetch{1, 2, 3, true, 1},
            wire::UseQueue{true}}) {
     all.push_back(body_of(message));
   }

@@ -1,4 +1,4 @@
-// The one kernel: it gathers, scatters and copies. `scripts/build-kernels` makes move.ptx from this file.
+// The one kernel: it gathers, scatters and copies. `scripts/build kernels` makes move.ptx from this file.
 #include "memory/cuda/move.h"
 
 namespace towline::cuda {

@@ -8,9 +8,9 @@
 #include <cstring>
 
 #include "base/fd.h"
-#include "transport/rdma/verbs.h"
+#include "transport/verbs/ibverbs.h"
 
-namespace towline::rdma {
+namespace towline::verbs {
 namespace {
 
 constexpr std::size_t kIpv4Start = 12;
@@ -63,10 +63,19 @@ std::string text_of(const wire::Gid& gid) {
 
 // Before Linux 5.12 a parent that writes after a fork gets new pages, while its NIC goes on with the old.
 std::optional<std::string> prepare_for_forks() {
-  const bool is_needless = verbs().fork_status != nullptr && verbs().fork_status() == 2;
-  if (is_needless || verbs().fork_init == nullptr || verbs().fork_init() == 0) return std::nullopt;
+  const bool is_needless = ibverbs().fork_status != nullptr && ibverbs().fork_status() == 2;
+  if (is_needless || ibverbs().fork_init == nullptr || ibverbs().fork_init() == 0) return std::nullopt;
   return "a fork may corrupt transfers, as memory was registered before Towline started; set "
          "RDMAV_FORK_SAFE=1";
+}
+
+Outcome failure_of(ibv_wc_status status) {
+  if (status == IBV_WC_SUCCESS) return std::nullopt;
+  const Error failure =
+      make_error(Code::kUnavailable, Reason::kDevice, "a READ failed: ", ibverbs().wc_status_str(status));
+  if (status != IBV_WC_RETRY_EXC_ERR) return failure;
+  return make_error(Code::kUnavailable, failure,
+                    hint("check that the two NICs reach each other, with the same MTU and kind of GID"));
 }
 
 class VerbsNic final : public Nic {
@@ -87,53 +96,58 @@ class VerbsNic final : public Nic {
     const char* roce = outlet.is_roce_v2 ? "RoCE v2" : "RoCE v1";
     facts_ = {port_.name, port_.is_ethernet ? roce : "InfiniBand", gigabits_of(outlet.port), outlet.gid_index,
               text_of(outlet.gid)};
+    // A pair that fails reports every READ, signalled or not, so the queue has room for all.
+    ibv_cq* queue = ibverbs().create_cq(context(), kMostReads, nullptr, nullptr, 0);
+    if (const int failure = errno; queue == nullptr)
+      fail_to_allocate(cat(port_.name, " cannot create a completion queue"), failure);
+    fixed_.completions = owned(queue, ibverbs().destroy_cq, fixed_.domain);
   }
 
   const wire::Port& port() const override { return port_; }
   const NicStats& facts() const override { return facts_; }
   std::string location() const override { return cat(context()->device->ibdev_path, "/device"); }
 
-  Key enrol(Range addresses, Rights access) override {
-    return key_of(verbs().reg_mr(fixed_.domain.get(), reinterpret_cast<void*>(addresses.offset),
-                                 addresses.length, addresses.offset, flags_of(access)),
-                  addresses);
-  }
-
-  Key enrol(const Fd& file, Range addresses, Rights access) override {
-    return key_of(verbs().reg_dmabuf_mr(fixed_.domain.get(), 0, addresses.length, addresses.offset,
-                                        file.get(), static_cast<int>(flags_of(access))),
-                  addresses);
+  // Relaxed ordering is a hint that older kernels drop. It is safe, as only completions are waited for.
+  Registration register_memory(Range addresses, Rights rights, const Fd& dma_buf) override {
+    const int flags = IBV_ACCESS_RELAXED_ORDERING | (rights.lend ? IBV_ACCESS_REMOTE_READ : 0) |
+                      (rights.fill ? IBV_ACCESS_LOCAL_WRITE : 0);
+    const auto [start, length] = addresses;
+    ibv_pd* domain = fixed_.domain.get();
+    ibv_mr* region = dma_buf ? ibverbs().reg_dmabuf_mr(domain, 0, length, start, dma_buf.get(), flags)
+                             : ibverbs().reg_mr(domain, reinterpret_cast<void*>(start), length, start, flags);
+    if (const int number = errno; region == nullptr)
+      fail_to_allocate(cat(port_.name, " cannot register ", format_size(length)), number);
+    return {region->lkey, region->rkey, owned(region, ibverbs().dereg_mr, fixed_.domain)};
   }
 
   std::unique_ptr<QueuePair> create_pair(Role role) override {
-    return rdma::create_pair(look(), role, role == Role::kReader ? reads_as_reader_ : reads_as_source_);
+    return verbs::create_pair(look(), role, role == Role::kReader ? reads_as_reader_ : reads_as_source_);
+  }
+
+  // A queue that cannot be polled reports nothing, and its rails are given up for their silence.
+  std::vector<Completion> poll() override {
+    std::vector<Completion> all;
+    std::array<ibv_wc, 32> reports;
+    for (int count = reports.size(); count == std::ssize(reports);) {
+      count = ibv_poll_cq(fixed_.completions.get(), reports.size(), reports.data());
+      for (int at = 0; at < count; ++at)
+        all.push_back({reports.at(at).wr_id, failure_of(reports.at(at).status)});
+    }
+    return all;
   }
 
  private:
-  // Relaxed ordering is a hint that older kernels drop. It is safe, as only completions are waited for.
-  static unsigned flags_of(Rights access) {
-    return IBV_ACCESS_RELAXED_ORDERING | (access.lend ? IBV_ACCESS_REMOTE_READ : 0) |
-           (access.fill ? IBV_ACCESS_LOCAL_WRITE : 0);
-  }
-
-  Key key_of(ibv_mr* region, Range addresses) const {
-    if (const int number = errno; region == nullptr) {
-      fail_to_allocate(cat(port_.name, " cannot register ", format_size(addresses.length)), number);
-    }
-    return {region->lkey, region->rkey, owned(region, verbs().dereg_mr, fixed_.domain)};
-  }
-
   ibv_context* context() const { return fixed_.domain->context; }
 
   Outlet look() const {
     Outlet outlet = fixed_;
     // The library's own symbol fills in the older, shorter form of the structure, which has all that is used.
-    const int failure =
-        verbs().query_port(context(), outlet.number, reinterpret_cast<_compat_ibv_port_attr*>(&outlet.port));
+    const int failure = ibverbs().query_port(context(), outlet.number,
+                                             reinterpret_cast<_compat_ibv_port_attr*>(&outlet.port));
     if (failure != 0) fail_errno(Code::kUnavailable, cat("cannot query ", port_.name), failure);
     if (outlet.port.state != IBV_PORT_ACTIVE) {
-      fail(Code::kUnavailable, "the port of ", port_.name,
-           " is down; check its cable, its interface (ip link) or the subnet manager");
+      fail(Code::kUnavailable, "the port of ", port_.name, " is down",
+           hint("check its cable, its interface (ip link) or the subnet manager"));
     }
     choose_gid(outlet);
     return outlet;
@@ -147,7 +161,7 @@ class VerbsNic final : public Nic {
     for (int index = 0; index < std::min(outlet.port.gid_tbl_len, 256); ++index) {
       ibv_gid_entry entry{};
       const auto at = static_cast<std::uint32_t>(index);
-      if (verbs().query_gid(context(), outlet.number, at, &entry, 0, sizeof entry) != 0) continue;
+      if (ibverbs().query_gid(context(), outlet.number, at, &entry, 0, sizeof entry) != 0) continue;
       valid += cat(valid.empty() ? "" : ", ", index);
       if (gid_index_ ? *gid_index_ == at : !chosen || merit_of(entry, own) > merit_of(*chosen, own))
         chosen = entry;
@@ -155,12 +169,12 @@ class VerbsNic final : public Nic {
       if (chosen && (gid_index_ || merit_of(*chosen, own) == kBestMerit)) break;
     }
     if (valid.empty()) {
-      fail(Code::kUnavailable, port_.name,
-           " has no GID; give its interface an IP address in this network namespace");
+      fail(Code::kUnavailable, port_.name, " has no GID",
+           hint("give its interface an IP address in this network namespace"));
     }
     if (!chosen) {
       fail(Code::kUnavailable, port_.name, " has no GID at gid_index ", gid_index_.value_or(0), ", only at ",
-           valid, "; leave gid_index out, and Towline chooses");
+           valid, hint("leave gid_index out, and Towline chooses"));
     }
     outlet.gid_index = static_cast<std::uint8_t>(chosen->gid_index);
     outlet.is_roce_v2 = chosen->gid_type == IBV_GID_TYPE_ROCE_V2;
@@ -182,7 +196,7 @@ class Finder {
   }
 
   void consider(ibv_device& device) {
-    const std::string name = verbs().get_device_name(&device);
+    const std::string name = ibverbs().get_device_name(&device);
     present_ += cat(present_.empty() ? "" : ", ", name);
     const auto names_it = [&](const std::string& wanted) {
       return fold(wanted) == fold(name) || fold(wanted).starts_with(fold(name) + ':');
@@ -210,19 +224,19 @@ class Finder {
     if (device.transport_type != IBV_TRANSPORT_IB) {
       fail(Code::kUnavailable, name, " is neither InfiniBand nor RoCE; Towline does not use EFA or iWARP");
     }
-    ibv_context* opened = verbs().open_device(&device);
+    ibv_context* opened = ibverbs().open_device(&device);
     if (const int number = errno; opened == nullptr) {
       fail(Code::kUnavailable, "cannot open ", name, ": ", errno_text(number),
-           "; this process needs access to /dev/infiniband");
+           hint("this process needs access to /dev/infiniband"));
     }
-    const auto context = owned(opened, verbs().close_device, nullptr);
+    const auto context = owned(opened, ibverbs().close_device, nullptr);
     ibv_device_attr limits{};
-    if (const int failure = verbs().query_device(opened, &limits)) {
+    if (const int failure = ibverbs().query_device(opened, &limits)) {
       fail_errno(Code::kUnavailable, cat("cannot query ", name), failure);
     }
-    ibv_pd* allocated = verbs().alloc_pd(opened);
+    ibv_pd* allocated = ibverbs().alloc_pd(opened);
     if (const int number = errno; allocated == nullptr) fail_to_allocate(cat("cannot use ", name), number);
-    const auto domain = owned(allocated, verbs().dealloc_pd, context);
+    const auto domain = owned(allocated, ibverbs().dealloc_pd, context);
 
     for (unsigned number = 1; number <= limits.phys_port_cnt; ++number) {
       const std::string full = cat(name, ':', number);
@@ -230,8 +244,8 @@ class Finder {
       if (!is_wanted(name) && !is_wanted(full)) continue;
       note([&] {
         if (found_.usable.size() == wire::kMaxNics) {
-          fail(Code::kUnavailable, name, " is past the limit of ", wire::kMaxNics,
-               " NICs; choose with device_name");
+          fail(Code::kUnavailable, name, " is past the limit of ", wire::kMaxNics, " NICs",
+               hint("choose with device_name"));
         }
         found_.usable.push_back(std::make_shared<VerbsNic>(domain, limits, static_cast<std::uint8_t>(number),
                                                            limits.phys_port_cnt == 1 ? name : full,
@@ -254,8 +268,8 @@ class Finder {
 
 }  // namespace
 
-const Verbs& verbs() {
-  static const Verbs loaded;
+const Ibverbs& ibverbs() {
+  static const Ibverbs loaded;
   return loaded;
 }
 
@@ -265,24 +279,25 @@ void fail_to_allocate(std::string_view what, int number) {
   if (!is_limited || (number != ENOMEM && number != EPERM && number != EAGAIN)) {
     fail_errno(Code::kUnavailable, what, number);
   }
-  fail(Code::kUnavailable, what, ": ", errno_text(number), "; locked memory is limited to ",
-       format_size(locked.rlim_cur), ", so raise that (ulimit -l unlimited) or give the container IPC_LOCK");
+  fail(Code::kUnavailable, what, ": ", errno_text(number),
+       hint("locked memory is limited to ", format_size(locked.rlim_cur),
+            ", so raise that (ulimit -l unlimited) or give the container IPC_LOCK"));
 }
 
 Nics open_nics(const Options& options) {
   const auto no_fork = hold_off_forks();
   int count = 0;
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(verbs().get_device_list(&count),
-                                                                  verbs().free_device_list);
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibverbs().get_device_list(&count),
+                                                                  ibverbs().free_device_list);
   if (!list || count <= 0) {
     fail(Code::kUnavailable, Reason::kDevice, "this machine has no RDMA device",
-         hint("load the NIC's driver, install its provider (ibverbs-providers), "
-              "and give a container /dev/infiniband"));
+         hint("load the NIC's driver, install its provider (ibverbs-providers), and give a container "
+              "/dev/infiniband"));
   }
   // By name, so that like machines agree on which NIC is the first.
   std::vector<ibv_device*> devices(list.get(), list.get() + count);
   std::ranges::sort(devices, {},
-                    [](ibv_device* device) { return std::string(verbs().get_device_name(device)); });
+                    [](ibv_device* device) { return std::string(ibverbs().get_device_name(device)); });
   const std::optional<std::string> fork_problem = prepare_for_forks();
   Finder finder(options);
   for (ibv_device* device : devices) finder.consider(*device);
@@ -291,4 +306,4 @@ Nics open_nics(const Options& options) {
   return found;
 }
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

@@ -1,5 +1,5 @@
 // All that Towline asks of an RDMA NIC. libibverbs is loaded at run time, so one build serves every machine.
-// Calls may block in the kernel, and throw kUnavailable with the cause and the cure.
+// Only `post` and `poll` never block. Calls throw kUnavailable, with the cause and a hint.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +10,11 @@
 
 #include "base/error.h"
 #include "base/fd.h"
-#include "memory/layout.h"
 #include "towline/options.h"
 #include "towline/stats.h"
-#include "wire/messages.h"
+#include "wire/rdma_messages.h"
 
-namespace towline::rdma {
+namespace towline::verbs {
 
 /// What a NIC may do with memory. No key ever lets a peer write.
 struct Rights {
@@ -23,28 +22,34 @@ struct Rights {
   bool fill = false;
 };
 
-/// Memory that one NIC knows, until the last copy of `owner` is gone.
-struct Key {
-  std::uint32_t local = 0;
-  std::uint32_t remote = 0;
+/// Memory that one NIC knows, until the last copy of `owner` is gone. Only NICs understand the keys.
+struct Registration {
+  std::uint64_t local_key = 0;
+  std::uint64_t remote_key = 0;
   std::shared_ptr<void> owner{};
 };
 
 struct Read {
   std::uint64_t to;
   std::uint64_t from;
-  std::uint32_t length;
-  std::uint32_t to_key;
-  std::uint32_t from_key;
+  std::uint64_t length;
+  std::uint64_t to_key;
+  std::uint64_t from_key;
 };
 
-/// One end of a reliable connection, for one thread.
+/// All READs of a chain have finished, or one has failed. A chain may report several failures.
+struct Completion {
+  std::uint64_t tag = 0;
+  Outcome failure{};
+};
+
+/// One end of a reliable connection, for one thread at a time. Destroying it may block.
 class QueuePair {
  public:
-  /// The longest chain, the most chains that may be unfinished, and the longest READ.
-  static constexpr std::size_t kChain = 32;
+  /// The most READs and bytes of a chain, and the most chains that may be unfinished.
+  static constexpr std::size_t kChainReads = 32;
+  static constexpr std::uint64_t kChainBytes = 256 * kKiB;
   static constexpr std::size_t kChains = 8;
-  static constexpr std::uint32_t kLongestRead = 256 * kKiB;
 
   virtual ~QueuePair() = default;
 
@@ -52,10 +57,8 @@ class QueuePair {
   virtual const wire::QueueEnd& end() const = 0;
   virtual void connect(const wire::QueueEnd& other) = 0;
 
-  /// Posts one chain with one doorbell. After a throw, as after one from `poll`, only `fence` is left.
-  virtual void post(std::span<const Read> chain) = 0;
-  /// The number of chains that have finished since the last call. They finish in order.
-  virtual std::size_t poll() = 0;
+  /// Posts one chain with one doorbell. After a failure, only `halt` and `fence` are left.
+  virtual void post(std::span<const Read> chain, std::uint64_t tag) = 0;
   /// Makes the NIC give up all that is posted. That is not yet a fence.
   virtual void halt() = 0;
   /// Destroys the pair, after which the NIC writes nothing more for it. False if that failed; try again.
@@ -66,6 +69,8 @@ class QueuePair {
 class Nic {
  public:
   enum class Role : std::uint8_t { kReader, kSource };
+  /// The most READs that its pairs may have unfinished between them.
+  static constexpr std::size_t kMostReads = 8192;
 
   virtual ~Nic() = default;
 
@@ -76,10 +81,11 @@ class Nic {
   /// Its PCI device in sysfs.
   virtual std::string location() const = 0;
 
-  virtual Key enrol(Range addresses, Rights access) = 0;
-  /// The same for GPU memory that `file` stands for.
-  virtual Key enrol(const Fd& file, Range addresses, Rights access) = 0;
+  /// For GPU memory, `dma_buf` may be the file that stands for it.
+  virtual Registration register_memory(Range addresses, Rights rights, const Fd& dma_buf) = 0;
   virtual std::unique_ptr<QueuePair> create_pair(Role role) = 0;
+  /// All that its pairs have finished since the last call, in any order.
+  virtual std::vector<Completion> poll() = 0;
 };
 
 struct Nics {
@@ -91,4 +97,4 @@ struct Nics {
 /// Opens the active ports that `device_name` allows. Throws if there is no library or no device.
 Nics open_nics(const Options& options);
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

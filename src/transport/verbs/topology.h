@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string>
 
-namespace towline::rdma {
+namespace towline::verbs {
 
 struct Place {
   /// The PCI device's real path in sysfs; empty for host memory or a device in software.
@@ -22,4 +22,4 @@ struct Place {
 /// 0 behind one PCI switch, 1 behind several that are joined, 2 on one NUMA node or unknown, else 3.
 std::uint8_t distance(const Place& one, const Place& other);
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

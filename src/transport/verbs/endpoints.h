@@ -3,10 +3,10 @@
 #pragma once
 
 #include "memory/region_table.h"
-#include "transport/rdma/path.h"
 #include "transport/stream/endpoint.h"
+#include "transport/verbs/path.h"
 
-namespace towline::rdma {
+namespace towline::verbs {
 
 /// For a grant whose route is kRdma or kLane. Throws kRefused if it does not fit. Releasing it must not
 /// block.
@@ -25,4 +25,4 @@ std::shared_ptr<StreamEndpoint> make_probe(std::shared_ptr<Path> path, net::Stre
                                            std::shared_ptr<NodeResources> node,
                                            std::function<void()> on_success);
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

@@ -7,11 +7,11 @@
 #include <memory>
 
 #include "base/library.h"
-#include "transport/rdma/nic.h"
+#include "transport/verbs/nic.h"
 
-namespace towline::rdma {
+namespace towline::verbs {
 
-struct Verbs {
+struct Ibverbs {
   Library library{"libibverbs.so.1",
                   "RDMA needs rdma-core 34 or later (on Debian, libibverbs1 and ibverbs-providers)"};
 
@@ -45,7 +45,7 @@ struct Verbs {
 };
 
 /// Throws kUnavailable.
-const Verbs& verbs();
+const Ibverbs& ibverbs();
 
 /// Owns an object of libibverbs, and keeps `parent` for as long. A forked child leaves it alone, as the
 /// kernel would destroy the parent's.
@@ -59,6 +59,8 @@ std::shared_ptr<Object> owned(Object* object, int (*destroy)(Object*), std::shar
 /// A port as it is now. Addresses change when a link goes down and comes back.
 struct Outlet {
   std::shared_ptr<ibv_pd> domain;
+  /// Shared by all its pairs.
+  std::shared_ptr<ibv_cq> completions{};
   std::uint8_t number = 0;
   ibv_port_attr port{};
   std::uint8_t gid_index = 0;
@@ -74,4 +76,4 @@ std::unique_ptr<QueuePair> create_pair(Outlet outlet, Nic::Role role, int reads)
 /// Throws kUnavailable for a call that failed with `number`. Running out of locked memory has many numbers.
 [[noreturn]] void fail_to_allocate(std::string_view what, int number = errno);
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

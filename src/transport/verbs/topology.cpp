@@ -1,4 +1,4 @@
-#include "transport/rdma/topology.h"
+#include "transport/verbs/topology.h"
 
 #include <linux/mempolicy.h>
 #include <sys/syscall.h>
@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <fstream>
 
-namespace towline::rdma {
+namespace towline::verbs {
 
 Place Place::of_device(const std::filesystem::path& link) {
   std::error_code absent;
@@ -35,4 +35,4 @@ std::uint8_t distance(const Place& one, const Place& other) {
   return one.numa_node < 0 || other.numa_node < 0 || one.numa_node == other.numa_node ? 2 : 3;
 }
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

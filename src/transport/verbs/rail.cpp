@@ -1,9 +1,9 @@
-#include "transport/rdma/rail.h"
+#include "transport/verbs/rail.h"
 
 #include <algorithm>
 #include <bitset>
 
-namespace towline::rdma {
+namespace towline::verbs {
 namespace {
 
 // A guess, as masks do not travel: 24 bits of an IPv4 address, or 64 of any other.
@@ -15,10 +15,8 @@ bool share_a_subnet(const wire::Gid& one, const wire::Gid& other) {
 }  // namespace
 
 std::optional<unsigned> Distances::of(const Rail& rail) const {
-  const unsigned here = near.empty() ? 0 : near[rail.near];
-  const unsigned there = far.empty() ? 0 : far[rail.far];
-  if (here == wire::Reach::kNoKey || there == wire::Reach::kNoKey) return std::nullopt;
-  return here + there;
+  if (near.at(rail.near) == kNoKey || far.at(rail.far) == kNoKey) return std::nullopt;
+  return near.at(rail.near) + far.at(rail.far);
 }
 
 std::vector<Rail> rails_between(const std::vector<wire::Port>& near, const std::vector<wire::Port>& far) {
@@ -37,7 +35,7 @@ std::vector<Rail> rails_between(const std::vector<wire::Port>& near, const std::
   return rails;
 }
 
-std::vector<Rail*> best_of(const std::vector<Rail*>& candidates, Distances distances) {
+std::vector<Rail*> best_of(const std::vector<Rail*>& candidates, const Distances& distances) {
   std::optional<unsigned> least;
   for (const Rail* rail : candidates) {
     if (const auto cost = distances.of(*rail); cost && (!least || *cost < *least)) least = cost;
@@ -54,4 +52,4 @@ std::vector<Rail*> best_of(const std::vector<Rail*>& candidates, Distances dista
   return chosen;
 }
 
-}  // namespace towline::rdma
+}  // namespace towline::verbs

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "towline/stats.h"
+#include "transport/lease_board.h"
+#include "transport/verbs/keys.h"
+#include "transport/verbs/nic.h"
+#include "transport/verbs/topology.h"
+
+namespace towline::verbs {
+
+struct Rail;
+
+/// Memory that a node's NICs know.
+struct MemoryKeys final : Export {
+  using Export::Export;
+
+  /// For a part of it: the keys that this node's READs write with, or those that a peer's read with.
+  wire::RemoteRegion region(Range part, Right right) const {
+    return {part, id, static_cast<std::uint8_t>(kind), right == Right::kWrite ? local_bytes : bytes};
+  }
+
+  std::string local_bytes;
+  std::vector<Registration> registrations;
+  /// Why a NIC has no key.
+  std::string problem;
+};
+
+/// The NICs of one node, and what all its peers share of them. Any thread may use it.
+class Fabric {
+ public:
+  /// Past the first many queue pairs, the node is crowded. Past the second, it makes no more.
+  static constexpr std::size_t kManyPairs = 1024;
+  static constexpr std::size_t kMostPairs = 4096;
+  /// The largest packet. A switch with a smaller MTU than the ports would let a single word through.
+  static constexpr std::uint64_t kProbeBytes = 4096;
+
+  /// What the rails of all peers share, as they do the NICs' completion queues. For their worker alone.
+  struct RailIndex {
+    /// Those that may post, by the place that the tags of their chains name.
+    std::vector<Rail*> by_place = std::vector<Rail*>(kMostPairs);
+    std::array<std::size_t, wire::kMaxNics> unfinished_reads{};
+    std::uint64_t last_id = 0;
+  };
+
+  /// Throws kUnavailable if no NIC can be used.
+  Fabric(Nics nics, const LeaseBoard& board, const Options& options, std::size_t many_pairs = kManyPairs);
+  ~Fabric();
+
+  Nic& nic(std::size_t number) const { return *nics_.at(number); }
+  /// The answer to a Survey.
+  const wire::Ports& ports() const { return ports_; }
+  /// Why other NICs are left out; empty if none is.
+  const std::string& problems() const { return problems_; }
+  /// Where words of peers' boards land: one for each chain of each place, and then a probe's bytes.
+  const wire::RemoteRegion& inbox() const { return inbox_; }
+
+  /// These two block, and throw kUnavailable. The first succeeds if one NIC takes the memory.
+  std::shared_ptr<MemoryKeys> register_memory(Range addresses, int device, bool lend) const;
+  std::shared_ptr<QueuePair> create_pair(std::size_t nic, Nic::Role role) const;
+  bool is_crowded() const { return pairs() > many_pairs_; }
+  std::size_t pairs() const { return *pairs_; }
+
+  /// On RoCE the kernel takes a second to find that it has no route. So connecting has threads of its own,
+  /// and holds up neither a copy nor a fence.
+  ThreadPool& connecting() { return *connecting_; }
+  ThreadPool& fencing() { return *fencing_; }
+
+  void warn(const std::string& message) const;
+  void report(Stats& stats) const;
+
+  RailIndex rails;
+  std::array<std::atomic<std::uint64_t>, wire::kMaxNics> bytes_read{};
+  std::atomic<std::uint64_t> reads_abandoned = 0;
+  std::atomic<std::uint64_t> pairs_fenced = 0;
+
+ private:
+  void add_keys(MemoryKeys& keys, Rights rights, const Fd& dma_buf) const;
+
+  const std::function<void(LogLevel, const std::string&)> log_;
+  const std::size_t many_pairs_;
+  const std::shared_ptr<std::atomic<std::size_t>> pairs_ = std::make_shared<std::atomic<std::size_t>>();
+  std::vector<std::shared_ptr<Nic>> nics_;
+  std::vector<Place> places_;
+  std::string problems_;
+  const std::shared_ptr<const SharedMemory> board_;
+  const std::shared_ptr<char> inbox_memory_;
+  std::vector<Registration> registrations_;
+  wire::Ports ports_;
+  wire::RemoteRegion inbox_;
+  Threads threads_;
+  const std::shared_ptr<ThreadPool> connecting_;
+  const std::shared_ptr<ThreadPool> fencing_;
+};
+
+}  // namespace towline::verbs

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "transport/verbs/fabric.h"
+
+namespace towline::verbs {
+
+/// What is known of RDMA from one peer, across its probe and its connections. Any thread may use it.
+class Path {
+ public:
+  /// If RDMA is `required`, no chunk goes over TCP.
+  Path(std::shared_ptr<Fabric> fabric, std::string peer, bool required)
+      : fabric_(std::move(fabric)), peer_(std::move(peer)), required_(required) {}
+
+  const std::shared_ptr<Fabric>& fabric() const { return fabric_; }
+  bool is_required() const { return required_; }
+
+  /// `problem` is empty if the rail works. The loss of one that has worked is logged.
+  void note_rail(const std::string& name, const std::string& problem);
+  /// Why one end has no ring that a NIC reaches; empty once staging has worked.
+  void note_staging(const std::string& problem);
+
+  std::string problems() const;
+  /// For the statistics.
+  std::string findings() const;
+
+ private:
+  const std::shared_ptr<Fabric> fabric_;
+  const std::string peer_;
+  const bool required_;
+  mutable std::mutex mutex_;
+  std::map<std::string, std::string> problems_by_rail_;
+  std::string staging_problem_;
+};
+
+}  // namespace towline::verbs

@@ -1,0 +1,360 @@
+#include "transport/verbs/reader.h"
+
+#include "base/crypto.h"
+#include "base/safeguard.h"
+#include "memory/copy.h"
+#include "memory/cuda/driver.h"
+#include "transport/verbs/endpoints.h"
+
+namespace towline::verbs {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
+constexpr std::size_t kMostJobs = 64;
+constexpr std::uint64_t kWindowBytes = QueuePair::kChains * QueuePair::kChainBytes;
+// NICs are polled without a pause for that long after anything has happened, and then at that period. A rail
+// whose chains take longer than the first has work for more than the second, so it never runs dry.
+constexpr Duration kSpinTime = std::chrono::microseconds(200);
+constexpr Duration kPollPeriod = milliseconds(1);
+// A peer's NIC answers even while its process hangs, so a window drains in microseconds. One that takes this
+// long has lost its link.
+constexpr Duration kDrainTimeout = milliseconds(200);
+constexpr Duration kPauseForRing = milliseconds(50);
+// How long a ring is kept without use, and a pair where an end is crowded.
+constexpr Duration kIdleRingLife = seconds(10);
+constexpr Duration kIdlePairLife = seconds(1);
+constexpr Duration kProbeTimeout = seconds(8);
+
+class Probe final : public VerbsReader {
+ public:
+  Probe(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
+        std::function<void()> on_success)
+      : VerbsReader(std::move(path), std::move(stream), std::move(node), random_id(), nullptr),
+        on_success_(std::move(on_success)) {}
+
+  Wait poll(Time now) override {
+    Wait wait = VerbsReader::poll(now);
+    if (!on_success_) return wait;
+    if (rails() && rails()->count(Rail::State::kUp) > 0) {
+      std::exchange(on_success_, nullptr)();
+    } else if (now > deadline_ || (rails() && !rails()->has_hope({}))) {
+      fail(Code::kUnavailable, Reason::kNoTransport, "no READ from the peer works",
+           hint("check the fabric with ib_read_bw, or choose NICs with device_name and gid_index"), ". ",
+           path().problems());
+    } else if (rails()) {
+      rails()->choose({}, now);
+    }
+    wait.until = std::min(wait.until, now + kPollPeriod);
+    return wait;
+  }
+
+ private:
+  std::function<void()> on_success_;
+  const Time deadline_ = Clock::now() + kProbeTimeout;
+};
+
+}  // namespace
+
+VerbsReader::VerbsReader(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
+                         protocol::SessionId session, std::shared_ptr<ChunkQueue> queue)
+    : StreamReader(std::move(stream), std::move(node), session, std::move(queue)), path_(std::move(path)) {}
+
+std::uint64_t VerbsReader::room() const {
+  if (!rails_ || jobs_.size() >= kMostJobs || StreamReader::room() == 0 || paused_until_ != Time()) return 0;
+  const std::uint64_t most =
+      rails_->count(Rail::State::kUp) * kWindowBytes + wire::kStageSlots * wire::kStageBytes;
+  return bytes_ < most ? wire::kStageBytes : 0;
+}
+
+void VerbsReader::post(ChunkRequest chunk) { bytes_ += jobs_.emplace_back(std::move(chunk)).bytes; }
+
+Endpoint::Wait VerbsReader::poll(Time now) {
+  if (!std::exchange(has_surveyed_, true)) ask(wire::Survey{});
+  bool has_moved = rails_ && advance_jobs(now);
+  if (paused_until_ != Time() && now >= paused_until_) {
+    paused_until_ = {};
+    has_moved = true;
+  }
+  if (has_moved) moved_at_ = now;
+  Time until = rails_ ? retire(now) : kNever;
+  if (!jobs_.empty() || paused_until_ != Time() || (rails_ && rails_->are_changing()))
+    until = now - moved_at_ < kSpinTime ? Time::min() : now + kPollPeriod;
+  Wait wait = StreamReader::poll(now);
+  wait.until = has_moved ? Time::min() : std::min(wait.until, until);
+  return wait;
+}
+
+bool VerbsReader::fence() {
+  is_fencing_ = true;
+  if (!rails_) return true;
+  const Outcome problem = attempt([this] {
+    rails_->close_all();
+    advance_jobs(Clock::now());
+  });
+  if (problem || !jobs_.empty() || !rails_->are_closed()) return false;
+  dispose(rings_);
+  return true;
+}
+
+void VerbsReader::on_message(wire::Message&& message) {
+  if (auto* ports = std::get_if<wire::Ports>(&message); ports != nullptr && !rails_) {
+    rails_.emplace(*path_, std::move(*ports), *this, session(),
+                   [this](const wire::Join& join) { ask(join); });
+  } else if (const auto* joined = std::get_if<wire::Joined>(&message); joined != nullptr && rails_) {
+    rails_->on_joined(*joined);
+  } else if (const auto* staged = std::get_if<wire::Staged>(&message)) {
+    if (staged->slot == wire::Stage::kDone) return;
+    Job* job = staged->slot < slots_.size() ? slots_.at(staged->slot) : nullptr;
+    if (job == nullptr || job->step != Step::kStaging) return StreamReader::on_message(std::move(message));
+    job->step = on_staged(*job, *staged);
+  } else {
+    StreamReader::on_message(std::move(message));
+  }
+}
+
+bool VerbsReader::advance_jobs(Time now) {
+  bool has_moved = rails_->poll(now);
+  for (auto job = jobs_.begin(); job != jobs_.end();) {
+    for (Step before = Step::kOver;
+         job->step != before && job->step != Step::kOver && !job->task.is_running();) {
+      before = job->step;
+      job->step = advance(*job, now);
+      has_moved = has_moved || job->step != before;
+    }
+    if (job->step != Step::kOver) {
+      ++job;
+      continue;
+    }
+    if (job->slot != wire::Stage::kDone) {
+      slots_.at(job->slot) = nullptr;
+      if (staged_at_ != kNever) staged_at_ = now;
+    }
+    bytes_ -= job->bytes;
+    job = jobs_.erase(job);
+    has_moved = true;
+  }
+  return has_moved;
+}
+
+VerbsReader::Step VerbsReader::advance(Job& job, Time now) {
+  if (job.step == Step::kReading) return read(job, now);
+  if (job.step == Step::kLanding) return finish(job);
+  if (job.step == Step::kConfirming) return confirm(job, now);
+  // Its slot is the source's until that has answered.
+  if (job.step == Step::kStaging && !is_fencing_) return Step::kStaging;
+  if (is_fencing_ || job.transfer().gate().is_closed()) return Step::kOver;
+  if (job.step == Step::kPreparing) return stage(job);
+  return job.bytes == 0 ? start_confirming(job) : start(job, now);
+}
+
+VerbsReader::Step VerbsReader::start(Job& job, Time now) {
+  const Plan& plan = job.plan();
+  // Where there is no TCP to turn to, a transfer that finds all rails lost tries them once more.
+  if (!rails_->has_hope({}) && path_->is_required() && plan.take_second_chance()) rails_->forgive();
+  job.route = plan.route();
+  job.failures = plan.failures();
+  if (job.route == nullptr || !rails_->has_hope({})) {
+    if (!rails_->has_hope({})) rails_->choose({}, now);
+    return detour(job);
+  }
+  if (!job.route->is_staged_at_source && !job.route->is_staged_here) return start_reading(job);
+
+  const auto free = std::ranges::find(slots_, nullptr);
+  if (free == slots_.end()) return Step::kNew;
+  *free = &job;
+  job.slot = static_cast<std::uint32_t>(free - slots_.begin());
+  if (!job.route->is_staged_here) return Step::kPreparing;
+  const int device = job.transfer().destination().device();
+  if (const Outcome problem = attempt([&] { job.ring = rings_.get(node().staging, device); }))
+    return lack_ring(job, *problem);
+  staged_at_ = now;
+  if (!job.ring->is_ready()) {
+    job.task = {*node().pool, session(), *this, [this, &job, device] {
+                  job.ring->prepare(*path_->fabric(), device, false);
+                  return std::monostate();
+                }};
+  }
+  return Step::kPreparing;
+}
+
+VerbsReader::Step VerbsReader::stage(Job& job) {
+  if (const Outcome problem = attempt([&] { job.task.take(); })) return lack_ring(job, *problem);
+  if (job.route->is_staged_here) job.own_slot.emplace(job.ring->region(job.slot, Right::kWrite));
+  if (!job.route->is_staged_at_source) return start_reading(job);
+  staged_at_ = Clock::now();
+  ask(wire::Stage{job.slot, job.chunk->request, job.chunk->range});
+  return Step::kStaging;
+}
+
+VerbsReader::Step VerbsReader::on_staged(Job& job, const wire::Staged& staged) {
+  is_source_short_ = staged.is_crowded;
+  if (!staged.problem.empty()) {
+    return lack_ring(job,
+                     make_error(Code::kUnavailable, staged.is_crowded ? Reason::kNoRoom : Reason::kDevice,
+                                "at the peer, ", printable(staged.problem)));
+  }
+  if (staged.answer == wire::Answer::kLeaseEnded || staged.answer == wire::Answer::kUnreadable) {
+    job.chunk.complete(staged.answer);
+    return Step::kOver;
+  }
+  const Range slot = staged.region.addresses;
+  if (staged.answer != wire::Answer::kHeld || slot.length != wire::kStageBytes || slot.end() < slot.offset)
+    fail(Code::kRefused, Reason::kMalformed, "the peer's ring is malformed");
+  job.source_slot.emplace(staged.region);
+  return start_reading(job);
+}
+
+// Rings come back within moments, but NICs that refuse one will go on doing so.
+VerbsReader::Step VerbsReader::lack_ring(Job& job, const Error& why) {
+  if (why.reason() != Reason::kNoRoom) {
+    path_->note_staging(why.what());
+    job.plan().give_up(job.route);
+    return Step::kOver;
+  }
+  if (!path_->is_required()) return detour(job);
+  paused_until_ = Clock::now() + kPauseForRing;
+  return Step::kOver;
+}
+
+VerbsReader::Step VerbsReader::detour(Job& job) {
+  if (path_->is_required()) {
+    job.transfer().end(make_error(Code::kUnavailable, Reason::kNoTransport,
+                                  "transport is rdma, and no way over RDMA works: ", path_->problems()));
+  } else {
+    job.transfer().note_route(Route::kStream);
+    StreamReader::post(std::move(job.chunk));
+  }
+  return Step::kOver;
+}
+
+VerbsReader::Step VerbsReader::start_reading(Job& job) {
+  const auto side = [&](const std::optional<KeyedMemory>& slot, const std::optional<KeyedMemory>& own) {
+    return slot ? Chains::Side{*slot, 0} : Chains::Side{own.value(), job.chunk->range.offset};
+  };
+  const Chains::Side from = side(job.source_slot, job.plan().source);
+  const Chains::Side to = side(job.own_slot, job.plan().destination);
+  job.batch.chains.emplace(from, to, job.bytes);
+  job.batch.distances = {to.memory.distances, from.memory.distances};
+  return Step::kReading;
+}
+
+VerbsReader::Step VerbsReader::read(Job& job, Time now) {
+  Batch& batch = job.batch;
+  const Plan& plan = job.plan();
+  bool goes_on = !has_stopped(job, now) && !batch.is_cut;
+  if (goes_on && batch.chains.value().left() > 0) {
+    // A NIC that lacks the key to some memory may still reach a ring.
+    if (!rails_->has_hope(batch.distances) && rails_->has_hope({})) plan.give_up(job.route);
+    goes_on = job.route == plan.route() && rails_->has_hope(batch.distances);
+    if (goes_on) rails_->post(batch, job.transfer().gate(), now);
+  }
+  if (batch.in_flight > 0 || (goes_on && batch.chains.value().left() > 0)) return Step::kReading;
+  if (batch.is_suspect) plan.note_failure(job.failures);
+  job.is_whole = goes_on;
+  return start_landing(job);
+}
+
+// Takes the pass. Once the gate has closed, it gives the job's READs a moment to drain, and then stops them.
+bool VerbsReader::has_stopped(Job& job, Time now) {
+  Gate& gate = job.transfer().gate();
+  if (!job.pass && !TOWLINE_WITHOUT(pass_while_reads_fly)) job.pass.emplace(gate);
+  if (Gate::Pass{gate}) return is_fencing_;
+  if (job.drain_by == kNever) {
+    path_->fabric()->reads_abandoned += job.batch.in_flight;
+    job.drain_by = now + kDrainTimeout;
+  }
+  // The writer of a permit that has run out is about to report its failure, so there is no time to drain.
+  const bool is_urgent = !gate.is_in_time();
+  if (is_urgent || now >= job.drain_by) rails_->abandon(job.batch, is_urgent);
+  return true;
+}
+
+VerbsReader::Step VerbsReader::start_landing(Job& job) {
+  // One flush serves all earlier writes, so it is left to the last chunk that is reading.
+  const auto flushes_later = [&](const Job& other) {
+    return &other != &job && other.step == Step::kReading && !other.own_slot && other.pass && *other.pass &&
+           other.chunk->plan == job.chunk->plan;
+  };
+  if (job.own_slot ? !job.is_whole : job.plan().gpus.empty() || std::ranges::any_of(jobs_, flushes_later))
+    return Step::kLanding;
+  if (job.own_slot) job.pass.reset();
+  job.task = {*node().pool, session(), *this, [&job] {
+                Transfer& transfer = job.transfer();
+                if (job.own_slot) {
+                  job.chunk.write([&] {
+                    scatter(job.ring->data(job.slot), transfer.destination(), job.chunk->range,
+                            transfer.gate().deadline());
+                  });
+                } else {
+                  for (const int gpu : job.plan().gpus) cuda::driver().flush_nic_writes(gpu);
+                }
+                return std::monostate();
+              }};
+  return Step::kLanding;
+}
+
+VerbsReader::Step VerbsReader::finish(Job& job) {
+  const Outcome problem = attempt([&] { job.task.take(); });
+  job.pass.reset();
+  if (problem) job.transfer().end(problem);
+  if (problem || !job.is_whole) return Step::kOver;
+  job.plan().note_success();
+  if (job.source_slot && job.own_slot) path_->note_staging({});
+  if (job.source_slot) job.transfer().note_route(Route::kRdmaStaged);
+  job.chunk.complete(job.source_slot ? wire::Answer::kHeld : wire::Answer::kLent);
+  return Step::kOver;
+}
+
+// This follows the completion of every READ of the transfer, in whatever order they ended.
+VerbsReader::Step VerbsReader::start_confirming(Job& job) {
+  if (job.plan().source && rails_->count(Rail::State::kUp) > 0)
+    return rails_->post_word(job.batch, job.plan().lease.word) ? Step::kConfirming : Step::kNew;
+  StreamReader::post(std::move(job.chunk));
+  return Step::kOver;
+}
+
+VerbsReader::Step VerbsReader::confirm(Job& job, Time now) {
+  const bool is_stopped = has_stopped(job, now);
+  if (job.batch.in_flight > 0) return Step::kConfirming;
+  job.pass.reset();
+  if (is_stopped || job.batch.is_cut) return Step::kOver;
+  const std::uint64_t stamp = job.plan().lease.stamp;
+  const bool holds = (job.batch.word == stamp && stamp != 0) || TOWLINE_WITHOUT(lease_word_over_rdma);
+  job.chunk.complete(holds ? wire::Answer::kHeld : wire::Answer::kLeaseEnded);
+  return Step::kOver;
+}
+
+Time VerbsReader::retire(Time now) {
+  Time next = kNever;
+  if (staged_at_ != kNever && std::ranges::count(slots_, nullptr) == std::ssize(slots_)) {
+    next = staged_at_ + kIdleRingLife;
+    // A chunk that has just ended may be followed by another.
+    if (is_source_short_ || node().staging.is_short()) next = staged_at_ + kPollPeriod;
+    if (now >= next) {
+      dispose(rings_);
+      ask(wire::Stage{});
+      next = staged_at_ = kNever;
+    }
+  }
+  if (!jobs_.empty() || rails_->are_closed()) return next;
+  const bool has_rested = now - moved_at_ >= kIdlePairLife;
+  if (has_rested && rails_->is_crowded() && !rails_->are_changing()) rails_->close_all();
+  return std::min(next, now + (has_rested ? kIdleRingLife : kIdlePairLife));
+}
+
+std::shared_ptr<StreamEndpoint> make_reader(std::shared_ptr<Path> path, net::Stream stream,
+                                            std::shared_ptr<NodeResources> node, protocol::SessionId session,
+                                            std::shared_ptr<ChunkQueue> queue) {
+  return std::make_shared<VerbsReader>(std::move(path), std::move(stream), std::move(node), session,
+                                       std::move(queue));
+}
+
+std::shared_ptr<StreamEndpoint> make_probe(std::shared_ptr<Path> path, net::Stream stream,
+                                           std::shared_ptr<NodeResources> node,
+                                           std::function<void()> on_success) {
+  return std::make_shared<Probe>(std::move(path), std::move(stream), std::move(node), std::move(on_success));
+}
+
+}  // namespace towline::verbs

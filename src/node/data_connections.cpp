@@ -26,7 +26,8 @@ DataConnections::~DataConnections() {
 
 void DataConnections::fetch(wire::RequestId request, const std::shared_ptr<Transfer>& transfer,
                             std::shared_ptr<const TransferPlan> plan) {
-  if (!queue_) queue_ = std::make_shared<ChunkQueue>(context_.resources->intake, peer_.session, peer_.round_trip);
+  if (!queue_)
+    queue_ = std::make_shared<ChunkQueue>(context_.resources->intake, peer_.session, peer_.round_trip);
   queue_->add(request, transfer, std::move(plan));
   if (!reading_.is_open) start_reading();
 }

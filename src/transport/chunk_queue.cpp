@@ -102,7 +102,8 @@ std::list<Chunk> ChunkQueue::take(Endpoint& endpoint, std::uint64_t most) {
   is_yielding_ = is_told_to_yield_ || intake_->right_of_way.must_yield(session_, now) ||
                  intake_->bytes_in_flight >= Intake::kMostBytesInFlight;
   if (is_yielding_) {
-    const auto window = std::max(static_cast<std::uint64_t>(pace_ * yielding_window_.count()), kLeastInFlight);
+    const auto window =
+        std::max(static_cast<std::uint64_t>(pace_ * yielding_window_.count()), kLeastInFlight);
     most = std::min(most, (window - std::min(window, bytes_in_flight_)) / kLeastInFlight * kLeastInFlight);
   }
   while (!again_.empty() && again_.front().transfer->gate().is_closed())

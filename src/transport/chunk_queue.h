@@ -73,8 +73,8 @@ struct Intake {
 /// The transfers from one session's peer, which it shares out in chunks among that session's endpoints. Those
 /// that cannot make their deadlines any more wait for all others. Thread-safe.
 ///
-/// A session that yields keeps in flight only what it moves in a millisecond and two round trips. That takes little of a link
-/// whose queues are full, and costs it little on any other.
+/// A session that yields keeps in flight only what it moves in a millisecond and two round trips. That takes
+/// little of a link whose queues are full, and costs it little on any other.
 class ChunkQueue : public std::enable_shared_from_this<ChunkQueue> {
  public:
   ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session, Duration round_trip = {});

@@ -27,7 +27,7 @@ void Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Trans
   for (const RouteRule& rule : kRouteTable) {
     if (rule.transport != transport || rule.granted == wire::Route::kLane) continue;
     std::optional<ExportSet> exports = try_rule(rule, source, reader);
-    const std::optional<Lease> word = exports && source.fits_in_a_grant() ? board_.post() : std::nullopt;
+    const std::optional<LeaseWord> word = exports && source.fits_in_a_grant() ? board_.post() : std::nullopt;
     if (!word) continue;
     words_.emplace(lease, *word);
     grant.route = rule.granted;

@@ -46,7 +46,7 @@ class Exporter {
   LeaseBoard board_;
   const bool shows_neighbours_;
   const std::uint64_t attach_limit_;
-  std::map<protocol::RemoteRequestId, Lease> words_;
+  std::map<protocol::RemoteRequestId, LeaseWord> words_;
   /// These outlast their leases: a READ with a key that is gone would break the pair for other transfers too.
   std::map<protocol::RemoteRequestId, ExportSet> exports_;
   std::set<protocol::SessionId> mappers_;

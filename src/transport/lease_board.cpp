@@ -17,16 +17,16 @@ LeaseBoard::LeaseBoard(std::uint64_t incarnation)
   store(0, incarnation);
 }
 
-std::optional<Lease> LeaseBoard::post() {
+std::optional<LeaseWord> LeaseBoard::post() {
   if (free_.empty() && unused_ < kWords) free_.push_back(unused_++);
   if (free_.empty()) return std::nullopt;
-  const Lease lease{free_.back(), ++last_stamp_};
+  const LeaseWord lease{free_.back(), ++last_stamp_};
   free_.pop_back();
   store(lease.word, lease.stamp);
   return lease;
 }
 
-void LeaseBoard::revoke(Lease lease) {
+void LeaseBoard::revoke(LeaseWord lease) {
   store(lease.word, 0);
   free_.push_back(lease.word);
 }
@@ -37,7 +37,7 @@ void LeaseBoard::store(std::uint32_t word, std::uint64_t value) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
-bool still_holds(const SharedMemory& board, Lease lease) {
+bool still_holds(const SharedMemory& board, LeaseWord lease) {
   if (lease.word >= board.size() / sizeof(std::uint64_t) || lease.stamp == 0) return false;
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return __atomic_load_n(words_of(board) + lease.word, __ATOMIC_SEQ_CST) == lease.stamp;

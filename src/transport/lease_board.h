@@ -15,7 +15,7 @@
 
 namespace towline {
 
-struct Lease {
+struct LeaseWord {
   std::uint32_t word = 0;
   std::uint64_t stamp = 0;
 };
@@ -26,8 +26,8 @@ class LeaseBoard {
   explicit LeaseBoard(std::uint64_t incarnation);
 
   /// Nothing if all words are taken.
-  std::optional<Lease> post();
-  void revoke(Lease lease);
+  std::optional<LeaseWord> post();
+  void revoke(LeaseWord lease);
   const SharedMemory& memory() const { return *memory_; }
   std::shared_ptr<const SharedMemory> shared() const { return memory_; }
   std::uint64_t incarnation() const { return incarnation_; }
@@ -43,7 +43,7 @@ class LeaseBoard {
 };
 
 /// The reader's side: whether the lease has held through all reads so far.
-bool still_holds(const SharedMemory& board, Lease lease);
+bool still_holds(const SharedMemory& board, LeaseWord lease);
 
 inline Error lease_ended() { return {Code::kExpired, "the source ended the lease during the read"}; }
 

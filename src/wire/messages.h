@@ -435,9 +435,10 @@ struct Report {
 };
 
 /// A message's type number is its position here, from 1.
-using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
-                             Fetch, Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle, Cancel,
-                             Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma,
-                             Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report, Ready, Prepare>;
+using Message =
+    std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release, Fetch,
+                 Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle, Cancel, Subscribe,
+                 Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma, Survey, Ports, Join,
+                 Joined, Stage, Staged, UseQueue, Report, Ready, Prepare>;
 
 }  // namespace towline::wire

@@ -119,7 +119,9 @@ class Wire:
         return hello + proof
 
     def get(self, request, key, later=b""):
-        body = struct.pack("<Q", request) + text(key) + struct.pack("<????IQ", True, False, False, False, 0, 0)
+        body = (
+            struct.pack("<Q", request) + text(key) + struct.pack("<????IQ", True, False, False, False, 0, 0)
+        )
         self.send(GET, body + later)
 
     def ask(self, request, offset, length, takes_lent=False, slot=NO_SLOT):

@@ -43,8 +43,8 @@ class Users {
     for (const Stream stream : streams_) add_once(streams, stream);
   }
 
-  // The event poller records the events, as this thread may be one that must not wait for the driver. If no thread
-  // can be had, the memory is never given back.
+  // The event poller records the events, as this thread may be one that must not wait for the driver. If no
+  // thread can be had, the memory is never given back.
   void operator()(void* /*data*/) {
     const std::function<void()> give_back = std::move(give_back_);
     if (streams_.empty() || generation_ != fork_generation()) return give_back();

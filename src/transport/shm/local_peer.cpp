@@ -139,7 +139,7 @@ std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& gr
   if (!board_ || (route == Route::kMapped && !is_in_pool) || source.size() != transfer->destination().size())
     fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
 
-  const auto confirm = [board = board_, lease = Lease{grant.word, grant.stamp}] {
+  const auto confirm = [board = board_, lease = LeaseWord{grant.word, grant.stamp}] {
     if (!still_holds(*board, lease) && !TOWLINE_WITHOUT(lease_word_check)) throw lease_ended();
   };
   CopyJob job{.transfer = transfer, .copy = nullptr, .confirm = confirm, .owner = session_};

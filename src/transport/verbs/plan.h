@@ -44,7 +44,7 @@ class Plan final : public TransferPlan {
   /// Each is empty if the NICs cannot reach that end.
   std::optional<KeyedMemory> source;
   std::optional<KeyedMemory> destination;
-  Lease lease;
+  LeaseWord lease;
   /// The GPUs that the NICs write to.
   std::vector<int> gpus;
 

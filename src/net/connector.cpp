@@ -1,13 +1,10 @@
 #include "net/connector.h"
 
-#include "base/threads.h"
-
 namespace towline::net {
 namespace {
 
 using Step = ClientHandshake::Step;
 
-constexpr std::size_t kMostLookupThreads = 16;
 // A Unix socket whose backlog is full turns the caller away, and has no event for when there is room.
 constexpr Duration kBacklogPause = std::chrono::milliseconds(2);
 
@@ -27,7 +24,9 @@ void Connector::cancel(std::uint64_t id) {
 
 void Connector::on_ready(Time now) {
   for (const std::uint64_t id : poller_->wait(now, kHandshakeStepsPerTurn)) step(id, now);
-  run_lookups();
+  for (const Resolver::Answer& answer : resolver_.take_answers()) {
+    for (const std::uint64_t id : answer.askers) on_resolved(id, answer);
+  }
 }
 
 void Connector::tick(Time now) {
@@ -43,7 +42,7 @@ void Connector::step(std::uint64_t id, Time now) {
   bool is_resolved = dial.addresses.has_value();
   if (const Outcome problem = attempt([&] { is_resolved = is_resolved || resolve(id, dial); }))
     return finish(id, problem);
-  if (!is_resolved) return run_lookups();
+  if (!is_resolved) return;
   if (const Outcome problem = attempt([&] { advance(id, dial, now); }))
     return give_up_address(id, dial, *problem);
   if (dial.handshake->step() != Step::kDone) return;
@@ -64,45 +63,17 @@ bool Connector::resolve(std::uint64_t id, Dial& dial) {
   } else if (const auto numeric = SocketAddress::parse(std::get<Address>(dial.target))) {
     dial.addresses = {*numeric};
   } else {
-    lookups_[std::get<Address>(dial.target).host].dials.push_back(id);
+    resolver_.ask(std::get<Address>(dial.target).host, id);
   }
   return dial.addresses.has_value();
 }
 
-void Connector::run_lookups() {
-  std::vector<std::pair<std::uint64_t, Outcome>> failures;
-  for (auto entry = lookups_.begin(); entry != lookups_.end();) {
-    auto& [dials, future] = entry->second;
-    std::vector<SocketAddress> addresses;
-    const Outcome problem = attempt([&] {
-      if (future.valid() && future.wait_for(Duration::zero()) == std::future_status::ready) {
-        --lookup_threads_;
-        poller_->wake();  // For a lookup that this loop has passed.
-        addresses = future.get();
-      } else if (!future.valid() && lookup_threads_ < kMostLookupThreads) {
-        const auto task = std::make_shared<std::packaged_task<std::vector<SocketAddress>()>>(
-            [host = entry->first] { return SocketAddress::resolve({host}); });
-        future = task->get_future();
-        Threads().spawn("towline-lookup", [task, weak = std::weak_ptr(poller_)] {
-          (*task)();
-          if (const auto poller = weak.lock()) poller->wake();
-        });
-        ++lookup_threads_;
-      }
-    });
-    const bool has_ended = problem || !addresses.empty();
-    for (const std::uint64_t id : has_ended ? dials : std::vector<std::uint64_t>()) {
-      const auto dial = dials_.find(id);
-      if (problem) failures.emplace_back(id, problem);
-      if (problem || dial == dials_.end()) continue;
-      for (SocketAddress& address : addresses)
-        address = address.with_port(std::get<Address>(dial->second.target).port);
-      dial->second.addresses = addresses;
-      timers_.set(id, Clock::now());
-    }
-    entry = has_ended ? lookups_.erase(entry) : std::next(entry);
-  }
-  for (const auto& [id, problem] : failures) finish(id, problem);
+void Connector::on_resolved(std::uint64_t id, const Resolver::Answer& answer) {
+  const auto found = dials_.find(id);
+  if (answer.error || found == dials_.end()) return finish(id, answer.error);
+  for (SocketAddress& address : found->second.addresses.emplace(answer.addresses))
+    address = address.with_port(std::get<Address>(found->second.target).port);
+  timers_.set(id, Clock::now());
 }
 
 void Connector::advance(std::uint64_t id, Dial& dial, Time now) {

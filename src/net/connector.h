@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,6 +10,7 @@
 #include "base/poller.h"
 #include "base/timers.h"
 #include "net/client_handshake.h"
+#include "net/resolver.h"
 
 namespace towline::net {
 
@@ -51,16 +51,10 @@ class Connector {
     /// Why a neighbour's socket, which was there, could not be used.
     Outcome trouble{};
   };
-  /// The dials of one host share it.
-  struct Lookup {
-    std::vector<std::uint64_t> dials;
-    /// Not valid while it waits for a thread.
-    std::future<std::vector<SocketAddress>> addresses;
-  };
 
   void step(std::uint64_t id, Time now);
   bool resolve(std::uint64_t id, Dial& dial);
-  void run_lookups();
+  void on_resolved(std::uint64_t id, const Resolver::Answer& answer);
   void advance(std::uint64_t id, Dial& dial, Time now);
   void try_unix_socket(std::uint64_t id, Dial& dial);
   void give_up_address(std::uint64_t id, Dial& dial, const Error& why);
@@ -69,9 +63,10 @@ class Connector {
   Options options_;
   /// A lookup's thread wakes it, and may outlive the connector.
   std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
+  Resolver resolver_{[weak = std::weak_ptr(poller_)] {
+    if (const auto poller = weak.lock()) poller->wake();
+  }};
   std::map<std::uint64_t, Dial> dials_;
-  std::map<std::string, Lookup> lookups_;
-  std::size_t lookup_threads_ = 0;
   Timers<std::uint64_t> timers_;
   std::uint64_t next_id_ = 1;
 };

@@ -45,7 +45,7 @@ std::size_t bytes_in(std::span<const iovec> pieces, std::size_t most) {
 std::string openssl_says() {
   const char* const text = ::ERR_reason_error_string(::ERR_peek_last_error());
   ::ERR_clear_error();
-  return text != nullptr ? text : "the peer has ended it";
+  return text != nullptr ? text : "OpenSSL gives no cause";
 }
 
 void check_start(bool has_worked) {

@@ -77,6 +77,20 @@ TEST_F(Connecting, DialsOfOneNameKeepTheirOwnPorts) {
   EXPECT_FALSE(outcomes[2]);
 }
 
+// The spellings of a name count as different names, and need no DNS.
+TEST_F(Connecting, MoreNamesThanThreadsAllGetTheirTurn) {
+  constexpr unsigned kNames = 64;
+  for (unsigned capitals = 0; capitals < kNames; ++capitals) {
+    std::string host = "localhost";
+    for (unsigned at = 0; at < host.size(); ++at) {
+      if ((capitals >> at & 1U) != 0) host[at] = std::toupper(host[at], std::locale::classic());
+    }
+    connect(Address{host, address.port});
+  }
+  take_turns_until(kNames);
+  EXPECT_EQ(accepted.size(), kNames);
+}
+
 TEST_F(Connecting, AUnixSocketIsPlainAndMustBeThatNodes) {
   connect(net::Connector::Neighbour{incarnation});
   take_turns_until(1);

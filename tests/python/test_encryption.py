@@ -247,6 +247,25 @@ def test_it_is_the_tls_that_the_wire_format_describes(node):
     assert json.loads(report[9:])["incarnation"] == peer.incarnation
 
 
+def test_a_process_can_fork_and_exit_in_the_middle_of_it():
+    script = """
+        import os, threading, towline
+        def exchange():
+            with towline.Node(token="t", transport="tcp", pool="8MiB", prefault=False) as node:
+                node.put("key", bytes(1 << 20))
+                return len(bytes(node.get(node.address, "key")))
+        def repeat():
+            while True:
+                exchange()
+        threading.Thread(target=repeat, daemon=True).start()
+        for _ in range(10):
+            if (child := os.fork()) == 0:
+                os._exit(exchange() >> 20)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), end="", flush=True)
+    """
+    assert run_script(script) == "1" * 10
+
+
 def test_the_hosts_settings_for_tls_change_nothing(node, tmp_path):
     (tmp_path / "openssl.cnf").write_text(
         "openssl_conf = top\n[top]\nssl_conf = all\n[all]\nsystem_default = tls\n[tls]\n"

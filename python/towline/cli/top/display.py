@@ -113,10 +113,9 @@ def _peers(found: Sample) -> Iterator[RenderableType]:
         peers, key=lambda name: (-flows[name].received - flows[name].sent, -peers[name].bytes_leased, name)
     ):
         peer, flow = peers[address], flows[address]
+        path = f"{peer.transport}, TLS" if peer.encrypted else peer.transport
         reading = f"{peer.leases:,} ({format_size(peer.bytes_leased)})" if peer.leases else "-"
-        rows.append(
-            (address, peer.transport, terminal.speed(flow.received), terminal.speed(flow.sent), reading)
-        )
+        rows.append((address, path, terminal.speed(flow.received), terminal.speed(flow.sent), reading))
     yield terminal.table(("Peer", "Path", ">In", ">Out", ">Reading"), rows)
     for transport, reason in sorted({(peer.transport, peer.reason) for peer in peers.values()}):
         yield Text(printable(f"{transport}: {reason}"), "dim")

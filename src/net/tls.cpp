@@ -14,26 +14,17 @@ namespace {
 constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
 // A header, a type and a tag.
 constexpr std::size_t kSealedBytes = kRecordBytes + 22;
-// Enough to make a system call cheap, and little enough to stay in a core's own cache.
-constexpr std::size_t kBatchRecords = 16;
+// Enough to make a system call cheap. Each call allocates its batch, and from 128 KiB malloc may map pages.
+constexpr std::size_t kBatchRecords = 7;
 constexpr std::string_view kIdentity = "towline";
 
-struct ThreadBuffers {
-  // OpenSSL would else take its locks as the thread ends, which might be in the middle of a fork.
-  ~ThreadBuffers() {
+// OpenSSL would else take its locks as the thread ends, which might be in the middle of a fork.
+struct ThreadEnd {
+  ~ThreadEnd() {
     const auto no_fork = hold_off_forks();
     ::OPENSSL_thread_stop();
   }
-
-  using Batch = std::array<char, kBatchRecords * kSealedBytes>;
-  std::unique_ptr<Batch> input = std::make_unique_for_overwrite<Batch>();
-  std::string output;
 };
-
-ThreadBuffers& thread_buffers() {
-  thread_local ThreadBuffers buffers;
-  return buffers;
-}
 
 std::size_t bytes_in(std::span<const iovec> pieces, std::size_t most) {
   std::size_t bytes = 0;
@@ -109,8 +100,8 @@ struct Tls::Library {
 
   static int write(BIO* bio, const char* bytes, int count) {
     BIO_clear_retry_flags(bio);
-    return attempt([&] { owner_of(bio).output_->append(bytes, static_cast<std::size_t>(count)); }) ? -1
-                                                                                                   : count;
+    return attempt([&] { owner_of(bio).unsent_.append(bytes, static_cast<std::size_t>(count)); }) ? -1
+                                                                                                  : count;
   }
 
   SSL_CTX* context = ::SSL_CTX_new(::TLS_method());
@@ -135,6 +126,7 @@ Tls::Tls(Settings settings) : settings_(std::move(settings)), ssl_(nullptr, ::SS
 
 // Each flight has a few hundred bytes, which a new socket takes at once.
 bool Tls::shake_hands(const Socket& socket) {
+  thread_local const ThreadEnd kThreadEnd;
   if (input_.empty()) read_socket(socket, 0);
   const auto no_fork = hold_off_forks();
   const bool is_done = has_succeeded(::SSL_do_handshake(ssl_.get()));
@@ -160,8 +152,7 @@ std::size_t Tls::send_some(const Socket& socket, std::span<const iovec> pieces, 
     for (; piece.empty(); ++next) piece = {static_cast<const char*>(next->iov_base), next->iov_len};
     return std::exchange(piece, piece.substr(std::min(most, piece.size()))).substr(0, most);
   };
-  std::string& batch = *(output_ = &thread_buffers().output);
-  batch.clear();
+  unsent_.reserve(total + kBatchRecords * (kSealedBytes - kRecordBytes));
   std::array<char, kRecordBytes> packed;
   for (std::size_t done = 0; done < total; done += kRecordBytes) {
     const std::size_t size = std::min(total - done, kRecordBytes);
@@ -173,9 +164,7 @@ std::size_t Tls::send_some(const Socket& socket, std::span<const iovec> pieces, 
     }
     seal(record);
   }
-  output_ = &unsent_;
-  iovec whole = to_iovec(batch);
-  unsent_.assign(batch, socket.send_some({&whole, 1}, flags));
+  flush(socket, flags);
   return total;
 }
 
@@ -186,15 +175,13 @@ void Tls::seal(std::string_view record) {
         has_succeeded(::SSL_do_handshake(ssl_.get()));
   }
   if (!failure_) has_succeeded(::SSL_write(ssl_.get(), record.data(), static_cast<int>(record.size())));
-  if (!failure_) return;
-  output_ = &unsent_;
-  throw Error(*failure_);
+  if (failure_) throw Error(*failure_);
 }
 
-bool Tls::flush(const Socket& socket) {
+bool Tls::flush(const Socket& socket, int flags) {
   if (unsent_.empty()) return true;
   iovec whole = to_iovec(unsent_);
-  if (unsent_.erase(0, socket.send_some({&whole, 1})).empty()) unsent_.shrink_to_fit();
+  unsent_.erase(0, socket.send_some({&whole, 1}, flags)).shrink_to_fit();
   return unsent_.empty();
 }
 
@@ -215,9 +202,11 @@ std::size_t Tls::receive_some(const Socket& socket, std::span<const iovec> piece
 
 // Reads little more than is wanted, as the rest has to be kept.
 void Tls::read_socket(const Socket& socket, std::size_t wanted) {
-  char* const batch = thread_buffers().input->data();
-  iovec room{batch, (wanted / kRecordBytes + 1) * kSealedBytes};
-  input_ = {batch, socket.receive_some({&room, 1})};
+  const std::size_t size = (wanted / kRecordBytes + 1) * kSealedBytes;
+  batch_ = std::make_unique_for_overwrite<char[]>(size);
+  batch_bytes_ = size;
+  iovec room{batch_.get(), size};
+  input_ = {batch_.get(), socket.receive_some({&room, 1})};
 }
 
 std::size_t Tls::open_into(std::span<const iovec> pieces) {
@@ -232,12 +221,13 @@ std::size_t Tls::open_into(std::span<const iovec> pieces) {
   return stored;
 }
 
+// Gives the batch back, but for what is left of it.
 void Tls::keep_input() {
-  if (input_.empty()) {
-    std::string().swap(unread_);
-  } else if (input_.data() + input_.size() != unread_.data() + unread_.size()) {
-    input_ = unread_.assign(std::exchange(input_, {}));
-  }
+  if (2 * input_.size() >= batch_bytes_) return;
+  auto rest = input_.empty() ? nullptr : std::make_unique_for_overwrite<char[]>(input_.size());
+  batch_bytes_ = input_.copy(rest.get(), input_.size());
+  batch_ = std::move(rest);
+  input_ = {batch_.get(), batch_bytes_};
 }
 
 bool Tls::has_succeeded(int result) {

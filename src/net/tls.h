@@ -13,8 +13,8 @@ namespace towline::net {
 
 /// One end of a TLS 1.3 connection with a pre-shared key, for `Stream`, which explains the calls.
 ///
-/// OpenSSL makes and opens one record at a time. Here they are gathered in buffers of the calling thread, so
-/// that one system call moves many. A connection itself holds only what a call has left over.
+/// OpenSSL makes and opens one record at a time. Here they are gathered, so that one system call moves
+/// several. Between calls a connection holds only what was left over, and an idle one no buffer at all.
 class Tls {
  public:
   struct Settings {
@@ -33,7 +33,7 @@ class Tls {
   bool shake_hands(const Socket& socket);
   std::size_t send_some(const Socket& socket, std::span<const iovec> pieces, int flags);
   bool has_output() const { return !unsent_.empty(); }
-  bool flush(const Socket& socket);
+  bool flush(const Socket& socket, int flags = 0);
   std::size_t receive_some(const Socket& socket, std::span<const iovec> pieces);
   bool has_input() const;
 
@@ -50,11 +50,10 @@ class Tls {
   Settings settings_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> ssl_;
   std::string unsent_;
-  /// Where OpenSSL's output goes.
-  std::string* output_ = &unsent_;
-  /// What OpenSSL has yet to read. Between calls it lies in `unread_`.
+  /// What OpenSSL has yet to read. It lies in `batch_`.
   std::string_view input_;
-  std::string unread_;
+  std::unique_ptr<char[]> batch_;
+  std::size_t batch_bytes_ = 0;
   bool lacks_input_ = false;
   std::uint64_t records_ = 0;
   Outcome failure_;

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import pathlib
@@ -78,11 +77,20 @@ def test_only_the_transfer_fails(path, make_engine, caplog, owner, checksum, siz
         assert "peer-lost" not in [event.kind for event in events.poll()]
 
 
-@pytest.mark.parametrize("owner", ["caller", "target"])
-def test_with_tls_too_only_the_transfer_fails(make_engine, caplog, owner):
+def test_with_tls_too_only_the_transfer_fails(make_engine):
     """There the kernel does not copy, and so cannot report the fault."""
-    encrypted = functools.partial(make_engine, transport="tcp", token="a secret")
-    test_only_the_transfer_fails(None, encrypted, caplog, owner, False, 16 * MIB)
+    engine, peer = (make_engine(transport="tcp", token="a secret") for _ in range(2))
+    size = 16 * MIB
+    with contextlib.closing(Memory(size)) as memory:
+        mine = pattern(size)
+        ends = engine.hold(mine), peer.hold(memory.array)
+        for call in (engine.transfer_sync_write, engine.transfer_sync_read):
+            memory.unmap()
+            assert call(peer.address, *ends, size) == -1
+            memory.restore()
+            assert call(peer.address, *ends, size) == 0
+            assert same(mine, memory.array)
+        assert engine.stats()["peers"][peer.address]["encrypted"]
 
 
 def test_memory_that_comes_and_goes_under_its_transfers(path, make_engine):

@@ -180,8 +180,9 @@ void Tls::seal(std::string_view record) {
 
 bool Tls::flush(const Socket& socket, int flags) {
   if (unsent_.empty()) return true;
-  iovec whole = to_iovec(unsent_);
-  unsent_.erase(0, socket.send_some({&whole, 1}, flags)).shrink_to_fit();
+  const std::string batch = std::exchange(unsent_, {});
+  iovec whole = to_iovec(batch);
+  unsent_.assign(batch, socket.send_some({&whole, 1}, flags));
   return unsent_.empty();
 }
 

@@ -86,7 +86,7 @@ SAFEGUARDS = {
     "inline_size_check": (python("test_strangers", "outside_the_destination"),),
     "token_proof": (SIMULATOR, python("test_strangers", "token")),
     "encryption": (python("test_encryption", "reads_nothing"), python("test_encryption", "never_lands")),
-    "transcript_binding": (python("test_encryption", "turn_it_off"), python("test_strangers", "replayed")),
+    "transcript_binding": (python("test_encryption", "turn_it_off"), cpp("Handshake.AProof*")),
     "pre_shared_key_check": (cpp("Tls.ACertificate*"),),
     "closing_after_a_failed_send": (cpp("Connection.NoFrameFollows*"),),
     "acceptors_stranger_check": (

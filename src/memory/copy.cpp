@@ -86,8 +86,8 @@ void copy_part(const Layout& source, int from, const Layout& destination, int to
     return run_guarded(deadline, [&] { host::copy(source, destination, range); });
   }
   const int device = to != kHost ? to : from;
-  const auto is_in_reach = [device](const Layout& layout, int where) {
-    return where == device || (where == kHost && std::ranges::all_of(layout.extents(), cuda::is_pinned));
+  const auto is_in_reach = [&](const Layout& layout, int where) {
+    return where == device || (where == kHost && std::ranges::all_of(layout.extents(range), cuda::is_pinned));
   };
   if (is_in_reach(source, from) && is_in_reach(destination, to)) {
     return copy_on_gpu(device, {source, range}, {destination, range}, deadline);

@@ -1,5 +1,6 @@
 #include "memory/kernels.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -50,7 +51,11 @@ template <bool kStreams>
 
 template <bool kStreams>
 [[gnu::target("avx2"), gnu::flatten]] void weave_avx2(std::span<const Strand> strands, std::size_t bytes) {
-  weave<copy_line_avx2<kStreams>>(strands, bytes);
+  // On Zen 3, streaming stores to more than two places in turns run at half the speed.
+  const std::size_t most = kStreams ? 2 : strands.size();
+  for (std::size_t first = 0; first < strands.size(); first += most) {
+    weave<copy_line_avx2<kStreams>>(strands.subspan(first, std::min(most, strands.size() - first)), bytes);
+  }
 }
 
 template <bool kStreams>

@@ -99,6 +99,13 @@ Layout Layout::of_pieces(std::vector<Range> pieces) {
   return Layout(std::move(segments));
 }
 
+std::span<const Range> Layout::extents(Range range) const {
+  const std::vector<std::uint64_t>& starts = parts().starts;
+  const auto first = std::ranges::upper_bound(starts, range.offset) - starts.begin() - 1;
+  const auto end = std::ranges::lower_bound(starts, range.end()) - starts.begin();
+  return {extents().begin() + first, extents().begin() + end};
+}
+
 Layout::Stretch Layout::stretch_at(std::uint64_t offset) const {
   return parts().stretches.empty() ? Stretch{kHost, size_}
                                    : *std::ranges::upper_bound(parts().stretches, offset, {}, &Stretch::end);

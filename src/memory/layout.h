@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "memory/range.h"
@@ -40,6 +41,8 @@ class Layout {
   const std::vector<Segment>& segments() const { return parts().segments; }
   /// For each segment, the addresses from its lowest byte to its highest.
   const std::vector<Range>& extents() const { return parts().extents; }
+  /// Those of the segments that have a part of `range`, which must not be empty.
+  std::span<const Range> extents(Range range) const;
   std::uint64_t size() const { return size_; }
   /// The first GPU that has a part of it, or `kHost`.
   int device() const { return device_; }

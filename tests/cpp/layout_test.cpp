@@ -156,6 +156,18 @@ TEST(Layout, StreamsRunsOfAnyLengthToAnyStride) {
   EXPECT_TRUE(storage == std::vector<char>(storage.size()));
 }
 
+TEST(Layout, GivesTheExtentsOfARange) {
+  const Layout layout = Layout::of_pieces({{100, 10}, {300, 10}, {200, 10}});
+  const auto starts = [&](Range range) {
+    std::vector<std::uint64_t> found;
+    for (const Range extent : layout.extents(range)) found.push_back(extent.offset);
+    return found;
+  };
+  EXPECT_EQ(starts({0, 30}), (std::vector<std::uint64_t>{100, 300, 200}));
+  EXPECT_EQ(starts({10, 10}), std::vector<std::uint64_t>{300});
+  EXPECT_EQ(starts({19, 2}), (std::vector<std::uint64_t>{300, 200}));
+}
+
 TEST(Layout, ACopyOutlivesItsOriginal) {
   auto original = std::make_unique<Layout>(Layout::of_pieces({{100, 10}, {110, 5}, {7, 0}, {50, 1}}));
   const Layout kept = *original;

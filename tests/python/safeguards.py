@@ -53,7 +53,7 @@ SAFEGUARDS = {
     "ending_gets_with_session": (SIMULATOR, python("test_promises", "dies_while_the_key")),
     "one_order_of_ranks": (SIMULATOR, cpp("EngineTest.*")),
     "dial_pause_for_polls": (cpp("PollingTest.*AbsentPeer*"),),
-    "waiting_between_polls": (cpp("PollingTest.*NextPoll"), cpp("Paths/Nodes.AReaderThatPolls*")),
+    "waiting_between_polls": (SIMULATOR, cpp("PollingTest.*NextPoll"), cpp("Paths/Nodes.AReaderThatPolls*")),
     "bounded_turns": (cpp("TurnsTest.*"),),
     "tombstones": (SIMULATOR, cpp("Deliveries.*"), python("test_push", "before_or_after")),
     "comparing_repeats": (cpp("Deliveries.*"), python("test_repeats", "ready_delivery")),

@@ -183,8 +183,7 @@ void Links::fetch(SessionId session, const wire::Grant& grant, const std::shared
   Duration pause = !loan->is_spared && schedule_.one_in(3) ? schedule_.any_scale(400ms) : 0s;
   if (const auto slow = process_.pauses.find(grant.request); slow != process_.pauses.end())
     pause = slow->second;
-  const auto reader = std::make_shared<Reader>(end, grant.route, loan, transfer, pause);
-  for (int threads = pause == 0s && schedule_.one_in(2) ? 2 : 1; threads > 0; --threads) reader->next();
+  read_loan(end, grant.route, loan, transfer, pause);
 }
 
 bool Links::fall_back(SessionId /*session*/, Route route, const Error& why) {

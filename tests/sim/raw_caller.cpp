@@ -74,7 +74,9 @@ void RawCaller::withdraw(const Span& memory, const std::function<void(const Stat
 
 void RawCaller::withdraw_region(bool is_writable) {
   if (!std::exchange(is_exposed_.at(is_writable ? 1 : 0), false)) return;
-  const Buffer& memory = *raw_.hosts.at(process_.host().index).memory.at(is_writable ? 1 : 0);
+  RawCatalogue::Regions& own = raw_.hosts.at(process_.host().index);
+  const Buffer& memory = *own.memory.at(is_writable ? 1 : 0);
+  own.withdrawn_at = schedule_.now();
   withdraw(memory, [=, this, &memory](const Status& status) {
     if (!status.error && !is_writable) memory.fill(kFree);
     process_.later(schedule_.any_scale(200ms),
@@ -139,7 +141,8 @@ Call RawCaller::call_of(const RawCatalogue::Move& move, const Span& local, const
 // Each exposes memory of its own, which now and then is withdrawn under it.
 void RawCaller::transfer(bool is_write) {
   const std::string address = ledger_.any_address();
-  RawCatalogue::Regions& target = raw_.hosts.at(process_.network().host_at(address).index);
+  const Host& host = process_.network().host_at(address);
+  RawCatalogue::Regions& target = raw_.hosts.at(host.index);
   RawCatalogue::Move* move = any_move(target, is_write);
   if (move == nullptr) return;
   Buffer& local =
@@ -152,7 +155,8 @@ void RawCaller::transfer(bool is_write) {
   const bool is_writable = &move->region == target.memory[1];
   const bool is_allowed =
       move->words.empty() || (is_write == is_writable && move->words.back() < kRegionWords);
-  const auto on_status = [=, &local, has_note = options.note.has_value()](const Status& status) {
+  const auto on_status = [=, this, &local, &host, has_note = options.note.has_value(),
+                          start = schedule_.now()](const Status& status) {
     move->has_succeeded = !status.error;
     if (is_writable && (!status.error || status.error->code() != Code::kUnfenced))
       move->at_its_end = move->stamps();
@@ -160,6 +164,7 @@ void RawCaller::transfer(bool is_write) {
     require(is_allowed, "promise 6: a peer reaches only what is exposed to it");
     require(!is_write || move->has_landed(), "promise 2: a write is done only when it has landed");
     require(!is_write || move->is_noted == has_note, "a write is done only when its note is queued");
+    if (!is_write && has_note) expect_note(*move, host, start);
     for (std::uint64_t index = 0; index < local.count && !is_write; ++index)
       require(local[index] == stamp_of(move->version, move->words[index]), "promise 2: done means exact");
   };
@@ -171,6 +176,17 @@ void RawCaller::transfer(bool is_write) {
       require(status.error || move->has_succeeded.has_value(),
               "promise 1: a withdrawal waits for the users of its region");
     });
+  });
+}
+
+// It is lost if the lease ends while the reader's word is on its way: with the session, the region or
+// max_lease.
+void RawCaller::expect_note(const RawCatalogue::Move& read, const Host& source, Time start) {
+  process_.later(process_.network().latency() + 1ms, [=, this, &read, &source] {
+    const bool may_be_lost = !process_.host().was_calm_with(source, start - 2s) ||
+                             raw_.hosts.at(source.index).withdrawn_at >= start ||
+                             schedule_.now() - start > source.options.max_lease * 0.99;
+    require(read.is_noted || may_be_lost, "the note of a read that is done arrives");
   });
 }
 

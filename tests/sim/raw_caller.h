@@ -16,6 +16,7 @@ struct RawCatalogue {
     std::array<Buffer*, 2> memory;
     /// Each write has words of its own, which tell whether it has landed.
     std::uint32_t unused_word = 0;
+    Time withdrawn_at = Time::min();
   };
 
   /// A read, a write, or a note by itself.
@@ -59,6 +60,7 @@ class RawCaller {
   Call call_of(const RawCatalogue::Move& move, const Span& local, const std::string& address,
                const RawOptions& options);
   void transfer(bool is_write);
+  void expect_note(const RawCatalogue::Move& read, const Host& source, Time start);
   void take_notes();
 
   Ledger& ledger_;

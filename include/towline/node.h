@@ -48,7 +48,7 @@ class Node {
   Op put(const std::string& key, Item item, const PutOptions& options = {});
 
   /// Starts to read `key` from the node at `address`, waiting for that node and for the key.
-  Op get_async(const std::string& address, const std::string& key, const GetOptions& options = {});
+  Op get_async(const std::string& address, const std::string& key, GetOptions options = {});
   /// `get_async` and its result. An interrupt cancels the read before the call throws.
   Item get(const std::string& address, const std::string& key, const GetOptions& options = {});
 
@@ -58,7 +58,7 @@ class Node {
           const PushOptions& options = {});
 
   /// Waits for the delivery of `key`, and consumes it.
-  Op take_async(const std::string& key, const TakeOptions& options = {});
+  Op take_async(const std::string& key, TakeOptions options = {});
   Item take(const std::string& key, const TakeOptions& options = {});
   /// The resident item, which is not evicted while its tensors live. They must not be changed.
   std::optional<Item> lookup(const std::string& content);

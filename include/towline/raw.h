@@ -64,6 +64,9 @@ class Raw {
   [[nodiscard]] Op withdraw_async(std::uint64_t address) const;
 
   Op read(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
+  /// Does a small read from a peer on this host on the calling thread, without waking that peer. False if it
+  /// cannot, as for the first read of a region; then call `read`, which also gives any error.
+  [[nodiscard]] bool read_directly(const std::string& peer, const Pieces& pieces) const;
   /// Succeeds when the last byte is in the peer's memory. Fails only once the peer has confirmed that it has
   /// stopped, or its permit to write has lapsed, which takes about a second.
   Op write(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;

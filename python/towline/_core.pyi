@@ -69,9 +69,18 @@ class Raw:
         there: Sequence[int],
         lengths: Sequence[int],
         timeout: float,
-        waits: bool,
         /,
         stream: int | None = None,
+    ) -> None: ...
+    def transfer_async(
+        self,
+        writes: bool,
+        peer: str,
+        here: Sequence[int],
+        there: Sequence[int],
+        lengths: Sequence[int],
+        timeout: float,
+        /,
     ) -> Op: ...
     def expose(self, addresses: Sequence[int], lengths: Sequence[int], /) -> None: ...
     def withdraw(self, address: int, /) -> Op: ...

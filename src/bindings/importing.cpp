@@ -72,7 +72,10 @@ Tensor from_buffer(nb::handle exporter, bool writable) {
   if (writable && buffer->readonly != 0) read_only();
   Tensor tensor{.data = buffer->buf, .dtype = dtype_of(*buffer), .owner = buffer};
   tensor.shape.assign(buffer->shape, buffer->shape + buffer->ndim);
-  if (buffer->strides != nullptr) tensor.strides.assign(buffer->strides, buffer->strides + buffer->ndim);
+  const bool is_plainly_dense =
+      buffer->ndim == 1 && buffer->strides != nullptr && *buffer->strides == buffer->itemsize;
+  if (buffer->strides != nullptr && !is_plainly_dense)
+    tensor.strides.assign(buffer->strides, buffer->strides + buffer->ndim);
   return tensor;
 }
 

@@ -69,14 +69,16 @@ TakeOptions take_options(const nb::tuple& call) {
 // Waits, and returns `join(metadata, tensors, flat)`. That runs here so that an exception from it, or from a
 // signal handler, still finds the operation. An item that Python calls malformed is of use to no later call.
 template <class Options, class Start>
-nb::object received(const Options& options, nb::handle join, nb::handle flat, const Start& start) {
+nb::object received(Options options, nb::handle join, nb::handle flat, const Start& start) {
+  const bool has_out = options.out.has_value();
   std::optional<Op> op;
   try {
     Item item = without_gil([&](const Interrupt& interrupt) {
-      if (!Completion::of(op.emplace(start(options))).wait(kNever, interrupt)) op->cancel();
-      return op->result();
+      Completion& completion = Completion::of(op.emplace(start(std::move(options))));
+      if (!completion.wait(kNever, interrupt)) completion.cancel();
+      return completion.result(!has_out);
     });
-    const nb::tuple parts = to_python(std::move(item), !options.out);
+    const nb::tuple parts = to_python(std::move(item), !has_out);
     return join(parts[0], parts[1], flat);
   } catch (const nb::python_error& error) {
     if (op && !error.matches(error_classes().attr("Refused"))) give_back(*op, nb::none());
@@ -140,12 +142,12 @@ Op push(PythonNode& node, Addresses addresses, Text key, const nb::bytes& metada
 nb::object get(PythonNode& node, Text address, Text key, const nb::tuple& call, nb::handle join,
                nb::handle flat) {
   return received(get_options(call), join, flat,
-                  [&](const GetOptions& options) { return node.get_async(address, key, options); });
+                  [&](GetOptions&& options) { return node.get_async(address, key, std::move(options)); });
 }
 
 nb::object take(PythonNode& node, Text key, const nb::tuple& call, nb::handle join, nb::handle flat) {
   return received(take_options(call), join, flat,
-                  [&](const TakeOptions& options) { return node.take_async(key, options); });
+                  [&](TakeOptions&& options) { return node.take_async(key, std::move(options)); });
 }
 
 Op get_async(PythonNode& node, Text address, Text key, const nb::tuple& call) {

@@ -43,20 +43,27 @@ Numbers numbers_of(nb::handle given) {
   return numbers;
 }
 
-// With `waits`, the operation has succeeded when it is returned.
-Op transfer(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle there, nb::handle lengths,
-            double timeout, bool waits, std::optional<std::uintptr_t> stream) {
+Op start_transfer(const Raw& raw, bool writes, Text peer, const Pieces& pieces, const RawOptions& options) {
+  return writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
+}
+
+Op transfer_async(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle there,
+                  nb::handle lengths, double timeout) {
   const std::array<Numbers, 3> lists{numbers_of(here), numbers_of(there), numbers_of(lengths)};
-  Op op = start_without_gil([&](const Interrupt& interrupt) {
-    const Pieces pieces{lists[0], lists[1], lists[2]};
-    const RawOptions options{.timeout = Seconds(timeout),
-                             .stream = stream ? std::optional(Stream{*stream}) : std::nullopt};
-    Op started = writes ? raw.write(peer, pieces, options) : raw.read(peer, pieces, options);
-    if (waits) Completion::of(started).wait(kNever, interrupt);
-    return started;
+  return start_without_gil([&](const Interrupt& /*unused*/) {
+    return start_transfer(raw, writes, peer, {lists[0], lists[1], lists[2]}, {Seconds(timeout)});
   });
-  if (waits) op.result();
-  return op;
+}
+
+void transfer(const Raw& raw, bool writes, Text peer, nb::handle here, nb::handle there, nb::handle lengths,
+              double timeout, std::optional<std::uintptr_t> stream) {
+  const std::array<Numbers, 3> lists{numbers_of(here), numbers_of(there), numbers_of(lengths)};
+  without_gil([&](const Interrupt& interrupt) {
+    const Pieces pieces{lists[0], lists[1], lists[2]};
+    if (!writes && !stream && raw.read_directly(peer, pieces)) return;
+    const RawOptions options{Seconds(timeout), stream ? std::optional(Stream{*stream}) : std::nullopt};
+    Completion::of(start_transfer(raw, writes, peer, pieces, options)).await(interrupt);
+  });
 }
 
 void expose(const Raw& raw, nb::handle addresses, nb::handle lengths) {
@@ -106,8 +113,9 @@ void write_memory(std::uint64_t address, const nb::bytes& bytes) {
 
 void define_raw(nb::module_& module) {
   nb::class_<Raw>(module, "Raw")
-      .def("transfer", transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      .def("transfer", transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("stream").none() = nb::none())
+      .def("transfer_async", transfer_async)
       .def("expose", expose)
       .def("withdraw", &Raw::withdraw_async)
       .def("is_connected", &Raw::is_connected)

@@ -7,8 +7,12 @@ namespace towline {
 
 Cursor::Cursor(const Layout& layout, Range range) : segments_(layout.segments()), left_(range.length) {
   if (left_ == 0) return;
-  const auto after = std::ranges::upper_bound(layout.parts().starts, range.offset);
-  enter(static_cast<std::size_t>(after - layout.parts().starts.begin() - 1), range.offset - after[-1]);
+  if (!layout.parts_) {
+    enter(0, range.offset);
+    return;
+  }
+  const auto after = std::ranges::upper_bound(layout.parts_->starts, range.offset);
+  enter(static_cast<std::size_t>(after - layout.parts_->starts.begin() - 1), range.offset - after[-1]);
 }
 
 void Cursor::enter(std::size_t segment, std::uint64_t offset) {

@@ -42,7 +42,7 @@ class Cursor {
   void enter(std::size_t segment, std::uint64_t offset);
   void pass_runs(std::uint64_t count);
 
-  const std::vector<Segment>& segments_;
+  std::span<const Segment> segments_;
   std::uint64_t left_;
   std::size_t segment_ = 0;
   std::uint64_t run_address_ = 0;

@@ -79,9 +79,25 @@ Layout::Layout(std::vector<Segment> segments) {
   }
 }
 
-const Layout::Parts& Layout::no_parts() {
-  static const Parts* const none = new Parts;  // Threads may outlive statics.
-  return *none;
+Layout Layout::of_run(Range addresses, int device) {
+  Layout layout;
+  if (addresses.length == 0) return layout;
+  layout.run_ = {addresses.offset, addresses.length, {}, device};
+  layout.run_extent_ = addresses;
+  layout.size_ = addresses.length;
+  layout.runs_ = 1;
+  layout.device_ = device;
+  return layout;
+}
+
+Layout Layout::of(const std::vector<Tensor>& tensors) {
+  if (tensors.size() == 1 && !tensors.front().pages && tensors.front().data != nullptr) {
+    const Tensor& tensor = tensors.front();
+    Range run{reinterpret_cast<std::uint64_t>(tensor.data), 0};
+    const bool is_valid = !attempt([&] { run.length = dense_bytes(tensor.dtype, tensor.shape); });
+    if (is_valid && run.end() >= run.offset && is_row_major(tensor)) return of_run(run, tensor.device);
+  }
+  return of_views(views_of(tensors));
 }
 
 Layout Layout::of_views(const std::vector<View>& views) {
@@ -93,22 +109,26 @@ Layout Layout::of_views(const std::vector<View>& views) {
 }
 
 Layout Layout::of_pieces(std::vector<Range> pieces) {
+  pieces = merged(std::move(pieces));
+  if (pieces.size() == 1 && pieces.front().length <= kMaxBytes) return of_run(pieces.front());
   std::vector<Segment> segments;
   segments.reserve(pieces.size());
-  for (const Range piece : merged(std::move(pieces))) segments.push_back({piece.offset, piece.length, {}});
+  for (const Range piece : pieces) segments.push_back({piece.offset, piece.length, {}});
   return Layout(std::move(segments));
 }
 
 std::span<const Range> Layout::extents(Range range) const {
-  const std::vector<std::uint64_t>& starts = parts().starts;
+  if (!parts_) return extents();
+  const std::vector<std::uint64_t>& starts = parts_->starts;
   const auto first = std::ranges::upper_bound(starts, range.offset) - starts.begin() - 1;
   const auto end = std::ranges::lower_bound(starts, range.end()) - starts.begin();
   return {extents().begin() + first, extents().begin() + end};
 }
 
 Layout::Stretch Layout::stretch_at(std::uint64_t offset) const {
-  return parts().stretches.empty() ? Stretch{kHost, size_}
-                                   : *std::ranges::upper_bound(parts().stretches, offset, {}, &Stretch::end);
+  return !parts_ || parts_->stretches.empty()
+             ? Stretch{device_, size_}
+             : *std::ranges::upper_bound(parts_->stretches, offset, {}, &Stretch::end);
 }
 
 bool Layout::is_fine() const { return runs_ > 1 && size_ / runs_ < kFineRun; }
@@ -116,7 +136,7 @@ bool Layout::is_fine() const { return runs_ > 1 && size_ / runs_ < kFineRun; }
 std::size_t Layout::listed_positions() const {
   std::set<const Positions*> seen;
   std::size_t count = 0;
-  for (const Segment& segment : parts().segments) {
+  for (const Segment& segment : segments()) {
     for (const Axis& axis : segment.axes) {
       count += axis.list && seen.insert(axis.list.get()).second ? axis.count : 0;
     }
@@ -125,19 +145,19 @@ std::size_t Layout::listed_positions() const {
 }
 
 bool Layout::fits_in_a_grant() const {
-  std::size_t entries = parts().segments.size();
-  for (const Segment& segment : parts().segments) entries += segment.axes.size();
+  std::size_t entries = segments().size();
+  for (const Segment& segment : segments()) entries += segment.axes.size();
   // By address there are no names and no lists, which leaves room for more.
-  const std::size_t most = entries == parts().segments.size() ? kMaxPieces : kMaxPieces / 2;
+  const std::size_t most = entries == segments().size() ? kMaxPieces : kMaxPieces / 2;
   return entries <= most && listed_positions() <= kMaxPositions;
 }
 
 bool Layout::lies_within(Range addresses) const {
-  return std::ranges::all_of(parts().extents, [&](Range extent) { return addresses.contains(extent); });
+  return std::ranges::all_of(extents(), [&](Range extent) { return addresses.contains(extent); });
 }
 
 Layout Layout::rebased(std::uint64_t from, std::uint64_t to) const {
-  std::vector<Segment> moved = parts().segments;
+  std::vector<Segment> moved(segments().begin(), segments().end());
   for (Segment& segment : moved) segment.base += to - from;
   return Layout(std::move(moved));
 }

@@ -34,13 +34,20 @@ class Layout {
   Layout() = default;
   /// Throws kInvalidArgument if a segment is empty, or a size or an address overflows.
   explicit Layout(std::vector<Segment> segments);
-  static Layout of(const std::vector<Tensor>& tensors) { return of_views(views_of(tensors)); }
+  static Layout of(const std::vector<Tensor>& tensors);
   static Layout of_views(const std::vector<View>& views);
   static Layout of_pieces(std::vector<Range> pieces);
+  /// It allocates nothing. The run must not wrap around the address space.
+  static Layout of_run(Range addresses, int device = kHost);
 
-  const std::vector<Segment>& segments() const { return parts().segments; }
+  /// These two last as long as this copy of the layout.
+  std::span<const Segment> segments() const {
+    return parts_ ? std::span(parts_->segments) : std::span(&run_, runs_);
+  }
   /// For each segment, the addresses from its lowest byte to its highest.
-  const std::vector<Range>& extents() const { return parts().extents; }
+  std::span<const Range> extents() const {
+    return parts_ ? std::span(parts_->extents) : std::span(&run_extent_, runs_);
+  }
   /// Those of the segments that have a part of `range`, which must not be empty.
   std::span<const Range> extents(Range range) const;
   std::uint64_t size() const { return size_; }
@@ -68,10 +75,11 @@ class Layout {
     std::vector<std::uint64_t> starts;
     std::vector<Stretch> stretches;  // Empty if all is host memory.
   };
-  const Parts& parts() const { return parts_ ? *parts_ : no_parts(); }
-  static const Parts& no_parts();
 
+  /// Null if the layout is empty, or is the one run that follows.
   std::shared_ptr<const Parts> parts_;
+  Segment run_;
+  Range run_extent_;
   std::uint64_t size_ = 0;
   std::uint64_t runs_ = 0;
   int device_ = kHost;

@@ -98,7 +98,12 @@ class RegionTable {
     const MemoryRegion* latest = latest_[static_cast<std::size_t>(right)];
     return (latest != nullptr && latest->addresses.contains(range)) || search_exposed(range, right);
   }
-  /// Throws kInvalidArgument unless that holds for each piece. `whose` is for the message.
+  /// One region that allows it by itself, or null.
+  const MemoryRegion* exposed_at(Range range, Right right) const {
+    const MemoryRegion* found = is_exposed(range, right) ? latest_[static_cast<std::size_t>(right)] : nullptr;
+    return found != nullptr && found->addresses.contains(range) ? found : nullptr;
+  }
+  /// Throws kInvalidArgument unless each piece is exposed. `whose` is for the message.
   void check_exposed(const Layout& pieces, Right right, std::string_view whose) const;
   /// True if a piece that meets `removed` has lost that right.
   bool is_stranded(const Layout& pieces, Right right, Range removed) const;

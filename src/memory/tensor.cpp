@@ -55,15 +55,6 @@ std::string shape_text(const Shape& shape) {
   return '[' + text + ']';
 }
 
-bool is_row_major(const Tensor& tensor) {
-  if (tensor.strides.size() != tensor.shape.size()) return tensor.strides.empty();
-  std::uint64_t inside = tensor.dtype.size();
-  for (std::size_t axis = tensor.shape.size(); axis-- > 0; inside *= tensor.shape[axis]) {
-    if (static_cast<std::uint64_t>(tensor.strides[axis]) != inside && tensor.shape[axis] != 1) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 DType DType::parse(std::string_view name) {
@@ -136,6 +127,15 @@ std::vector<std::int64_t> strides_of(const Tensor& tensor) {
     stride *= std::max<std::int64_t>(tensor.shape[axis], 1);
   }
   return strides;
+}
+
+bool is_row_major(const Tensor& tensor) {
+  if (tensor.strides.size() != tensor.shape.size()) return tensor.strides.empty();
+  std::uint64_t inside = tensor.dtype.size();
+  for (std::size_t axis = tensor.shape.size(); axis-- > 0; inside *= tensor.shape[axis]) {
+    if (static_cast<std::uint64_t>(tensor.strides[axis]) != inside && tensor.shape[axis] != 1) return false;
+  }
+  return true;
 }
 
 bool may_overlap_itself(const Tensor& tensor) {

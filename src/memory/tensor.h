@@ -20,6 +20,9 @@ std::size_t paged_axis(const Tensor& tensor);
 /// The tensor's strides, filled in if it is dense.
 std::vector<std::int64_t> strides_of(const Tensor& tensor);
 
+/// True if its elements follow each other without gaps, in order.
+bool is_row_major(const Tensor& tensor);
+
 /// False only if no two elements share an address.
 bool may_overlap_itself(const Tensor& tensor);
 

@@ -60,13 +60,13 @@ void add_source(Call& call, std::string_view verb, Item item, bool copies) {
   }
 }
 
-void add_destination(Call& call, std::string_view verb, const std::vector<Tensor>& out, bool is_exclusive) {
-  protocol::Item& destination = add_tensors(call, out, {});
-  check_destination(out);
+void add_destination(Call& call, std::string_view verb, std::vector<Tensor> out, bool is_exclusive) {
+  protocol::Item& destination = add_tensors(call, std::move(out), {});
+  check_destination(destination.tensors);
   call.op->pull.is_into_out = true;
   if (is_exclusive)
     destination.occupancy =
-        occupy({verb, call.op->tag.key, true, destination.manifest, destination.layout}, out);
+        occupy({verb, call.op->tag.key, true, destination.manifest, destination.layout}, destination.tensors);
 }
 
 // Adjacent pieces merge at each end by themselves, as the two ends share only the order of the bytes.
@@ -106,7 +106,7 @@ Call put(const std::string& key, Item item, const PutOptions& options) {
   return call;
 }
 
-Call get(const std::string& address, const std::string& key, const GetOptions& options) {
+Call get(const std::string& address, const std::string& key, GetOptions options) {
   if (!options.select.empty()) check_selection(options.select);
   if (options.out && !options.content.empty())
     fail(Code::kInvalidArgument, "content is cached in the pool, so it cannot go with out");
@@ -117,9 +117,9 @@ Call get(const std::string& address, const std::string& key, const GetOptions& o
   std::string peer = Address::canonical(address);
   Call call = call_of(Verb::kGet, key, options.group, options.timeout);
   call.op->address = std::move(peer);
-  if (!options.select.empty()) call.op->pull.select = options.select;
+  if (!options.select.empty()) call.op->pull.select = std::move(options.select);
   if (!options.content.empty()) call.op->content = checked_name("content", options.content);
-  if (options.out) add_destination(call, "get", *options.out, true);
+  if (options.out) add_destination(call, "get", std::move(*options.out), true);
   return call;
 }
 
@@ -132,10 +132,10 @@ Call push(const std::vector<std::string>& addresses, const std::string& key, Ite
   return call;
 }
 
-Call take(const std::string& key, const TakeOptions& options) {
+Call take(const std::string& key, TakeOptions options) {
   Call call = call_of(Verb::kTake, key, {}, options.timeout);
   call.op->content = checked_name("content", options.content, true);
-  if (options.out) add_destination(call, "take", *options.out, options.exclusive);
+  if (options.out) add_destination(call, "take", std::move(*options.out), options.exclusive);
   return call;
 }
 

@@ -25,10 +25,10 @@ namespace calls {
 
 Call empty(const Shape& shape, DType dtype, Seconds timeout);
 Call put(const std::string& key, Item item, const PutOptions& options);
-Call get(const std::string& address, const std::string& key, const GetOptions& options);
+Call get(const std::string& address, const std::string& key, GetOptions options);
 Call push(const std::vector<std::string>& addresses, const std::string& key, Item item,
           const PushOptions& options);
-Call take(const std::string& key, const TakeOptions& options);
+Call take(const std::string& key, TakeOptions options);
 Call lookup(const std::string& content);
 Call keep(const std::string& content, Item item, Seconds timeout);
 Call cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Seconds timeout);

@@ -141,10 +141,11 @@ void Completion::await_staging(const Interrupt& interrupt) {
   if (outcome_ && !(record_ && record_->offer.is_staged)) throw Error(*outcome_);
 }
 
-Item Completion::result() {
+Item Completion::result(bool with_tensors) {
   const std::lock_guard lock(mutex_);
   if (outcome_) throw Error(*outcome_);
-  return record_ ? record_->result : Item();
+  if (!record_) return {};
+  return with_tensors ? record_->result : Item{{}, record_->result.metadata};
 }
 
 std::unique_lock<std::mutex> Completion::lock_ended() {

@@ -46,7 +46,7 @@ class Completion {
   /// The same until its source is in the pool, or it has ended. Throws its error if that came first.
   void await_staging(const Interrupt& interrupt);
   /// Needs `done`.
-  Item result();
+  Item result(bool with_tensors = true);
   /// These two throw kPending before the end.
   std::vector<RankResult> ranks();
   std::uint64_t number();

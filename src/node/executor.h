@@ -80,7 +80,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   /// These two happen once the lock is free.
   void release_later(std::shared_ptr<const void> owner) { deferred_.released.push_back(std::move(owner)); }
   void log_later(LogLevel level, const std::string& line);
-  const Metrics& metrics() const { return metrics_; }
+  Metrics& metrics() { return metrics_; }
 
   /// The time of a turn.
   virtual Time now() const { return Clock::now(); }

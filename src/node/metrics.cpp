@@ -7,21 +7,31 @@
 namespace towline {
 
 std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
-  if (op.verb <= protocol::Verb::kWrite) {
-    Durations& durations = durations_.at(static_cast<std::size_t>(op.verb));
-    const double seconds = Seconds(now - op.began).count();
-    ++durations.counts.at(std::ranges::lower_bound(Durations::kBounds, seconds) - Durations::kBounds.begin());
-    durations.seconds += seconds;
-  }
+  if (op.verb <= protocol::Verb::kWrite) count_duration(op.verb, now - op.began);
   if (op.pull.transport == Transport::kAuto || op.verb == protocol::Verb::kCompare) return 0;
   const std::uint64_t bytes = op.pull.destination.size();
-  const Route route = op.transfer ? op.transfer->route() : Route::kInline;
-  std::optional<std::uint64_t>& by_route = bytes_by_route_.at(static_cast<std::size_t>(route));
-  by_route = by_route.value_or(0) + bytes;
-  const Transport transport = route == Route::kStream ? Transport::kTcp : op.pull.transport;
-  if (route != Route::kCudaIpc) bytes_received_.at(static_cast<std::size_t>(transport)) += bytes;
+  count_received(op.transfer ? op.transfer->route() : Route::kInline, op.pull.transport, bytes);
   if (op.pull.is_verified) bytes_verified_ += bytes;
   return bytes;
+}
+
+void Metrics::count_direct_read(std::uint64_t bytes, Duration took) {
+  count_duration(protocol::Verb::kRead, took);
+  count_received(Route::kAttach, Transport::kShm, bytes);
+}
+
+void Metrics::count_duration(protocol::Verb verb, Duration took) {
+  Durations& durations = durations_.at(static_cast<std::size_t>(verb));
+  const double seconds = Seconds(took).count();
+  ++durations.counts.at(std::ranges::lower_bound(Durations::kBounds, seconds) - Durations::kBounds.begin());
+  durations.seconds += seconds;
+}
+
+void Metrics::count_received(Route route, Transport transport, std::uint64_t bytes) {
+  std::optional<std::uint64_t>& by_route = bytes_by_route_.at(static_cast<std::size_t>(route));
+  by_route = by_route.value_or(0) + bytes;
+  if (route == Route::kStream) transport = Transport::kTcp;
+  if (route != Route::kCudaIpc) bytes_received_.at(static_cast<std::size_t>(transport)) += bytes;
 }
 
 void Metrics::report(Stats& stats) const {

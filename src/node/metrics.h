@@ -14,9 +14,13 @@ class Metrics {
   void count_error(Code code) { ++errors_.at(static_cast<std::size_t>(code)); }
   /// Returns the payload that has come from a peer.
   std::uint64_t count_success(const protocol::Operation& op, Time now);
+  void count_direct_read(std::uint64_t bytes, Duration took);
   void report(Stats& stats) const;
 
  private:
+  void count_duration(protocol::Verb verb, Duration took);
+  void count_received(Route route, Transport transport, std::uint64_t bytes);
+
   /// By the verbs that move a payload between nodes, by `Transport`, and by `Route`.
   std::array<Durations, static_cast<std::size_t>(protocol::Verb::kWrite) + 1> durations_{};
   std::array<std::uint64_t, 4> bytes_received_{};

@@ -35,13 +35,13 @@ std::string name_of_caller(const net::Stream& stream, const std::string& told) {
 }  // namespace
 
 Network::Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
-                 protocol::Engine& engine, Vigil& vigil, Threads& threads,
+                 protocol::Engine& engine, ProgressPoller& progress, Threads& threads,
                  std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats)
     : options_(options),
       incarnation_(random_id()),
       regions_(regions),
       engine_(engine),
-      vigil_(vigil),
+      progress_(progress),
       log_(std::move(log)),
       warn_of_loss_(net::seldom(warner(log_))),
       acceptor_(options, incarnation_, warner(log_)),
@@ -57,8 +57,8 @@ Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Regio
       dialer_(context_, std::bind_front(&Network::on_dialled, this),
               std::bind_front(&protocol::Engine::dial_failed, &engine)) {
   open_fabric();
-  vigil.poller().watch(acceptor_.fd(), kAcceptorId);
-  vigil.poller().watch(context_.connector.fd(), kConnectorId);
+  progress.poller().watch(acceptor_.fd(), kAcceptorId);
+  progress.poller().watch(context_.connector.fd(), kConnectorId);
 }
 
 // Under auto, only a choice of NICs shows that RDMA was expected.
@@ -323,7 +323,7 @@ bool Network::receive(SessionId id) {
   const Outcome problem = attempt([&] {
     heard = session->connection->receive();
     if (!heard) return;
-    if (const auto& queue = session->connection->shm_queue()) vigil_.note(id, queue);
+    if (const auto& queue = session->connection->shm_queue()) progress_.note(id, queue);
     // The turn may have stalled since it began, and a peer's clock must not be dated before it was read.
     engine_.set_time(Clock::now());
     engine_.heard(id);

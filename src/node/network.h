@@ -21,8 +21,8 @@ class Network final : public Backend, private DataConnections::Owner {
   using Log = std::function<void(LogLevel, const std::string&)>;
 
   Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
-          protocol::Engine& engine, Vigil& vigil, Threads& threads, std::shared_ptr<ThreadPool> thread_pool,
-          Enter enter, Log log, std::function<Stats()> stats);
+          protocol::Engine& engine, ProgressPoller& progress, Threads& threads,
+          std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats);
 
   const std::string& address() const { return context_.address; }
   const std::vector<std::string>& ranks() const { return ranks_; }
@@ -57,6 +57,10 @@ class Network final : public Backend, private DataConnections::Owner {
   bool has_pushed_all() const { return sessions_.has_pushed_all(); }
   /// Tells the peers that may have mapped it that an export has ended.
   void retire(std::uint64_t region);
+  void set_region_epoch(std::uint64_t epoch) { exporter_.board().set_epoch(epoch); }
+  LocalPeer::RegionReader region_reader(SessionId id) const {
+    return at(id).local_peer ? at(id).local_peer->region_reader() : LocalPeer::RegionReader{};
+  }
   void report(Stats& stats) const;
 
  private:
@@ -87,7 +91,7 @@ class Network final : public Backend, private DataConnections::Owner {
   const Duration peer_timeout_ = to_duration(options_.peer_timeout, "peer_timeout");
   const RegionTable& regions_;
   protocol::Engine& engine_;
-  Vigil& vigil_;
+  ProgressPoller& progress_;
   Log log_;
   net::Warn warn_of_loss_;
   std::vector<std::string> ranks_ = options_.ranks;
@@ -99,7 +103,7 @@ class Network final : public Backend, private DataConnections::Owner {
   Exporter exporter_;
   NetworkContext context_;
   Dialer dialer_;
-  SessionTable sessions_{vigil_};
+  SessionTable sessions_{progress_};
   /// Those whose large frames are being decoded.
   std::vector<SessionId> decoding_;
 };

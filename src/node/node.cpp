@@ -58,8 +58,8 @@ Op Node::put(const std::string& key, Item item, const PutOptions& options) {
   return start_and_stage(usable(), calls::put(key, std::move(item), options), options.interrupt);
 }
 
-Op Node::get_async(const std::string& address, const std::string& key, const GetOptions& options) {
-  return usable().start(calls::get(address, key, options));
+Op Node::get_async(const std::string& address, const std::string& key, GetOptions options) {
+  return usable().start(calls::get(address, key, std::move(options)));
 }
 
 Item Node::get(const std::string& address, const std::string& key, const GetOptions& options) {
@@ -71,8 +71,8 @@ Op Node::push(const std::vector<std::string>& addresses, const std::string& key,
   return start_and_stage(usable(), calls::push(addresses, key, std::move(item), options), options.interrupt);
 }
 
-Op Node::take_async(const std::string& key, const TakeOptions& options) {
-  return usable().start(calls::take(key, options));
+Op Node::take_async(const std::string& key, TakeOptions options) {
+  return usable().start(calls::take(key, std::move(options)));
 }
 
 Item Node::take(const std::string& key, const TakeOptions& options) {

@@ -20,6 +20,10 @@ Op Raw::read(const std::string& peer, const Pieces& pieces, const RawOptions& op
   return runtime_->usable().start(calls::transfer(Verb::kRead, peer, pieces, options));
 }
 
+bool Raw::read_directly(const std::string& peer, const Pieces& pieces) const {
+  return runtime_->usable().read_directly(Address::canonical(peer), pieces);
+}
+
 Op Raw::write(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   return runtime_->usable().start(calls::transfer(Verb::kWrite, peer, pieces, options));
 }

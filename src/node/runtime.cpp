@@ -7,6 +7,7 @@
 #include "memory/cuda/driver.h"
 #include "memory/cuda/ordering.h"
 #include "node/inspection.h"
+#include "protocol/direct_reads.h"
 #include "towline/node.h"
 
 namespace towline {
@@ -32,7 +33,7 @@ std::shared_ptr<Runtime> Runtime::open(const Options& options) {
   if (options.pool > 0)
     runtime->add_regions({{pool->addresses(), false, pool->device(), MemoryRegion::Kind::kPool, pool}});
   runtime->threads_.spawn("towline-control",
-                          [runtime, vigil = runtime->vigil_] { runtime->control(*vigil); });
+                          [runtime, progress = runtime->progress_] { runtime->control(*progress); });
   return runtime;
 }
 
@@ -48,9 +49,11 @@ void Runtime::open_network() {
     return fit_for_peers(stats(), options_);
   };
   network_ = std::make_unique<Network>(
-      options_, engine().state().items.pool(), engine().regions(), engine(), *vigil_, threads_, thread_pool_,
-      take_turn, [this](LogLevel level, const std::string& line) { log_later(level, line); }, report);
+      options_, engine().state().items.pool(), engine().regions(), engine(), *progress_, threads_,
+      thread_pool_, take_turn, [this](LogLevel level, const std::string& line) { log_later(level, line); },
+      report);
   set_backend(network_.get());
+  end_epoch();
   address_ = network_->address();
 }
 
@@ -153,7 +156,41 @@ Op Runtime::withdraw_region(std::uint64_t address) {
   return withdraw(address);
 }
 
+// The kernel's copy may wait for the peer, so it goes to a buffer, and needs neither the lock nor a fence.
+bool Runtime::read_directly(const std::string& address, const Pieces& pieces) {
+  namespace direct = protocol::direct_reads;
+  const std::size_t count = pieces.lengths.size();
+  if (count == 0 || count > direct::kMostPieces || pieces.here.size() != count ||
+      pieces.there.size() != count)
+    return false;
+  std::array<iovec, direct::kMostPieces + 1> there;
+  std::uint64_t total = 0;
+  for (std::size_t at = 0; at < count; total += pieces.lengths[at++]) {
+    if (pieces.lengths[at] == 0 || pieces.lengths[at] > direct::kMostBytes - total) return false;
+    there.at(at) = {reinterpret_cast<void*>(pieces.there[at]), pieces.lengths[at]};
+  }
+  const Time began = Clock::now();
+  std::unique_lock lock(mutex_);
+  const protocol::Session* session = direct::session_for(engine().state(), address, pieces);
+  if (session == nullptr) return false;
+  const auto [id, epoch] = std::pair(session->id, session->region_epoch);
+  const LocalPeer::RegionReader reader = network_->region_reader(id);
+  lock.unlock();
+  std::array<char, direct::kMostBytes> buffer;
+  if (!reader.read(std::span(there).first(count + 1), {buffer.data(), total}, epoch)) return false;
+  lock.lock();
+  bool has_landed = false;
+  attempt([&] { has_landed = direct::land(engine().state(), id, pieces, buffer.data()); });
+  if (has_landed) metrics().count_direct_read(total, Clock::now() - began);
+  return has_landed;
+}
+
+void Runtime::end_epoch() {
+  if (network_) network_->set_region_epoch(++engine().state().region_epoch);
+}
+
 void Runtime::on_removed(MemoryRegion region) {
+  if (region.kind == MemoryRegion::Kind::kExposed) end_epoch();
   for (const auto& one : region.exports) {
     if (one->kind == Export::Kind::kCudaIpc) network_->retire(one->id);
   }
@@ -178,7 +215,10 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
     return idle_.wait_until(lock, deadline, [this] { return engine().is_idle() || !network_; });
   };
   // This wait holds no lock, as the exit or a signal handler may close with less patience.
-  with_state([this](protocol::State& /*state*/) { engine().drain(); });
+  with_state([this](protocol::State& /*state*/) {
+    end_epoch();
+    engine().drain();
+  });
   for (const Time deadline = Clock::now() + timeout; Clock::now() < deadline;) {
     if (is_idle_by(interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline)) break;
     if (interrupt && interrupt()) break;
@@ -199,7 +239,7 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
     idle_.notify_all();
     protocol::State& state = engine().state();
     if (state.ops.size() + state.leases.all.size() == 0) pool = state.items.take_pool();
-    std::exchange(vigil_, nullptr)->poller().wake();
+    std::exchange(progress_, nullptr)->poller().wake();
   }
   thread_pool_->stop();
   threads_.join(Clock::now() + kJoinTimeout);
@@ -208,15 +248,15 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
 }
 
 void Runtime::attend(Duration patience, const std::atomic<bool>& one, const std::atomic<bool>& other) {
-  const auto vigil = weak_vigil_.lock();
-  if (!vigil) return;
+  const auto progress = weak_progress_.lock();
+  if (!progress) return;
   if (!has_pushed_all_) {
     const LockedScope turn(*this);  // What this caller waits for may follow from a Release.
     if (network_) network_->push();
   }
-  vigil->attend(
+  progress->attend(
       patience, [&] { return one || other; },
-      [this](const Vigil::Ready& ready) {
+      [this](const ProgressPoller::Ready& ready) {
         const LockedScope turn(*this);
         for (const std::uint64_t id : ready) {
           if (network_) attempt([&] { network_->on_ready(id, engine().state().now); });
@@ -225,10 +265,10 @@ void Runtime::attend(Duration patience, const std::atomic<bool>& one, const std:
 }
 
 // Whatever fails here for want of memory has failed its session or its operation, or is tried again.
-void Runtime::control(Vigil& vigil) {
+void Runtime::control(ProgressPoller& progress) {
   for (Time deadline = Clock::now();;) {
-    Vigil::Ready ready;
-    attempt([&] { ready = vigil.await(deadline); });
+    ProgressPoller::Ready ready;
+    attempt([&] { ready = progress.await(deadline); });
     const LockedScope turn(*this);
     if (!network_) return;
     control_wakes_at_ = Time::min();
@@ -252,7 +292,7 @@ void Runtime::on_settled() {
   if (engine().state().is_closing && engine().is_idle()) idle_.notify_all();
   if (const Time deadline = next_deadline(); deadline < control_wakes_at_) {
     control_wakes_at_ = deadline;
-    vigil_->poller().wake();
+    progress_->poller().wake();
   }
 }
 

@@ -40,6 +40,8 @@ class Runtime final : public Executor {
   void unregister_memory(const std::vector<Tensor>& tensors);
   void expose(const std::vector<Region>& regions);
   Op withdraw_region(std::uint64_t address);
+  /// As `Raw::read_directly`. `address` must be canonical.
+  bool read_directly(const std::string& address, const Pieces& pieces);
 
   void close(Duration timeout, const Interrupt& interrupt);
   void attend(Duration patience, const std::atomic<bool>& one, const std::atomic<bool>& other) override;
@@ -50,8 +52,10 @@ class Runtime final : public Executor {
   void on_settled() override;
 
   void open_network();
+  /// Ends the direct reads of all regions.
+  void end_epoch();
   void add_regions(std::vector<MemoryRegion> regions);
-  void control(Vigil& vigil);
+  void control(ProgressPoller& progress);
   Time next_deadline();
   /// Returns once the work that earlier turns have left to later ones is done.
   void await_sweeps();
@@ -63,10 +67,10 @@ class Runtime final : public Executor {
   std::mutex closing_;
   std::condition_variable idle_;
   /// These two are null once the node is closed.
-  std::shared_ptr<Vigil> vigil_ = std::make_shared<Vigil>();
+  std::shared_ptr<ProgressPoller> progress_ = std::make_shared<ProgressPoller>();
   std::unique_ptr<Network> network_;
   /// For `attend`, which starts without the lock.
-  const std::weak_ptr<Vigil> weak_vigil_ = vigil_;
+  const std::weak_ptr<ProgressPoller> weak_progress_ = progress_;
   std::atomic<bool> has_pushed_all_ = true;
   /// Needs no lock.
   std::unique_ptr<Registrar> registrar_;

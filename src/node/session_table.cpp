@@ -41,7 +41,7 @@ Session& SessionTable::add(Peer peer, net::Stream& stream, NetworkContext& conte
   const std::size_t place = free_places_.back();
   peer.session = ++last_serial_ * kFirstId + place;
   peer.round_trip = round_trip_of(stream);
-  vigil_.poller().watch(stream.fd(), peer.session);
+  progress_.poller().watch(stream.fd(), peer.session);
   auto session = std::make_unique<Session>(std::move(peer), std::move(stream), context, owner);
   if (!session->peer.dialled) by_ticket_.emplace(session->peer.ticket, session.get());
   free_places_.pop_back();
@@ -53,8 +53,8 @@ void SessionTable::remove(Session& session) {
   session.connection->flush();
   if (held_ == id) push();
   if (session.is_paused) session.connection->stream().socket().shut_down();
-  vigil_.poller().forget(session.connection->stream().fd());
-  vigil_.forget(id);
+  progress_.poller().forget(session.connection->stream().fd());
+  progress_.forget(id);
   if (session.is_unflushed) std::erase(unflushed_, id);
   if (!session.peer.dialled) by_ticket_.erase(session.peer.ticket);
   free_places_.push_back(id % kFirstId);
@@ -82,13 +82,13 @@ void SessionTable::flush(Session& session, Duration peer_timeout) {
   net::Connection& connection = *session.connection;
   const protocol::SessionId id = session.peer.session;
   const bool can_wait = !std::exchange(session.is_urgent, false) && !session.awaits_room;
-  const bool holds = can_wait && !connection.stream().is_local() && vigil_.is_dozing();
+  const bool holds = can_wait && !connection.stream().is_local() && progress_.is_dozing();
   connection.flush(holds);
   if (held_ != id) push();
   held_ = holds ? id : 0;
   const bool awaits_room = connection.needs_a_writable_socket();
   if (std::exchange(session.awaits_room, awaits_room) != awaits_room && !session.is_paused)
-    vigil_.poller().watch(connection.stream().fd(), id, awaits_room);
+    progress_.poller().watch(connection.stream().fd(), id, awaits_room);
   if (connection.backlog() > kMaxBacklog && Clock::now() - connection.moved_at() > peer_timeout)
     fail(Code::kPeerLost, Reason::kPeerSilent, "the peer has stopped reading its connection");
 }
@@ -100,14 +100,14 @@ void SessionTable::push() {
 
 void SessionTable::pause(Session& session) {
   session.is_paused = true;
-  vigil_.poller().forget(session.connection->stream().fd());
-  vigil_.forget(session.peer.session);
+  progress_.poller().forget(session.connection->stream().fd());
+  progress_.forget(session.peer.session);
   if (const auto& queue = session.connection->shm_queue()) queue->set_attended(false);
 }
 
 void SessionTable::resume(Session& session) {
   session.is_paused = false;
-  vigil_.poller().watch(session.connection->stream().fd(), session.peer.session, session.awaits_room);
+  progress_.poller().watch(session.connection->stream().fd(), session.peer.session, session.awaits_room);
 }
 
 }  // namespace towline

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "node/data_connections.h"
-#include "node/vigil.h"
+#include "node/progress_poller.h"
 #include "transport/shm/local_peer.h"
 
 namespace towline {
@@ -49,7 +49,7 @@ class SessionTable {
   /// No session has a lower id.
   static constexpr protocol::SessionId kFirstId = 1U << 24U;
 
-  explicit SessionTable(Vigil& vigil) : vigil_(vigil) {}
+  explicit SessionTable(ProgressPoller& progress) : progress_(progress) {}
 
   /// Gives the peer its id. Takes the stream unless it cannot be watched.
   Session& add(Peer peer, net::Stream& stream, NetworkContext& context, DataConnections::Owner& owner);
@@ -84,7 +84,7 @@ class SessionTable {
  private:
   void flush(Session& session, Duration peer_timeout);
 
-  Vigil& vigil_;
+  ProgressPoller& progress_;
   std::vector<std::unique_ptr<Session>> places_;
   std::vector<std::size_t> free_places_;
   std::unordered_map<std::uint64_t, Session*> by_ticket_;

@@ -4,6 +4,7 @@
 #include "base/overloaded.h"
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
+#include "protocol/direct_reads.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
 #include "protocol/pulls.h"
@@ -75,6 +76,8 @@ void dispatch(Engine& engine, Session& session, wire::Message& message) {
       [&](wire::Notice& notice) { watches::on_notice(state, session, notice); },
       [&](wire::Prepare& prepare) { prepared::on_prepare(session, prepare); },
       [&](wire::Read& read) { regions::on_read(state, session, read); },
+      [&](wire::RegionLease& lease) { direct_reads::on_lease(session, lease); },
+      [&](wire::BytesRead& read) { sessions::count_sent(state, session.id, read.bytes); },
       [&](wire::Write& write) { regions::on_write(state, introduced(session), write); },
       [&](wire::Permit& permit) { regions::on_permit(state, introduced(session), permit.until); },
       [&](wire::Revoke& revoke) { regions::on_revoke(state, session, revoke); },

@@ -8,6 +8,7 @@
 
 #include "base/list.h"
 #include "memory/manifest.h"
+#include "memory/occupancy.h"
 #include "memory/pool.h"
 #include "memory/range_set.h"
 #include "memory/region_table.h"
@@ -43,7 +44,7 @@ struct Item {
   // Of tensors.
   std::vector<Tensor> tensors{};
   /// Keeps other operations from writing to them, or from lending what this one writes.
-  std::shared_ptr<void> occupancy{};
+  Occupation occupancy{};
   /// The part of them that lies in the pool, if they are offered.
   std::vector<Range> lent{};
 

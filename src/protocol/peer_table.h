@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -60,6 +61,11 @@ struct Session {
   // The peer's. The executor makes `permit` for the threads that land them.
   Time permitted_until = Time::min();
   std::shared_ptr<Permit> permit{};
+
+  /// The peer's regions that this node may read directly in that epoch, as lengths by address.
+  std::map<std::uint64_t, std::uint64_t> leased_regions{};
+  std::uint64_t region_epoch = 0;
+  std::uint64_t unreported_bytes = 0;
 
   /// The prepared lists that the acceptor has: their sizes at the dialer, and their pieces at the acceptor.
   std::unordered_map<std::uint64_t, std::size_t> lists_sent{};

@@ -1,6 +1,7 @@
 #include "protocol/regions.h"
 
 #include "base/safeguard.h"
+#include "protocol/direct_reads.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
 #include "protocol/pulls.h"
@@ -83,6 +84,8 @@ void on_read(State& state, Session& session, wire::Read& read) {
     item = &open(state, session, read.pieces, Right::kRead);
   });
   if (problem) return offers::deny(state, *lease, *problem);
+  if (read.abilities.attach && !read.abilities.verify)
+    direct_reads::lease_region(state, session, item->layout);
   item->user = lease->id;
   lease->notes = std::move(read.notes);
   offers::lend(state, *lease, *item);

@@ -33,6 +33,11 @@ void on_lost(State& state, Operation& op, const std::string& address, const Erro
   if (op.role == Role::kWatch) watches::on_lost(state, op, address, why, false);
 }
 
+void report_direct_reads(State& state, Session& session) {
+  if (session.unreported_bytes > 0)
+    state.send(session.id, wire::BytesRead{std::exchange(session.unreported_bytes, 0)});
+}
+
 std::vector<Id> requests_of(const Session& session) {
   std::vector<Id> ids;
   for (const auto* requests : {&session.landings, &session.leases, &session.senders}) {
@@ -83,6 +88,7 @@ void on_timer(State& state, Session& session) {
                               " without word from this node"));
     }
     state.send(session.id, wire::Heartbeat{to_wire(now)});
+    report_direct_reads(state, session);
     session.next_beat = std::min(now + session.interval, session.heard + state.peer_timeout);
   }
   if (now >= writes::next_renewal(session))
@@ -116,6 +122,7 @@ void close(State& state, SessionId id, const Error& why, bool is_trouble) {
 }
 
 void leave(State& state, SessionId id, const Error& here, const Error& there) {
+  if (Session* session = state.open_session(id)) report_direct_reads(state, *session);
   state.send(id, wire::Goodbye::of(there));
   close(state, id, here, !state.is_closing);
 }

@@ -1,6 +1,7 @@
 #include "protocol/state.h"
 
 #include "base/safeguard.h"
+#include "protocol/direct_reads.h"
 #include "protocol/regions.h"
 #include "protocol/sessions.h"
 #include "protocol/watches.h"
@@ -14,6 +15,8 @@ State::State(const Options& options, std::shared_ptr<Pool> pool)
       delivery_ttl(to_duration(options.delivery_ttl, "delivery_ttl")),
       is_store(options.store),
       verifies(options.checksum),
+      leases_regions(!options.checksum && !options.isolate &&
+                     options.attach_limit >= direct_reads::kMostBytes),
       items(options, std::move(pool),
             {[this](const std::string& content) {
                watches::publish(*this, {.kind = Event::Kind::kEvicted, .content = content});

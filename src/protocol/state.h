@@ -88,6 +88,10 @@ class State {
   const bool is_store;
   /// The option `checksum`.
   const bool verifies;
+  /// Whether neighbours may read exposed regions directly, and the number that ends that for all when it
+  /// rises.
+  const bool leases_regions;
+  std::uint64_t region_epoch = 1;
   std::uint64_t small_bytes = wire::kMaxInlineBytes;
   /// The timers, deliveries and records of sweeps that one turn handles: a few milliseconds' worth.
   std::size_t steps_per_turn = 1024;

@@ -31,8 +31,8 @@ void Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Trans
     if (!word) continue;
     words_.emplace(lease, *word);
     grant.route = rule.granted;
-    grant.segments = rule.route == Route::kMapped ? source.rebased(pool_->addresses().offset, 0).segments()
-                                                  : source.segments();
+    const Layout named = rule.route == Route::kMapped ? source.rebased(pool_->addresses().offset, 0) : source;
+    grant.segments.assign(named.segments().begin(), named.segments().end());
     grant.word = word->word;
     grant.stamp = word->stamp;
     grant.keys = wire::remote_keys(*exports);

@@ -22,7 +22,7 @@ class Exporter {
   /// What a reader on this host needs to map: the lease board and a host pool, or nothing.
   std::vector<int> files() const;
   std::uint64_t board_address() const { return shows_neighbours_ ? board_.memory().addresses().offset : 0; }
-  const LeaseBoard& board() const { return board_; }
+  LeaseBoard& board() { return board_; }
 
   /// Writes the best route into `grant`. Leaves that alone if the reader has to fetch the payload.
   void open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,

@@ -2,7 +2,8 @@
 // shared word for each such lease, and clears it before it reuses the pages. A reader that finds the word
 // unchanged after its last byte has the bytes that were offered.
 //
-// Word 0 is the source's incarnation, by which a reader recognises the process.
+// Word 0 is the source's incarnation, by which a reader recognises the process. Word 1 is the epoch of its
+// exposed regions.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +15,8 @@
 #include "memory/shared_memory.h"
 
 namespace towline {
+
+constexpr std::uint32_t kEpochWord = 1;
 
 struct LeaseWord {
   std::uint32_t word = 0;
@@ -28,6 +31,7 @@ class LeaseBoard {
   /// Nothing if all words are taken.
   std::optional<LeaseWord> post();
   void revoke(LeaseWord lease);
+  void set_epoch(std::uint64_t epoch) { store(kEpochWord, epoch); }
   const SharedMemory& memory() const { return *memory_; }
   std::shared_ptr<const SharedMemory> shared() const { return memory_; }
   std::uint64_t incarnation() const { return incarnation_; }
@@ -38,7 +42,7 @@ class LeaseBoard {
   std::uint64_t incarnation_;
   std::shared_ptr<SharedMemory> memory_;
   std::vector<std::uint32_t> free_;
-  std::uint32_t unused_ = 1;
+  std::uint32_t unused_ = kEpochWord + 1;
   std::uint64_t last_stamp_ = 0;
 };
 

@@ -434,11 +434,26 @@ struct Report {
   auto fields() { return std::tie(json); }
 };
 
+/// A neighbour may read that exposed region by itself, while the lease board shows this epoch.
+struct RegionLease {
+  Range region{};
+  std::uint64_t epoch = 0;
+
+  auto fields() { return std::tie(region, epoch); }
+};
+
+/// For the statistics: what the sender has read in that way since it last said so.
+struct BytesRead {
+  std::uint64_t bytes = 0;
+
+  auto fields() { return std::tie(bytes); }
+};
+
 /// A message's type number is its position here, from 1.
 using Message =
     std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release, Fetch,
                  Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle, Cancel, Subscribe,
                  Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma, Survey, Ports, Join,
-                 Joined, Stage, Staged, UseQueue, Report, Ready, Prepare>;
+                 Joined, Stage, Staged, UseQueue, Report, Ready, Prepare, RegionLease, BytesRead>;
 
 }  // namespace towline::wire

@@ -206,7 +206,7 @@ class Hand:
     def _transfer(self, writes, address, there, place, plan):
         here, lengths = place.addresses(self._bay.ctypes.data), np.full(len(there), place.width, np.uint64)
         return towline.Op(
-            self._node, self._raw.transfer(writes, address, here, there, lengths, plan.timeout, False)
+            self._node, self._raw.transfer_async(writes, address, here, there, lengths, plan.timeout)
         )
 
     def _send(self, verb, start, allowed, key, cargo, place, copy, plan, ranks=None):

@@ -16,7 +16,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   const Options options = resolved({.pool = 0, .peer_timeout = Seconds(5)});
   const auto pool = std::make_shared<Pool>(options);
   protocol::Engine engine(options, pool);
-  Vigil vigil;
+  ProgressPoller progress;
   Threads threads;
   const auto thread_pool = std::make_shared<ThreadPool>(threads, "test-pool", 1, Duration());
   std::mutex mutex;
@@ -26,7 +26,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
     event();
   };
   Network network(
-      options, pool, engine.regions(), engine, vigil, threads, thread_pool, enter,
+      options, pool, engine.regions(), engine, progress, threads, thread_pool, enter,
       [](LogLevel, const std::string&) {}, nullptr);
   protocol::State& state = engine.state();
   state.outbox = &network;
@@ -34,7 +34,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   const protocol::Peer& peer = state.peers.use(use, target.address(), 0, Clock::now());
   network.dial(target.address());
   while (peer.session == nullptr) {
-    for (const std::uint64_t id : vigil.poller().wait(network.next_deadline()))
+    for (const std::uint64_t id : progress.poller().wait(network.next_deadline()))
       enter([&] { network.on_ready(id, Clock::now()); });
     enter([&] { network.tick(Clock::now()); });
   }
@@ -42,7 +42,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   const Time opened = peer.session->heard;
 
   // The target's first heartbeat, read by a turn that began a minute earlier.
-  const auto ready = vigil.poller().wait(kNever);
+  const auto ready = progress.poller().wait(kNever);
   engine.set_time(Clock::now() - std::chrono::minutes(1));
   for (const std::uint64_t id : ready) network.on_ready(id, Clock::now());
   ASSERT_NE(peer.session->heard, opened);

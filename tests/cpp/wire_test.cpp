@@ -66,7 +66,9 @@ std::vector<wire::Message> samples() {
           wire::UseQueue{true},
           wire::Report{"{}"},
           wire::Ready{1, 2},
-          wire::Prepare{1, {{8, 2}, {4, 1}}}};
+          wire::Prepare{1, {{8, 2}, {4, 1}}},
+          wire::RegionLease{{8, 4}, 2},
+          wire::BytesRead{4}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {
@@ -164,7 +166,8 @@ TEST(Wire, APageListCostsTwelveBytesAPageHoweverManyLayersShareIt) {
     const Tensor layer{.data = storage.data(), .shape = {4096, 1024}};
     const wire::Get get{.select = {Index::of(pages), Index::slice(0, 512)}};
     const Layout layout = Layout::of_views(views_of(std::vector(layers, layer), get.select));
-    return wire::encode(get).size() + wire::encode(wire::Grant{.segments = layout.segments()}).size();
+    return wire::encode(get).size() +
+           wire::encode(wire::Grant{.segments = {layout.segments().begin(), layout.segments().end()}}).size();
   };
   EXPECT_EQ(wire_bytes(1, 3000) - wire_bytes(1, 2000), 12'000U);
   EXPECT_EQ(wire_bytes(160, 3000) - wire_bytes(160, 2000), 12'000U);

@@ -36,7 +36,7 @@ inline Arena& arena() {
 /// Where a byte of the payload lies, by the wire format's definition and without a Cursor.
 inline std::uint64_t address_of(const Layout& layout, std::uint64_t offset) {
   for (std::size_t at = 0;; ++at) {
-    const Segment& segment = layout.segments().at(at);
+    const Segment& segment = layout.segments()[at];
     std::uint64_t bytes = segment.run;
     for (const Axis& axis : segment.axes) bytes *= axis.count;
     if (offset >= bytes) {

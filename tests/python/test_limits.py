@@ -214,7 +214,7 @@ def test_pieces(source, reader):
     def read(count):
         places = range(here.ctypes.data, 2**63), range(there.ctypes.data, 2**63, 2)
         pieces = *(list(addresses[:count]) for addresses in places), [1] * count
-        reader._core.raw().transfer(False, source.address, *pieces, PATIENCE, True)
+        reader._core.raw().transfer(False, source.address, *pieces, PATIENCE)
 
     read(most)
     assert np.array_equal(here[:most], there[: 2 * most : 2])

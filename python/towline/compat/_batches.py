@@ -33,7 +33,7 @@ class Batches:
         try:
             if not self._engine_node.raw.is_connected(peer):
                 self._engine_node.raw.probe(peer, timeout)
-            op = self._engine_node.raw.transfer(writes, peer, here, there, lengths, timeout, False)
+            op = self._engine_node.raw.transfer_async(writes, peer, here, there, lengths, timeout)
         except towline.Error as error:
             self._engine_node.complain(error)
             return 0

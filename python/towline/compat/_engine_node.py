@@ -100,7 +100,7 @@ class EngineNode:
         timeout: float,
     ) -> bool:
         try:
-            self.raw.transfer(writes, peer, here, there, lengths, timeout, True)
+            self.raw.transfer(writes, peer, here, there, lengths, timeout)
         except towline.Error as error:
             self.complain(error)
             return False

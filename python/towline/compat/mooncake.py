@@ -136,7 +136,7 @@ class TransferEngine:
         length: int,
         transport_hint: str = "",
     ) -> int:
-        return self.batch_transfer_sync(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+        return self._transfer(True, target_hostname, [buffer], [peer_buffer_address], [length])
 
     def transfer_sync_read(
         self,
@@ -146,7 +146,7 @@ class TransferEngine:
         length: int,
         transport_hint: str = "",
     ) -> int:
-        return self.batch_transfer_sync(target_hostname, [buffer], [peer_buffer_address], [length], Read)
+        return self._transfer(False, target_hostname, [buffer], [peer_buffer_address], [length])
 
     def transfer_sync(
         self,
@@ -203,12 +203,15 @@ class TransferEngine:
         notify: TransferNotify | None = None,
         transport_hint: str = "",
     ) -> int:
-        moved = self._engine_node.transfer(
-            _writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths, self._timeout
-        )
-        if moved and notify is not None:
+        code = self._transfer(_writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths)
+        if code == 0 and notify is not None:
             self._notify(target_hostname, notify)
-        return _code(moved)
+        return code
+
+    def _transfer(
+        self, writes: bool, peer: str, here: Sequence[int], there: Sequence[int], lengths: Sequence[int]
+    ) -> int:
+        return 0 if self._engine_node.transfer(writes, peer, here, there, lengths, self._timeout) else _FAILED
 
     # Transfers in a CUDA stream's order. They keep it by blocking the caller: a host function that held the
     # stream could deadlock with Towline's own copies.
@@ -268,7 +271,7 @@ class TransferEngine:
     ) -> None:
         try:
             self._engine_node.raw.transfer(
-                writes, peer, here, there, lengths, self._timeout, True, stream=stream or 0
+                writes, peer, here, there, lengths, self._timeout, stream=stream or 0
             )
         except (towline.Error, TypeError) as error:
             self._engine_node.complain(error)

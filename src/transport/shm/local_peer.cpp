@@ -42,6 +42,7 @@ class LocalPeer::Process {
   void forbid(const Error& why) {
     const std::lock_guard lock(mutex_);
     obstacle_ = why;
+    has_passed_ = false;
   }
   Outcome obstacle() const {
     const std::lock_guard lock(mutex_);
@@ -75,6 +76,16 @@ class LocalPeer::Process {
       }
     }
     if (packed) scatter(packed.get(), destination, chunk, transfer.gate().deadline());
+  }
+
+  /// One system call reads the pieces and the process's identity, for which `pieces` has a spare last place.
+  bool read_at_once(std::span<iovec> pieces, iovec buffer) const {
+    std::uint64_t found = 0;
+    const std::array<iovec, 2> here{buffer, {&found, sizeof found}};
+    pieces.back() = {reinterpret_cast<void*>(board_address_), sizeof found};
+    const ssize_t bytes = ::process_vm_readv(pid_, here.data(), here.size(), pieces.data(), pieces.size(), 0);
+    return bytes == static_cast<ssize_t>(buffer.iov_len + sizeof found) &&
+           (found == incarnation_ || TOWLINE_WITHOUT(process_identity_check));
   }
 
  private:
@@ -120,6 +131,17 @@ std::string LocalPeer::findings() const {
                        : "is read by cross-memory attach, or through a shared ring if the item is above its "
                          "attach_limit",
              gpu_findings_);
+}
+
+LocalPeer::RegionReader LocalPeer::region_reader() const {
+  return process_ && process_->has_passed() ? RegionReader{process_, board_} : RegionReader{};
+}
+
+bool LocalPeer::RegionReader::read(std::span<iovec> pieces, iovec buffer, std::uint64_t epoch) const {
+  const auto holds = [&] {
+    return still_holds(*board, {kEpochWord, epoch}) || TOWLINE_WITHOUT(region_epoch_check);
+  };
+  return process && holds() && process->read_at_once(pieces, buffer) && holds();
 }
 
 bool LocalPeer::give_up(Route route, const Error& why) {

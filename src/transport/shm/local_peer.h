@@ -2,7 +2,10 @@
 
 #include <sys/types.h>
 
+#include <sys/uio.h>
+
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,7 +20,19 @@ namespace towline {
 /// A source on this host, as its reader sees it: a mapped pool, a process to read with cross-memory attach,
 /// and GPU memory to map. No call waits for that process. Not thread-safe.
 class LocalPeer {
+  class Process;
+
  public:
+  /// Reads the source's exposed regions without its help. That may wait, so it is used without a lock.
+  struct RegionReader {
+    std::shared_ptr<Process> process{};
+    std::shared_ptr<SharedMemory> board{};
+
+    /// Packs all pieces but a spare last one into `buffer`. False if that has failed, or the source has left
+    /// `epoch`.
+    bool read(std::span<iovec> pieces, iovec buffer, std::uint64_t epoch) const;
+  };
+
   /// What a source shows its reader at the start of a session.
   struct Introduction {
     /// The lease board, then a host pool. Empty unless the source lends pages.
@@ -37,13 +52,13 @@ class LocalPeer {
   /// Null if the ring has to take that route's place. Throws kRefused if the grant is out of bounds.
   std::shared_ptr<const CopyJob> job(Route route, const wire::Grant& grant,
                                      const std::shared_ptr<Transfer>& transfer);
+  /// It has no process unless attach is known to work.
+  RegionReader region_reader() const;
   /// After a route has failed, as when a process drops privileges after the probe. True if the ring may do.
   bool give_up(Route route, const Error& why);
   void retire(std::uint64_t id) { gpu_mappings_.retire(id); }
 
  private:
-  class Process;
-
   protocol::SessionId session_;
   std::shared_ptr<SharedMemory> board_;
   std::shared_ptr<SharedMemory> pool_;

@@ -11,18 +11,18 @@
 
 namespace towline {
 
-/// Shares the watch over a node's sockets and mailboxes between its control thread and the callers that wait.
+/// Shares the watch over a node's sockets and queues between its control thread and the callers that wait.
 /// Needs no lock.
 ///
 /// A wake-up costs more than a small transfer. So while requests come in quick succession, the control thread
 /// lingers awake between them; and while calls do, it dozes, and leaves the answers to their callers.
-class Vigil {
+class ProgressPoller {
  public:
   using Ready = std::vector<std::uint64_t>;
 
   const Poller& poller() const { return poller_; }
-  /// The mailbox of that id has had input, and is worth a look until the control thread next sleeps.
-  void note(std::uint64_t id, const std::shared_ptr<net::ShmQueue>& mailbox);
+  /// The queue of that id has had input, and is worth a look until the control thread next sleeps.
+  void note(std::uint64_t id, const std::shared_ptr<net::ShmQueue>& queue);
   void forget(std::uint64_t id);
 
   /// For the control thread. Returns early, perhaps with nothing, after `poller().wake()`.
@@ -43,7 +43,7 @@ class Vigil {
  private:
   struct Lively {
     std::uint64_t id;
-    std::shared_ptr<net::ShmQueue> mailbox;
+    std::shared_ptr<net::ShmQueue> queue;
     bool is_attended = false;
   };
 
@@ -51,8 +51,8 @@ class Vigil {
   void end_call(bool is_done);
   Ready peek();
   bool doze(Time deadline);
-  void attend_mailboxes();
-  Ready leave_mailboxes();
+  void attend_queues();
+  Ready leave_queues();
 
   Poller poller_;
   Spinner spinner_;

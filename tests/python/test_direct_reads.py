@@ -64,7 +64,7 @@ def test_a_peer_that_has_gone_is_not_read(make_engine, spawn_engine, end):
     reader, target = make_engine(), spawn_engine()
     peer, here, there = target.address, reader.hold(np.zeros(SIZE, np.uint8)), target.hold_pattern(SIZE)
     read_until_direct(reader, peer, here, there)
-    target.call("close") if end == "close" else target.kill()
+    target.close() if end == "close" else target.kill()
     assert reader.transfer_sync_read(peer, here, there, SIZE) == -1
 
 

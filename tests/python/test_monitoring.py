@@ -90,7 +90,7 @@ class TestStatistics:
         wait_for_stats(source, cache_items=1)
         holders = [(one["use"], one["key"], one["bytes"]) for one in source.stats()["pool_holders"]]
         assert holders == [("offer", HOSTILE_SHOWN, 3 * MIB), ("tensor", "", 2 * MIB), ("kept", "held", MIB)]
-        with pytest.raises(towline.PoolFull, match=r'kept "held" \(1 MiB\)$'):
+        with pytest.raises(towline.PoolFull, match=r'kept "held" \(1 MiB\); '):
             source.empty(30 * MIB, "uint8", timeout=0)
         del held
 

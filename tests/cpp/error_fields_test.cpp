@@ -41,7 +41,7 @@ TEST_P(Nodes, TheErrorOfAGetNamesItsReasonAndItsSource) {
   put.cancel();
 
   const Op orphan = get({});
-  ASSERT_TRUE(comes_true([&] { return source.stats().waiting_readers == 1; }));
+  ASSERT_TRUE(becomes_true([&] { return source.stats().waiting_readers == 1; }));
   source.close();
   EXPECT_EQ(fields_of(end_of(orphan)), fields(Code::kPeerLost, Reason::kPeerClosed, peer));
 }
@@ -79,7 +79,7 @@ TEST_P(Nodes, ATakeNamesTheSenderThatGaveUp) {
   std::vector<char> sent(kMiB);
   const Op take = rank.take_async("key");
   source.push({rank.address()}, "key", {{view_of(sent)}});
-  ASSERT_TRUE(comes_true([&] { return rank.status("key") == DeliveryState::kWaiting; }));
+  ASSERT_TRUE(becomes_true([&] { return rank.status("key") == DeliveryState::kWaiting; }));
   source.close(Seconds(0));
   EXPECT_EQ(fields_of(end_of(take)), fields(Code::kCancelled, Reason::kByPeer, source.address()));
 }

@@ -40,7 +40,7 @@ __attribute__((no_sanitize("thread"))) std::size_t count_landed(const volatile c
 }
 
 bool comes_to_have(const std::vector<char>& destination, std::size_t bytes) {
-  return comes_true([&] { return count_landed(destination.data(), bytes) == bytes; }) &&
+  return becomes_true([&] { return count_landed(destination.data(), bytes) == bytes; }) &&
          count_landed(destination.data(), destination.size()) == bytes;
 }
 
@@ -51,7 +51,7 @@ TEST_P(Nodes, EachPartOfAGrowingItemLandsOnceItIsReady) {
       GrowingPut put(source, size, {}, is_in_pool);
       std::vector<char> landed(size);
       const Op get = reader.get_async(source.address(), "key", {.out = {{view_of(landed)}}});
-      ASSERT_TRUE(comes_true([&] { return source.stats().leases == 1; }));
+      ASSERT_TRUE(becomes_true([&] { return source.stats().leases == 1; }));
       for (const std::size_t ready : {std::size_t{1}, size / 30, size / 2 + 3, size - 1}) {
         put.write_up_to(ready);
         EXPECT_TRUE(comes_to_have(landed, ready));
@@ -76,7 +76,7 @@ TEST_P(Nodes, ReadersOfAGrowingItemMayComeAtAnyTime) {
         put.write_up_to((step + 1) * 20'001);
       return;
     }
-    comes_true([&] { return step >= kSteps * static_cast<std::size_t>(thread) / (kReaders - 1); });
+    becomes_true([&] { return step >= kSteps * static_cast<std::size_t>(thread) / (kReaders - 1); });
     const Item got = reader.get(source.address(), "key");
     EXPECT_TRUE(std::ranges::equal(bytes_in(got.tensors.at(0)), put.whole));
   });
@@ -87,7 +87,7 @@ TEST_P(Nodes, ASelectionOfAGrowingItemWaitsForAllOfIt) {
   GrowingPut put(source, kMiB);
   put.write_up_to(kMiB / 2);
   const Op get = reader.get_async(source.address(), "key", {.select = {Index::slice(kMiB - 9, kMiB)}});
-  ASSERT_TRUE(comes_true([&] { return source.stats().leases == 1; }));
+  ASSERT_TRUE(becomes_true([&] { return source.stats().leases == 1; }));
   EXPECT_TRUE(fails_with(Code::kPending, "", [&] { get.result(Seconds(0.05)); }));
   put.write_up_to(kMiB);
   EXPECT_TRUE(std::ranges::equal(bytes_in(get.result().tensors.at(0)), std::span(put.whole).last(9)));
@@ -101,7 +101,7 @@ TEST_P(Nodes, AChecksumOfAGrowingItemIsThatOfItsFinalBytes) {
     for (const std::size_t size : {std::size_t{1000}, kMiB + 1}) {
       GrowingPut put(*from, size);
       const Op get = to->get_async(from->address(), "key");
-      ASSERT_TRUE(comes_true([node = from] { return node->stats().leases == 1; }));
+      ASSERT_TRUE(becomes_true([node = from] { return node->stats().leases == 1; }));
       put.write_up_to(size / 2);
       put.write_up_to(size);
       EXPECT_TRUE(std::ranges::equal(bytes_in(get.result().tensors.at(0)), put.whole));

@@ -36,7 +36,7 @@ class Nodes : public testing::TestWithParam<Options> {
 
 /// False if it has not come true in half a minute.
 template <class Condition>
-bool comes_true(const Condition& condition) {
+bool becomes_true(const Condition& condition) {
   for (const Time deadline = Clock::now() + std::chrono::seconds(30); !condition();) {
     if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::microseconds(200));

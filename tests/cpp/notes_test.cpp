@@ -7,7 +7,7 @@ namespace {
 
 std::vector<Note> await_notes(const Node& node) {
   std::vector<Note> notes;
-  comes_true([&] { return !(notes = node.raw().take_notes()).empty(); });
+  becomes_true([&] { return !(notes = node.raw().take_notes()).empty(); });
   return notes;
 }
 

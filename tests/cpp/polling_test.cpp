@@ -18,9 +18,9 @@ TEST_P(Nodes, AReaderThatPollsFailsNoSender) {
     };
     EXPECT_TRUE(is_error(poll(), Code::kTimeout));
     const Op push = source.push({rank.address()}, key, {{view_of(sent)}}, {.copy = false});
-    ASSERT_TRUE(comes_true([&] { return rank.status(key) != DeliveryState::kUnknown; }));
+    ASSERT_TRUE(becomes_true([&] { return rank.status(key) != DeliveryState::kUnknown; }));
     Outcome last;
-    EXPECT_TRUE(comes_true(
+    EXPECT_TRUE(becomes_true(
         [&] { return !is_error(last = poll(), Code::kTimeout) || (push.done() && end_of(push)); }));
     EXPECT_FALSE(last);
     EXPECT_FALSE(end_of(push));

@@ -90,7 +90,7 @@ TEST_P(Nodes, APreparedListServesAPeerThatHasRestarted) {
     expose_all(peer, far);
     EXPECT_FALSE(end_of(reader.raw().read(peer.address(), {here, {&page, 1}}, {there, {&page, 1}})));
     peer.close();
-    ASSERT_TRUE(comes_true([&] { return !reader.raw().is_connected(peer.address()); }));
+    ASSERT_TRUE(becomes_true([&] { return !reader.raw().is_connected(peer.address()); }));
   }
   EXPECT_EQ(near, far);
 }
@@ -114,11 +114,11 @@ TEST(PreparedLists, APeerForgetsOneWhenItsLastUserEnds) {
   EXPECT_FALSE(
       end_of(node.raw().read(peer->address(), {here, first}, {prepare_pages(node, far, kMiB), first})));
   EXPECT_TRUE(near == far);
-  EXPECT_TRUE(comes_true([&] { return lists_at_peer() == 0; }));
+  EXPECT_TRUE(becomes_true([&] { return lists_at_peer() == 0; }));
   EXPECT_FALSE(end_of(node.raw().read(peer->address(), {here, first}, {there, first})));
   EXPECT_EQ(lists_at_peer(), 1U);
   there.reset();
-  EXPECT_TRUE(comes_true([&] { return lists_at_peer() == 0; }));
+  EXPECT_TRUE(becomes_true([&] { return lists_at_peer() == 0; }));
   peer->close({}, {});
 }
 

@@ -107,8 +107,8 @@ void Copies::make_transfer(protocol::Operation& op, std::shared_ptr<Checksum> su
   std::shared_ptr<Permit> permit;
   if (op.verb == protocol::Verb::kLand) {
     protocol::Session& session = *state_.peers.session(op.session);
-    if (!session.permit) session.permit = std::make_shared<Permit>();
-    (permit = session.permit)->extend(session.permitted_until);
+    if (!session.permit) (session.permit = std::make_shared<Permit>())->extend(session.permitted_until);
+    permit = session.permit;
   }
   const auto on_end = [id = op.id, sum = std::move(sum)](const Copies& self, const Outcome& outcome) {
     protocol::Operation* copied = self.state_.ops.find(id);

@@ -172,7 +172,7 @@ void Executor::perform(protocol::Action action) {
     const protocol::Session& session = *state.peers.session(action.id);
     return action.kind == ActionKind::kHangUp
                ? backend_->hang_up(session.id, session.ending.value(), session.is_trouble)
-               : session.permit->extend(session.permitted_until);
+               : session.permit->extend(action.until);
   }
   const Copies copies(*this, state, *backend_);
   if (protocol::Lease* lease = state.leases.all.find(action.id)) {

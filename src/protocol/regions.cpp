@@ -105,7 +105,8 @@ void on_write(State& state, Session& session, wire::Write& write) {
 
 void on_permit(State& state, Session& session, std::uint64_t until) {
   session.permitted_until = std::max(session.permitted_until, from_wire(until));
-  if (session.permit) state.emit(Action::Kind::kExtendPermit, session.id);
+  if (session.permit)
+    state.actions.push_back({Action::Kind::kExtendPermit, session.id, session.permitted_until});
 }
 
 // An unknown write has been answered already.

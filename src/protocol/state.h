@@ -41,6 +41,8 @@ struct Action {
 
   Kind kind;
   Id id;
+  /// Of a permit. The session may have a later one by now, which must wait for the stops that came before it.
+  Time until{};
 };
 
 class State {

@@ -35,17 +35,24 @@ class Gate {
   explicit Gate(std::function<void()> on_empty, std::shared_ptr<const Permit> permit = nullptr)
       : on_empty_(std::move(on_empty)), permit_(std::move(permit)) {}
 
-  /// True if nobody is inside. May be repeated.
+  /// True if nobody is inside. May be repeated. Later renewals of the permit are for other gates, and give a
+  /// thread that is still inside this one no more time.
   bool close() {
+    if (Time unset = kNever; permit_ && !TOWLINE_WITHOUT(no_renewal_after_revoke))
+      last_deadline_.compare_exchange_strong(unset, permit_->deadline());
     if (TOWLINE_WITHOUT(closing_gate) && state_ == 0) return true;
     return (state_.fetch_or(kClosed) & ~kClosed) == 0;
   }
   bool is_closed() const { return (state_.load() & kClosed) != 0; }
   bool has_lapsed() const { return lapsed_; }
-  /// False once the permit, if there is one, has run out.
-  bool is_in_time() const { return !permit_ || permit_->holds(); }
+  /// False once the permit, if there is one, has run out. It reads the clock itself: a time that was read
+  /// earlier may lie before a stall.
+  bool is_in_time() const { return !permit_ || Clock::now() < deadline(); }
   /// For each copy that lands bytes, so that one that stalls with its pass stops too.
-  Time deadline() const { return permit_ ? permit_->deadline() : kNever; }
+  Time deadline() const {
+    const Time permitted = permit_ ? permit_->deadline() : kNever;  // First, as a renewal follows the close.
+    return std::min(permitted, last_deadline_.load());
+  }
   /// Whether a system call may write to the memory. No deadline stops the kernel in the middle of its copy.
   bool admits_the_kernel() const { return !permit_ || TOWLINE_WITHOUT(permit_keeps_kernel_out); }
 
@@ -75,6 +82,7 @@ class Gate {
   std::atomic<std::uint32_t> state_ = 0;
   std::function<void()> on_empty_;
   std::shared_ptr<const Permit> permit_;
+  std::atomic<Time> last_deadline_ = kNever;
   std::atomic<bool> lapsed_ = false;
 };
 

@@ -16,8 +16,6 @@ class Permit {
  public:
   void extend(Time until) { until_ = std::max(until_.load(), until); }
   Time deadline() const { return TOWLINE_WITHOUT(permit_check) ? kNever : until_.load(); }
-  /// Reads the clock itself: a time that was read earlier may lie before a stall.
-  bool holds() const { return Clock::now() < deadline(); }
 
   static Error lapsed() { return permit_lapsed(); }
 

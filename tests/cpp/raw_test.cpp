@@ -144,6 +144,24 @@ TEST_F(RawTest, ARevokeIsConfirmedOnlyWhenTheCopyHasStopped) {
   EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kCancelled));
 }
 
+// The writer reports the failure once the first of these permits has lapsed, whatever it has renewed since.
+TEST_F(RawTest, ARenewalAfterARevokeGivesThatWriteNoMoreTime) {
+  const Time first = Clock::now() + 1h;
+  node->accept(kSecond, 5s, "writer:1");
+  std::vector<Inside> writers;
+  for (const wire::RequestId request : {7, 8}) {
+    node->receive(kSecond, wire::Write{request, to_wire(first - 1s), {{region}}});
+    writers.push_back(grant(kSecond, sent<wire::Get>().at(0).request));
+  }
+  node->turn([&](Engine& engine) {
+    engine.received(kSecond, wire::Permit{to_wire(first)});
+    engine.received(kSecond, wire::Revoke{7});
+    engine.received(kSecond, wire::Permit{to_wire(first + 1s)});
+  });
+  EXPECT_EQ(node->fetches.at(0).transfer->gate().deadline(), first);
+  EXPECT_EQ(node->fetches.at(1).transfer->gate().deadline(), first + 1s);
+}
+
 TEST_F(RawTest, AWithdrawalWaitsForTheCopyInItsRegion) {
   Inside writer = landing(region);
   const Op withdrawal = node->withdraw_region(region.offset);

@@ -81,6 +81,7 @@ SAFEGUARDS = {
     "connection_outlives_memory": (python("test_gone_memory", "only_the_transfer and tcp"),),
     "waiting_for_lapse": (SIMULATOR, cpp("RawTest.*")),
     "silence_after_a_lost_frame": (cpp("RawTest.NoRenewal*"),),
+    "no_renewal_after_revoke": (cpp("RawTest.*"),),
     "targets_clock": (SIMULATOR, cpp("RawTest.*")),
     "exposure_check": (SIMULATOR, cpp("RawTest.*")),
     "fetch_bounds_check": (python("test_strangers", "lane_reaches"),),

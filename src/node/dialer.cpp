@@ -21,9 +21,13 @@ void Dialer::tick(Time now) {
   next_beat_ = kNever;
   for (const DialPtr& dial : probing_) {
     attempt([&] { net::send_now(dial->remote.stream, wire::Heartbeat{protocol::to_wire(Clock::now())}); });
-    const Duration timeout = std::chrono::milliseconds(std::max(dial->remote.welcome.peer_timeout_ms, 50U));
-    next_beat_ = std::min(next_beat_, now + timeout / 5);
+    plan_beat(*dial, now);
   }
+}
+
+void Dialer::plan_beat(const Dial& dial, Time now) {
+  const Duration timeout = std::chrono::milliseconds(std::max(dial.remote.welcome.peer_timeout_ms, 50U));
+  next_beat_ = std::min(next_beat_, now + timeout / 5);
 }
 
 void Dialer::connect(const DialPtr& dial, net::Connector::Target target, wire::Hello hello, Step next) {
@@ -76,7 +80,7 @@ void Dialer::try_rdma(const DialPtr& dial, const std::string& why_not_local) {
   const bool is_required = context_.options.transport == Transport::kRdma || welcome.needs_rdma;
   dial->peer.rdma = std::make_shared<verbs::Path>(context_.fabric, dial->peer.name, is_required);
   probing_.push_back(dial);
-  next_beat_ = Clock::now();
+  plan_beat(*dial, Clock::now());
   connect(dial, dial->remote.address, {.ticket = welcome.ticket, .for_rdma = true}, &Dialer::start_probe);
 }
 

@@ -37,6 +37,7 @@ class Dialer {
   using DialPtr = std::shared_ptr<Dial>;
   using Step = void (Dialer::*)(const DialPtr&, const Outcome&, net::Connected&);
 
+  void plan_beat(const Dial& dial, Time now);
   void connect(const DialPtr& dial, net::Connector::Target target, wire::Hello hello, Step next);
   /// Reports what `work` throws as the dial's failure.
   void guard(const DialPtr& dial, const std::function<void()>& work);

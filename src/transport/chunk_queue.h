@@ -84,6 +84,8 @@ class ChunkQueue : public std::enable_shared_from_this<ChunkQueue> {
            std::shared_ptr<const TransferPlan> plan = nullptr);
   /// Posts as many chunks as the endpoint has room for.
   void feed(Endpoint& endpoint);
+  /// Wakes an idle endpoint if a chunk waits.
+  void wake_one();
 
   /// Whether a chunk waits or is under way.
   bool has_work() const;
@@ -101,7 +103,6 @@ class ChunkQueue : public std::enable_shared_from_this<ChunkQueue> {
   bool has_waiting() const { return !again_.empty() || !timely_.empty() || !late_.empty(); }
   /// Ends a chunk's flight. If `chunk` is not empty, it is asked for next.
   void settle(std::uint64_t bytes, std::list<Chunk> chunk, std::optional<bool> must_yield);
-  void wake_one();
 
   const std::shared_ptr<Intake> intake_;
   const protocol::SessionId session_;

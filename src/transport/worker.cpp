@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/safeguard.h"
+
 namespace towline {
 namespace {
 
@@ -142,6 +144,8 @@ void Worker::remove(std::shared_ptr<Endpoint> endpoint) {
   }
   const Outcome problem = endpoint->is_closed_.exchange(true) ? std::nullopt : endpoint->problem_;
   const OnBroken on_broken = std::move(endpoint->on_broken_);
+  // Its last chunk may have left work that it would have come back for.
+  if (endpoint->queue_ && !TOWLINE_WITHOUT(handing_on_work)) endpoint->queue_->wake_one();
   endpoint.reset();
   if (problem && on_broken) attempt([&] { on_broken(*problem); });
 }

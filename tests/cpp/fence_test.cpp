@@ -223,6 +223,17 @@ TEST_F(Lending, AnotherProcessWithTheSamePidIsNotAttached) {
   EXPECT_TRUE(destination.bytes == std::vector<char>(kBytes));
 }
 
+TEST_F(Lending, AGrowingTransferKeepsItsRoute) {
+  const wire::Grant grant = lend(false);
+  LocalPeer peer = neighbour();
+  Destination later;
+  later.transfer->note_route(Route::kRing);
+  EXPECT_FALSE(peer.job(Route::kAttach, grant, later.transfer));
+  destination.transfer->note_route(Route::kAttach);
+  peer.give_up(Route::kAttach, Error(Code::kUnavailable, "it is forbidden"));
+  EXPECT_TRUE(peer.job(Route::kAttach, grant, destination.transfer));
+}
+
 TEST_F(Lending, AProcessThatChangedDuringTheCopyFailsIt) {
   const CopyJob job = job_for(lend(false));
   job.step();

@@ -81,7 +81,7 @@ struct Puppet final : Endpoint {
 
   int fd() const override { return signal.fd(); }
   std::uint64_t room() const override { return chunks.size() < window ? kMiB : 0; }
-  bool is_idle() const override { return false; }
+  bool is_idle() const override { return worker() && chunks.empty(); }
   void post(ChunkRequest chunk) override { chunks.push_back(std::move(chunk)); }
   Wait poll(Time /*now*/) override { return on_poll(*this); }
   bool fence() override { return on_fence(); }
@@ -152,6 +152,32 @@ TEST_F(OneWorker, OffloadedWorkHoldsUpOnlyItsEndpoint) {
   release.count_down();
   EXPECT_TRUE(comes(broken));
   EXPECT_EQ(polls, 1);
+  finish();
+}
+
+TEST_F(OneWorker, AnEndpointThatIsClosedLeavesItsConfirmationToAnIdleOne) {
+  const auto queue = std::make_shared<ChunkQueue>(node->intake, 1);
+  std::promise<void> ended;
+  queue->add(1, std::make_shared<Transfer>(Layout::of_pieces({{4096, kMiB}}),
+                                           [&](const Outcome&) { ended.set_value(); }));
+  const auto first = std::make_shared<Puppet>(node, 1, queue);
+  const auto second = std::make_shared<Puppet>(node, 1, queue);
+  bool is_second_idle = false;
+  first->on_poll = [&](Puppet& self) {
+    if (!is_second_idle) return Endpoint::kAgain;
+    self.close();
+    self.chunks.front().complete(wire::Answer::kLent);
+    return Endpoint::Wait{};
+  };
+  second->on_poll = [&](Puppet& self) {
+    is_second_idle = true;
+    for (ChunkRequest& chunk : std::exchange(self.chunks, {})) chunk.complete(wire::Answer::kHeld);
+    return Endpoint::Wait{};
+  };
+  workers.add(first, nullptr, {});
+  workers.add(second, nullptr, {});
+  EXPECT_TRUE(comes(ended));
+  second->close();
   finish();
 }
 

@@ -40,6 +40,8 @@ SAFEGUARDS = {
     "staging_limit": (cpp("StagingPool.*"), python("test_workers", "staging")),
     "spare_threads": (cpp("Pools.AStuck*"),),
     "probing_on_the_pool": (python("test_workers", "cannot_be_read"),),
+    "handing_on_work": (cpp("OneWorker.*Confirmation*"),),
+    "keeping_the_route": (cpp("Lending.*KeepsItsRoute*"),),
     "asking_again": (cpp("Chunks.*Dropped*"),),
     "replacing_connections": (python("test_data_connections", "mid_chunk"),),
     "noticing_silent_connections": (python("test_data_connections", "silent"),),

@@ -153,7 +153,11 @@ bool LocalPeer::give_up(Route route, const Error& why) {
 
 std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& grant,
                                               const std::shared_ptr<Transfer>& transfer) {
-  if (route == Route::kRing || (route == Route::kAttach && (!process_ || process_->obstacle())))
+  // A transfer that grows keeps its route, as each confirms only its own bytes. If that fails, it starts
+  // anew.
+  const bool is_bound = transfer->route() != Route::kInline && !TOWLINE_WITHOUT(keeping_the_route);
+  if (is_bound) route = transfer->route();
+  if (route == Route::kRing || (route == Route::kAttach && !is_bound && (!process_ || process_->obstacle())))
     return nullptr;
   const Layout source(grant.segments);
   const bool is_in_pool =
@@ -173,10 +177,11 @@ std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& gr
   } else if (route == Route::kCudaIpc) {
     job.source_device = transfer->destination().device();
     const GpuMappings::Source there = gpu_mappings_.source(grant, job.source_device);
-    if (!there) return nullptr;
+    if (!there && !is_bound) return nullptr;
     // The lease is also checked first, as a source that has ended it may be about to free the memory.
     job.prepare = [there, confirm] {
       confirm();
+      if (!there) fail(Code::kUnavailable, Reason::kDevice, "the peer's GPU memory cannot be mapped");
       there();
     };
     job.copy = [there, confirm, transfer](const Layout& destination, Range chunk) {

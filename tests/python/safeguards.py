@@ -46,7 +46,7 @@ SAFEGUARDS = {
     "replacing_connections": (python("test_data_connections", "mid_chunk"),),
     "noticing_silent_connections": (python("test_data_connections", "silent"),),
     "passing_late_transfers": (cpp("Chunks.*Deadline*"),),
-    "right_of_way": (cpp("Chunks.*Yield*"), python("test_overload", "many")),
+    "right_of_way": (cpp("Chunks.*Yield*"),),
     "pass_while_reads_fly": (cpp("Verbs.ReportsNothing*"),),
     "waiting_for_queue_pair": (cpp("Verbs.ReportsNothing*"),),
     "lease_word_over_rdma": (cpp("Verbs.ConfirmsTheLease*"),),

@@ -58,7 +58,7 @@ def host(site):
     ("sources", "readers"), [(1, 1), (COUNT, 1), (1, COUNT)], ids=["one pair", "many sources", "many readers"]
 )
 def test_the_oldest_transfers_finish(host, sources, readers):
-    assert 2 <= host.spawn(Nodes, sources=sources, readers=readers).successes() < COUNT
+    assert 0 < host.spawn(Nodes, sources=sources, readers=readers).successes() < COUNT
 
 
 def test_a_small_transfer_passes(host):

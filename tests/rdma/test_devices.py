@@ -65,6 +65,13 @@ def test_settings_of_the_connection(spawn, make_node, cable, options):
 
 
 class TestRoutes:
+    @pytest.mark.parametrize(("isolate", "route"), [(False, "rdma"), (True, "rdma_staged")])
+    def test_with_a_token_the_questions_travel_in_tls(self, spawn, make_node, isolate, route):
+        token = "a long random secret"
+        reader = make_node(token=token)
+        exchange(spawn(token=token, isolate=isolate), reader)
+        assert reader.stats()["bytes_by_route"] == {route: SMALL}
+
     def test_registering_makes_a_source_direct_and_unregistering_undoes_it(self, make_node):
         source, reader, sent = make_node(pool=0), make_node(pool=0), pattern(MIB)
 

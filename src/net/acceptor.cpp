@@ -141,7 +141,7 @@ bool Acceptor::advance(PendingConnection& pending) const {
       hello = from_stranger<wire::Hello>(*frame);
       const wire::Challenge challenge{choose_version(hello, stream.is_local()), incarnation_,
                                       random_bytes(kNonceBytes), can_encrypt && options_.encrypt};
-      transcript = {std::string(*frame), wire::encode(challenge)};
+      transcript = {std::string(*frame), wire::encode(challenge), hello.local};
       send_now(stream, challenge);
       continue;
     }

@@ -47,6 +47,7 @@ void ClientHandshake::say_hello() {
   hello_.peer_timeout_ms = to_milliseconds(options_.peer_timeout);
   hello_.encrypts = !options_.token.empty() && !hello_.local && options_.encrypt;
   transcript_.hello = wire::encode(hello_);
+  transcript_.is_local = hello_.local;
   // A peer that turns this node away may have hung up already, and what it said is still to be read.
   attempt([&] { send_now(connection_.stream(), hello_); });
   step_ = Step::kChallenge;

@@ -1,6 +1,7 @@
 #include "net/handshake.h"
 
 #include <algorithm>
+#include <fstream>
 
 #include "base/crypto.h"
 #include "base/error.h"
@@ -13,9 +14,17 @@ std::string versions(std::uint16_t oldest, std::uint16_t newest) {
   return oldest == newest ? cat("version ", oldest) : cat("versions ", oldest, " to ", newest);
 }
 
+// Read when the library is loaded, as a handshake may find no descriptor to spare.
+const std::string& kBootId = *[] {  // NOLINT(cert-err58-cpp)
+  auto id = std::make_unique<std::string>();
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> *id;
+  return id.release();
+}();
+
 std::string mac_of(const Transcript& transcript, const char* label, std::string_view token) {
   if (TOWLINE_WITHOUT(transcript_binding)) return hmac_sha256(token, label);
-  return hmac_sha256(token, label + transcript.hello + transcript.challenge);
+  const bool names_the_kernel = transcript.is_local && !TOWLINE_WITHOUT(host_binding);
+  return hmac_sha256(token, label + transcript.hello + transcript.challenge + (names_the_kernel ? kBootId : ""));
 }
 
 }  // namespace

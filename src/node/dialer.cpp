@@ -60,7 +60,8 @@ void Dialer::on_remote(const DialPtr& dial, const Outcome& problem, net::Connect
 
 void Dialer::on_local(const DialPtr& dial, const Outcome& problem, net::Connected& connected) {
   if (!problem) return open(*dial, Transport::kShm, connected);
-  if (problem->code() != Code::kUnavailable) throw Error(*problem);
+  // The node itself has let this one in over TCP, so whatever refuses it here is somebody else.
+  if (problem->code() != Code::kUnavailable && problem->code() != Code::kRefused) throw Error(*problem);
   try_rdma(dial, problem->what());
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/options.h"
 #include "memory/cuda/resources.h"
+#include "memory/pool_mappings.h"
 #include "transport/shm/gpu_mappings.h"
 #include "transport/verbs/fabric.h"
 
@@ -26,7 +27,7 @@ std::vector<MemoryRegion> Registrar::regions_of(const std::vector<Tensor>& tenso
   for (const Tensor& tensor : tensors) {
     const Layout layout = Layout::of({tensor});
     for (const Range extent : layout.extents()) {
-      if (!is_in_pool(extent))
+      if (!pool_addresses_.contains(extent) && pool_mappings::extents_under(pool_addresses_, extent).empty())
         regions.push_back({extent, false, tensor.device, MemoryRegion::Kind::kRegistered, tensor.owner});
     }
   }

@@ -22,7 +22,6 @@ class Registrar {
   Registrar(const Options& options, const std::shared_ptr<Pool>& pool,
             std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
 
-  bool is_in_pool(Range addresses) const { return pool_addresses_.contains(addresses); }
   /// The tensors' memory outside the pool, with its owners and without exports.
   std::vector<MemoryRegion> regions_of(const std::vector<Tensor>& tensors) const;
   /// Adds the exports. Throws kUnavailable only if a GPU cannot copy at all.

@@ -59,6 +59,7 @@ SAFEGUARDS = {
     "bounded_turns": (cpp("TurnsTest.*"),),
     "region_epoch_check": (python("test_direct_reads", "unregistered"),),
     "direct_read_bounds_check": (python("test_direct_reads", "past_the_end"),),
+    "host_binding": (python("test_strangers", "another_host"),),
     "tombstones": (SIMULATOR, cpp("Deliveries.*"), python("test_push", "before_or_after")),
     "comparing_repeats": (cpp("Deliveries.*"), python("test_repeats", "ready_delivery")),
     "keeping_given_up_items": (python("test_giving_up", "cancelled_task"),),

@@ -109,6 +109,13 @@ def test_a_scattered_tensor_is_guarded_like_any_other(source, reader):
         source.take_async("key", out=tensor[-2:])
 
 
+@pytest.mark.usefixtures("crumbled")
+def test_registering_a_scattered_tensor_does_not_hold_its_slot(source):
+    free = source.stats()["pool_largest_gap"]
+    source.register(source.empty(LARGE.shape, "uint8"))
+    wait_for_stats(source, pool_largest_gap=free, registered_bytes=0)
+
+
 def test_a_scattered_tensor_on_offer_counts_against_the_share(make_node):
     node = make_node(receive_share=0.75)
     held = crumble(node)

@@ -93,6 +93,13 @@ def test_a_proof_cannot_be_replayed(connect):
         stranger.expect(wire.WELCOME)
 
 
+def test_a_proof_that_is_relayed_from_another_host_opens_no_unix_socket(guarded):
+    relayed = Wire.to_neighbour(Wire.to(guarded.address).handshake(TOKEN).incarnation)
+    relayed.boot_id = b"of another kernel"
+    with pytest.raises(wire.Goodbye, match="token is wrong"):
+        relayed.handshake(TOKEN)
+
+
 def test_garbage_is_dropped(guarded, connect, make_node):
     dice = random.Random(0)
     samples = [b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x02\x00\x01", b"\xff" * 64, bytes(64), b"\x05"]

@@ -5,6 +5,7 @@ It has no TLS, so over TCP a node with a token needs `encrypt=False` to welcome 
 
 import hmac
 import os
+import pathlib
 import socket
 import struct
 
@@ -45,6 +46,8 @@ class Goodbye(Exception):
 
 
 class Wire:
+    boot_id = pathlib.Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+
     def __init__(self, connection):
         self.socket = connection
         self.socket.settimeout(PATIENCE)
@@ -92,7 +95,7 @@ class Wire:
         self.send(HELLO, body)
         challenge = self.expect(CHALLENGE)
         self.version, self.incarnation = struct.unpack_from("<HQ", challenge)
-        self.transcript = frame(HELLO, body) + frame(CHALLENGE, challenge)
+        self.transcript = frame(HELLO, body) + frame(CHALLENGE, challenge) + (self.boot_id if local else b"")
         return hmac.digest(token, b"towline dialer" + self.transcript, "sha256")
 
     def prove(self, token, **options):

@@ -16,7 +16,7 @@ struct Setting {
                double Options::*, Seconds Options::*, Transport Options::*,
                std::vector<std::string> Options::*, std::optional<unsigned> Options::*>
       member;
-  /// scripts/update-docs makes the manual's table from it.
+  /// scripts/build docs makes the manual's table from it.
   std::string_view help;
 };
 

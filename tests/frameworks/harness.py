@@ -12,7 +12,7 @@ HOST = "127.0.0.1"
 PATIENCE = 600
 
 # The namespace is ours alone, and the kernel hands out only higher ports.
-_PORTS = itertools.count(10000, 200)
+_PORTS = itertools.cycle(range(10000, 32600, 200))
 
 
 def fresh_port():

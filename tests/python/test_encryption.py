@@ -166,8 +166,8 @@ def test_a_recorded_session_cannot_be_played_again(node, tap):
 @pytest.mark.parametrize(("at_source", "at_reader"), [(True, True), (True, False), (False, True)])
 def test_nobody_on_the_path_can_turn_it_off(node, tap, at_source, at_reader):
     def say_no(chunk, answers, offset):
-        """The flag ends a Challenge. In a Hello, the capabilities follow it."""
-        at = len(chunk) - (1 if answers else 9)
+        """The flag ends a Challenge. In a Hello, the capabilities, the round and one flag follow it."""
+        at = len(chunk) - (1 if answers else 14)
         return chunk[:at] + b"\0" + chunk[at + 1 :] if offset == 0 else chunk
 
     source = node(encrypt=at_source)

@@ -50,12 +50,12 @@ def test_a_read_that_gets_no_thread_lands_nothing_later(path):
             assert libc.pthread_setattr_default_np(attributes) == 0
 
         source, reader = (towline.Node(pool="16MiB", **{path.options}) for _ in range(2))
-        source.put("small", b"x")
-        reader.get(source.address, "small")
         source.put("key", b"x" * 2**20, copy=False)
         first, second = bytearray(2**20), bytearray(2**20)
 
         set_default_stack(2**60)  # No thread can start.
+        source.put("small", b"x")
+        reader.get(source.address, "small")
         op = reader.get_async(source.address, "key", out=first)
         while not op.done():
             pass

@@ -49,11 +49,12 @@ def test_exit_with_daemon_threads_in_every_call_and_bytes_on_the_way(ending, sta
 
         for thread in [start_in_thread(call, Standstill()) for call in CALLS.values()]:
             await_sleep(thread)
-        source, reader = (towline.Node(pool=0, peer_timeout=60, **{ROUTES[route]}) for _ in range(2))
+        # Equal transfers of one session move in turn.
+        source, reader, other = (towline.Node(pool=0, peer_timeout=60, **{ROUTES[route]}) for _ in range(3))
         endless.offer(source)
         outs = [endless.Endless() for _ in range(3)]
         start_in_thread(lambda: reader.get(source.address, "endless", out=outs[0].array))
-        start_in_thread(asyncio.run, reader.get_async(source.address, "endless", out=outs[1].array))
+        start_in_thread(asyncio.run, other.get_async(source.address, "endless", out=outs[1].array))
         here, there = (Engine(dict(peer_timeout=60, **{ROUTES[route]})) for _ in range(2))
         call = here.hold(endless.Endless(filled=True).array), there.hold(outs[2].array), outs[2].size
         start_in_thread(here.transfer_sync_write, there.address, *call)

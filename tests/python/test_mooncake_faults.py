@@ -64,6 +64,9 @@ class TestNothingLandsAfterAFailure:
             ends = engine.hold_buffer(destination), peer.hold_pattern(size)
         wait_until(lambda: getattr(engine, call)(peer.address, *ends, size) == 0)
         peer.freeze()
+        if path.caller_route == "attach" and (call, size) == ("transfer_sync_read", 4 * KIB):
+            # It needs nothing of the peer, and so fails only once that counts as lost.
+            wait_until(lambda: getattr(engine, call)(peer.address, *ends, size) == -1)
         assert getattr(engine, call)(peer.address, *ends, size) == -1
         destination.array[:] = CANARY
         peer.thaw()

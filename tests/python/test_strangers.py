@@ -154,7 +154,7 @@ def test_a_lane_reaches_only_what_its_own_session_leases(guarded):
     assert lane.fetch(2, 0, 16) == nothing
     assert others_lane.fetch(1, 0, 16) == nothing
 
-    owner.send(wire.RELEASE, struct.pack("<Q?", 1, True))
+    owner.send(wire.RELEASE, struct.pack("<Q??", 1, True, False))
     wait_for_stats(guarded, offers=0)
     assert lane.fetch(1, 0, 16) == nothing
 

@@ -55,20 +55,20 @@ Acceptor::Acceptor(const Options& options, std::uint64_t incarnation, const Warn
   // OpenSSL takes a millisecond or more to start, and may refuse. Neither should wait for the first peer.
   hmac_sha256(options.token, {});
   if (!options.token.empty()) Tls::prepare();
-  for (const Socket& socket : listeners_.sockets()) poller_.watch(socket.fd(), next_id_++);
+  watch_listeners();
 }
 
 std::vector<Accepted> Acceptor::on_ready(Time now) {
   std::vector<Accepted> accepted;
   for (const std::uint64_t id : poller_.wait(now, kHandshakeStepsPerTurn)) {
-    if (const Socket* socket = listener(id)) accept(id, *socket, now);
+    if (const Socket* socket = listener(id)) accept(*socket, now);
     const auto found = pending_.find(id);
     if (found == pending_.end()) continue;
     bool may_enter = false;
     const Outcome problem = attempt([&] { may_enter = advance(found->second); });
     if (!found->second.transcript.hello.empty()) silent_.erase(id);
     if (problem) {
-      warn_of(found->second, *problem);
+      attempt([&] { warn_of(found->second, *problem); });
       reject(id, problem);
     } else if (may_enter) {
       PendingConnection known = remove(id);
@@ -79,20 +79,21 @@ std::vector<Accepted> Acceptor::on_ready(Time now) {
 }
 
 void Acceptor::tick(Time now) {
-  while (const auto id = timers_.pop(now)) {
-    if (const Socket* socket = listener(*id)) {
-      if (attempt([&] { poller_.watch(socket->fd(), *id); })) timers_.set(*id, now + kAcceptPause);
-    } else {
-      reject(*id);
-    }
-  }
+  while (!pending_.empty() && pending_.begin()->second.deadline <= now) reject(pending_.begin()->first);
+  if (paused_until_ <= now)
+    paused_until_ = attempt([this] { watch_listeners(); }) ? now + kAcceptPause : kNever;
+}
+
+void Acceptor::watch_listeners() {
+  std::uint64_t id = 0;
+  for (const Socket& socket : listeners_.sockets()) poller_.watch(socket.fd(), ++id);
 }
 
 const Socket* Acceptor::listener(std::uint64_t id) const {
   return id <= listeners_.sockets().size() ? &listeners_.sockets()[id - 1] : nullptr;
 }
 
-void Acceptor::accept(std::uint64_t id, const Socket& listener, Time now) {
+void Acceptor::accept(const Socket& listener, Time now) {
   const Outcome problem = attempt([&] {
     if (!spare_) spare_.emplace();
     Stream stream(listener.accept());
@@ -105,12 +106,12 @@ void Acceptor::accept(std::uint64_t id, const Socket& listener, Time now) {
     }
     const std::uint64_t added = next_id_++;
     poller_.watch(stream.fd(), added);
-    pending_.emplace(added, PendingConnection{Connection(std::move(stream), wire::kMaxSmallFrame)});
-    timers_.set(added, now + to_duration(options_.peer_timeout, "peer_timeout"));
+    pending_.emplace(added, PendingConnection{Connection(std::move(stream), wire::kMaxSmallFrame),
+                                              now + to_duration(options_.peer_timeout, "peer_timeout")});
     silent_.insert(added);
   });
   if (!problem) return;
-  warn_of_shortage_(cat(address(), " turns peers away: ", problem->what()));
+  attempt([&] { warn_of_shortage_(cat(address(), " turns peers away: ", problem->what())); });
   spare_.reset();
   const Outcome untold = attempt([&] {
     Stream stream(listener.accept());
@@ -120,13 +121,13 @@ void Acceptor::accept(std::uint64_t id, const Socket& listener, Time now) {
   if (untold) {
     // The listener would stay ready, and spin the loop.
     poller_.forget(listener.fd());
-    timers_.set(id, now + kAcceptPause);
+    paused_until_ = now + kAcceptPause;
   }
 }
 
 // No frame is read after the proof, so none that came in the clear can pass for one that came in TLS.
 bool Acceptor::advance(PendingConnection& pending) const {
-  auto& [connection, hello, transcript, is_proved, is_mooncake] = pending;
+  auto& [connection, deadline, hello, transcript, is_proved, is_mooncake] = pending;
   Stream& stream = connection.stream();
   if (is_proved) return stream.shake_hands();
   connection.receive();
@@ -178,7 +179,6 @@ void Acceptor::warn_of(const PendingConnection& pending, const Error& why) const
 Acceptor::PendingConnection Acceptor::remove(std::uint64_t id) {
   PendingConnection pending = std::move(pending_.extract(id).mapped());
   poller_.forget(pending.connection.stream().fd());
-  timers_.clear(id);
   silent_.erase(id);
   return pending;
 }

@@ -8,7 +8,6 @@
 #include <string>
 
 #include "base/poller.h"
-#include "base/timers.h"
 #include "net/connection.h"
 #include "net/handshake.h"
 #include "net/listeners.h"
@@ -35,7 +34,9 @@ class Acceptor {
   int fd() const { return poller_.fd(); }
   std::vector<Accepted> on_ready(Time now);
   void tick(Time now);
-  Time next_deadline() const { return timers_.next(); }
+  Time next_deadline() const {
+    return std::min(paused_until_, pending_.empty() ? kNever : pending_.begin()->second.deadline);
+  }
 
   const std::string& address() const { return listeners_.address(); }
   bool has_unix_socket() const { return listeners_.sockets().size() > 1; }
@@ -44,14 +45,16 @@ class Acceptor {
  private:
   struct PendingConnection {
     Connection connection;
+    Time deadline;
     wire::Hello hello{};
     Transcript transcript{};
     bool is_proved = false;
     bool is_mooncake = false;
   };
 
+  void watch_listeners();
   const Socket* listener(std::uint64_t id) const;
-  void accept(std::uint64_t id, const Socket& listener, Time now);
+  void accept(const Socket& listener, Time now);
   /// True once it may come in.
   bool advance(PendingConnection& pending) const;
   void warn_of(const PendingConnection& pending, const Error& why) const;
@@ -69,12 +72,14 @@ class Acceptor {
   Listeners listeners_;
   /// A descriptor to give up when there is no other, so that a caller can be told why it is turned away.
   std::optional<Signal> spare_{std::in_place};
+  /// All get the same time, so the first is the next to be due.
   std::map<std::uint64_t, PendingConnection> pending_;
   /// Those that have not sent a hello.
   std::set<std::uint64_t> silent_;
-  Timers<std::uint64_t> timers_;
+  /// While nothing can be accepted, the listeners are not watched.
+  Time paused_until_ = kNever;
   /// The listeners have the first.
-  std::uint64_t next_id_ = 1;
+  std::uint64_t next_id_ = listeners_.sockets().size() + 1;
   std::uint64_t rejected_ = 0;
 };
 

@@ -11,15 +11,18 @@ constexpr Duration kBacklogPause = std::chrono::milliseconds(2);
 }  // namespace
 
 std::uint64_t Connector::connect(Target target, wire::Hello hello, Done done) {
-  dials_.emplace(next_id_, Dial{std::move(target), std::move(hello), std::move(done)});
-  timers_.set(next_id_, Clock::now());
-  return next_id_++;
+  const std::uint64_t id = next_id_++;
+  timers_.set(
+      dials_.emplace(id, Dial{id, std::move(target), std::move(hello), std::move(done)}).first->second,
+      Clock::now());
+  return id;
 }
 
 void Connector::cancel(std::uint64_t id) {
   const auto dial = dials_.extract(id);
-  if (dial && dial.mapped().handshake) poller_->forget(dial.mapped().handshake->stream().fd());
-  timers_.clear(id);
+  if (!dial) return;
+  if (dial.mapped().handshake) poller_->forget(dial.mapped().handshake->stream().fd());
+  timers_.clear(dial.mapped());
 }
 
 void Connector::on_ready(Time now) {
@@ -31,7 +34,7 @@ void Connector::on_ready(Time now) {
 
 void Connector::tick(Time now) {
   for (std::size_t steps = 0; steps < kHandshakeStepsPerTurn; ++steps) {
-    if (const auto id = timers_.pop(now)) step(*id, now);
+    if (const std::uint64_t id = timers_.pop(now)) step(id, now);
   }
 }
 
@@ -40,11 +43,10 @@ void Connector::step(std::uint64_t id, Time now) {
   if (found == dials_.end()) return;
   Dial& dial = found->second;
   bool is_resolved = dial.addresses.has_value();
-  if (const Outcome problem = attempt([&] { is_resolved = is_resolved || resolve(id, dial); }))
+  if (const Outcome problem = attempt([&] { is_resolved = is_resolved || resolve(dial); }))
     return finish(id, problem);
   if (!is_resolved) return;
-  if (const Outcome problem = attempt([&] { advance(id, dial, now); }))
-    return give_up_address(id, dial, *problem);
+  if (const Outcome problem = attempt([&] { advance(dial, now); })) return give_up_address(dial, *problem);
   if (dial.handshake->step() != Step::kDone) return;
   Connected connected = std::move(dial.handshake->result());
   poller_->forget(connected.stream.fd());
@@ -52,7 +54,7 @@ void Connector::step(std::uint64_t id, Time now) {
 }
 
 // False if that takes a lookup.
-bool Connector::resolve(std::uint64_t id, Dial& dial) {
+bool Connector::resolve(Dial& dial) {
   if (const auto* neighbour = std::get_if<Neighbour>(&dial.target)) {
     const std::string name = wire::socket_name(neighbour->incarnation);
     dial.addresses = {SocketAddress::local("", name)};
@@ -63,7 +65,7 @@ bool Connector::resolve(std::uint64_t id, Dial& dial) {
   } else if (const auto numeric = SocketAddress::parse(std::get<Address>(dial.target))) {
     dial.addresses = {*numeric};
   } else {
-    resolver_.ask(std::get<Address>(dial.target).host, id);
+    resolver_.ask(std::get<Address>(dial.target).host, dial.id);
   }
   return dial.addresses.has_value();
 }
@@ -73,10 +75,10 @@ void Connector::on_resolved(std::uint64_t id, const Resolver::Answer& answer) {
   if (answer.error || found == dials_.end()) return finish(id, answer.error);
   for (SocketAddress& address : found->second.addresses.emplace(answer.addresses))
     address = address.with_port(std::get<Address>(found->second.target).port);
-  timers_.set(id, Clock::now());
+  timers_.set(found->second, Clock::now());
 }
 
-void Connector::advance(std::uint64_t id, Dial& dial, Time now) {
+void Connector::advance(Dial& dial, Time now) {
   if (!dial.handshake) {
     const SocketAddress address = dial.addresses->front();
     dial.addresses->erase(dial.addresses->begin());
@@ -90,7 +92,7 @@ void Connector::advance(std::uint64_t id, Dial& dial, Time now) {
       handshake.result().incarnation != neighbour->incarnation)
     fail(Code::kUnavailable, Reason::kUnreachable, "another node has that socket");
   if (handshake.step() == Step::kDone) return;
-  if (handshake.step() == Step::kUnixSocket) return try_unix_socket(id, dial);
+  if (handshake.step() == Step::kUnixSocket) return try_unix_socket(dial);
   const bool is_connecting = handshake.step() == Step::kConnection;
   const bool is_backlogged = is_connecting && handshake.stream().is_local();
   if (now >= dial.deadline) {
@@ -98,32 +100,33 @@ void Connector::advance(std::uint64_t id, Dial& dial, Time now) {
       fail(Code::kTimeout, Reason::kUnreachable, "the peer does not answer", hint_for_no_way());
     fail(Code::kTimeout, Reason::kNoAnswer, "the peer does not answer");
   }
-  if (!is_backlogged) poller_->watch(handshake.stream().fd(), id, is_connecting);
-  timers_.set(id, is_backlogged ? now + kBacklogPause : dial.deadline);
+  if (!is_backlogged) poller_->watch(handshake.stream().fd(), dial.id, is_connecting);
+  timers_.set(dial, is_backlogged ? now + kBacklogPause : dial.deadline);
 }
 
 // The first handshake rests meanwhile, and goes on if the peer is not there.
-void Connector::try_unix_socket(std::uint64_t id, Dial& dial) {
+void Connector::try_unix_socket(Dial& dial) {
   poller_->forget(dial.handshake->stream().fd());
-  timers_.clear(id);
+  timers_.clear(dial);
   connect(Neighbour{dial.handshake->result().incarnation}, dial.hello,
-          [this, id](const Outcome& error, Connected&& connected) {
+          [this, id = dial.id](const Outcome& error, Connected&& connected) {
             const auto first = dials_.find(id);
             if (first == dials_.end() || !error || error->code() != Code::kUnavailable)
               return finish(id, error, std::move(connected));
             first->second.handshake->prove();
-            timers_.set(id, Clock::now());
+            timers_.set(first->second, Clock::now());
           });
 }
 
-void Connector::give_up_address(std::uint64_t id, Dial& dial, const Error& why) {
+void Connector::give_up_address(Dial& dial, const Error& why) {
+  const std::uint64_t id = dial.id;
   if (dial.handshake) poller_->forget(dial.handshake->stream().fd());
   dial.handshake.reset();
   const bool is_neighbour = std::holds_alternative<Neighbour>(dial.target);
   if (why.code() != Code::kUnavailable && (is_neighbour || why.code() != Code::kTimeout))
     return finish(id, why);
   if (!is_unreachable(why)) dial.trouble = why;
-  if (!dial.addresses->empty()) return timers_.set(id, Clock::now());
+  if (!dial.addresses->empty()) return timers_.set(dial, Clock::now());
   if (!is_neighbour) return finish(id, why);
   if (dial.trouble)
     return finish(id,
@@ -135,8 +138,10 @@ void Connector::give_up_address(std::uint64_t id, Dial& dial, const Error& why) 
 }
 
 void Connector::finish(std::uint64_t id, const Outcome& error, Connected&& connected) {
-  timers_.clear(id);
-  if (const auto dial = dials_.extract(id)) dial.mapped().done(error, std::move(connected));
+  const auto dial = dials_.extract(id);
+  if (!dial) return;
+  timers_.clear(dial.mapped());
+  dial.mapped().done(error, std::move(connected));
 }
 
 Connected connect_blocking(const Options& options, Connector::Target target, wire::Hello hello,

@@ -8,7 +8,7 @@
 #include <variant>
 
 #include "base/poller.h"
-#include "base/timers.h"
+#include "base/timer_heap.h"
 #include "net/client_handshake.h"
 #include "net/resolver.h"
 
@@ -41,6 +41,7 @@ class Connector {
 
  private:
   struct Dial {
+    std::uint64_t id;
     Target target;
     wire::Hello hello;
     Done done;
@@ -48,16 +49,17 @@ class Connector {
     std::optional<std::vector<SocketAddress>> addresses{};
     std::optional<ClientHandshake> handshake{};
     Time deadline{};
+    Timer timer{};
     /// Why a neighbour's socket, which was there, could not be used.
     Outcome trouble{};
   };
 
   void step(std::uint64_t id, Time now);
-  bool resolve(std::uint64_t id, Dial& dial);
+  bool resolve(Dial& dial);
   void on_resolved(std::uint64_t id, const Resolver::Answer& answer);
-  void advance(std::uint64_t id, Dial& dial, Time now);
-  void try_unix_socket(std::uint64_t id, Dial& dial);
-  void give_up_address(std::uint64_t id, Dial& dial, const Error& why);
+  void advance(Dial& dial, Time now);
+  void try_unix_socket(Dial& dial);
+  void give_up_address(Dial& dial, const Error& why);
   void finish(std::uint64_t id, const Outcome& error, Connected&& connected = {});
 
   Options options_;
@@ -67,7 +69,7 @@ class Connector {
     if (const auto poller = weak.lock()) poller->wake();
   }};
   std::map<std::uint64_t, Dial> dials_;
-  Timers<std::uint64_t> timers_;
+  TimerHeap timers_;
   std::uint64_t next_id_ = 1;
 };
 

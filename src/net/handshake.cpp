@@ -24,7 +24,8 @@ const std::string& kBootId = *[] {  // NOLINT(cert-err58-cpp)
 std::string mac_of(const Transcript& transcript, const char* label, std::string_view token) {
   if (TOWLINE_WITHOUT(transcript_binding)) return hmac_sha256(token, label);
   const bool names_the_kernel = transcript.is_local && !TOWLINE_WITHOUT(host_binding);
-  return hmac_sha256(token, label + transcript.hello + transcript.challenge + (names_the_kernel ? kBootId : ""));
+  return hmac_sha256(token,
+                     label + transcript.hello + transcript.challenge + (names_the_kernel ? kBootId : ""));
 }
 
 }  // namespace

@@ -19,8 +19,8 @@ constexpr std::size_t kHandshakeStepsPerTurn = 4;
 struct Transcript {
   std::string hello;
   std::string challenge;
-  /// A Unix socket has no TLS, so its proofs also cover the running kernel. Otherwise a stranger with accounts on
-  /// two hosts could join their sockets, and sit inside the session.
+  /// A Unix socket has no TLS, so its proofs also cover the running kernel. Otherwise a stranger with
+  /// accounts on two hosts could join their sockets, and sit inside the session.
   bool is_local = false;
 
   std::string dialer_mac(std::string_view token) const;

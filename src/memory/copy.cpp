@@ -20,10 +20,8 @@ constexpr std::uint64_t kLongestPlainCopy = 8 * kKiB;
 
 // Where `range` starts, if the layout is one short run of host memory.
 char* short_run(const Layout& layout, Range range) {
-  if (layout.size() > kLongestPlainCopy || layout.device() != kHost) return nullptr;
-  const auto segments = layout.segments();
-  if (segments.size() != 1 || !segments.front().axes.empty()) return nullptr;
-  return reinterpret_cast<char*>(segments.front().base + range.offset);
+  if (layout.size() > kLongestPlainCopy || layout.device() != kHost || !layout.is_one_run()) return nullptr;
+  return reinterpret_cast<char*>(layout.bounds().offset + range.offset);
 }
 
 // Only the driver could take back what it has been handed, so this is the last check.

@@ -5,7 +5,8 @@
 
 namespace towline {
 
-Cursor::Cursor(const Layout& layout, Range range) : segments_(layout.segments()), left_(range.length) {
+Cursor::Cursor(const Layout& layout, Range range)
+    : segments_(layout.stored_segments()), extents_(layout.extents()), left_(range.length) {
   if (left_ == 0) return;
   if (!layout.parts_) {
     enter(0, range.offset);
@@ -17,57 +18,59 @@ Cursor::Cursor(const Layout& layout, Range range) : segments_(layout.segments())
 
 void Cursor::enter(std::size_t segment, std::uint64_t offset) {
   segment_ = segment;
+  into_run_ = offset;
+  if (segments_.empty()) {
+    run_address_ = extents_[segment].offset;
+    run_ = extents_[segment].length;
+    return;
+  }
   const Segment& entered = segments_[segment];
   run_address_ = entered.base;
-  into_run_ = offset;
-  if (entered.axes.empty()) return;
-  into_run_ %= entered.run;
-  std::uint64_t runs = offset / entered.run;
-  for (std::size_t axis = entered.axes.size(); axis-- > 0;) {
-    index_[axis] = runs % entered.axes[axis].count;
-    runs /= entered.axes[axis].count;
-    run_address_ += entered.axes[axis].offset(index_[axis]);
+  run_ = entered.run;
+  axes_ = entered.axes;
+  if (axes_.empty()) return;
+  into_run_ %= run_;
+  std::uint64_t runs = offset / run_;
+  for (std::size_t axis = axes_.size(); axis-- > 0;) {
+    index_[axis] = runs % axes_[axis].count;
+    runs /= axes_[axis].count;
+    run_address_ += axes_[axis].offset(index_[axis]);
   }
 }
 
 void Cursor::pass_runs(std::uint64_t count) {
   if (left_ == 0) return;
   into_run_ = 0;
-  const std::vector<Axis>& axes = segments_[segment_].axes;
-  for (std::size_t axis = axes.size(); axis-- > 0; count = 1) {
-    const bool wraps = index_[axis] + count == axes[axis].count;
-    run_address_ -= axes[axis].offset(index_[axis]);
+  for (std::size_t axis = axes_.size(); axis-- > 0; count = 1) {
+    const bool wraps = index_[axis] + count == axes_[axis].count;
+    run_address_ -= axes_[axis].offset(index_[axis]);
     index_[axis] = wraps ? 0 : index_[axis] + count;
-    run_address_ += axes[axis].offset(index_[axis]);
+    run_address_ += axes_[axis].offset(index_[axis]);
     if (!wraps) return;
   }
   enter(segment_ + 1, 0);
 }
 
-Row Cursor::peek() const {
-  return {run_address_ + into_run_, std::min(segments_[segment_].run - into_run_, left_)};
-}
+Row Cursor::peek() const { return {run_address_ + into_run_, std::min(run_ - into_run_, left_)}; }
 
 void Cursor::skip(std::uint64_t bytes) {
   left_ -= bytes;
   into_run_ += bytes;
-  if (into_run_ == segments_[segment_].run) pass_runs(1);
+  if (into_run_ == run_) pass_runs(1);
 }
 
 Row Cursor::peek_row() const {
-  const Segment& segment = segments_[segment_];
   Row row = peek();
-  if (segment.axes.empty() || segment.axes.back().list || row.length < segment.run) return row;
-  row.count = std::min(segment.axes.back().count - index_[segment.axes.size() - 1], left_ / segment.run);
-  row.stride = segment.axes.back().stride;
+  if (axes_.empty() || axes_.back().list || row.length < run_) return row;
+  row.count = std::min(axes_.back().count - index_[axes_.size() - 1], left_ / run_);
+  row.stride = axes_.back().stride;
   return row;
 }
 
 void Cursor::skip_row(std::uint64_t bytes) {
-  const std::uint64_t run = segments_[segment_].run;
-  if (bytes <= run) return skip(bytes);
+  if (bytes <= run_) return skip(bytes);
   left_ -= bytes;
-  pass_runs(bytes / run);
+  pass_runs(bytes / run_);
 }
 
 Row Cursor::next_row() {

@@ -43,8 +43,12 @@ class Cursor {
   void pass_runs(std::uint64_t count);
 
   std::span<const Segment> segments_;
+  std::span<const Range> extents_;
   std::uint64_t left_;
+  /// The present segment, and its run and axes.
   std::size_t segment_ = 0;
+  std::uint64_t run_ = 0;
+  std::span<const Axis> axes_;
   std::uint64_t run_address_ = 0;
   std::uint64_t into_run_ = 0;
   std::array<std::uint64_t, kMaxDimensions> index_;  // Set only for the axes of the segment.

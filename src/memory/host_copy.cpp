@@ -12,8 +12,6 @@
 namespace towline::host {
 namespace {
 
-// A payload below this is likely to be used while it is still in the cache.
-constexpr std::uint64_t kStreamFrom = 8 * kMiB;
 // Shorter runs fill too few whole lines for a kernel.
 constexpr std::size_t kShortestStrand = 2 * kLine;
 constexpr std::int64_t kBytesAhead = 8 * kKiB;

@@ -63,12 +63,7 @@ Layout::Layout(std::vector<Segment> segments) {
     for (const Axis& axis : segment.axes) {
       bad = bad || __builtin_mul_overflow(bytes, axis.count, &bytes) || !widen(axis, low, high);
     }
-    if (bad || bytes == 0 || bytes > kMaxBytes - size_) {
-      fail(Code::kInvalidArgument, "a tensor's size or strides reach outside any memory");
-    }
-    parts->extents.push_back({low, high - low});
-    parts->starts.push_back(size_);
-    size_ += bytes;
+    append(*parts, parts->extents.emplace_back(Range{low, high - low}), bad ? 0 : bytes);
     runs_ += segment.axes.empty() ? 1 : bytes / segment.run;
     if (device_ == kHost) device_ = segment.device;
   }
@@ -79,11 +74,19 @@ Layout::Layout(std::vector<Segment> segments) {
   }
 }
 
+void Layout::append(Parts& parts, Range extent, std::uint64_t bytes) {
+  if (bytes == 0 || bytes > kMaxBytes - size_)
+    fail(Code::kInvalidArgument, "a tensor's size or strides reach outside any memory");
+  const std::uint64_t low = size_ == 0 ? extent.offset : std::min(bounds_.offset, extent.offset);
+  bounds_ = {low, std::max(bounds_.end(), extent.end()) - low};
+  parts.starts.push_back(size_);
+  size_ += bytes;
+}
+
 Layout Layout::of_run(Range addresses, int device) {
   Layout layout;
   if (addresses.length == 0) return layout;
-  layout.run_ = {addresses.offset, addresses.length, {}, device};
-  layout.run_extent_ = addresses;
+  layout.bounds_ = addresses;
   layout.size_ = addresses.length;
   layout.runs_ = 1;
   layout.device_ = device;
@@ -111,10 +114,20 @@ Layout Layout::of_views(const std::vector<View>& views) {
 Layout Layout::of_pieces(std::vector<Range> pieces) {
   pieces = merged(std::move(pieces));
   if (pieces.size() == 1 && pieces.front().length <= kMaxBytes) return of_run(pieces.front());
-  std::vector<Segment> segments;
-  segments.reserve(pieces.size());
-  for (const Range piece : pieces) segments.push_back({piece.offset, piece.length, {}});
-  return Layout(std::move(segments));
+  Layout layout;
+  const auto parts = std::make_shared<Parts>(Parts{{}, std::move(pieces), {}, {}});
+  parts->starts.reserve(layout.runs_ = parts->extents.size());
+  for (const Range piece : parts->extents) layout.append(*parts, piece, piece.length);
+  layout.parts_ = parts;
+  return layout;
+}
+
+std::vector<Segment> Layout::segments() const {
+  if (!stored_segments().empty()) return parts_->segments;
+  std::vector<Segment> runs;
+  runs.reserve(runs_);
+  for (const Range run : extents()) runs.push_back({run.offset, run.length, {}, device_});
+  return runs;
 }
 
 std::span<const Range> Layout::extents(Range range) const {
@@ -136,7 +149,7 @@ bool Layout::is_fine() const { return runs_ > 1 && size_ / runs_ < kFineRun; }
 std::size_t Layout::listed_positions() const {
   std::set<const Positions*> seen;
   std::size_t count = 0;
-  for (const Segment& segment : segments()) {
+  for (const Segment& segment : stored_segments()) {
     for (const Axis& axis : segment.axes) {
       count += axis.list && seen.insert(axis.list.get()).second ? axis.count : 0;
     }
@@ -145,19 +158,15 @@ std::size_t Layout::listed_positions() const {
 }
 
 bool Layout::fits_in_a_grant() const {
-  std::size_t entries = segments().size();
-  for (const Segment& segment : segments()) entries += segment.axes.size();
+  std::size_t entries = extents().size();
+  for (const Segment& segment : stored_segments()) entries += segment.axes.size();
   // By address there are no names and no lists, which leaves room for more.
-  const std::size_t most = entries == segments().size() ? kMaxPieces : kMaxPieces / 2;
+  const std::size_t most = entries == extents().size() ? kMaxPieces : kMaxPieces / 2;
   return entries <= most && listed_positions() <= kMaxPositions;
 }
 
-bool Layout::lies_within(Range addresses) const {
-  return std::ranges::all_of(extents(), [&](Range extent) { return addresses.contains(extent); });
-}
-
 Layout Layout::rebased(std::uint64_t from, std::uint64_t to) const {
-  std::vector<Segment> moved(segments().begin(), segments().end());
+  std::vector<Segment> moved = segments();
   for (Segment& segment : moved) segment.base += to - from;
   return Layout(std::move(moved));
 }

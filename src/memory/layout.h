@@ -40,14 +40,16 @@ class Layout {
   /// It allocates nothing. The run must not wrap around the address space.
   static Layout of_run(Range addresses, int device = kHost);
 
-  /// These two last as long as this copy of the layout.
-  std::span<const Segment> segments() const {
-    return parts_ ? std::span(parts_->segments) : std::span(&run_, runs_);
-  }
-  /// For each segment, the addresses from its lowest byte to its highest.
+  std::vector<Segment> segments() const;
+  /// True if it is empty, or its bytes lie back to back.
+  bool is_one_run() const { return runs_ <= 1; }
+  /// For each segment, the addresses from its lowest byte to its highest. They last as long as this copy of
+  /// the layout.
   std::span<const Range> extents() const {
-    return parts_ ? std::span(parts_->extents) : std::span(&run_extent_, runs_);
+    return parts_ ? std::span(parts_->extents) : std::span(&bounds_, runs_);
   }
+  /// The same for all segments together.
+  Range bounds() const { return bounds_; }
   /// Those of the segments that have a part of `range`, which must not be empty.
   std::span<const Range> extents(Range range) const;
   std::uint64_t size() const { return size_; }
@@ -58,9 +60,10 @@ class Layout {
   bool is_fine() const;
   /// True if system calls cannot or should not be given its addresses.
   bool needs_packing() const { return device_ != kHost || is_fine(); }
-  /// False if its segments, beside the largest manifest, could make a frame too long. A lane needs none.
+  /// False if its segments, beside the largest manifest, could make a frame too long. A data connection needs
+  /// none.
   bool fits_in_a_grant() const;
-  bool lies_within(Range addresses) const;
+  bool lies_within(Range addresses) const { return size_ == 0 || addresses.contains(bounds_); }
   /// The same layout with `from` moved to `to`.
   Layout rebased(std::uint64_t from, std::uint64_t to) const;
 
@@ -70,16 +73,22 @@ class Layout {
   std::size_t listed_positions() const;
 
   struct Parts {
+    /// Empty if each extent is one run, as a batch may have millions of those.
     std::vector<Segment> segments;
     std::vector<Range> extents;
     std::vector<std::uint64_t> starts;
     std::vector<Stretch> stretches;  // Empty if all is host memory.
   };
 
-  /// Null if the layout is empty, or is the one run that follows.
+  std::span<const Segment> stored_segments() const {
+    return parts_ ? std::span(parts_->segments) : std::span<const Segment>();
+  }
+  /// Adds a segment's bytes to the payload. Throws if that gets too large.
+  void append(Parts& parts, Range extent, std::uint64_t bytes);
+
+  /// Null if the layout is empty, or is the one run of its bounds.
   std::shared_ptr<const Parts> parts_;
-  Segment run_;
-  Range run_extent_;
+  Range bounds_;
   std::uint64_t size_ = 0;
   std::uint64_t runs_ = 0;
   int device_ = kHost;

@@ -13,7 +13,7 @@ namespace towline {
 
 struct Occupant {
   MemoryUse use;
-  std::uint64_t low = ~std::uint64_t{0};
+  std::uint64_t low = 0;
   std::uint64_t high = 0;
   /// One contiguous tensor has none until it is indexed.
   std::vector<Footprint> footprints{};
@@ -141,11 +141,9 @@ Occupation occupy(MemoryUse use, const std::vector<Tensor>& tensors) {
   if (use.layout.size() == 0 || TOWLINE_WITHOUT(overlap_check_between_operations)) return nullptr;
   Occupation occupant(new Occupant{std::move(use)});
   const Layout& layout = occupant->use.layout;
-  for (const Range extent : layout.extents()) {
-    occupant->low = std::min(occupant->low, extent.offset);
-    occupant->high = std::max(occupant->high, extent.end());
-  }
-  if (tensors.size() > 1 || tensors.front().pages || !layout.segments().front().axes.empty()) {
+  occupant->low = layout.bounds().offset;
+  occupant->high = layout.bounds().end();
+  if (tensors.size() > 1 || tensors.front().pages || !layout.is_one_run()) {
     occupant->footprints = footprints_of(tensors, occupant->use.manifest->ties);
   }
   Occupancy& table = occupancy();

@@ -86,9 +86,8 @@ Layout Pool::locate(Layout layout) const {
   if (!pool_mappings::has_side_by_side()) return layout;
   std::vector<Segment> segments;
   bool has_moved = false;
-  for (std::size_t index = 0; index < layout.segments().size(); ++index) {
-    Segment segment = layout.segments()[index];
-    const Range bounds = layout.extents()[index];
+  for (std::size_t index = 0; Segment& segment : layout.segments()) {
+    const Range bounds = layout.extents()[index++];
     // Tensors may repeat, so their pieces need a bound of their own.
     const bool may_split = segment.axes.empty() && segments.size() < 2 * kMaxTensors;
     const auto extents = pool_mappings::extents_under(addresses_, bounds, may_split ? kMaxTensors : 1);

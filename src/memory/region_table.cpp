@@ -128,6 +128,7 @@ bool RegionTable::search_exposed(Range range, Right right) const {
 }
 
 void RegionTable::check_exposed(const Layout& pieces, Right right, std::string_view whose) const {
+  if (pieces.extents().size() > 1 && is_exposed(pieces.bounds(), right)) return;
   for (const Range piece : pieces.extents()) {
     if (is_exposed(piece, right)) continue;
     fail(Code::kInvalidArgument, Reason::kNotRegistered, describe(piece), " of ", whose,
@@ -136,6 +137,7 @@ void RegionTable::check_exposed(const Layout& pieces, Right right, std::string_v
 }
 
 bool RegionTable::is_stranded(const Layout& pieces, Right right, Range removed) const {
+  if (pieces.bounds().offset >= removed.end() || removed.offset >= pieces.bounds().end()) return false;
   return std::ranges::any_of(pieces.extents(), [&](Range piece) {
     return piece.offset < removed.end() && removed.offset < piece.end() && !is_exposed(piece, right);
   });

@@ -16,7 +16,7 @@ std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::u
 
 wire::Pieces pieces_for(State& state, Session& session, const Operation& op) {
   const PreparedList* list = op.remote.list.get();
-  if (list == nullptr || session.lists_sent.contains(list->id)) return op.remote.pieces;
+  if (list == nullptr || session.lists_sent.contains(list->id)) return {.source = &op.remote.pieces};
   if (session.lists_sent.size() >= kMaxLists ||
       session.listed_pieces + list->pieces.size() > kMaxListedPieces) {
     return {choose(list->pieces, op.remote.pieces.indices)};
@@ -24,7 +24,7 @@ wire::Pieces pieces_for(State& state, Session& session, const Operation& op) {
   state.try_send(session.id, wire::Prepare{list->id, list->pieces});
   session.lists_sent.emplace(list->id, list->pieces.size());
   session.listed_pieces += list->pieces.size();
-  return op.remote.pieces;
+  return {.source = &op.remote.pieces};
 }
 
 void forget(State& state, std::uint64_t list) {

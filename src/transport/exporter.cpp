@@ -32,7 +32,7 @@ void Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Trans
     words_.emplace(lease, *word);
     grant.route = rule.granted;
     const Layout named = rule.route == Route::kMapped ? source.rebased(pool_->addresses().offset, 0) : source;
-    grant.segments.assign(named.segments().begin(), named.segments().end());
+    grant.segments = named.segments();
     grant.word = word->word;
     grant.stamp = word->stamp;
     grant.keys = wire::remote_keys(*exports);

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "base/error.h"
+#include "memory/tensor.h"
 #include "towline/options.h"
 
 namespace towline::wire {
@@ -78,6 +79,13 @@ class Writer {
     if (manifest) write(const_cast<Manifest&>(*manifest));
   }
 
+  void write(Pieces& pieces) {
+    if (pieces.source != nullptr) return write(const_cast<Pieces&>(*pieces.source));
+    pieces.layout.size() > 0 ? write_plain(pieces.layout.extents()) : write(pieces.ranges);
+    write(pieces.list);
+    write(pieces.indices);
+  }
+
   void write(Outcome& error) {
     out_ += static_cast<char>(error ? error->code() : Code{});
     if (!error) return;
@@ -94,10 +102,10 @@ class Writer {
 
   template <class T>
   void write(std::vector<T>& list) {
-    write_count(list.size());
     if constexpr (kIsPlain<T>) {
-      out_.append(reinterpret_cast<const char*>(list.data()), list.size() * sizeof(T));
+      write_plain<T>(list);
     } else {
+      write_count(list.size());
       for (T& element : list) write(element);
     }
   }
@@ -107,13 +115,18 @@ class Writer {
     if (!list) return write_count(0);
     const auto [known, is_new] = lists_.try_emplace(list.get(), lists_.size() + 1);
     write_count(known->second);
-    if (!is_new) return;
-    write_count(list->values.size());
-    out_.append(reinterpret_cast<const char*>(list->values.data()),
-                list->values.size() * sizeof(std::uint32_t));
+    if (is_new) write_plain<std::uint32_t>(list->values);
   }
 
  private:
+  template <class T>
+  void write_plain(std::span<const T> list) {
+    constexpr std::size_t kLaterFields = 64;  // Or a few more bytes would copy all of a long list.
+    out_.reserve(out_.size() + list.size_bytes() + kLaterFields);
+    write_count(list.size());
+    out_.append(reinterpret_cast<const char*>(list.data()), list.size_bytes());
+  }
+
   void write_count(std::size_t size) {
     auto count = static_cast<std::uint32_t>(size);
     write(count);
@@ -178,11 +191,15 @@ class Reader {
     manifest = std::move(made);
   }
 
-  // Ranges that make no layout are left for the protocol to refuse.
+  // Ranges that may make no layout are left for the protocol to refuse.
   void read(Pieces& pieces) {
     constexpr std::size_t kMany = 256;
     std::apply([this](auto&... field) { (this->read(field), ...); }, pieces.fields());
-    if (pieces.ranges.size() >= kMany) attempt([&] { pieces.layout = Layout::of_pieces(pieces.ranges); });
+    const auto is_sound = [](Range piece) {
+      return piece.length > 0 && piece.length <= kMaxBytes / kMaxPieces && piece.end() > piece.offset;
+    };
+    if (pieces.ranges.size() >= kMany && std::ranges::all_of(pieces.ranges, is_sound))
+      pieces.layout = Layout::of_pieces(std::exchange(pieces.ranges, {}));
   }
 
   void read(Payload& payload) { payload.bytes = take(read<std::uint32_t>()); }

@@ -141,10 +141,12 @@ struct Pieces {
   std::vector<Range> ranges{};
   std::uint64_t list = 0;
   std::vector<std::uint32_t> indices{};
-  /// It does not travel. Many ranges are turned into it while they are decoded, which may be without a lock.
+  /// It does not travel. Many ranges move into it while they are decoded, which may be without a lock.
   Layout layout{};
+  /// If it is set, that is encoded in the place of these, which saves a copy.
+  const Pieces* source = nullptr;
 
-  bool empty() const { return ranges.empty() && indices.empty(); }
+  bool empty() const { return ranges.empty() && indices.empty() && layout.size() == 0; }
   auto fields() { return std::tie(ranges, list, indices); }
 };
 

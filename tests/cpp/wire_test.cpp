@@ -166,8 +166,7 @@ TEST(Wire, APageListCostsTwelveBytesAPageHoweverManyLayersShareIt) {
     const Tensor layer{.data = storage.data(), .shape = {4096, 1024}};
     const wire::Get get{.select = {Index::of(pages), Index::slice(0, 512)}};
     const Layout layout = Layout::of_views(views_of(std::vector(layers, layer), get.select));
-    return wire::encode(get).size() +
-           wire::encode(wire::Grant{.segments = {layout.segments().begin(), layout.segments().end()}}).size();
+    return wire::encode(get).size() + wire::encode(wire::Grant{.segments = layout.segments()}).size();
   };
   EXPECT_EQ(wire_bytes(1, 3000) - wire_bytes(1, 2000), 12'000U);
   EXPECT_EQ(wire_bytes(160, 3000) - wire_bytes(160, 2000), 12'000U);

@@ -35,8 +35,9 @@ inline Arena& arena() {
 
 /// Where a byte of the payload lies, by the wire format's definition and without a Cursor.
 inline std::uint64_t address_of(const Layout& layout, std::uint64_t offset) {
+  const std::vector<Segment> segments = layout.segments();
   for (std::size_t at = 0;; ++at) {
-    const Segment& segment = layout.segments()[at];
+    const Segment& segment = segments[at];
     std::uint64_t bytes = segment.run;
     for (const Axis& axis : segment.axes) bytes *= axis.count;
     if (offset >= bytes) {

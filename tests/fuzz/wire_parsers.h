@@ -8,9 +8,7 @@ namespace towline::fuzz {
 
 inline void check_pieces(const wire::Pieces& pieces) {
   check_pieces(pieces.ranges);
-  std::uint64_t bytes = 0;
-  for (const Range piece : pieces.ranges) bytes += piece.length;
-  require(pieces.layout.size() == 0 || pieces.layout.size() == bytes, "decoding keeps the size of pieces");
+  require(pieces.layout.size() == 0 || pieces.ranges.empty(), "pieces are decoded in one form");
 }
 
 /// Decoding escapes an error's words and cuts them, so long ones may be cut again.

@@ -129,7 +129,8 @@ inline Seeds scripts() {
           from(0, wire::Write{2, ever, pieces}) + granted(0, 1) + from(0, wire::Permit{9}),
       from(0, wire::Prepare{3, pieces.ranges}) + from(0, wire::Read{1, {}, chosen, notes}) +
           from(0, wire::Release{1, true}) + from(0, wire::Write{2, ever, chosen, notes}) + granted(0, 1) +
-          from(0, wire::Prepare{3}) + from(0, wire::Read{3, {}, chosen}),
+          from(0, wire::RegionLease{{8, 4}, 2}) + from(0, wire::BytesRead{4}) + from(0, wire::Prepare{3}) +
+          from(0, wire::Read{3, {}, chosen}),
       from(0, wire::Write{1, ever, {{{64, 2}}}, {}, {"ab"}}) + from(0, wire::Revoke{1}) +
           from(0, wire::Write{2, 7, {}, notes}),
   };

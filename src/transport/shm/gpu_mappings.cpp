@@ -91,7 +91,7 @@ struct GpuMappings::Granted {
   const Layout& translated() {
     const std::lock_guard lock(mutex);
     if (is_translated) return layout;
-    std::vector<Segment> segments(layout.segments().begin(), layout.segments().end());
+    std::vector<Segment> segments = layout.segments();
     for (std::size_t at = 0; at < segments.size(); ++at)
       mappings[at]->translate(segments[at], layout.extents()[at]);
     layout = Layout(std::move(segments));

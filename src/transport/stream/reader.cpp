@@ -8,6 +8,7 @@
 #include "base/spin.h"
 #include "memory/copy.h"
 #include "memory/cursor.h"
+#include "memory/host_copy.h"
 #include "transport/worker.h"
 
 namespace towline {
@@ -115,8 +116,10 @@ bool StreamReader::receive_bytes() {
   Transfer& transfer = *asked_.front().chunk->transfer;
   const Layout& layout = transfer.destination();
   if (layout.device() != kHost && !transfer.gate().is_closed()) return receive_for_device();
-  // The kernel cannot be stopped in mid-copy when a permit lapses.
-  if (can_move_in_place(layout) && transfer.gate().admits_the_kernel()) {
+  // The kernel cannot be stopped in mid-copy when a permit lapses. And it fills scattered pages more slowly
+  // than two copies do, of which the second bypasses the cache.
+  const bool is_scattered = !layout.is_one_run() && layout.size() >= host::kStreamFrom;
+  if (can_move_in_place(layout) && transfer.gate().admits_the_kernel() && !is_scattered) {
     if (const Gate::Pass pass{transfer.gate()}) {
       list_pieces(layout, rest_, pieces_);
       if (const auto received = unless_gone([&] { return stream().receive_some(pieces_); }))

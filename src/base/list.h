@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <utility>
 
 namespace towline {
@@ -55,6 +56,32 @@ class List {
 
  private:
   Link head_{nullptr};
+};
+
+/// Owns records in the order in which they came. Each has a `next_in_queue`, so joining takes no memory.
+template <class Record>
+class OwningQueue {
+ public:
+  OwningQueue() = default;
+  OwningQueue(OwningQueue&&) noexcept = default;
+  ~OwningQueue() { clear(); }
+
+  void push(std::unique_ptr<Record> record) {
+    std::unique_ptr<Record>& place = front_ ? back_->next_in_queue : front_;
+    back_ = (place = std::move(record)).get();
+  }
+  /// Null if it is empty.
+  std::unique_ptr<Record> pop() {
+    return front_ ? std::exchange(front_, std::move(front_->next_in_queue)) : nullptr;
+  }
+  void clear() {
+    while (pop()) {
+    }
+  }
+
+ private:
+  std::unique_ptr<Record> front_;
+  Record* back_ = nullptr;
 };
 
 }  // namespace towline

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/heap_reserve.h"
 
 namespace towline {
 namespace {
@@ -44,6 +45,10 @@ void Threads::spawn(const char* name, std::function<void()> work) {
   auto body = [name, shared = shared_, self = added.begin(), work = std::move(work)]() mutable {
     ::pthread_setname_np(::pthread_self(), name);
     was_spawned = true;
+    const ReserveScope reserve;
+    // The C++ runtime allocates a thread's record of exceptions when it is first used, and aborts if it
+    // cannot.
+    std::ignore = std::current_exception();
     work();
     work = nullptr;
     std::unique_lock finishing(shared->mutex);

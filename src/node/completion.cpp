@@ -73,6 +73,7 @@ void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> re
 // An interrupt may run for long, so no copy is left to this thread meanwhile.
 bool Completion::wait_for(const std::atomic<bool>& flag, Time deadline, const Interrupt& interrupt,
                           bool is_counted) {
+  const ReserveScope reserve;
   for (bool is_first = true; !flag || is_counted; is_first = false) {
     if (!std::exchange(is_counted, false)) {
       const std::lock_guard lock(mutex_);

@@ -38,7 +38,9 @@ Error unfenced(const protocol::Operation& op) {
 }  // namespace
 
 Executor::Executor(const Options& options, const std::shared_ptr<Pool>& pool)
-    : options_(options), pool_(pool), engine_(std::make_unique<protocol::Engine>(options, pool)) {}
+    : options_(options), pool_(pool), engine_(std::make_unique<protocol::Engine>(options, pool)) {
+  keep_heap_reserve();
+}
 
 // What outlasts a close is unfenced: a thread may yet touch its memory, so that is never released.
 Executor::~Executor() {
@@ -189,7 +191,7 @@ void Executor::report(protocol::Operation& op) {
   if (!op.completion || (op.verb != Verb::kWatch && op.stage != protocol::Stage::kUnfenced)) return;
   const Outcome outcome = op.verb == Verb::kWatch ? std::nullopt : Outcome(blame(op, unfenced(op)));
   if (outcome) metrics_.count_error(outcome->code());
-  deferred_.endings.push_back({std::move(op.completion), outcome});
+  deferred_.reports.emplace_back(std::move(op.completion), outcome);
 }
 
 void Executor::finish(protocol::Operation& op) {
@@ -198,11 +200,9 @@ void Executor::finish(protocol::Operation& op) {
   if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, state.now)) {
     if (protocol::Session* session = state.peers.session(op.session)) session->bytes_received += received;
   }
-  Ending& ending = deferred_.endings.emplace_back();
-  ending.record = engine_->take(op);
-  ending.completion = std::move(op.completion);
+  deferred_.ended.push(engine_->take(op));
   if (op.item == nullptr) return;
-  if (op.item->kind == protocol::Item::Kind::kPooled) return void(ending.pool = state.items.pool());
+  if (op.item->kind == protocol::Item::Kind::kPooled) return void(op.pool = state.items.pool());
   protocol::Item& item = *std::exchange(op.item, nullptr);
   op.result.tensors = item.holders == 1 ? std::move(item.tensors) : item.tensors;
   state.items.let_go(item);
@@ -217,23 +217,23 @@ void Executor::end_turn(std::unique_lock<std::mutex>& lock) noexcept {
   lock.unlock();
   items.clear();
   work.released.clear();
-  for (const auto& [level, line] : work.logs) options_.log(level, line);
+  for (const auto& log : work.logs) attempt([&] { options_.log(log.first, log.second); });
   for (const auto& completion : work.staged) completion->set_staged();
-  for (Ending& ending : work.endings) complete(ending);
+  for (const auto& [completion, outcome] : work.reports) completion->finish(outcome, nullptr);
+  while (auto op = work.ended.pop()) complete(std::move(op));
 }
 
-void Executor::complete(Ending& ending) {
-  if (protocol::Operation* op = ending.record.get()) {
-    op->details.reset();
-    op->stream_wait.reset();
-    op->transfer.reset();
-    op->pull.grant.reset();
-    op->remote.list.reset();
-    ending.outcome = ending.pool ? attempt([&] { place_result(*op, ending.pool); }) : op->outcome;
-    ending.pool.reset();
-    if (ending.outcome && ending.completion) attempt([&] { ending.outcome = blame(*op, *ending.outcome); });
-  }
-  if (ending.completion) ending.completion->finish(std::move(ending.outcome), std::move(ending.record));
+void Executor::complete(std::unique_ptr<protocol::Operation> op) {
+  op->details.reset();
+  op->stream_wait.reset();
+  op->transfer.reset();
+  op->pull.grant.reset();
+  op->remote.list.reset();
+  Outcome outcome = op->pool ? attempt([&] { place_result(*op, std::exchange(op->pool, {})); }) : op->outcome;
+  const auto completion = std::move(op->completion);
+  if (!completion) return;
+  if (outcome) attempt([&] { outcome = blame(*op, *outcome); });
+  completion->finish(std::move(outcome), std::move(op));
 }
 
 // The operation's hold on its item passes to the tensors. If they cannot be mapped, the item stays for a

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "base/heap_reserve.h"
 #include "node/calls.h"
 #include "node/completion.h"
 #include "node/metrics.h"
@@ -31,6 +32,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
     ~LockedScope() { executor_.end_turn(lock_); }
 
    private:
+    const ReserveScope reserve_;
     Executor& executor_;
     std::unique_lock<std::mutex> lock_;
   };
@@ -97,22 +99,14 @@ class Executor : public std::enable_shared_from_this<Executor> {
  private:
   friend class Copies;
 
-  /// An operation whose status is to be given.
-  struct Ending {
-    std::shared_ptr<Completion> completion;
-    Outcome outcome;
-    /// Null if the operation goes on.
-    std::unique_ptr<protocol::Operation> record{};
-    /// Set if its result lies in the pool.
-    std::shared_ptr<Pool> pool{};
-  };
-
   /// What a turn leaves to do once the lock is free, as it may run a caller's code or take a turn of its own.
   struct DeferredWork {
     std::vector<std::shared_ptr<const void>> released;
     std::vector<std::pair<LogLevel, std::string>> logs;
     std::vector<std::shared_ptr<Completion>> staged;
-    std::vector<Ending> endings;
+    /// The status of operations that go on, and the operations that have ended.
+    std::vector<std::pair<std::shared_ptr<Completion>, Outcome>> reports;
+    OwningQueue<protocol::Operation> ended;
   };
 
   void end_turn(std::unique_lock<std::mutex>& lock) noexcept;
@@ -120,7 +114,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void perform(protocol::Action action);
   void report(protocol::Operation& op);
   void finish(protocol::Operation& op);
-  void complete(Ending& ending);
+  void complete(std::unique_ptr<protocol::Operation> op);
   void place_result(protocol::Operation& op, const std::shared_ptr<Pool>& pool);
 
   const unsigned generation_ = fork_generation();

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/crypto.h"
+#include "base/heap_reserve.h"
 #include "net/handshake.h"
 #include "transport/verbs/endpoints.h"
 
@@ -252,6 +253,7 @@ void Network::on_dialled(Peer peer, net::Connected& connected) {
 }
 
 void Network::admit(net::Accepted& accepted) {
+  check_heap_reserve();
   const wire::Hello& hello = accepted.hello;
   if (hello.inspects) return reporter_.answer(accepted.stream, welcome(accepted, 0));
   if (hello.ticket == 0) return open_session(accepted);
@@ -348,7 +350,10 @@ void Network::decode_on_pool(Session& session, std::string_view frame) {
   decoding_.reserve(decoding_.size() + 1);
   context_.resources->pool->run(id, [this, id, frame, owner = session.connection, enter = context_.enter] {
     wire::Message message;
-    Outcome problem = attempt([&] { message = wire::decode(frame); });
+    Outcome problem = attempt([&] {
+      const ReserveScope is_large(false);
+      message = wire::decode(frame);
+    });
     const auto go_on = [&] {
       std::erase(decoding_, id);
       if (!engine_.is_open(id)) return;

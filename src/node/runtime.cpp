@@ -89,7 +89,8 @@ void Runtime::await_sweeps() {
   const auto done = std::make_shared<std::promise<void>>();
   with_state([&](protocol::State& state) { state.sweep({}, nullptr, [done] { done->set_value(); }); });
   // This may be the control thread, in a callback.
-  for (const auto future = done->get_future(); future.wait_for(5 * kSweepPause) != std::future_status::ready;) {
+  for (const auto future = done->get_future();
+       future.wait_for(5 * kSweepPause) != std::future_status::ready;) {
     const LockedScope turn(*this);
   }
 }

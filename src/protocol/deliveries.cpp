@@ -1,5 +1,6 @@
 #include "protocol/deliveries.h"
 
+#include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "protocol/pulls.h"
 #include "protocol/takes.h"
@@ -10,6 +11,8 @@ namespace {
 
 // A sender ends its own announcement at its deadline. This much later, it counts as wedged.
 constexpr Duration kSenderGrace = std::chrono::seconds(1);
+// Each step of a delivery looks at all its senders.
+constexpr std::size_t kMaxSenders = 4096;
 
 // Whether it takes a checksum to tell that two such items have the same bytes.
 bool needs_checksum(const Delivery& delivery) {
@@ -51,6 +54,7 @@ void erase(State& state, Sender& sender, const Error& why) {
     if (Operation* op = state.ops.find(id)) pulls::fail(state, *op, why);
   }
   state.timers.clear(sender);
+  if (sender.delivery != nullptr) --sender.delivery->sender_count;
   state.peers.session(sender.name.session)->senders.erase(sender.name.request);
   state.deliveries.senders.take(sender.id);
 }
@@ -101,7 +105,10 @@ void place(State& state, Delivery& delivery) {
   if (!problem) return delivery.item->deliveries.push_back(delivery.by_item);
   if (problem->code() != Code::kPoolFull) throw Error(*problem);
   if (divert(state, delivery)) return;
-  const Time* polled = state.deliveries.polls.find(delivery.tag.key, state.now);
+  // If this turn has not got through the takes, a later one may find one that suits.
+  const Time* polled = state.budget == 0 && !state.deliveries.line(delivery.tag.key)->takes.empty()
+                           ? &state.now
+                           : state.deliveries.polls.find(delivery.tag.key, state.now);
   if (polled == nullptr || state.now - *polled >= state.peer_timeout ||
       TOWLINE_WITHOUT(waiting_between_polls))
     throw Error(*problem);
@@ -122,6 +129,10 @@ Delivery& admit(State& state, wire::Announce& announce) {
     throw cancelled_earlier();
   }
   if (earlier != nullptr) {
+    if (earlier->sender_count >= kMaxSenders) {
+      fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxSenders,
+           " pushes of one key at once");
+    }
     check_repeat(announce, *earlier);
     if (earlier->state == DeliveryState::kReady && !needs_checksum(*earlier))
       state.timers.set(*earlier, state.now + state.delivery_ttl);
@@ -265,6 +276,7 @@ void on_announce(State& state, Session& session, wire::Announce& announce) {
       fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
            " pushes at once from one node");
     }
+    check_heap_reserve();
     announce.manifest->check();
     delivery = &admit(state, announce);
   });
@@ -279,6 +291,7 @@ void on_announce(State& state, Session& session, wire::Announce& announce) {
   sender.is_committed = announce.committed;
   sender.agrees = !needs_checksum(*delivery);
   delivery->senders.push_back(sender.link);
+  ++delivery->sender_count;
   const Duration timeout = std::min<Duration>(std::chrono::milliseconds(announce.timeout_ms), kLongestPush);
   state.timers.set(sender, state.now + timeout + kSenderGrace);
   state.deliveries.mark(*delivery);

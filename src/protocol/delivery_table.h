@@ -42,6 +42,7 @@ struct Delivery {
   Timer timer;
   /// In the order of their arrival. The first that is committed is read from.
   List<Sender> senders;
+  std::size_t sender_count = 0;
   /// Where it lands: in an item, or in the `out` of a take. With neither, it is too large for the pool, and
   /// waits for the next take of a reader that polls.
   Item* item = nullptr;

@@ -1,5 +1,6 @@
 #include "protocol/engine.h"
 
+#include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
@@ -142,6 +143,7 @@ void Engine::on_deadline(Operation& op) {
 
 Operation& Engine::add(std::unique_ptr<Operation>& op, std::unique_ptr<Item>& memory, bool stages) {
   check_open();
+  check_heap_reserve();
   if (state_.ops.size() >= kMaxOperations && op->verb <= Verb::kKeep) {
     fail(Code::kUnavailable, Reason::kLimit, "the node has ", state_.ops.size(),
          " operations under way; the limit is ", kMaxOperations, ", so wait for some or cancel them");

@@ -60,7 +60,7 @@ void ItemTable::release(Item& item) {
   item.link.unlink();
   for (const Range range : item.lent) lent_.remove(range);
   for (const OpId withdrawal : item.withdrawals) callbacks_.on_quiet(withdrawal);
-  released_.emplace_back() = items_.take(item.id);
+  released_.push(items_.take(item.id));
 }
 
 // An item of no bytes has no slot, and is not worth one.
@@ -110,8 +110,8 @@ Item* ItemTable::decide(Time now, OpId& replaced) {
   replaced = decision->replaced;
   if (replaced != 0) return &item;
   item.slot = decision->slot;
-  item.has_room = true;
   item.layout = pool_->layout(item.slot, *item.manifest);
+  item.has_room = true;
   return &item;
 }
 

@@ -65,6 +65,7 @@ struct Item {
 
   /// Among the items of its kind.
   List<Item>::Link link{this};
+  std::unique_ptr<Item> next_in_queue{};
 
   bool awaits_room() const { return kind == Kind::kPooled && !has_room; }
   std::uint64_t ready() const { return layout.size() - unwritten; }
@@ -94,7 +95,7 @@ class ItemTable {
   Item& hold(Item& item);
   void let_go(Item& item);
   /// Items that have ended. Destroying one may run a caller's code, so the executor does it without its lock.
-  std::vector<std::unique_ptr<Item>>& released() { return released_; }
+  OwningQueue<Item>& released() { return released_; }
 
   /// Makes a full item that is held resident, unless the content already is.
   void keep(Item& item, const std::string& content);
@@ -132,7 +133,7 @@ class ItemTable {
   std::unordered_map<std::string, Item*> by_content_;
   /// The pool memory that offers lend without having copied into it.
   RangeSet lent_;
-  std::vector<std::unique_ptr<Item>> released_;
+  OwningQueue<Item> released_;
   std::uint64_t evictions_ = 0;
   std::uint64_t hits_ = 0;
   std::uint64_t misses_ = 0;

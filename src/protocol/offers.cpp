@@ -1,5 +1,6 @@
 #include "protocol/offers.h"
 
+#include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "protocol/regions.h"
@@ -121,10 +122,6 @@ void serve(State& state, OpId id) {
   state.sweep({}, nullptr, [&state, id] { serve(state, id); });
 }
 
-void refuse(State& state, const Session& session, wire::RequestId request, const Error& why) {
-  state.send(session.id, wire::Deny{request, why});
-}
-
 Error not_found(bool is_offered) {
   return is_offered ? make_error(Code::kNotFound, Reason::kReadersUsedUp,
                                  "other reads have claimed all readers of the offer")
@@ -226,12 +223,13 @@ void on_get(State& state, Session& session, wire::Get& get) {
 }
 
 Lease* add_lease(State& state, Session& session, wire::RequestId request, wire::Abilities abilities) {
-  if (session.leases.size() >= kMaxRequestsPerSession) {
-    refuse(state, session, request,
-           make_error(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
-                      " reads at once from one node"));
-    return nullptr;
-  }
+  const Outcome refusal = attempt([&] {
+    check_heap_reserve();
+    if (session.leases.size() < kMaxRequestsPerSession) return;
+    fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
+         " reads at once from one node");
+  });
+  if (refusal) return state.send(session.id, wire::Deny{request, refusal}), nullptr;
   const auto [known, is_new] = session.leases.try_emplace(request);
   if (!is_new) malformed("a request is malformed");
   Lease& lease = state.leases.all.add(std::make_unique<Lease>());

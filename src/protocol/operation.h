@@ -190,6 +190,9 @@ struct Operation {
   std::shared_ptr<Transfer> transfer;
   std::shared_ptr<Transfer> summing;
   std::shared_ptr<void> stream_wait;
+  /// Set once it has ended, if its result lies there.
+  std::shared_ptr<Pool> pool;
+  std::unique_ptr<Operation> next_in_queue;
 
   List<Operation>::Link by_key{this};
   List<Operation>::Link by_group{this};

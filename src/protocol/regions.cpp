@@ -1,5 +1,6 @@
 #include "protocol/regions.h"
 
+#include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "protocol/direct_reads.h"
 #include "protocol/offers.h"
@@ -96,6 +97,7 @@ void on_write(State& state, Session& session, wire::Write& write) {
   on_permit(state, session, write.permit);
   const bool is_empty = write.pieces.empty();
   const Outcome problem = attempt([&] {
+    check_heap_reserve();
     check_room(state, write.notes);
     is_empty ? queue_notes(state, write.notes) : land(state, session, write);
   });

@@ -1,5 +1,6 @@
 #include "protocol/state.h"
 
+#include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "protocol/direct_reads.h"
 #include "protocol/regions.h"
@@ -30,6 +31,7 @@ void State::try_send(SessionId session, wire::Message&& message) {
   std::string& frames = outbox->outbox(session, !std::holds_alternative<wire::Release>(message));
   const std::size_t whole = frames.size();
   try {
+    const ReserveScope may_be_large(false);
     wire::encode(std::move(message), frames);
   } catch (...) {
     frames.resize(whole);

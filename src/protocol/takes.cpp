@@ -45,12 +45,15 @@ void start(State& state, Operation& op) {
   table.mark(key);
 }
 
-Operation* first(State& state, const Delivery& delivery) {
+Operation* first(State& state, Delivery& delivery) {
   const DeliveryTable::Line& line = *state.deliveries.line(delivery.tag.key);
   while (line.deliveries.front() == &delivery && !line.takes.empty()) {
     const Outcome problem = mismatch(*line.takes.front(), delivery);
     if (!problem) return line.takes.front();
     fail(state, *line.takes.front(), *problem);
+    if (state.spend()) continue;
+    state.deliveries.mark(delivery);
+    break;
   }
   return nullptr;
 }

@@ -8,8 +8,8 @@ namespace towline::protocol::takes {
 /// One that does not wait takes only what is ready.
 void start(State& state, Operation& op);
 /// The first take that suits the delivery, if that is the next of its key. Those before it that do not suit
-/// are failed.
-Operation* first(State& state, const Delivery& delivery);
+/// are failed, as far as the turn's budget goes.
+Operation* first(State& state, Delivery& delivery);
 /// Ends the take's wait, as it is about to get that delivery.
 void assign(State& state, Operation& take, const Delivery& delivery);
 /// The take's deadline, with time for the copy of a delivery that has come at the last moment.

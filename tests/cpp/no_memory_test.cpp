@@ -1,4 +1,5 @@
-// A frame that finds no memory fails its operation, and nothing else.
+// A frame that finds no memory fails its operation, and nothing else. With no memory at all, work can end.
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <fstream>
@@ -11,13 +12,15 @@ namespace {
 
 // Leaves the process only so much more to write to.
 void limit_memory(rlim_t spare) {
+  rlimit limit{};
+  getrlimit(RLIMIT_DATA, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_DATA, &limit);
   std::ifstream status("/proc/self/status");
   for (std::string word; status >> word && word != "VmData:";) {
   }
   rlim_t kibibytes = 0;
   status >> kibibytes;
-  rlimit limit{};
-  getrlimit(RLIMIT_DATA, &limit);
   limit.rlim_cur = std::min(kibibytes * kKiB + spare, limit.rlim_max);
   setrlimit(RLIMIT_DATA, &limit);
 }
@@ -51,6 +54,37 @@ TEST(NoMemory, AReadFailsAndItsProcessAndSessionGoOn) {
   // A new process has no freed memory that the frame could use.
   testing::GTEST_FLAG(death_test_style) = "threadsafe";
   EXPECT_EXIT(_exit(survives_a_frame_without_memory() ? 0 : 1), testing::ExitedWithCode(0), "");
+}
+
+// Each cancel allocates: its error, and the record of the gap that it leaves in the pool.
+bool survives_an_exhausted_heap() {
+  ::mallopt(M_ARENA_MAX, 1);
+  Node node({.pool = 16 * kMiB});
+  std::vector<char> bytes = pattern(100);
+  std::vector<Op> offers;
+  offers.reserve(1000);
+  for (int key = 0; key < 1000; ++key) offers.push_back(node.put(cat(key), {{view_of(bytes)}}));
+
+  limit_memory(0);
+  void* hoard = nullptr;
+  for (std::size_t size = kMiB; size >= sizeof hoard; size -= size > kKiB ? size / 2 : sizeof hoard) {
+    while (void* block = std::malloc(size)) hoard = new (block) void*(hoard);
+  }
+  bool has_coped = true;
+  for (std::size_t index = 0; index < offers.size(); index += 2) has_coped &= offers[index].cancel();
+  const Outcome refusal = attempt([&] { node.put("new", {{view_of(bytes)}}); });
+  has_coped &= refusal && refusal->reason() == Reason::kOutOfResources;
+  limit_memory(1024 * kMiB);
+  node.put("new", {{view_of(bytes)}}).cancel();
+  return has_coped && node.stats().pool_bytes_used == 500 * 4 * kKiB;
+}
+
+TEST(NoMemory, WithAnExhaustedHeapWorkEndsAndNewWorkIsRefused) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer ends the process when an allocation fails";
+#endif
+  testing::GTEST_FLAG(death_test_style) = "threadsafe";
+  EXPECT_EXIT(_exit(survives_an_exhausted_heap() ? 0 : 1), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

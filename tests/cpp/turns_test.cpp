@@ -75,6 +75,25 @@ TEST_F(TurnsTest, ACancelOfAKeyThatManyTakesWaitFor) {
   expect_spread([&] { return node->state().ops.count(Role::kTake); });
 }
 
+TEST_F(TurnsTest, ADeliveryThatSuitsNoneOfManyTakes) {
+  for (std::size_t count = 0; count < kMany; ++count) node->start(calls::take("key", {.content = "other"}));
+  node->accept(kFirst, 5s, "sender:1");
+  node->receive(kFirst, wire::Announce{1, 1, "key", "", "", manifest_of(1), 30'000, false});
+  // The announcement itself is no step of the turn.
+  EXPECT_GE(node->state().ops.count(Role::kTake), kMany - kMostInATurn - 1);
+}
+
+TEST_F(TurnsTest, OneKeyHasOnlySoManySenders) {
+  node->accept(kFirst, 5s, "sender:1");
+  node->turn([](Engine& engine) {
+    for (wire::RequestId request = 1; request <= 4097; ++request)
+      engine.received(kFirst, wire::Announce{request, request, "key", "", "", manifest_of(1), 30'000, false});
+  });
+  const wire::Progress refusal = sent<wire::Progress>().at(0);
+  EXPECT_EQ(refusal.request, 4097U);
+  EXPECT_TRUE(is_error(refusal.why, Code::kUnavailable, "4096 pushes of one key"));
+}
+
 TEST_F(TurnsTest, APutForManyWaitingReadersAndThenTheirLoss) {
   node->accept(kFirst, 5s);
   node->turn([](Engine& engine) {

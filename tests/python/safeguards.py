@@ -56,6 +56,7 @@ SAFEGUARDS = {
     "one_order_of_ranks": (SIMULATOR, cpp("EngineTest.*")),
     "dial_pause_for_polls": (cpp("PollingTest.*AbsentPeer*"),),
     "waiting_between_polls": (SIMULATOR, cpp("PollingTest.*NextPoll"), cpp("Paths/Nodes.AReaderThatPolls*")),
+    "heap_reserve": (cpp("*Starved*"), cpp("NoMemory.*Exhausted*")),
     "bounded_turns": (cpp("TurnsTest.*"),),
     "region_epoch_check": (python("test_direct_reads", "unregistered"),),
     "direct_read_bounds_check": (python("test_direct_reads", "past_the_end"),),

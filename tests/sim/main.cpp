@@ -88,7 +88,7 @@ int run_all(std::uint64_t first, std::uint64_t count, bool traces) {
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape)
   using namespace towline;
   ::mallopt(M_TRIM_THRESHOLD, 64 * kMiB);  // Or each seed would fault its memory in again.
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = sim::on_crash;
   action.sa_flags = static_cast<int>(SA_RESETHAND);
   for (const int signal : {SIGSEGV, SIGABRT}) ::sigaction(signal, &action, nullptr);

@@ -11,7 +11,9 @@ namespace {
 
 // After these many, the path counts as unable to carry data.
 constexpr unsigned kMostFruitlessRounds = 8;
-constexpr std::size_t kLeastAttempts = 3;
+// A proxy that restarts turns connections away for a moment. The pauses double, and add up to 2.5 s.
+constexpr Duration kFirstRetryPause = std::chrono::milliseconds(10);
+constexpr Duration kLastRetryPause = 128 * kFirstRetryPause;
 
 Error data_connection_failed(const Error& why) {
   return make_error(Code::kPeerLost, Reason::kConnectionLost, "a data connection failed: ", why);
@@ -27,7 +29,8 @@ DataConnections::~DataConnections() {
 void DataConnections::fetch(wire::RequestId request, const std::shared_ptr<Transfer>& transfer,
                             std::shared_ptr<const TransferPlan> plan) {
   if (!queue_)
-    queue_ = std::make_shared<ChunkQueue>(context_.resources->intake, peer_.session, peer_.round_trip);
+    queue_ = std::make_shared<ChunkQueue>(context_.resources->intake, peer_.session, peer_.transport,
+                                          peer_.round_trip);
   queue_->add(request, transfer, std::move(plan));
   if (!reading_.is_open) start_reading();
 }
@@ -51,7 +54,7 @@ void DataConnections::on_wanted(const wire::WantConnections& want) {
   connect(serving_, want.count);
 }
 
-void DataConnections::connect(Round& round, std::uint32_t count) {
+void DataConnections::connect(Round& round, std::uint32_t count, Duration pause) {
   if (round.attempts.empty()) shortfall_.clear();
   round.attempts.reserve(round.attempts.size() + count);
   for (std::uint32_t made = 0; made < count; ++made, ++round.opening) {
@@ -70,7 +73,8 @@ void DataConnections::connect(Round& round, std::uint32_t count) {
           const Outcome fatal = attempt([&] { on_connected(round, problem, connected.stream); });
           if (fatal && owner.after_last_words(session) != nullptr && round.number == number)
             owner.give_up(session, *fatal);
-        }));
+        },
+        pause));
   }
 }
 
@@ -89,8 +93,11 @@ void DataConnections::on_connected(Round& round, Outcome problem, net::Stream& s
   // If this one has found no worker, neither will the others.
   if ((round.opening > 0 && !has_connected) || !round.endpoints.empty()) return;
   if (is_shortage) fail(Code::kUnavailable, "cannot open a data connection: ", *problem);
-  if (round.attempts.size() >= kLeastAttempts) throw data_connection_failed(*problem);
-  connect(round, 1);
+  // One that was not answered has taken long enough.
+  const bool may_pass = problem->code() != Code::kTimeout || round.pause < 2 * kFirstRetryPause;
+  if (round.pause >= kLastRetryPause || !may_pass || TOWLINE_WITHOUT(retrying_connections))
+    throw data_connection_failed(*problem);
+  connect(round, 1, round.pause = std::max(2 * round.pause, kFirstRetryPause));
 }
 
 void DataConnections::admit(net::Accepted& accepted, wire::Welcome welcome) {

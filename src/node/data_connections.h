@@ -51,10 +51,12 @@ class DataConnections {
     /// The connector's ids, and how many of them are under way.
     std::vector<std::uint64_t> attempts{};
     std::size_t opening = 0;
+    /// Before the latest attempt, if all earlier ones have failed.
+    Duration pause{};
   };
 
   void start_reading();
-  void connect(Round& round, std::uint32_t count);
+  void connect(Round& round, std::uint32_t count, Duration pause = {});
   void on_connected(Round& round, Outcome problem, net::Stream& stream);
   std::shared_ptr<StreamEndpoint> make_endpoint(const Round& round, net::Stream stream, bool for_rdma) const;
   void add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, bool for_rdma);

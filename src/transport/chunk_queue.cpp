@@ -8,19 +8,23 @@
 namespace towline {
 namespace {
 
-constexpr Duration kSampleTime = std::chrono::milliseconds(100);
 constexpr Duration kYieldingWindow = std::chrono::milliseconds(1);
 // A longer one may have been measured behind the very queue that yielding is to empty.
 constexpr Duration kLongestRoundTrip = std::chrono::milliseconds(5);
-constexpr std::uint64_t kLeastInFlight = 64 * kKiB;
-// Estimates of time are taken to be right within this factor.
-constexpr double kMargin = 1.25;
+// Each session that yields has that much ahead of the one with right of way.
+constexpr std::uint64_t kLeastInFlight = 8 * kKiB;
+constexpr std::uint64_t kLeastChunk = 64 * kKiB;
 
-// How many times its remaining time a transfer would need at that pace, behind what is in flight.
-double lateness(const Transfer& transfer, std::uint64_t in_flight, double pace, Time now) {
-  if (pace == 0 || transfer.deadline() == kNever) return 0;
-  const double left = std::max(Seconds(transfer.deadline() - now).count(), 1e-9);
-  return static_cast<double>(transfer.unclaimed() + in_flight) / pace / left;
+// The bytes a second at which a transfer would just make its deadline, behind what is in flight.
+double needed_pace(const Transfer& transfer, std::uint64_t in_flight, Time now) {
+  if (transfer.deadline() == kNever) return 0;
+  const double left = std::max(Seconds(transfer.deadline() - now).count(), 1e-3);
+  return static_cast<double>(transfer.unclaimed() + in_flight) / left;
+}
+
+// Without its transfer.
+Chunk flight_of(const Chunk& chunk) {
+  return {.range = chunk.range, .asked_at = chunk.asked_at, .in_flight = chunk.in_flight};
 }
 
 }  // namespace
@@ -33,14 +37,15 @@ ChunkRequest& ChunkRequest::operator=(ChunkRequest&& other) noexcept {
 
 ChunkRequest::~ChunkRequest() {
   if (!queue_) return;
-  const std::uint64_t bytes = chunk_.front().range.length;
+  const Chunk flown = flight_of(chunk_.front());
   if (TOWLINE_WITHOUT(asking_again)) chunk_.clear();
-  queue_->settle(bytes, std::move(chunk_), std::nullopt);
+  queue_->settle(flown, std::move(chunk_), std::nullopt);
   queue_->wake_one();
 }
 
 void ChunkRequest::complete(wire::Answer answer, bool must_yield) {
   const std::shared_ptr<Transfer> transfer = chunk_.front().transfer;
+  const Chunk flown = flight_of(chunk_.front());
   const Range range = std::exchange(chunk_.front().range, {});
   if (answer == wire::Answer::kLent) transfer->note_lent_pages();
   if (answer == wire::Answer::kLent || TOWLINE_WITHOUT(chunk_answer_check)) answer = wire::Answer::kHeld;
@@ -49,14 +54,16 @@ void ChunkRequest::complete(wire::Answer answer, bool must_yield) {
   // If the lease holds even after the last byte, the pages that were lent had not changed.
   const bool must_confirm = is_last && range.length > 0 && transfer->has_lent_pages();
   if (!must_confirm) chunk_.clear();
-  std::exchange(queue_, nullptr)->settle(range.length, std::move(chunk_), must_yield);
+  std::exchange(queue_, nullptr)->settle(flown, std::move(chunk_), must_yield);
   if (answer == wire::Answer::kLeaseEnded) transfer->end(lease_ended());
   if (is_last && !must_confirm) transfer->end(std::nullopt);
 }
 
-ChunkQueue::ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session, Duration round_trip)
+ChunkQueue::ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session, Transport transport,
+                       Duration round_trip)
     : intake_(std::move(intake)),
       session_(session),
+      transport_(transport),
       yielding_window_(kYieldingWindow + 2 * std::min(round_trip, kLongestRoundTrip)) {}
 
 void ChunkQueue::add(wire::RequestId request, std::shared_ptr<Transfer> transfer,
@@ -101,11 +108,7 @@ std::list<Chunk> ChunkQueue::take(Endpoint& endpoint, std::uint64_t most) {
 
   is_yielding_ = is_told_to_yield_ || intake_->right_of_way.must_yield(session_, now) ||
                  intake_->bytes_in_flight >= Intake::kMostBytesInFlight;
-  if (is_yielding_) {
-    const auto window =
-        std::max(static_cast<std::uint64_t>(pace_ * yielding_window_.count()), kLeastInFlight);
-    most = std::min(most, (window - std::min(window, bytes_in_flight_)) / kLeastInFlight * kLeastInFlight);
-  }
+  most = room(most);
   while (!again_.empty() && again_.front().transfer->gate().is_closed())
     spent.splice(spent.end(), again_, again_.begin());
   if (!again_.empty()) {
@@ -117,10 +120,22 @@ std::list<Chunk> ChunkQueue::take(Endpoint& endpoint, std::uint64_t most) {
     if (endpoint.is_idle()) idle_.push_back(asker);
     return {};
   }
-  if (chunks_in_flight_++ == 0) sampled_at_ = now;
+  if (chunks_in_flight_++ == 0) meter_.resume(now);
   bytes_in_flight_ += taken.front().range.length;
   intake_->bytes_in_flight += taken.front().range.length;
+  taken.front().asked_at = now;
+  taken.front().in_flight = bytes_in_flight_;
   return taken;
+}
+
+// A window has several chunks, so that the link does not run dry between them.
+std::uint64_t ChunkQueue::room(std::uint64_t most) const {
+  if (!is_yielding_ && (transport_ != Transport::kTcp || TOWLINE_WITHOUT(window_of_chunks))) return most;
+  const auto yielding = static_cast<std::uint64_t>(meter_.pace() * yielding_window_.count());
+  const std::uint64_t window = is_yielding_ ? std::max(yielding, kLeastInFlight) : window_.bytes();
+  const std::uint64_t left = std::min(window - std::min(window, bytes_in_flight_), is_yielding_ ? window : window / 2);
+  const std::uint64_t unit = window < 2 * kLeastChunk ? kLeastInFlight : kLeastChunk;
+  return std::min(most, left / unit * unit);
 }
 
 std::optional<Chunk> ChunkQueue::claim(std::uint64_t most, Time now, std::list<Chunk>& spent) {
@@ -129,15 +144,16 @@ std::optional<Chunk> ChunkQueue::claim(std::uint64_t most, Time now, std::list<C
     Transfers::Entry& entry = *transfers.next();
     Chunk& whole = entry.work;
     Transfer& transfer = *whole.transfer;
-    if (!whole.is_late && is_too_late(transfer, now)) {
-      late_.add({entry.number, entry.size, {whole.request, whole.transfer, whole.plan, {}, true, true}});
+    if (&transfers == &timely_ && is_too_late(transfer, now)) {
+      late_.add(entry);
       timely_.remove(entry);
       continue;
     }
-    whole.is_at_risk = whole.is_at_risk || lateness(transfer, bytes_in_flight_, pace_, now) > 1 / kMargin;
-    if (whole.is_at_risk) {
+    const double needed = needed_pace(transfer, bytes_in_flight_, now);
+    if (whole.needed_pace > 0 || (meter_.pace() > 0 && needed * kPaceMargin > meter_.pace())) {
+      whole.needed_pace = needed;
       const std::shared_ptr<const Gate> gate(whole.transfer, &transfer.gate());
-      intake_->right_of_way.bid({session_, whole.is_late, transfer.began(), gate}, now);
+      intake_->right_of_way.bid({session_, needed, transfer.began(), gate}, now);
     }
     Chunk& chunk = spent.emplace_back(whole);
     const std::optional<Range> range = transfer.claim(most);
@@ -149,32 +165,34 @@ std::optional<Chunk> ChunkQueue::claim(std::uint64_t most, Time now, std::list<C
   return std::nullopt;
 }
 
-// To start, a transfer needs time to spare. Once it has started, it gets the benefit of the doubt.
+// To start, a transfer needs time to spare. Once it has started, it gets the benefit of the doubt. With right
+// of way, a session that shares the link may have all of it.
 bool ChunkQueue::is_too_late(const Transfer& transfer, Time now) const {
-  const double most = transfer.has_started() ? kMargin : 1 / kMargin;
-  return lateness(transfer, bytes_in_flight_, best_pace_, now) > most &&
+  const double margin = transfer.has_started() ? kPaceMargin : 1 / kPaceMargin;
+  const double best =
+      std::max(best_pace_, transport_ == Transport::kShm ? 0 : intake_->right_of_way.pace(now));
+  return best > 0 && needed_pace(transfer, bytes_in_flight_, now) > margin * best &&
          !TOWLINE_WITHOUT(passing_late_transfers);
 }
 
 // `must_yield` is empty for a chunk that was not answered.
-void ChunkQueue::settle(std::uint64_t bytes, std::list<Chunk> chunk, std::optional<bool> must_yield) {
-  const Time now = Clock::now();
+void ChunkQueue::settle(const Chunk& flown, std::list<Chunk> next, std::optional<bool> must_yield) {
+  const std::uint64_t bytes = flown.range.length;
   const std::lock_guard lock(mutex_);
-  again_.splice(again_.end(), chunk);
+  const Time now = Clock::now();
+  again_.splice(again_.end(), next);
   --chunks_in_flight_;
-  bytes_in_flight_ -= bytes;
+  const std::uint64_t in_flight = std::exchange(bytes_in_flight_, bytes_in_flight_ - bytes);
   intake_->bytes_in_flight -= bytes;
   if (!must_yield) return;
   is_told_to_yield_ = *must_yield;
   ++chunks_completed_;
-  sample_bytes_ += bytes;
-  sample_time_ += now - std::exchange(sampled_at_, now);
-  if (sample_time_ < kSampleTime) return;
-  const double sample =
-      static_cast<double>(std::exchange(sample_bytes_, 0)) / Seconds(std::exchange(sample_time_, {})).count();
-  pace_ = pace_ == 0 ? sample : (pace_ + sample) / 2;
+  if (transport_ != Transport::kShm) intake_->right_of_way.count(bytes, now);
   // While the session yields, its pace says nothing of what it could do.
-  best_pace_ = std::max(pace_, is_yielding_ ? best_pace_ : 0.9 * best_pace_);
+  if (bytes > 0 && !is_yielding_)
+    window_.note(bytes, std::max(in_flight, flown.in_flight), now - flown.asked_at);
+  if (meter_.count(bytes, now))
+    best_pace_ = std::max(meter_.pace(), is_yielding_ ? best_pace_ : 0.9 * best_pace_);
 }
 
 // An endpoint that has chunks under way comes back by itself.

@@ -25,9 +25,11 @@ struct Chunk {
   std::shared_ptr<const TransferPlan> plan{};
   /// An empty one follows the last byte of pages that were lent, and asks only whether the lease still holds.
   Range range{};
-  /// Whether the transfer would miss its deadline at the present pace, and even at the best that was seen.
-  bool is_at_risk = false;
-  bool is_late = false;
+  /// Once the transfer has seemed about to miss its deadline, the bytes a second that it needs. Else zero.
+  double needed_pace = 0;
+  /// When it was asked for, and the session's bytes in flight then.
+  Time asked_at{};
+  std::uint64_t in_flight = 0;
 };
 
 /// A chunk that an endpoint is to fetch. If it is destroyed before it is completed, the chunk is asked for
@@ -77,7 +79,8 @@ struct Intake {
 /// little of a link whose queues are full, and costs it little on any other.
 class ChunkQueue : public std::enable_shared_from_this<ChunkQueue> {
  public:
-  ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session, Duration round_trip = {});
+  ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session,
+             Transport transport = Transport::kAuto, Duration round_trip = {});
 
   /// Adds what is ready of a transfer. May be repeated when more is.
   void add(wire::RequestId request, std::shared_ptr<Transfer> transfer,
@@ -97,15 +100,17 @@ class ChunkQueue : public std::enable_shared_from_this<ChunkQueue> {
 
   /// Nothing if there is none, in which case an idle endpoint is remembered.
   std::list<Chunk> take(Endpoint& endpoint, std::uint64_t most);
-  /// These three need the lock. `spent` takes what must not be released under it.
+  /// These four need the lock. `spent` takes what must not be released under it.
+  std::uint64_t room(std::uint64_t most) const;
   std::optional<Chunk> claim(std::uint64_t most, Time now, std::list<Chunk>& spent);
   bool is_too_late(const Transfer& transfer, Time now) const;
   bool has_waiting() const { return !again_.empty() || !timely_.empty() || !late_.empty(); }
-  /// Ends a chunk's flight. If `chunk` is not empty, it is asked for next.
-  void settle(std::uint64_t bytes, std::list<Chunk> chunk, std::optional<bool> must_yield);
+  /// Ends the flight of `flown`. If `next` is not empty, it is asked for next.
+  void settle(const Chunk& flown, std::list<Chunk> next, std::optional<bool> must_yield);
 
   const std::shared_ptr<Intake> intake_;
   const protocol::SessionId session_;
+  const Transport transport_;
   const Seconds yielding_window_;
   mutable std::mutex mutex_;
   Transfers timely_;
@@ -118,12 +123,11 @@ class ChunkQueue : public std::enable_shared_from_this<ChunkQueue> {
   bool is_told_to_yield_ = false;
   bool is_yielding_ = false;
 
-  /// In bytes a second, while chunks were in flight. Zero until the first sample.
-  double pace_ = 0;
+  /// While chunks were in flight.
+  PaceMeter meter_;
   double best_pace_ = 0;
-  Time sampled_at_{};
-  Duration sample_time_{};
-  std::uint64_t sample_bytes_ = 0;
+  /// Over TCP.
+  Window window_;
 };
 
 }  // namespace towline

@@ -3,31 +3,50 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <tuple>
+#include <utility>
 
 #include "base/safeguard.h"
 #include "protocol/ids.h"
 #include "transport/gate.h"
+#include "transport/pace.h"
 
 namespace towline {
 
+/// Estimates of time are taken to be right within this factor.
+constexpr double kPaceMargin = 1.25;
+
 /// Which session goes first on a node's link, in one direction. TCP shares a link evenly, so under overload
 /// all transfers would miss their deadlines together. Instead a transfer that is about to miss its own bids
-/// with each chunk. The oldest wins, and the other sessions yield. Thread-safe.
+/// with each chunk. The oldest that the whole link could still save wins, and the other sessions yield.
+/// Thread-safe.
 class RightOfWay {
  public:
   struct Bid {
     protocol::SessionId session = 0;
-    /// It seems too late to save, and so ranks behind all others.
-    bool is_late = false;
+    /// The bytes a second at which it would make its deadline.
+    double needed_pace = 0;
     Time began{};
     /// The bid ends when this closes.
     std::weak_ptr<const Gate> gate{};
   };
 
+  /// For each chunk of any session that crosses the link.
+  void count(std::uint64_t bytes, Time now) {
+    const std::lock_guard lock(mutex_);
+    now = std::max(now, link_.counted_at());
+    now - link_.counted_at() > kIdle ? link_.resume(now) : void(link_.count(bytes, now));
+  }
+
+  /// Of all sessions together. Zero if it is not known.
+  double pace(Time now) const {
+    const std::lock_guard lock(mutex_);
+    return now - link_.counted_at() > kIdle ? 0 : link_.pace();
+  }
+
   void bid(Bid bid, Time now) {
     const std::lock_guard lock(mutex_);
-    const bool is_better = std::tie(bid.is_late, bid.began) < std::tie(best_.is_late, best_.began);
+    // To win, a transfer needs time to spare. Once it has won, it gets the benefit of the doubt.
+    const bool is_better = rank(bid, 1 / kPaceMargin) < rank(best_, kPaceMargin);
     if (holds(now) && !is_better && bid.session != best_.session) return;
     best_ = std::move(bid);
     until_ = now + kHold;
@@ -42,6 +61,12 @@ class RightOfWay {
  private:
   // So a peer that has stalled loses its place by itself.
   static constexpr Duration kHold = std::chrono::seconds(1);
+  static constexpr Duration kIdle = std::chrono::milliseconds(250);
+
+  // Of those that seem too late to save, the one that needs least goes first.
+  std::pair<double, Time> rank(const Bid& bid, double margin) const {
+    return {bid.needed_pace > margin * link_.pace() ? bid.needed_pace / margin : 0, bid.began};
+  }
 
   bool holds(Time now) const {
     const auto gate = best_.gate.lock();
@@ -49,6 +74,7 @@ class RightOfWay {
   }
 
   mutable std::mutex mutex_;
+  PaceMeter link_;
   Bid best_;
   std::atomic<Time> until_ = Time::min();
 };

@@ -86,6 +86,11 @@ class Writer {
     write(pieces.indices);
   }
 
+  void write(Layout& layout) {
+    write_count(layout.extents().size());
+    layout.for_each_segment([this](const Segment& segment) { write(const_cast<Segment&>(segment)); });
+  }
+
   void write(Outcome& error) {
     out_ += static_cast<char>(error ? error->code() : Code{});
     if (!error) return;
@@ -202,6 +207,14 @@ class Reader {
       pieces.layout = Layout::of_pieces(std::exchange(pieces.ranges, {}));
   }
 
+  void read(Layout& layout) {
+    auto segments = read<std::vector<Segment>>();
+    if (segments.empty()) return;
+    const Outcome problem = attempt([&] { layout = Layout(std::move(segments)); });
+    if (problem && problem->code() == Code::kInvalidArgument) malformed(problem->what());
+    if (problem) throw Error(*problem);
+  }
+
   void read(Payload& payload) { payload.bytes = take(read<std::uint32_t>()); }
   void read(std::string& text) { text = take(read<std::uint32_t>()); }
 
@@ -269,9 +282,14 @@ Message read_body(Reader& reader, std::size_t type) {
 
 void encode(Message&& message, std::string& out) {
   const std::size_t start = out.size();
-  out.append(kLengthBytes, '\0');
-  out += static_cast<char>(message.index() + 1);
-  std::visit([&](auto& body) { Writer(out).write(body); }, message);
+  try {
+    out.append(kLengthBytes, '\0');
+    out += static_cast<char>(message.index() + 1);
+    std::visit([&](auto& body) { Writer(out).write(body); }, message);
+  } catch (...) {
+    out.resize(start);
+    throw;
+  }
   const auto length = static_cast<std::uint32_t>(out.size() - start - kLengthBytes);
   std::memcpy(&out[start], &length, sizeof length);
 }

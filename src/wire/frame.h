@@ -9,7 +9,7 @@
 namespace towline::wire {
 
 constexpr std::size_t kLengthBytes = 4;
-/// The most that a stranger can make a node hold. Also the limit on a lane.
+/// The most that a stranger can make a node hold. Also the limit on a data connection.
 constexpr std::size_t kMaxSmallFrame = 1024;
 constexpr std::size_t kMaxWelcome = 64 * kKiB;
 constexpr std::size_t kMaxFrame = 64 * kMiB;

@@ -165,7 +165,7 @@ enum class Route : std::uint8_t {
   kInline,   ///< The payload is in the grant.
   kMapped,   ///< The segments are offsets in the source's pool.
   kAttach,   ///< The segments are addresses in the source's process.
-  kLane,     ///< The reader fetches ranges over lanes.
+  kFetched,  ///< The reader fetches ranges over data connections.
   kCudaIpc,  ///< The segments are addresses on the source's GPUs, each inside one region of the keys.
   kRdma,     ///< The segments are addresses in the source's process, inside the regions of the keys.
 };
@@ -175,9 +175,9 @@ struct Grant {
   RequestId request = 0;
   /// Null for a read by address.
   std::shared_ptr<const Manifest> manifest{};
-  Route route = Route::kLane;
+  Route route = Route::kFetched;
   Payload payload{};
-  std::vector<Segment> segments{};
+  Layout segments{};
   /// For lent pages: the lease holds while this word of the board has this value.
   std::uint32_t word = 0;
   std::uint64_t stamp = 0;
@@ -237,11 +237,10 @@ struct Fetch {
   std::uint8_t slot = 0;
   /// One more than the number of the core on which the reader waits for a ring. Zero if that does not matter.
   std::uint32_t core = 0;
-  /// The transfer would miss its deadline at the present pace; and even at the best that the reader has seen.
-  bool is_at_risk = false;
-  bool is_late = false;
+  /// If the transfer is about to miss its deadline, the bytes a second at which it would make it. Else zero.
+  std::uint64_t needed_pace = 0;
   Range chunk() const { return {offset, length}; }
-  auto fields() { return std::tie(request, offset, length, takes_lent, slot, core, is_at_risk, is_late); }
+  auto fields() { return std::tie(request, offset, length, takes_lent, slot, core, needed_pace); }
 };
 
 /// The source's side of a data connection is single bytes: these, and the `Answer` that ends each Fetch.

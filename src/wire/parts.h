@@ -35,7 +35,7 @@ RemoteKeys remote_keys(const ExportSet& exports);
 /// The one that has `address` and reaches furthest. Throws kRefused if none has it.
 const RemoteRegion& region_at(const RemoteKeys& keys, std::uint64_t address);
 
-/// How the source has answered for a chunk, on any lane.
+/// How the source has answered for a chunk, on any data connection.
 enum class Answer : std::uint8_t {
   kLeaseEnded,
   kHeld,

@@ -28,7 +28,7 @@ std::vector<wire::Message> samples() {
                       manifest,
                       wire::Route::kMapped,
                       {"bytes"},
-                      {{8, 2, {{3, -4}, {2, 8, pages}}}, {9, 1, {{2, 8, pages}}}},
+                      Layout({{8, 2, {{3, -4}, {2, 8, pages}}}, {9, 1, {{2, 8, pages}}}}),
                       5,
                       6,
                       {region},
@@ -38,7 +38,7 @@ std::vector<wire::Message> samples() {
                       false},
           wire::Deny{1, why},
           wire::Release{1, true, false},
-          wire::Fetch{1, 2, 3, true, 4, 5, true, true},
+          wire::Fetch{1, 2, 3, true, 4, 5, 6},
           wire::Roster{{"a:1", "b:2"}},
           wire::Introduce{1, 2},
           wire::WantConnections{2, 3},
@@ -92,7 +92,7 @@ std::string in_hex(std::string_view bytes) {
 // message or a new version.
 TEST(Wire, TheFramesOfVersion2MeanWhatTheyDid) {
   constexpr const char* kFixture = TOWLINE_FIXTURES "/wire-v2.hex";
-  if (std::getenv("WRITE_WIRE_FIXTURE") != nullptr) {
+  if (::secure_getenv("WRITE_WIRE_FIXTURE") != nullptr) {
     std::ofstream written(kFixture);
     for (const wire::Message& message : samples()) written << in_hex(wire::encode(message)) << '\n';
   }
@@ -166,7 +166,7 @@ TEST(Wire, APageListCostsTwelveBytesAPageHoweverManyLayersShareIt) {
     const Tensor layer{.data = storage.data(), .shape = {4096, 1024}};
     const wire::Get get{.select = {Index::of(pages), Index::slice(0, 512)}};
     const Layout layout = Layout::of_views(views_of(std::vector(layers, layer), get.select));
-    return wire::encode(get).size() + wire::encode(wire::Grant{.segments = layout.segments()}).size();
+    return wire::encode(get).size() + wire::encode(wire::Grant{.segments = layout}).size();
   };
   EXPECT_EQ(wire_bytes(1, 3000) - wire_bytes(1, 2000), 12'000U);
   EXPECT_EQ(wire_bytes(160, 3000) - wire_bytes(160, 2000), 12'000U);

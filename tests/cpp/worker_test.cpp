@@ -65,6 +65,7 @@ TEST_F(Pools, ManyStuckOwnersTakeOnlyTheSpareThreads) {
 TEST(StagingPool, KeepsToItsLimitAndLeavesAShareThatRingsCannotTake) {
   StagingPool staging(4 * kMiB);
   std::vector<std::shared_ptr<SharedMemory>> rings;
+  rings.reserve(5);
   for (int ring = 0; ring < 5; ++ring) rings.push_back(staging.try_share("ring", kMiB));
   EXPECT_EQ(std::ranges::count(rings, nullptr), 2);
   const std::shared_ptr<void> last = staging.try_reserve(kMiB);
@@ -96,7 +97,7 @@ struct Puppet final : Endpoint {
 class OneWorker : public Pools {
  protected:
   std::shared_ptr<Puppet> start(
-      std::function<Endpoint::Wait(Puppet&)> on_poll, Worker::OnBroken on_broken = {},
+      std::function<Endpoint::Wait(Puppet&)> on_poll, const Worker::OnBroken& on_broken = {},
       std::function<bool()> on_fence = [] { return true; }) {
     auto puppet = std::make_shared<Puppet>(node, 1);
     puppet->on_poll = std::move(on_poll);
@@ -252,11 +253,49 @@ TEST_F(Chunks, OtherSessionsYieldToATransferAtRiskUntilItEnds) {
   other.add(1, 100 * kMiB);
   const auto at_risk = reading.add(1, 200 * kMiB, Clock::now() + std::chrono::seconds(10));
   reading.move(1, kSlow);
-  EXPECT_TRUE(reading.feed().front()->is_at_risk);
-  EXPECT_EQ(other.feed().front()->range.length, 64 * kKiB);
+  EXPECT_GT(reading.feed().front()->needed_pace, 0);
+  EXPECT_EQ(other.feed().front()->range.length, 8 * kKiB);
   at_risk->stop();
   other.move(1);
   EXPECT_EQ(other.feed().front()->range.length, kMiB);
+}
+
+TEST(RightOfWay, GoesToTheOldestThatTheLinkCanSave) {
+  RightOfWay link;
+  const Time start = Clock::now();
+  const Time now = start + std::chrono::milliseconds(100);
+  link.count(0, start);
+  link.count(10, now);
+  ASSERT_DOUBLE_EQ(link.pace(now), 100);
+  const auto gate = std::make_shared<Gate>([] {});
+  const auto wins = [&](protocol::SessionId session, double needed_pace) {
+    link.bid({session, needed_pace, start + Duration(session), gate}, now);
+    return !link.must_yield(session, now);
+  };
+  EXPECT_TRUE(wins(1, 300));
+  EXPECT_TRUE(wins(4, 70)) << "the oldest is past saving";
+  EXPECT_FALSE(wins(2, 95)) << "that is too close a call";
+  EXPECT_TRUE(wins(3, 70));
+  EXPECT_TRUE(wins(3, 110));
+  EXPECT_FALSE(wins(4, 70)) << "the winner has the benefit of the doubt";
+}
+
+// What the window settles at, on a link of that many bytes a second.
+std::uint64_t window_for(double pace, Duration round_trip) {
+  Window window;
+  for (int chunk = 0; chunk < 1000; ++chunk) {
+    const std::uint64_t in_flight = std::min(window.bytes(), 64 * kMiB);
+    const Seconds queued(static_cast<double>(chunk == 0 ? 256 * kKiB : in_flight) / pace);
+    window.note(std::min(in_flight / 2, kMiB), in_flight,
+                std::max(round_trip, std::chrono::duration_cast<Duration>(queued)));
+  }
+  return window.bytes();
+}
+
+TEST(Window, IsShortOnASlowLinkAndFillsAFastOrLongOne) {
+  EXPECT_LT(window_for(10e6, {}), 2 * kMiB);
+  EXPECT_GE(window_for(10e9, {}), 64 * kMiB);
+  EXPECT_GE(window_for(100e6, std::chrono::milliseconds(200)), 20 * kMiB);
 }
 
 TEST_F(Chunks, TheBytesInFlightHaveABoundForTheNodeThatStopsNoSession) {
@@ -267,7 +306,7 @@ TEST_F(Chunks, TheBytesInFlightHaveABoundForTheNodeThatStopsNoSession) {
   EXPECT_EQ(reading.feed().size(), Intake::kMostBytesInFlight / kMiB);
   EXPECT_EQ(other.feed().size(), 1U);
   reading.endpoint->chunks.clear();
-  EXPECT_EQ(intake->bytes_in_flight, 64 * kKiB);
+  EXPECT_EQ(intake->bytes_in_flight, 8 * kKiB);
 }
 
 TEST_F(Chunks, OneThatIsDroppedIsAskedForAgain) {

@@ -25,8 +25,13 @@ class Path:
         self.silenced = set()
         # A data connection is cut once it has carried that many bytes in one direction.
         self.lifetime = float("inf")
+        # So many new connections are closed at once.
+        self.refusals = 0
 
-    def _forward(self, source, sink, _):
+    def _forward(self, source, sink, is_answer):
+        if self.refusals and not is_answer:
+            self.refusals -= 1
+            cut([source, sink])
         carried = 0
         while (data := source.recv(1 << 18)) and (carried < self.lifetime or source not in self.data_sockets):
             carried += len(data)
@@ -86,6 +91,16 @@ def test_those_that_break_in_mid_chunk_again_and_again(make_path, move):
     path = make_path()
     path.lifetime = 3 * MIB // 2
     assert move(path).stats()["connections_replaced"] >= 3
+
+
+@both_ways
+def test_those_of_a_proxy_that_turns_new_ones_away_for_a_moment(make_path, move):
+    path = make_path()
+    move(path)
+    path.refusals = 2 * 3
+    cut(path.data_sockets)
+    assert move(path).stats()["errors"] == {}
+    assert path.refusals == 0
 
 
 @both_ways

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import towline
-from support import KIB, MIB, PATIENCE, pattern, same
+from support import KIB, MIB, PATIENCE, pattern, same, wait_until
 
 SIZE = 32 * MIB
 COUNT = 8
@@ -41,6 +41,18 @@ class Nodes:
                 count += same(op.result(), self.data)
         return count
 
+    def bytes_ahead_of_a_small_get(self):
+        """Those that were in flight when it began, and so came first."""
+        reader, address, out = self.readers[0], self.sources[0].address, np.zeros_like(self.data)
+        large = reader.get_async(address, "large", out=out, timeout=PATIENCE)
+        wait_until(out[2 * MIB :][:KIB].any)
+        small = np.zeros(256 * KIB, np.uint8)
+        op = reader.get_async(address, "small", out=small, timeout=PATIENCE)
+        before = np.count_nonzero(out[:: 4 * KIB])
+        op.result()
+        large.cancel()
+        return (np.count_nonzero(out[:: 4 * KIB]) - before) * 4 * KIB
+
     def passed_by_a_small_get(self):
         ops = [self.start(number, PATIENCE) for number in range(COUNT)]
         self.readers[0].get(self.sources[0].address, "small", out=bytearray(256 * KIB), timeout=PATIENCE)
@@ -59,6 +71,12 @@ def host(site):
 )
 def test_the_oldest_transfers_finish(host, sources, readers):
     assert 0 < host.spawn(Nodes, sources=sources, readers=readers).successes() < COUNT
+
+
+def test_on_a_slow_link_a_small_transfer_waits_behind_few_bytes(site):
+    host = site.host()
+    host.run(LINK.replace("200mbit", "40mbit"))
+    assert host.spawn(Nodes, sources=1, readers=1).bytes_ahead_of_a_small_get() < 3 * MIB
 
 
 def test_a_small_transfer_passes(host):

@@ -17,7 +17,7 @@ REPORT = 37
 REFUSED = 7
 WAITING, RESERVED, COPIED, SHARED, FAILED = range(5)
 DELIVERED, RETRYING, GIVEN_UP = range(3)
-INLINE, MAPPED, ATTACH, LANE = range(4)
+INLINE, MAPPED, ATTACH, FETCHED = range(4)
 LEASE_ENDED, HELD, UNREADABLE, LENT, BYTES, RING, NO_RING = range(7)
 NO_SLOT = 255
 
@@ -95,7 +95,9 @@ class Wire:
         self.send(HELLO, body)
         challenge = self.expect(CHALLENGE)
         self.version, self.incarnation = struct.unpack_from("<HQ", challenge)
-        self.transcript = frame(HELLO, body) + frame(CHALLENGE, challenge) + (self.boot_id if local else b"")
+        self.transcript = (
+            frame(HELLO, body) + frame(CHALLENGE, challenge) + (self.boot_id if local and token else b"")
+        )
         return hmac.digest(token, b"towline dialer" + self.transcript, "sha256")
 
     def prove(self, token, **options):
@@ -128,7 +130,7 @@ class Wire:
         self.send(GET, body + later)
 
     def ask(self, request, offset, length, takes_lent=False, slot=NO_SLOT):
-        self.send(FETCH, struct.pack("<QQQ?BI??", request, offset, length, takes_lent, slot, 0, False, False))
+        self.send(FETCH, struct.pack("<QQQ?BIQ", request, offset, length, takes_lent, slot, 0, 0))
 
     def answer(self, length):
         """The bytes that came on the socket, and the answer that ended them."""

@@ -31,8 +31,7 @@ void StreamReader::post(ChunkRequest chunk) {
                     .length = chunk->range.length,
                     .takes_lent = !node().isolate,
                     .slot = wire::kNoSlot,
-                    .is_at_risk = chunk->is_at_risk,
-                    .is_late = chunk->is_late};
+                    .needed_pace = static_cast<std::uint64_t>(std::min(chunk->needed_pace, 1e18))};
   if (takes_ring_ && asked_.size() < window()) fetch.slot = static_cast<std::uint8_t>(posted_++ % window());
   if (takes_turns() && chunk->transfer->destination().size() > kHopFrom)
     fetch.core = static_cast<std::uint32_t>(::sched_getcpu() + 1);

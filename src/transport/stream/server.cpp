@@ -54,12 +54,15 @@ void StreamServer::begin(wire::Fetch fetch, Time now) {
   LeaseIndex::Found source = node().leases.find({session(), fetch.request}, fetch.chunk());
   const bool is_unchecked = fetch.length == 0 && TOWLINE_WITHOUT(empty_fetch_check);
   const wire::Answer held = is_unchecked ? wire::Answer::kHeld : source.read([] {});
-  Reply& reply = reply_.emplace(Reply{fetch, std::move(source), held});
+  reply_ = std::make_unique<Reply>(Reply{fetch, std::move(source), held});
+  Reply& reply = *reply_;
   if (held != wire::Answer::kHeld || fetch.length == 0) return;
   const std::shared_ptr<LeasedMemory>& memory = reply.source.memory;
-  if (fetch.is_at_risk)
-    node().outbound.bid(
-        {session(), fetch.is_late, reply.source.began, std::shared_ptr<Gate>(memory, &memory->gate)}, now);
+  if (!is_local()) node().outbound.count(fetch.length, now);
+  if (fetch.needed_pace > 0)
+    node().outbound.bid({session(), static_cast<double>(fetch.needed_pace), reply.source.began,
+                         std::shared_ptr<Gate>(memory, &memory->gate)},
+                        now);
 
   if (is_local() && fetch.slot < kRingSlots && fetch.length <= kRingSlotBytes && has_ring()) {
     staged_at_ = now;

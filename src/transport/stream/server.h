@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "transport/stream/endpoint.h"
 #include "transport/stream/splicer.h"
@@ -46,7 +46,7 @@ class StreamServer : public StreamEndpoint {
   bool flush(bool has_more);
   Wait wait(bool for_room, Time now);
 
-  std::optional<Reply> reply_;
+  std::unique_ptr<Reply> reply_;
   /// What must wait for the end of a reply.
   std::string between_replies_;
   std::vector<iovec> pieces_;

@@ -69,7 +69,8 @@ class Op {
   void set_ready(std::uint64_t bytes) const;
 
   /// Calls `callback` once the operation has ended: here if it has, else on the thread that ends it.
-  /// The callback must neither block nor throw. It may start other operations.
+  /// The callback must neither block nor throw. It may start other operations, and end them with
+  /// `cancel_async`; `cancel` would block.
   void on_done(std::function<void()> callback) const;
 
  private:

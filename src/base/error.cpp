@@ -63,7 +63,7 @@ void ErrorBuilder::add(const Error& cause) {
 }
 
 // Made beforehand, and never destroyed, as threads may outlive statics.
-// NOLINTNEXTLINE(cert-err58-cpp)
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 static const Error& kNoMemory =
     *new Error({"out of resources: no memory is left", Reason::kOutOfResources}, Code::kUnavailable);
 

@@ -1,12 +1,11 @@
 #include "base/event_poller.h"
 
-#include <pthread.h>
-
 #include <condition_variable>
 #include <list>
 #include <mutex>
 
 #include "base/backoff.h"
+#include "base/per_process.h"
 #include "base/threads.h"
 
 namespace towline::event_poller {
@@ -21,14 +20,7 @@ struct Polled {
   bool has_thread = false;
 };
 
-// Never destroyed, as threads may outlive statics. A forked child starts afresh, as the lock may be held.
-Polled& polled() {
-  static Polled* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new Polled; });
-    return new Polled;
-  }();
-  return *current;
-}
+Polled& polled() { return per_process<Polled>(); }
 
 void poll_all(Polled& here) {
   std::list<std::function<bool()>> looks;

@@ -38,7 +38,8 @@ class FairQueue {
   /// Whose turn it is, among those that `fit`. Null if none does.
   template <class Fits>
   Entry* next(const Fits& fits) {
-    if ((is_turn_of_oldest_ = !is_turn_of_oldest_)) {
+    is_turn_of_oldest_ = !is_turn_of_oldest_;
+    if (is_turn_of_oldest_) {
       for (auto& [number, entry] : by_age_) {
         if (fits(entry.work)) return &entry;
       }

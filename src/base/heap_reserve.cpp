@@ -1,12 +1,13 @@
 #include "base/heap_reserve.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 #include <new>
+#include <span>
 
 #include "base/error.h"
 #include "base/safeguard.h"
@@ -14,36 +15,39 @@
 namespace towline {
 namespace {
 
-// What malloc asks of the kernel when its heap cannot grow in place, with room to spare.
-constexpr std::size_t kSliceBytes = 2 * kMiB;
+constexpr std::size_t kSliceBytes = 512 * kKiB;
 
-// They are never touched. So they take no memory, but count against each limit that makes malloc fail.
-std::array<std::atomic<void*>, 8> slices;
+// They are never touched, so they take almost no memory. They come from malloc and not from the kernel, as
+// malloc may keep all the address space once the shortage is over.
+std::array<std::atomic<void*>, 32> slices;
 std::atomic<bool> is_reserve_whole = true;
 std::atomic<std::new_handler> hosts_new_handler = nullptr;
 
 // The first use of a thread_local in a library may allocate, and aborts if it cannot.
-const pthread_key_t kMayDraw = [] {  // NOLINT(cert-err58-cpp)
-  pthread_key_t key{};
-  ::pthread_key_create(&key, nullptr);
-  return key;
-}();
+pthread_key_t scope_key() {
+  static const pthread_key_t kKey = [] {
+    pthread_key_t key{};
+    ::pthread_key_create(&key, nullptr);
+    return key;
+  }();
+  return kKey;
+}
 
 bool refill_reserve() {
   is_reserve_whole = true;
   for (std::atomic<void*>& slice : slices) {
     if (slice != nullptr) continue;
-    void* made = ::mmap(nullptr, kSliceBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made == MAP_FAILED) return is_reserve_whole = false;
-    if (void* twin = slice.exchange(made)) ::munmap(twin, kSliceBytes);
+    void* made = std::malloc(kSliceBytes);
+    if (made == nullptr) return is_reserve_whole = false;
+    std::free(slice.exchange(made));
   }
   return true;
 }
 
-bool give_up_a_slice() {
-  for (std::atomic<void*>& slice : slices) {
+bool give_up_a_slice(std::size_t among) {
+  for (std::atomic<void*>& slice : std::span(slices).first(among)) {
     if (void* held = slice.exchange(nullptr)) {
-      ::munmap(held, kSliceBytes);
+      std::free(held);
       is_reserve_whole = false;
       return true;
     }
@@ -51,11 +55,13 @@ bool give_up_a_slice() {
   return false;
 }
 
-// `new` tries again each time that this returns.
+// `new` tries again each time that this returns. Half of the reserve is open to code that has no scope, as
+// nanobind allocates in functions that must not throw, before and after each call.
 void on_no_memory() {
-  if (::pthread_getspecific(kMayDraw) != nullptr) {
-    if (give_up_a_slice()) return;
-    refill_reserve();  // The block is larger than the reserve, which is still needed for the small ones.
+  const auto* scope = static_cast<const ReserveScope*>(::pthread_getspecific(scope_key()));
+  if (scope == nullptr || scope->may_draw()) {
+    if (give_up_a_slice(scope != nullptr ? slices.size() : slices.size() / 2)) return;
+    refill_reserve();  // The block is larger than that, which is still needed for the small ones.
   }
   const std::new_handler hosts = hosts_new_handler;
   if (hosts == nullptr) throw std::bad_alloc();
@@ -78,10 +84,10 @@ void check_heap_reserve() {
        hint("free some, or raise its limit (ulimit -v or -d)"));
 }
 
-ReserveScope::ReserveScope(bool may_draw) : outer_(::pthread_getspecific(kMayDraw)) {
-  ::pthread_setspecific(kMayDraw, may_draw ? this : nullptr);
+ReserveScope::ReserveScope(bool may_draw) : outer_(::pthread_getspecific(scope_key())), may_draw_(may_draw) {
+  ::pthread_setspecific(scope_key(), this);
 }
 
-ReserveScope::~ReserveScope() { ::pthread_setspecific(kMayDraw, outer_); }
+ReserveScope::~ReserveScope() { ::pthread_setspecific(scope_key(), outer_); }
 
 }  // namespace towline

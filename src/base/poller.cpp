@@ -24,11 +24,6 @@ void Signal::clear() const {
   ::eventfd_read(fd(), &count);
 }
 
-bool Signal::is_raised() const {
-  pollfd asked{fd(), POLLIN, 0};
-  return ::poll(&asked, 1, 0) > 0;
-}
-
 Poller::Poller() : epoll_(::epoll_create1(EPOLL_CLOEXEC)) {
   if (!epoll_) fail_errno(Code::kUnavailable, "cannot create an epoll instance");
   watch(waker_.fd(), kWaker);

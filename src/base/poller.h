@@ -14,7 +14,6 @@ class Signal {
   Signal();
   void raise() const;
   void clear() const;
-  bool is_raised() const;
   int fd() const { return fd_.get(); }
 
  private:

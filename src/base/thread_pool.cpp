@@ -1,11 +1,10 @@
 #include "base/thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 
 #include "base/error.h"
+#include "base/per_process.h"
 #include "base/safeguard.h"
 
 namespace towline {
@@ -22,14 +21,7 @@ struct Releases {
   std::atomic<std::uint64_t> count = 0;
 };
 
-// Never destroyed, as threads may outlive statics. A forked child starts afresh, as a lock may be held.
-Releases& releases() {
-  static Releases* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new Releases; });
-    return new Releases;
-  }();
-  return *current;
-}
+Releases& releases() { return per_process<Releases>(); }
 
 }  // namespace
 

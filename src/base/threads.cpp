@@ -44,10 +44,11 @@ void Threads::spawn(const char* name, std::function<void()> work) {
   std::list<std::thread> added(1);
   auto body = [name, shared = shared_, self = added.begin(), work = std::move(work)]() mutable {
     ::pthread_setname_np(::pthread_self(), name);
-    was_spawned = true;
     const ReserveScope reserve;
-    // The C++ runtime allocates a thread's record of exceptions when it is first used, and aborts if it
-    // cannot.
+    // A thread's own variables, and its record of exceptions, are allocated at their first use. That aborts
+    // if it fails, and does not draw on the reserve. So room is made for them first.
+    ::operator delete(::operator new(16 * kKiB, std::nothrow));
+    was_spawned = true;
     std::ignore = std::current_exception();
     work();
     work = nullptr;
@@ -62,7 +63,7 @@ void Threads::spawn(const char* name, std::function<void()> work) {
     added.front() = std::thread(std::move(body));
   } catch (const std::system_error& error) {
     fail(Code::kUnavailable, Reason::kOutOfResources, "cannot start a thread: ", error.what(),
-         hint("raise the limit on threads (ulimit -u, or the cgroup's pids.max)"));
+         hint("raise the limit on threads (ulimit -u, or the cgroup's pids.max), or on memory (ulimit -v)"));
   }
   shared_->running.splice(shared_->running.end(), added);
 }

@@ -1,13 +1,12 @@
 #include "bindings/courier.h"
 
 #include <nanobind/nanobind.h>
-#include <pthread.h>
-
 #include <condition_variable>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "base/per_process.h"
 #include "bindings/gil.h"
 
 namespace towline::bindings::courier {
@@ -26,14 +25,7 @@ struct Queue {
 
 thread_local bool is_courier = false;
 
-// Never destroyed, as threads may outlive statics. A forked child starts afresh, as the lock may be held.
-Queue& queue() {
-  static Queue* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new Queue; });
-    return new Queue;
-  }();
-  return *current;
-}
+Queue& queue() { return per_process<Queue>(); }
 
 void add(Tasks Queue::* kind, std::function<void()> task) {
   const std::lock_guard lock(queue().mutex);

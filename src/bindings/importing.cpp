@@ -1,6 +1,5 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <type_traits>
 
@@ -8,6 +7,7 @@
 #include "bindings/blocking.h"
 #include "bindings/courier.h"
 #include "bindings/dlpack.h"
+#include "bindings/integers.h"
 #include "bindings/tensors.h"
 #include "memory/cuda/driver.h"
 #include "memory/manifest.h"
@@ -242,7 +242,7 @@ Selection import_selection(const nb::list& entries) {
   for (const nb::handle entry : entries) {
     selection.push_back({static_cast<Index::Kind>(nb::cast<int>(entry[0])), nb::cast<std::int64_t>(entry[1]),
                          nb::cast<std::int64_t>(entry[2]), nb::cast<std::int64_t>(entry[3]),
-                         nb::cast<std::vector<std::int64_t>>(entry[4])});
+                         integers_of<std::int64_t>(entry[4]).value()});
   }
   return selection;
 }
@@ -259,8 +259,9 @@ void define_imports(nb::module_& module) {
     return without_gil([&](const Interrupt& /*unused*/) { return cuda::driver().spare_stream(device); });
   });
   nb::class_<PageList>(module, "PageList")
-      .def("__init__", [](PageList* self, std::vector<std::int64_t> indices, std::int64_t dim) {
-        new (self) PageList{std::make_shared<std::vector<std::int64_t>>(std::move(indices)), dim};
+      .def("__init__", [](PageList* self, nb::handle indices, std::int64_t dim) {
+        new (self) PageList{
+            std::make_shared<std::vector<std::int64_t>>(integers_of<std::int64_t>(indices).value()), dim};
       });
 }
 

@@ -2,13 +2,13 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <array>
 #include <cstring>
 
 #include "base/error.h"
 #include "bindings/blocking.h"
+#include "bindings/integers.h"
 #include "bindings/results.h"
 #include "memory/copy.h"
 #include "memory/region.h"
@@ -38,9 +38,8 @@ Numbers numbers_of(nb::handle given) {
     if (fits) return numbers;
   }
   PyErr_Clear();
-  if (!nb::try_cast(given, numbers))
-    throw nb::type_error("addresses and lengths are integers from 0 to 2**64 - 1");
-  return numbers;
+  if (auto listed = integers_of<std::uint64_t>(given)) return std::move(*listed);
+  throw nb::type_error("addresses and lengths are integers from 0 to 2**64 - 1");
 }
 
 Op start_transfer(const Raw& raw, bool writes, Text peer, const Pieces& pieces, const RawOptions& options) {

@@ -106,10 +106,10 @@ class CombIndex {
 
  public:
   struct Place {
-    typename Widths::iterator width;
-    typename Cells::iterator cell;
-    typename Patterns::iterator pattern;
-    typename Starts::iterator start;
+    Widths::iterator width;
+    Cells::iterator cell;
+    Patterns::iterator pattern;
+    Starts::iterator start;
   };
 
   bool empty() const { return widths_.empty(); }
@@ -118,8 +118,9 @@ class CombIndex {
   void insert(const Comb& comb, const Value& value, std::vector<Place>& places) {
     const auto [pattern, lows] = in_powers_of_two(comb);
     // Contiguous patterns are so few that they can share one cell.
-    const int bits =
-        pattern.steps.empty() ? kWidest : std::min<int>(std::bit_width(pattern.extent()), kWidest);
+    const int bits = pattern.steps.empty()
+                         ? kWidest
+                         : std::min(static_cast<int>(std::bit_width(pattern.extent())), kWidest);
     if (places.capacity() - places.size() < lows.size()) places.reserve(2 * places.size() + lows.size());
     const auto width = widths_.try_emplace(bits).first;
     for (const std::uint64_t low : lows) {

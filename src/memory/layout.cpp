@@ -123,11 +123,10 @@ Layout Layout::of_pieces(std::vector<Range> pieces) {
 }
 
 std::vector<Segment> Layout::segments() const {
-  if (!stored_segments().empty()) return parts_->segments;
-  std::vector<Segment> runs;
-  runs.reserve(runs_);
-  for (const Range run : extents()) runs.push_back({run.offset, run.length, {}, device_});
-  return runs;
+  std::vector<Segment> all;
+  all.reserve(extents().size());
+  for_each_segment([&](const Segment& segment) { all.push_back(segment); });
+  return all;
 }
 
 std::span<const Range> Layout::extents(Range range) const {

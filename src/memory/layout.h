@@ -41,6 +41,12 @@ class Layout {
   static Layout of_run(Range addresses, int device = kHost);
 
   std::vector<Segment> segments() const;
+  template <class Visit>
+  void for_each_segment(const Visit& visit) const {
+    for (const Segment& segment : stored_segments()) visit(segment);
+    if (!stored_segments().empty()) return;
+    for (const Range run : extents()) visit(Segment{run.offset, run.length, {}, device_});
+  }
   /// True if it is empty, or its bytes lie back to back.
   bool is_one_run() const { return runs_ <= 1; }
   /// For each segment, the addresses from its lowest byte to its highest. They last as long as this copy of

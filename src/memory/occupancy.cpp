@@ -1,11 +1,10 @@
 #include "memory/occupancy.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/per_process.h"
 #include "base/safeguard.h"
 #include "memory/overlap.h"
 
@@ -113,14 +112,7 @@ struct Occupancy {
   }
 };
 
-// Never destroyed, as threads may outlive statics. A forked child has no operations, and starts afresh.
-Occupancy& occupancy() {
-  static Occupancy* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new Occupancy; });
-    return new Occupancy;
-  }();
-  return *current;
-}
+Occupancy& occupancy() { return per_process<Occupancy>(); }
 
 }  // namespace
 

@@ -102,8 +102,9 @@ std::vector<MemoryRegion> RegionTable::remove_registered(std::span<const Range> 
 MemoryRegion RegionTable::remove_exposed(std::uint64_t address) {
   for (auto group = groups_.lower_bound({MemoryRegion::Kind::kRegistered, 0}); group != groups_.begin();) {
     Regions& regions = (--group)->second;
-    auto after = regions.upper_bound({address, kHighest, kHighest});
-    if (after != regions.begin() && (--after)->second.addresses.offset == address) return take(group, after);
+    const auto after = regions.upper_bound({address, kHighest, kHighest});
+    if (after != regions.begin() && std::prev(after)->second.addresses.offset == address)
+      return take(group, std::prev(after));
   }
   fail(Code::kNotFound, "no registered region starts at ", hex(address));
 }

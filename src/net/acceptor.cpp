@@ -52,8 +52,7 @@ Acceptor::Acceptor(const Options& options, std::uint64_t incarnation, const Warn
       warn_of_mismatch_(seldom(warn)),
       warn_of_shortage_(seldom(warn)),
       listeners_(options, incarnation) {
-  // OpenSSL takes a millisecond or more to start, and may refuse. Neither should wait for the first peer.
-  hmac_sha256(options.token, {});
+  Transcript::prepare();
   if (!options.token.empty()) Tls::prepare();
   watch_listeners();
 }

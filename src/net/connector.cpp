@@ -10,11 +10,11 @@ constexpr Duration kBacklogPause = std::chrono::milliseconds(2);
 
 }  // namespace
 
-std::uint64_t Connector::connect(Target target, wire::Hello hello, Done done) {
+std::uint64_t Connector::connect(Target target, wire::Hello hello, Done done, Duration pause) {
   const std::uint64_t id = next_id_++;
   timers_.set(
       dials_.emplace(id, Dial{id, std::move(target), std::move(hello), std::move(done)}).first->second,
-      Clock::now());
+      Clock::now() + pause);
   return id;
 }
 
@@ -42,7 +42,7 @@ void Connector::step(std::uint64_t id, Time now) {
   const auto found = dials_.find(id);
   if (found == dials_.end()) return;
   Dial& dial = found->second;
-  bool is_resolved = dial.addresses.has_value();
+  bool is_resolved = dial.handshake || !dial.addresses.empty();
   if (const Outcome problem = attempt([&] { is_resolved = is_resolved || resolve(dial); }))
     return finish(id, problem);
   if (!is_resolved) return;
@@ -59,7 +59,7 @@ bool Connector::resolve(Dial& dial) {
     const std::string name = wire::socket_name(neighbour->incarnation);
     dial.addresses = {SocketAddress::local("", name)};
     if (!options_.socket_dir.empty())
-      dial.addresses->push_back(SocketAddress::local(options_.socket_dir, name));
+      dial.addresses.push_back(SocketAddress::local(options_.socket_dir, name));
   } else if (const auto* address = std::get_if<SocketAddress>(&dial.target)) {
     dial.addresses = {*address};
   } else if (const auto numeric = SocketAddress::parse(std::get<Address>(dial.target))) {
@@ -67,22 +67,23 @@ bool Connector::resolve(Dial& dial) {
   } else {
     resolver_.ask(std::get<Address>(dial.target).host, dial.id);
   }
-  return dial.addresses.has_value();
+  return !dial.addresses.empty();
 }
 
 void Connector::on_resolved(std::uint64_t id, const Resolver::Answer& answer) {
   const auto found = dials_.find(id);
   if (answer.error || found == dials_.end()) return finish(id, answer.error);
-  for (SocketAddress& address : found->second.addresses.emplace(answer.addresses))
+  found->second.addresses = answer.addresses;
+  for (SocketAddress& address : found->second.addresses)
     address = address.with_port(std::get<Address>(found->second.target).port);
   timers_.set(found->second, Clock::now());
 }
 
 void Connector::advance(Dial& dial, Time now) {
   if (!dial.handshake) {
-    const SocketAddress address = dial.addresses->front();
-    dial.addresses->erase(dial.addresses->begin());
-    dial.handshake.emplace(options_, dial.hello, address);
+    const SocketAddress address = dial.addresses.front();
+    dial.addresses.erase(dial.addresses.begin());
+    dial.handshake = std::make_unique<ClientHandshake>(options_, dial.hello, address);
     dial.deadline = now + to_duration(options_.peer_timeout, "peer_timeout");
   }
   ClientHandshake& handshake = *dial.handshake;
@@ -126,7 +127,7 @@ void Connector::give_up_address(Dial& dial, const Error& why) {
   if (why.code() != Code::kUnavailable && (is_neighbour || why.code() != Code::kTimeout))
     return finish(id, why);
   if (!is_unreachable(why)) dial.trouble = why;
-  if (!dial.addresses->empty()) return timers_.set(dial, Clock::now());
+  if (!dial.addresses.empty()) return timers_.set(dial, Clock::now());
   if (!is_neighbour) return finish(id, why);
   if (dial.trouble)
     return finish(id,

@@ -27,9 +27,9 @@ class Connector {
 
   explicit Connector(Options options) : options_(std::move(options)) {}
 
-  /// Tries the target's addresses in order, each for at most `peer_timeout`, from the next `tick`. `hello`
-  /// needs only the connection's purpose. Returns an id, which is never zero.
-  std::uint64_t connect(Target target, wire::Hello hello, Done done);
+  /// Tries the target's addresses in order, each for at most `peer_timeout`, from the first `tick` after
+  /// `pause`. `hello` needs only the connection's purpose. Returns an id, which is never zero.
+  std::uint64_t connect(Target target, wire::Hello hello, Done done, Duration pause = {});
   /// Its `done` is then not called. An id that has ended is ignored.
   void cancel(std::uint64_t id);
 
@@ -45,9 +45,9 @@ class Connector {
     Target target;
     wire::Hello hello;
     Done done;
-    /// Those that have not been tried. Nothing until the target has been resolved.
-    std::optional<std::vector<SocketAddress>> addresses{};
-    std::optional<ClientHandshake> handshake{};
+    /// Those that have not been tried. It has one or a handshake from when the target has been resolved.
+    std::vector<SocketAddress> addresses{};
+    std::unique_ptr<ClientHandshake> handshake{};
     Time deadline{};
     Timer timer{};
     /// Why a neighbour's socket, which was there, could not be used.

@@ -14,21 +14,25 @@ std::string versions(std::uint16_t oldest, std::uint16_t newest) {
   return oldest == newest ? cat("version ", oldest) : cat("versions ", oldest, " to ", newest);
 }
 
-// Read when the library is loaded, as a handshake may find no descriptor to spare.
-const std::string& kBootId = *[] {  // NOLINT(cert-err58-cpp)
-  auto id = std::make_unique<std::string>();
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> *id;
-  return id.release();
-}();
+const std::string& boot_id() {
+  static const std::string& id = *[] {
+    auto read = std::make_unique<std::string>();
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> *read;
+    return read.release();
+  }();
+  return id;
+}
 
 std::string mac_of(const Transcript& transcript, const char* label, std::string_view token) {
   if (TOWLINE_WITHOUT(transcript_binding)) return hmac_sha256(token, label);
-  const bool names_the_kernel = transcript.is_local && !TOWLINE_WITHOUT(host_binding);
+  const bool names_the_kernel = transcript.is_local && !token.empty() && !TOWLINE_WITHOUT(host_binding);
   return hmac_sha256(token,
-                     label + transcript.hello + transcript.challenge + (names_the_kernel ? kBootId : ""));
+                     label + transcript.hello + transcript.challenge + (names_the_kernel ? boot_id() : ""));
 }
 
 }  // namespace
+
+void Transcript::prepare() { mac_of({.is_local = true}, "", "a token"); }
 
 std::string Transcript::dialer_mac(std::string_view token) const {
   return mac_of(*this, "towline dialer", token);

@@ -17,12 +17,15 @@ constexpr std::size_t kHandshakeStepsPerTurn = 4;
 /// The frames that both proofs and the key cover, exactly as they travelled. So nobody on the path can alter
 /// them, as to turn encryption off.
 struct Transcript {
-  std::string hello;
-  std::string challenge;
-  /// A Unix socket has no TLS, so its proofs also cover the running kernel. Otherwise a stranger with
-  /// accounts on two hosts could join their sockets, and sit inside the session.
+  std::string hello{};
+  std::string challenge{};
+  /// A Unix socket has no TLS, so its proofs of a token also cover the running kernel. Otherwise a stranger
+  /// with accounts on two hosts could join their sockets, and sit inside the session.
   bool is_local = false;
 
+  /// Starts OpenSSL and names the kernel. That takes a millisecond and descriptors, and may fail, so it
+  /// should not wait for the first peer.
+  static void prepare();
   std::string dialer_mac(std::string_view token) const;
   std::string acceptor_mac(std::string_view token) const;
   std::string tls_key(std::string_view token) const;

@@ -232,11 +232,16 @@ void Tls::keep_input() {
 }
 
 bool Tls::has_succeeded(int result) {
-  if (!std::exchange(lacks_input_, false) && result <= 0) {
+  if (std::exchange(lacks_input_, false) || result > 0) return result > 0;
+  // A record has been lost either way, so the connection cannot go on.
+  if (ERR_GET_REASON(::ERR_peek_error()) == ERR_R_MALLOC_FAILURE) {
+    failure_ = make_error(Code::kPeerLost, Reason::kOutOfResources, "TLS has found no memory (",
+                          openssl_says(), ")");
+  } else {
     failure_ = make_error(Code::kPeerLost, Reason::kEncryption, "TLS has failed (", openssl_says(), ")",
                           hint("something between the two nodes may have altered their traffic"));
   }
-  return result > 0;
+  return false;
 }
 
 }  // namespace towline::net

@@ -202,7 +202,7 @@ Call knock(Verb verb, const std::string& peer, const RawOptions& options) {
   return call;
 }
 
-const std::string& checked_name(std::string_view what, const std::string& name, bool may_be_empty) {
+std::string_view checked_name(std::string_view what, std::string_view name, bool may_be_empty) {
   if (name.empty() && !may_be_empty) fail(Code::kInvalidArgument, "the ", what, " is empty");
   if (name.size() > wire::kMaxKeyBytes) {
     fail(Code::kInvalidArgument, Reason::kLimit, "the ", what, " has ", name.size(), " bytes; the limit is ",

@@ -42,7 +42,7 @@ Call transfer(protocol::Verb verb, const std::string& peer, const Chosen& here, 
 /// A write of no bytes.
 Call knock(protocol::Verb verb, const std::string& peer, const RawOptions& options);
 
-const std::string& checked_name(std::string_view what, const std::string& name, bool may_be_empty = false);
+std::string_view checked_name(std::string_view what, std::string_view name, bool may_be_empty = false);
 protocol::Filter filter_of(const std::optional<std::string>& key, const std::optional<std::string>& group);
 std::vector<Range> ranges_of(std::span<const std::uint64_t> addresses,
                              std::span<const std::uint64_t> lengths);

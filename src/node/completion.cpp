@@ -67,20 +67,25 @@ void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> re
   lock.unlock();
   if (wakes) changed_.notify_all();
   record.reset();
-  for (const auto& callback : callbacks) callback();
+  for (const auto& callback : callbacks) {
+    const ReserveScope callers_code(false);
+    callback();
+  }
 }
 
 // An interrupt may run for long, so no copy is left to this thread meanwhile.
 bool Completion::wait_for(const std::atomic<bool>& flag, Time deadline, const Interrupt& interrupt,
                           bool is_counted) {
-  const ReserveScope reserve;
   for (bool is_first = true; !flag || is_counted; is_first = false) {
     if (!std::exchange(is_counted, false)) {
       const std::lock_guard lock(mutex_);
       ++waiters_;
     }
-    stop_waiting(pass_time(flag, interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline,
-                           is_first));
+    {
+      const ReserveScope reserve;
+      stop_waiting(pass_time(flag, interrupt ? std::min(deadline, Clock::now() + kInterruptPeriod) : deadline,
+                             is_first));
+    }
     if (!flag && (Clock::now() >= deadline || (interrupt && interrupt()))) return false;
   }
   return true;

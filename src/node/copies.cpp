@@ -61,7 +61,11 @@ void Copies::grant(protocol::Lease& lease) const {
 
 void Copies::fail_lease(Id lease, const Error& why) const {
   if (protocol::Lease* found = state_.leases.all.find(lease))
-    protocol::offers::deny(state_, *found, make_error(why.code(), "at the peer, ", why));
+    protocol::offers::deny(
+        state_, *found,
+        why.reason() == Reason::kMemoryGone  // That names its process, which may be the writer's own.
+            ? why
+            : make_error(why.code(), "at the peer, ", why));
 }
 
 void Copies::grow(const protocol::Lease& lease) const {
@@ -139,7 +143,7 @@ void Copies::resume(const protocol::Operation& op) const {
   if (op.is_ending() || !op.transfer || state_.open_session(op.session) == nullptr) return;
   const std::uint64_t size = op.pull.destination.size();
   op.transfer->set_ready(size - std::min(op.pull.grant->unwritten, size));
-  backend_.resume(op.session, *op.pull.grant, op.transfer);
+  backend_.fetch(op.session, *op.pull.grant, op.transfer);
 }
 
 void Copies::sum(protocol::Operation& op) const {

@@ -1,9 +1,19 @@
 #include "node/dialer.h"
 
+#include "base/safeguard.h"
 #include "protocol/peer_clock.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline {
+namespace {
+
+// A connection to one of this host's addresses also comes from that address.
+bool is_own_address(const net::Connected& remote) {
+  return remote.address.is_loopback() ||
+         remote.address.address().host == SocketAddress::near_end(remote.stream.fd()).address().host;
+}
+
+}  // namespace
 
 Dialer::~Dialer() {
   for (const DialPtr& dial : probing_) {
@@ -25,6 +35,11 @@ void Dialer::tick(Time now) {
   }
 }
 
+void Dialer::keep_alive(const DialPtr& dial) {
+  probing_.insert(dial);
+  plan_beat(*dial, Clock::now());
+}
+
 void Dialer::plan_beat(const Dial& dial, Time now) {
   const Duration timeout = std::chrono::milliseconds(std::max(dial.remote.welcome.peer_timeout_ms, 50U));
   next_beat_ = std::min(next_beat_, now + timeout / 5);
@@ -41,7 +56,7 @@ void Dialer::connect(const DialPtr& dial, net::Connector::Target target, wire::H
 void Dialer::guard(const DialPtr& dial, const std::function<void()>& work) {
   const Outcome problem = attempt(work);
   if (!problem) return;
-  probing_.remove(dial);
+  probing_.erase(dial);
   on_failure_(dial->peer.name, *problem, dial->has_no_path || problem->code() == Code::kRefused);
 }
 
@@ -55,13 +70,16 @@ void Dialer::on_remote(const DialPtr& dial, const Outcome& problem, net::Connect
     return try_rdma(dial, cat("this node has transport=", name(own)));
   if (welcome.needs_rdma) return try_rdma(dial, "the peer has transport=rdma");
   if (!welcome.has_socket) return try_rdma(dial, "the peer has transport=tcp, or cannot open a Unix socket");
+  keep_alive(dial);
   connect(dial, net::Connector::Neighbour{dial->remote.incarnation}, {}, &Dialer::on_local);
 }
 
 void Dialer::on_local(const DialPtr& dial, const Outcome& problem, net::Connected& connected) {
+  probing_.erase(dial);
   if (!problem) return open(*dial, Transport::kShm, connected);
-  // The node itself has let this one in over TCP, so whatever refuses it here is somebody else.
-  if (problem->code() != Code::kUnavailable && problem->code() != Code::kRefused) throw Error(*problem);
+  // Anybody here can take the name of a socket on another host. A node of this one may just be busy.
+  const bool is_busy = problem->code() != Code::kUnavailable && problem->code() != Code::kRefused;
+  if (is_busy && (is_own_address(dial->remote) || TOWLINE_WITHOUT(passing_a_squatter))) throw Error(*problem);
   try_rdma(dial, problem->what());
 }
 
@@ -80,8 +98,7 @@ void Dialer::try_rdma(const DialPtr& dial, const std::string& why_not_local) {
         dial, make_error(Code::kUnavailable, "the peer has no RDMA: ", printable(welcome.why_no_rdma)));
   const bool is_required = context_.options.transport == Transport::kRdma || welcome.needs_rdma;
   dial->peer.rdma = std::make_shared<verbs::Path>(context_.fabric, dial->peer.name, is_required);
-  probing_.push_back(dial);
-  plan_beat(*dial, Clock::now());
+  keep_alive(dial);
   connect(dial, dial->remote.address, {.ticket = welcome.ticket, .for_rdma = true}, &Dialer::start_probe);
 }
 
@@ -99,7 +116,7 @@ void Dialer::start_probe(const DialPtr& dial, const Outcome& problem, net::Conne
 }
 
 void Dialer::on_probed(const DialPtr& dial, const Outcome& problem) {
-  probing_.remove(dial);
+  probing_.erase(dial);
   if (const auto probe = dial->probe.lock()) probe->close();
   if (!problem) return open(*dial, Transport::kRdma, dial->remote);
   if (problem->code() != Code::kUnavailable) throw Error(*problem);

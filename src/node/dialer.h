@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <list>
+#include <set>
 #include <string>
 
 #include "node/network_context.h"
@@ -37,6 +37,7 @@ class Dialer {
   using DialPtr = std::shared_ptr<Dial>;
   using Step = void (Dialer::*)(const DialPtr&, const Outcome&, net::Connected&);
 
+  void keep_alive(const DialPtr& dial);
   void plan_beat(const Dial& dial, Time now);
   void connect(const DialPtr& dial, net::Connector::Target target, wire::Hello hello, Step next);
   /// Reports what `work` throws as the dial's failure.
@@ -53,8 +54,9 @@ class Dialer {
   NetworkContext& context_;
   OnOpen on_open_;
   OnFailure on_failure_;
-  /// Their peers already count the session's silence, and a probe that fails takes seconds.
-  std::list<DialPtr> probing_;
+  /// Their peers already count the session's silence, and a probe of RDMA or of a Unix socket may take
+  /// seconds.
+  std::set<DialPtr> probing_;
   Time next_beat_ = kNever;
 };
 

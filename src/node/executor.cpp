@@ -217,7 +217,10 @@ void Executor::end_turn(std::unique_lock<std::mutex>& lock) noexcept {
   lock.unlock();
   items.clear();
   work.released.clear();
-  for (const auto& log : work.logs) attempt([&] { options_.log(log.first, log.second); });
+  for (const auto& log : work.logs) {
+    const ReserveScope callers_code(false);
+    attempt([&] { options_.log(log.first, log.second); });
+  }
   for (const auto& completion : work.staged) completion->set_staged();
   for (const auto& [completion, outcome] : work.reports) completion->finish(outcome, nullptr);
   while (auto op = work.ended.pop()) complete(std::move(op));

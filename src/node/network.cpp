@@ -115,10 +115,7 @@ std::string& Network::outbox(SessionId id, bool is_urgent) {
 
 void Network::send(SessionId id, wire::Message&& message) {
   if (sessions_.find(id) == nullptr) return;
-  if (std::holds_alternative<wire::Announce>(message) || std::holds_alternative<wire::Write>(message))
-    introduce(id);
-  std::string& bytes = outbox(id, !std::holds_alternative<wire::Release>(message));
-  wire::encode(std::move(message), bytes);
+  wire::encode(std::move(message), outbox(id, true));
 }
 
 void Network::flush() {
@@ -186,7 +183,7 @@ void Network::fetch(SessionId id, const wire::Grant& grant, const std::shared_pt
     transfer->note_route(route);
     return submit(job);
   }
-  transfer->note_route(route_for(session.peer.transport, wire::Route::kLane, destination));
+  transfer->note_route(route_for(session.peer.transport, wire::Route::kFetched, destination));
   session.data.fetch(
       grant.request, transfer,
       session.peer.rdma ? verbs::make_plan(grant, destination, regions_, options_.isolate) : nullptr);
@@ -253,8 +250,8 @@ void Network::on_dialled(Peer peer, net::Connected& connected) {
 }
 
 void Network::admit(net::Accepted& accepted) {
-  check_heap_reserve();
   const wire::Hello& hello = accepted.hello;
+  if (hello.ticket == 0) check_heap_reserve();
   if (hello.inspects) return reporter_.answer(accepted.stream, welcome(accepted, 0));
   if (hello.ticket == 0) return open_session(accepted);
   Session* session = sessions_.find_accepted(hello.ticket);
@@ -381,7 +378,8 @@ void Network::dispatch(Session& session, wire::Message&& message) {
     if (options_.transport == Transport::kRdma && !session.peer.rdma)
       fail(Code::kRefused, Reason::kNoTransport, "this node has transport=rdma");
     // The dialer offers the queue. An offer that could not be sent is tried again, more and more seldom.
-    const bool is_due = ++session.traffic >= kBusySession && std::has_single_bit(session.traffic);
+    ++session.traffic;
+    const bool is_due = session.traffic >= kBusySession && std::has_single_bit(session.traffic);
     if (is_due && session.peer.dialled && session.local_peer) session.connection->offer_queue();
   }
   if (const auto* retire = std::get_if<wire::Retire>(&message)) {

@@ -59,7 +59,8 @@ class Network final : public Backend, private DataConnections::Owner {
   void retire(std::uint64_t region);
   void set_region_epoch(std::uint64_t epoch) { exporter_.board().set_epoch(epoch); }
   LocalPeer::RegionReader region_reader(SessionId id) const {
-    return at(id).local_peer ? at(id).local_peer->region_reader() : LocalPeer::RegionReader{};
+    const std::optional<LocalPeer>& peer = at(id).local_peer;
+    return peer ? peer->region_reader() : LocalPeer::RegionReader{};
   }
   void report(Stats& stats) const;
 

@@ -18,7 +18,7 @@ Duration patience_after(Duration waited) {
 }
 
 std::string_view way_around_the_pool(Use use) {
-  if (use == Use::kReceived) return "pass out= (to a take that starts before the push)";
+  if (use == Use::kReceived) return "pass out= (a take must then start before the push)";
   return use == Use::kOffer ? "send with copy=False" : "use memory of your own";
 }
 

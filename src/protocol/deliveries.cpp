@@ -241,7 +241,7 @@ void on_landed(State& state, const Operation& take, Sender* leader) {
     const bool has_given_up = code == Code::kCancelled || code == Code::kTimeout;
     if (has_given_up) state.deliveries.polls.put(take.tag.key, state.now, state.now);
     if (leader != nullptr && !has_given_up && code != Code::kInvalidArgument) refuse(state, *leader, *why);
-    if ((delivery = state.deliveries.find(take.pull.delivery)) != nullptr) displace(state, *delivery, *why);
+    if (Delivery* left = state.deliveries.find(take.pull.delivery)) displace(state, *left, *why);
     return;
   }
   become_ready(state, *delivery);
@@ -326,6 +326,8 @@ void on_timer(State& state, Sender& sender) {
 }
 
 void advance(State& state, Delivery& delivery) {
+  constexpr std::size_t kSendersInAStep = 32;
+  state.spend(delivery.sender_count / kSendersInAStep);
   if (delivery.take != 0 || (delivery.item != nullptr && !delivery.item->awaits_room()) ||
       divert(state, delivery)) {
     apply(delivery.state, Trigger::kRoom);

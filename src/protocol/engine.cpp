@@ -143,7 +143,7 @@ void Engine::on_deadline(Operation& op) {
 
 Operation& Engine::add(std::unique_ptr<Operation>& op, std::unique_ptr<Item>& memory, bool stages) {
   check_open();
-  check_heap_reserve();
+  if (op->verb != Verb::kCancel) check_heap_reserve();
   if (state_.ops.size() >= kMaxOperations && op->verb <= Verb::kKeep) {
     fail(Code::kUnavailable, Reason::kLimit, "the node has ", state_.ops.size(),
          " operations under way; the limit is ", kMaxOperations, ", so wait for some or cancel them");
@@ -261,6 +261,7 @@ void Engine::warn_of_losses() {
   }
   std::ranges::sort(unread, {}, &Operation::turn);
   std::vector<const Tag*> tags;
+  tags.reserve(unread.size());
   for (const Operation* op : unread) tags.push_back(&op->tag);
   if (!tags.empty()) {
     state_.warnings.push_back(

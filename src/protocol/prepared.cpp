@@ -1,5 +1,7 @@
 #include "protocol/prepared.h"
 
+#include "base/heap_reserve.h"
+
 namespace towline::protocol::prepared {
 
 std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::uint32_t> indices) {
@@ -17,11 +19,13 @@ std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::u
 wire::Pieces pieces_for(State& state, Session& session, const Operation& op) {
   const PreparedList* list = op.remote.list.get();
   if (list == nullptr || session.lists_sent.contains(list->id)) return {.source = &op.remote.pieces};
+  const ReserveScope may_be_long(false);
   if (session.lists_sent.size() >= kMaxLists ||
       session.listed_pieces + list->pieces.size() > kMaxListedPieces) {
     return {choose(list->pieces, op.remote.pieces.indices)};
   }
   state.try_send(session.id, wire::Prepare{list->id, list->pieces});
+  const ReserveScope bookkeeping;
   session.lists_sent.emplace(list->id, list->pieces.size());
   session.listed_pieces += list->pieces.size();
   return {.source = &op.remote.pieces};
@@ -52,6 +56,7 @@ Layout layout_of(const Session& session, wire::Pieces& pieces) {
   if (pieces.list == 0) return Layout::of_pieces(std::move(pieces.ranges));
   const auto list = session.lists.find(pieces.list);
   if (list == session.lists.end()) malformed("a request names a list that is not prepared");
+  const ReserveScope may_be_long(false);
   return Layout::of_pieces(choose(list->second, pieces.indices));
 }
 

@@ -102,7 +102,7 @@ bool copy_payload(State& state, const Operation& op, std::string_view payload) {
   const Time until = op.verb == Verb::kLand && !TOWLINE_WITHOUT(permit_check)
                          ? state.peers.session(op.session)->permitted_until
                          : kNever;
-  scatter(payload.data(), destination, {0, destination.size()}, until);
+  scatter(payload.data(), destination, {0, std::min(payload.size(), destination.size())}, until);
   return true;
 }
 

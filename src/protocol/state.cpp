@@ -25,24 +25,22 @@ State::State(const Options& options, std::shared_ptr<Pool> pool)
              [this](OpId withdrawal) { regions::on_quiet(*this, withdrawal); }}),
       peers(timers, [this](Id peer) { emit(Action::Kind::kDial, peer); }) {}
 
-void State::try_send(SessionId session, wire::Message&& message) {
+void State::queue(SessionId session, wire::Message&& message) {
   const Session* open = open_session(session);
   if (open == nullptr || (open->ending && !TOWLINE_WITHOUT(silence_after_a_lost_frame))) return;
   std::string& frames = outbox->outbox(session, !std::holds_alternative<wire::Release>(message));
-  const std::size_t whole = frames.size();
-  try {
-    const ReserveScope may_be_large(false);
-    wire::encode(std::move(message), frames);
-  } catch (...) {
-    frames.resize(whole);
-    throw;
-  }
+  wire::encode(std::move(message), frames);
+}
+
+void State::try_send(SessionId session, wire::Message&& message) {
+  const ReserveScope may_be_long(false);
+  queue(session, std::move(message));
 }
 
 // The session ends once the state machine that sent has finished its step. No frame may follow meanwhile: a
 // Permit behind a lost Revoke would let a write land that its caller has been told has failed.
 void State::send(SessionId session, wire::Message&& message) {
-  if (const Outcome problem = attempt([&] { try_send(session, std::move(message)); })) {
+  if (const Outcome problem = attempt([&] { queue(session, std::move(message)); })) {
     open_session(session)->ending = problem;
     sweeps_.push_back({{}, nullptr, [=, this] { sessions::close(*this, session, *problem, true); }});
   }

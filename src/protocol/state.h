@@ -81,8 +81,8 @@ class State {
   /// False if no sweep was left, or no budget.
   bool continue_sweeps();
   bool has_sweeps() const { return !sweeps_.empty(); }
-  /// Counts one step of the turn. False if there have been enough.
-  bool spend() { return budget > 0 && budget-- > 0; }
+  /// Counts steps of the turn. False if there had been enough.
+  bool spend(std::size_t steps = 1) { return std::exchange(budget, budget - std::min(budget, steps)) > 0; }
 
   const Duration peer_timeout;
   const Duration max_lease;
@@ -135,6 +135,8 @@ class State {
     std::function<void()> then;
     std::size_t done = 0;
   };
+
+  void queue(SessionId session, wire::Message&& message);
 
   std::deque<Sweep> sweeps_;
   bool is_sweeping_ = false;

@@ -47,14 +47,10 @@ class Backend : public protocol::Outbox {
   /// After this the reader cannot succeed with bytes that it has yet to read. The executor closes the gate.
   virtual void close_lease(protocol::RemoteRequestId lease) = 0;
 
-  /// Starts to move what is ready of a grant that is not inline. Throws kRefused if it is out of bounds.
+  /// Starts to move what is ready of a grant that is not inline, and is called again when more is. Throws
+  /// kRefused if it is out of bounds.
   virtual void fetch(SessionId session, const wire::Grant& grant,
                      const std::shared_ptr<Transfer>& transfer) = 0;
-  /// More of that transfer has become ready.
-  virtual void resume(SessionId session, const wire::Grant& grant,
-                      const std::shared_ptr<Transfer>& transfer) {
-    fetch(session, grant, transfer);
-  }
   /// A transfer has failed on `route`. True if it is worth fetching again, with a grant that names no route.
   virtual bool fall_back(SessionId session, Route route, const Error& why) = 0;
   /// Runs a copy or a checksum within this process, also once the node has hung up on all its peers.

@@ -25,14 +25,13 @@ void Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Trans
                     wire::Abilities reader, wire::Grant& grant) {
   if (transport == Transport::kShm && !shows_neighbours_) return;
   for (const RouteRule& rule : kRouteTable) {
-    if (rule.transport != transport || rule.granted == wire::Route::kLane) continue;
+    if (rule.transport != transport || rule.granted == wire::Route::kFetched) continue;
     std::optional<ExportSet> exports = try_rule(rule, source, reader);
     const std::optional<LeaseWord> word = exports && source.fits_in_a_grant() ? board_.post() : std::nullopt;
     if (!word) continue;
     words_.emplace(lease, *word);
     grant.route = rule.granted;
-    const Layout named = rule.route == Route::kMapped ? source.rebased(pool_->addresses().offset, 0) : source;
-    grant.segments = named.segments();
+    grant.segments = rule.route == Route::kMapped ? source.rebased(pool_->addresses().offset, 0) : source;
     grant.word = word->word;
     grant.stamp = word->stamp;
     grant.keys = wire::remote_keys(*exports);

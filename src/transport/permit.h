@@ -17,8 +17,6 @@ class Permit {
   void extend(Time until) { until_ = std::max(until_.load(), until); }
   Time deadline() const { return TOWLINE_WITHOUT(permit_check) ? kNever : until_.load(); }
 
-  static Error lapsed() { return permit_lapsed(); }
-
  private:
   std::atomic<Time> until_ = Time::min();
 };

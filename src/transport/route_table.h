@@ -41,11 +41,11 @@ constexpr auto kRouteTable = std::to_array<RouteRule>({
      {},
      &wire::Abilities::attach,
      false},
-    {Transport::kShm, wire::Route::kLane, Route::kRing},
+    {Transport::kShm, wire::Route::kFetched, Route::kRing},
     {Transport::kRdma, wire::Route::kRdma, Route::kRdma, kAnywhere, kAnywhere, Export::Kind::kVerbs, nullptr,
      false},
-    {Transport::kRdma, wire::Route::kLane, Route::kRdma},
-    {Transport::kTcp, wire::Route::kLane, Route::kStream},
+    {Transport::kRdma, wire::Route::kFetched, Route::kRdma},
+    {Transport::kTcp, wire::Route::kFetched, Route::kStream},
 });
 
 /// The reader's choice. Throws kRefused if the transport has no such route.
@@ -53,7 +53,7 @@ inline Route route_for(Transport transport, wire::Route granted, const Layout& d
   for (const RouteRule& rule : kRouteTable) {
     if (rule.transport != transport || rule.granted != granted) continue;
     const bool suits = (rule.destinations & (destination.device() == kHost ? kInHost : kOnGpu)) != 0;
-    return suits ? rule.route : route_for(transport, wire::Route::kLane, destination);
+    return suits ? rule.route : route_for(transport, wire::Route::kFetched, destination);
   }
   fail(Code::kRefused, Reason::kMalformed, "the peer granted a route that this connection does not have");
 }

@@ -41,7 +41,7 @@ void Transfer::report() {
   if (std::exchange(reported_, true) && !TOWLINE_WITHOUT(single_report)) return;
   Outcome outcome = outcome_;
   if (!ended_)
-    outcome = gate_.has_lapsed() ? Permit::lapsed() : Error(Code::kCancelled, "the copy was stopped");
+    outcome = gate_.has_lapsed() ? permit_lapsed() : Error(Code::kCancelled, "the copy was stopped");
   lock.unlock();
   on_end_(outcome);
 }

@@ -9,7 +9,7 @@ from support import KIB, MIB, pattern
 
 # The memory that one player uses in one worker. Between operations all of it is canaries.
 BAY = 8 * MIB
-# Even, where every byte of a cargo is odd; and not the zero with which a lane pads.
+# Even, where every byte of a cargo is odd; and not the zero with which a data connection pads.
 CANARY = 0xEE
 
 _BYTES = pattern(2 * BAY)

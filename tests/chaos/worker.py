@@ -96,6 +96,7 @@ class Worker:
         for hand in self._hands:
             hand.withdraw()
             hand.release_slot()
+        self._node.clear_cache()  # A cached item in several pieces has mappings of its own.
 
     def open_accounts(self):
         gc.collect()

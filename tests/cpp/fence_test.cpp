@@ -210,7 +210,9 @@ TEST_P(Lending, AConnectionCarriesNothingThatIsNotReady) {
 
 TEST_P(Lending, AGrantIsCheckedAgainstThePoolAndTheDestination) {
   wire::Grant grant = lend(true);
-  (GetParam() ? grant.segments[0].base += 1 : grant.segments[0].run -= 1);
+  Range run = grant.segments.bounds();
+  (GetParam() ? run.offset += 1 : run.length -= 1);
+  grant.segments = Layout::of_run(run);
   EXPECT_TRUE(fails_with(Code::kRefused, "out of bounds", [&] { job_for(grant); }));
 }
 

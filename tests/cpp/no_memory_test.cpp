@@ -58,25 +58,26 @@ TEST(NoMemory, AReadFailsAndItsProcessAndSessionGoOn) {
 
 // Each cancel allocates: its error, and the record of the gap that it leaves in the pool.
 bool survives_an_exhausted_heap() {
-  ::mallopt(M_ARENA_MAX, 1);
+  ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs yet.
   Node node({.pool = 16 * kMiB});
   std::vector<char> bytes = pattern(100);
   std::vector<Op> offers;
   offers.reserve(1000);
   for (int key = 0; key < 1000; ++key) offers.push_back(node.put(cat(key), {{view_of(bytes)}}));
 
-  limit_memory(0);
+  limit_memory(32 * kMiB);
   void* hoard = nullptr;
-  for (std::size_t size = kMiB; size >= sizeof hoard; size -= size > kKiB ? size / 2 : sizeof hoard) {
-    while (void* block = std::malloc(size)) hoard = new (block) void*(hoard);
+  for (std::size_t size = 64 * kKiB; size >= sizeof hoard; size -= size > kKiB ? size / 2 : sizeof hoard) {
+    while (void* block = std::malloc(size)) *static_cast<void**>(block) = std::exchange(hoard, block);
   }
   bool has_coped = true;
   for (std::size_t index = 0; index < offers.size(); index += 2) has_coped &= offers[index].cancel();
   const Outcome refusal = attempt([&] { node.put("new", {{view_of(bytes)}}); });
   has_coped &= refusal && refusal->reason() == Reason::kOutOfResources;
-  limit_memory(1024 * kMiB);
+  // The limit stays, and malloc keeps what it has.
+  while (hoard != nullptr) std::free(std::exchange(hoard, *static_cast<void**>(hoard)));
   node.put("new", {{view_of(bytes)}}).cancel();
-  return has_coped && node.stats().pool_bytes_used == 500 * 4 * kKiB;
+  return has_coped && node.stats().pool_bytes_used == 4 * kKiB * 500;
 }
 
 TEST(NoMemory, WithAnExhaustedHeapWorkEndsAndNewWorkIsRefused) {

@@ -86,7 +86,7 @@ class NotesTest : public EngineTest {
 
 TEST_F(NotesTest, ThatOfAWriteWaitsForTheLastThreadAndComesOnceHoweverOftenItIsTried) {
   land_a_write();
-  node->fetches.back().transfer->end(Permit::lapsed());
+  node->fetches.back().transfer->end(permit_lapsed());
   Inside writer = land_a_write();
   node->fetches.back().transfer->end(std::nullopt);
   EXPECT_EQ(queued(), 0U);

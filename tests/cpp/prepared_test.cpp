@@ -30,7 +30,7 @@ TEST_P(Nodes, ChosenPagesMoveBothWaysAndNoOthersDo) {
   expose_all(source, far);
   const auto here = prepare_pages(reader, near, kPage);
   const auto there = prepare_pages(reader, far, kPage);
-  std::mt19937 shuffler(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 shuffler(1);  // NOLINT(bugprone-random-generator-seed)
   const auto some = [&](std::size_t count) {
     Indices indices(kPages);
     std::iota(indices.begin(), indices.end(), 0);

@@ -86,7 +86,7 @@ TEST_F(RawTest, TheTargetsWordEndsTheWaitEarly) {
   op.cancel_async();
   EXPECT_EQ(sent<wire::Revoke>().size(), 1U);
   EXPECT_FALSE(op.done());
-  node->receive(kFirst, wire::Written{id_of(op), Permit::lapsed()});
+  node->receive(kFirst, wire::Written{id_of(op), permit_lapsed()});
   EXPECT_TRUE(is_error(outcome_of(op), Code::kCancelled, "by the caller"));
 }
 
@@ -115,7 +115,7 @@ TEST_F(RawTest, NoRenewalFollowsARevokeThatFoundNoMemory) {
 
 TEST_F(RawTest, AWriteWhosePermitLapsedIsRepeatedAndThenRenewalsEnd) {
   const Op op = write(30s);
-  node->receive(kFirst, wire::Written{id_of(op), Permit::lapsed()});
+  node->receive(kFirst, wire::Written{id_of(op), permit_lapsed()});
   EXPECT_EQ(sent<wire::Write>().size(), 2U);
   node->receive(kFirst, wire::Written{id_of(op)});
   EXPECT_FALSE(outcome_of(op));

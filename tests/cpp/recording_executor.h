@@ -106,7 +106,7 @@ class RecordingExecutor final : public Executor, public Backend {
               const std::atomic<bool>& /*other*/) override {}
 
   std::string& outbox(SessionId session, bool /*is_urgent*/) override {
-    if (failing_frames > 0 && failing_frames-- > 0) throw std::bad_alloc();
+    if (std::exchange(failing_frames, std::max(failing_frames - 1, 0)) > 0) throw std::bad_alloc();
     // A frame that could not be encoded leaves an empty one behind.
     flush();
     return frames.emplace_back(Frame{session}).bytes;

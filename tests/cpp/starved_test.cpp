@@ -128,8 +128,8 @@ class Starved : public testing::TestWithParam<Shortage> {};
 
 // STARVE_EVERY=1 tries each allocation, which takes minutes.
 TEST_P(Starved, NodesSurviveAndRecover) {
-  const char* const chosen = std::getenv("STARVE_EVERY");
-  const char* const from = std::getenv("STARVE_FROM");
+  const char* const chosen = ::secure_getenv("STARVE_EVERY");
+  const char* const from = ::secure_getenv("STARVE_FROM");
   const std::int64_t stride = chosen != nullptr ? std::stoll(chosen) : 37;
   const Options options{
       .pool = kMiB, .transport = GetParam().transport, .token = "token", .peer_timeout = Seconds(1)};

@@ -135,8 +135,7 @@ inline void check_reads(const verbs::KeyedMemory& from) {
 
 inline void check_grant(const wire::Grant& grant) {
   if (grant.manifest) check_manifest(*grant.manifest);
-  Layout source;
-  if (!accepts(Code::kInvalidArgument, [&] { source = Layout(grant.segments); })) return;
+  const Layout& source = grant.segments;
   check_layout(source);
   // As a neighbour reads a pool.
   if (source.lies_within({0, Arena::kBytes})) {

@@ -29,7 +29,7 @@ inline Seeds frames() {
   const std::vector<Segment> segments{{512, 2, {{3, -4}, {3, 64, pages}}}, {9, 7, {{3, 8, pages}, {4, 100}}}};
   const wire::RemoteKeys keys{{{0, 600}, 7, 1, "abcdefghi"}, {{590, 900}, 8, 1, "jklmnopqr"}};
   for (const wire::Message& message : std::vector<wire::Message>{
-           wire::Grant{1, manifest, wire::Route::kRdma, {"bytes"}, segments, 5, 6, keys, 7, 8},
+           wire::Grant{1, manifest, wire::Route::kRdma, {"bytes"}, Layout(segments), 5, 6, keys, 7, 8},
            wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
            wire::Get{.select = {Index::of({3, -1}), Index::slice(1)}},
            wire::Get{.select = {Index::at(-2), Index::ellipsis(), Index::of({0, 1})}},

@@ -5,6 +5,8 @@ import logging
 import os
 import pathlib
 import resource
+import socket
+import threading
 
 import numpy as np
 
@@ -35,6 +37,19 @@ class Stage(Agent):
         self.node.close(0)
         self.node = towline.Node(**self._options)
         return self.node.address
+
+    def squat(self, incarnation, hangs_up):
+        """Takes the name of another node's Unix socket, and then says nothing to its callers."""
+        self._squatter = socket.socket(socket.AF_UNIX)
+        self._squatter.bind(f"\0towline-{incarnation:x}")
+        self._squatter.listen()
+
+        def hang_up():
+            while True:
+                self._squatter.accept()[0].close()
+
+        if hangs_up:
+            threading.Thread(target=hang_up, daemon=True).start()
 
     def log(self):
         return "\n".join(self._log)

@@ -62,6 +62,14 @@ class TestPodsOnOneHost:
             gets(caller, peer, "10.0.0.2:7000", timeout=0)
 
 
+@pytest.mark.parametrize("hangs_up", [True, False])
+def test_whoever_takes_the_name_of_a_distant_peers_socket_keeps_nobody_from_it(near, far, hangs_up):
+    caller, peer = start(near, peer_timeout=2), start(far, listen=":7000", peer_timeout=2)
+    caller.squat(peer.stats()["incarnation"], hangs_up)
+    assert gets(caller, peer)
+    assert routes(caller) == {"stream": SIZE}
+
+
 class TestAttachForbidden:
     @pytest.mark.parametrize("after_first_contact", [False, True])
     def test_the_ring_takes_over(self, near, after_first_contact):

@@ -139,24 +139,24 @@ def test_strangers_do_not_disturb_a_transfer(spawn):
     assert flight.is_exact()
 
 
-def test_a_lane_reaches_only_what_its_own_session_leases(guarded):
+def test_a_data_connection_reaches_only_what_its_own_session_leases(guarded):
     owner, other = (Wire.to(guarded.address).handshake(TOKEN) for _ in range(2))
     owner.get(1, b"key")
-    assert owner.expect(wire.GRANT).startswith(wire.grant(1, DATA.shape, wire.LANE)[5:])
-    lane, others_lane = (
+    assert owner.expect(wire.GRANT).startswith(wire.grant(1, DATA.shape, wire.FETCHED)[5:])
+    stream, others_stream = (
         Wire.to(guarded.address).handshake(TOKEN, ticket=one.ticket) for one in (owner, other)
     )
 
-    assert lane.fetch(1, 100, 5000) == (DATA[100:5100].tobytes(), HELD)
+    assert stream.fetch(1, 100, 5000) == (DATA[100:5100].tobytes(), HELD)
     nothing = (b"", LEASE_ENDED)
-    assert lane.fetch(1, DATA.size - 15, 16) == nothing
-    assert lane.fetch(1, 2**64 - 8, 16) == nothing
-    assert lane.fetch(2, 0, 16) == nothing
-    assert others_lane.fetch(1, 0, 16) == nothing
+    assert stream.fetch(1, DATA.size - 15, 16) == nothing
+    assert stream.fetch(1, 2**64 - 8, 16) == nothing
+    assert stream.fetch(2, 0, 16) == nothing
+    assert others_stream.fetch(1, 0, 16) == nothing
 
     owner.send(wire.RELEASE, struct.pack("<Q??", 1, True, False))
     wait_for_stats(guarded, offers=0)
-    assert lane.fetch(1, 0, 16) == nothing
+    assert stream.fetch(1, 0, 16) == nothing
 
 
 @pytest.mark.parametrize("isolate", [False, True])
@@ -166,10 +166,10 @@ def test_a_source_lends_pages_only_if_it_is_asked_and_not_isolated(make_node, is
     session = Wire.to(source.address).handshake(b"")
     session.get(1, b"key")
     session.expect(wire.GRANT)
-    lane = Wire.to(source.address).handshake(b"", ticket=session.ticket)
+    stream = Wire.to(source.address).handshake(b"", ticket=session.ticket)
 
     def answer(length, takes_lent):
-        data, word = lane.fetch(1, 0, length, takes_lent=takes_lent)
+        data, word = stream.fetch(1, 0, length, takes_lent=takes_lent)
         assert data == LARGE[:length].tobytes()
         return word
 
@@ -187,7 +187,7 @@ def test_packed_slices_stay_as_they_were_sent_until_their_slot_is_named_again(so
     session = Wire.to(source.address).handshake(b"")
     session.get(1, b"key")
     session.expect(wire.GRANT)
-    lane = Wire.to(source.address).handshake(b"", ticket=session.ticket)
+    stream = Wire.to(source.address).handshake(b"", ticket=session.ticket)
 
     def stages():
         return pathlib.Path("/proc/self/maps").read_text().count("memfd:towline-stage")
@@ -195,12 +195,12 @@ def test_packed_slices_stay_as_they_were_sent_until_their_slot_is_named_again(so
     # The last slot is not in the stage, so its bytes are copied.
     slots = 0, 1, 2, 3, 255
     for number, slot in enumerate(slots):
-        lane.ask(1, 1000 * number, 1000, takes_lent=True, slot=slot)
-    wait_until(lambda: len(lane.socket.recv(6000, socket.MSG_PEEK)) == 1002 * len(slots))
+        stream.ask(1, 1000 * number, 1000, takes_lent=True, slot=slot)
+    wait_until(lambda: len(stream.socket.recv(6000, socket.MSG_PEEK)) == 1002 * len(slots))
     assert op.cancel()
     rows[:] = 0
     for number in range(len(slots)):
-        assert lane.answer(1000) == (packed[1000 * number :][:1000], HELD)
+        assert stream.answer(1000) == (packed[1000 * number :][:1000], HELD)
     wait_until(lambda: stages() == 0)
 
 
@@ -211,10 +211,10 @@ def test_an_isolated_reader_asks_for_copies(make_node, impostor, isolate):
     session = accept()
     session.welcome(b"")
     (request,) = struct.unpack_from("<Q", session.expect(wire.GET))
-    session.socket.sendall(wire.grant(request, LARGE.shape, wire.LANE))
-    lane = accept()
-    lane.welcome(b"")
-    *_, takes_lent = struct.unpack_from("<QQQ?", lane.expect(wire.FETCH))
+    session.socket.sendall(wire.grant(request, LARGE.shape, wire.FETCHED))
+    stream = accept()
+    stream.welcome(b"")
+    *_, takes_lent = struct.unpack_from("<QQQ?", stream.expect(wire.FETCH))
     assert takes_lent != isolate
 
 
@@ -223,9 +223,9 @@ def test_a_slot_outside_the_ring_gets_its_bytes_on_the_socket(guarded):
     session = Wire.to_neighbour(incarnation).handshake(TOKEN)
     session.get(1, b"key")
     session.expect(wire.GRANT)
-    lane = Wire.to_neighbour(incarnation).handshake(TOKEN, ticket=session.ticket)
-    assert lane.fetch(1, 0, 16, slot=2) == (b"", HELD)
-    assert lane.fetch(1, 0, 16, slot=3) == (DATA[:16].tobytes(), HELD)
+    stream = Wire.to_neighbour(incarnation).handshake(TOKEN, ticket=session.ticket)
+    assert stream.fetch(1, 0, 16, slot=2) == (b"", HELD)
+    assert stream.fetch(1, 0, 16, slot=3) == (DATA[:16].tobytes(), HELD)
 
 
 def test_a_queue_out_of_turn_costs_only_that_session(guarded, connect, path, make_node):
@@ -256,10 +256,10 @@ def test_a_neighbour_cannot_write_or_resize_what_it_is_given(make_node, isolate)
     session = Wire.to_neighbour(incarnation).handshake(b"")
     session.get(1, b"key")
     session.expect(wire.GRANT)
-    lane = Wire.to_neighbour(incarnation).handshake(b"", ticket=session.ticket)
-    lane.fetch(1, 0, 16, slot=0)
-    assert (len(session.files), len(lane.files)) == (0 if isolate else 2, 1)
-    for file in session.files + lane.files:
+    stream = Wire.to_neighbour(incarnation).handshake(b"", ticket=session.ticket)
+    stream.fetch(1, 0, 16, slot=0)
+    assert (len(session.files), len(stream.files)) == (0 if isolate else 2, 1)
+    for file in session.files + stream.files:
         with pytest.raises(PermissionError):
             mmap.mmap(file.fileno(), 4096)
         with pytest.raises(PermissionError):
@@ -339,7 +339,7 @@ def test_a_broken_peer_loses_only_its_own_session(guarded, make_node):
         ([8], wire.ATTACH, b"", towline.Refused),
         ([16], wire.INLINE, bytes(range(16)), towline.InvalidArgument),
         ([-8], wire.INLINE, b"", towline.InvalidArgument),
-        ([2**62, 2**62], wire.LANE, b"", towline.InvalidArgument),
+        ([2**62, 2**62], wire.FETCHED, b"", towline.InvalidArgument),
     ],
 )
 def test_a_grant_cannot_write_outside_the_destination(reader, impostor, shape, route, payload, error):
@@ -363,11 +363,11 @@ def test_a_chunk_without_its_bytes_does_not_count(make_node, impostor, answer):
     session = accept()
     session.welcome(b"")
     (request,) = struct.unpack_from("<Q", session.expect(wire.GET))
-    session.socket.sendall(wire.grant(request, DATA.shape, wire.LANE))
-    lane = accept()
-    lane.welcome(b"")
-    lane.expect(wire.FETCH)
-    lane.socket.sendall(answer)
+    session.socket.sendall(wire.grant(request, DATA.shape, wire.FETCHED))
+    stream = accept()
+    stream.welcome(b"")
+    stream.expect(wire.FETCH)
+    stream.socket.sendall(answer)
     with pytest.raises(towline.PeerLost, match="out of turn"):
         op.result()
 
@@ -404,10 +404,10 @@ def test_readers_that_stall_leave_the_source_to_the_others(make_node):
         session = Wire.to(source.address).handshake(b"")
         session.get(1, b"key")
         session.expect(wire.GRANT)
-        lane = Wire.to(source.address).handshake(b"", ticket=session.ticket)
+        stream = Wire.to(source.address).handshake(b"", ticket=session.ticket)
         for chunk in range(16):
-            lane.ask(1, chunk % 4 * 4 * MIB, 4 * MIB)
-        stalled += session, lane
+            stream.ask(1, chunk % 4 * 4 * MIB, 4 * MIB)
+        stalled += session, stream
     assert same(make_node(transport="tcp").get(source.address, "key"), pattern(16 * MIB))
     wait_for_stats(source, leases=6)
 

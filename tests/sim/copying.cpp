@@ -45,7 +45,7 @@ void check_in_use(Process& process, const std::shared_ptr<Transfer>& transfer) {
           "promise 1: no thread touches the memory of an operation that has ended");
 }
 
-// Reads one unit at a time: over a lane, or from the source's own pages.
+// Reads one unit at a time: over a data connection, or from the source's own pages.
 class Reader : public std::enable_shared_from_this<Reader> {
  public:
   Reader(End& end, wire::Route route, std::shared_ptr<Loan> loan, std::shared_ptr<Transfer> transfer,
@@ -63,7 +63,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
     process_.later(pause_, [this, self = shared_from_this()] {
       const auto chunk = transfer_->claim(transfer_->destination().size() < kPage ? kWord : kPage);
       if (!chunk) return;
-      if (route_ == wire::Route::kLane) return ask(*chunk);
+      if (route_ == wire::Route::kFetched) return ask(*chunk);
       transfer_->note_route(route_ == wire::Route::kMapped ? Route::kMapped : Route::kAttach);
       if (route_ == wire::Route::kAttach && !loan_->is_spared && process_.schedule().one_in(20))
         return transfer_->end(Error(Code::kUnavailable, "the kernel refuses to attach"));
@@ -126,7 +126,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
 
   // A pool outlasts its process for those who have mapped it.
   Outcome confirm() const {
-    if (route_ == wire::Route::kLane) return std::nullopt;
+    if (route_ == wire::Route::kFetched) return std::nullopt;
     if (route_ == wire::Route::kAttach && !source_.is_alive())
       return Error(Code::kPeerLost, "the source has exited");
     if (!loan_->is_open) return loan_ended();

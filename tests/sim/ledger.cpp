@@ -39,7 +39,7 @@ OpId Ledger::start(Expectation expectation, Call call) {
     if (expectation.on_status) expectation.on_status({problem, {}, {}});
     return 0;
   }
-  const OpId id = follow(std::move(expectation), *op);
+  const OpId id = follow(std::move(expectation), op.value());
   if (const auto found = entries_.find(id); found != entries_.end()) {
     found->second.is_staging = stages;
     observe(id, found->second);

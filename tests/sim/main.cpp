@@ -87,6 +87,7 @@ int run_all(std::uint64_t first, std::uint64_t count, bool traces) {
 
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape)
   using namespace towline;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread.
   ::mallopt(M_TRIM_THRESHOLD, 64 * kMiB);  // Or each seed would fault its memory in again.
   struct sigaction action{};
   action.sa_handler = sim::on_crash;

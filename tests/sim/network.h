@@ -76,7 +76,7 @@ class Network {
 
   void dial(Process& dialer, const std::string& address);
   void send(End& from, std::string frame);
-  /// Runs `event` at the far end, as if it had come on a lane.
+  /// Runs `event` at the far end, as if it had come on a data connection.
   void carry(const End& from, std::function<void()> event);
   /// Unless it is `silent`, the far end reads the end of the stream.
   void close(End& end, bool silent);

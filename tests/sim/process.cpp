@@ -14,7 +14,7 @@ constexpr Duration kEarliestClock = std::chrono::years(100);
 constexpr Duration kClockSpread = 100h;
 
 // The clock of the process that is running.
-Time shown_time{kEarliestClock};
+constinit Time shown_time{kEarliestClock};
 
 // To make a pool takes as long as a run, so one that nobody holds serves again. Only admission knows the
 // size.
@@ -84,7 +84,7 @@ Duration Process::dwell() {
 
 Executor::StreamWait Process::stream_wait_of(const Call& call, bool is_limited) {
   if (!stream_work) return nullptr;
-  StreamWork work = *std::exchange(stream_work, std::nullopt);
+  StreamWork work = std::exchange(stream_work, std::nullopt).value();
   Outcome outcome;
   if (schedule_.one_in(10)) outcome = Error(Code::kUnavailable, "the work on the stream has failed");
   if (is_limited && call.op->waits() && call.op->timeout < work.takes) {

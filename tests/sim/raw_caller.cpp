@@ -14,6 +14,7 @@ constexpr std::uint64_t kMostWords = 4;
 
 std::vector<std::uint64_t> RawCatalogue::Move::stamps() const {
   std::vector<std::uint64_t> found;
+  found.reserve(words.size());
   for (const std::uint32_t word : words) found.push_back(region[word]);
   return found;
 }

@@ -10,7 +10,7 @@ from processes import Buffer
 from support import EMULATED, MIB, pattern, same, wait_until
 
 SIZE = (24 if EMULATED else 128) * MIB
-# Enough chunks to pass through every lane.
+# Enough chunks to pass through every data connection.
 SMALL = (8 if EMULATED else 16) * MIB
 CANARY = 0xEE
 

@@ -30,8 +30,10 @@ bool has_ended(const std::vector<Stream>& streams, std::optional<cuda::StreamDep
 // The deleter of a stream-aware owner.
 class Users {
  public:
-  explicit Users(std::function<void()> give_back) : give_back_(std::move(give_back)) {}
-  Users(Users&& other) noexcept : give_back_(std::move(other.give_back_)) {}
+  Users() = default;
+  Users(Users&& /*empty*/) noexcept {}
+
+  void set_give_back(std::function<void()> give_back) { give_back_ = std::move(give_back); }
 
   void add(Stream stream) {
     const std::lock_guard lock(mutex_);
@@ -47,6 +49,7 @@ class Users {
   // thread can be had, the memory is never given back.
   void operator()(void* /*data*/) {
     const std::function<void()> give_back = std::move(give_back_);
+    if (!give_back) return;
     if (streams_.empty() || generation_ != fork_generation()) return give_back();
     attempt([&] {
       event_poller::watch(
@@ -137,7 +140,10 @@ std::shared_ptr<void> StreamDependency::when_finished(std::function<void(const O
 }
 
 std::shared_ptr<void> stream_aware_owner(void* data, std::function<void()> give_back) {
-  return {data, Users(std::move(give_back))};
+  // If this throws, it calls the deleter, while the caller still counts the memory as its own.
+  std::shared_ptr<void> owner(data, Users());
+  std::get_deleter<Users>(owner)->set_give_back(std::move(give_back));
+  return owner;
 }
 
 }  // namespace cuda

@@ -101,7 +101,7 @@ struct GpuMappings::Granted {
 };
 
 GpuMappings::Source GpuMappings::source(const wire::Grant& grant, int device) {
-  const auto granted = std::make_shared<Granted>(Layout(grant.segments));
+  const auto granted = std::make_shared<Granted>(grant.segments);
   for (const Range extent : granted->layout.extents()) {
     const wire::RemoteRegion& region = region_at(grant.keys, extent.offset);
     if (!region.is(Export::Kind::kCudaIpc)) return nullptr;

@@ -159,7 +159,7 @@ std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& gr
   if (is_bound) route = transfer->route();
   if (route == Route::kRing || (route == Route::kAttach && !is_bound && (!process_ || process_->obstacle())))
     return nullptr;
-  const Layout source(grant.segments);
+  const Layout& source = grant.segments;
   const bool is_in_pool =
       pool_ && (source.lies_within({0, pool_->size()}) || TOWLINE_WITHOUT(grant_bounds_check));
   if (!board_ || (route == Route::kMapped && !is_in_pool) || source.size() != transfer->destination().size())

@@ -8,7 +8,7 @@
 
 namespace towline::verbs {
 
-/// For a grant whose route is kRdma or kLane. Throws kRefused if it does not fit. Releasing it must not
+/// For a grant whose route is kRdma or kFetched. Throws kRefused if it does not fit. Releasing it must not
 /// block.
 std::shared_ptr<const TransferPlan> make_plan(const wire::Grant& grant, const Layout& destination,
                                               const RegionTable& regions, bool isolate);

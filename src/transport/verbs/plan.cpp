@@ -8,7 +8,7 @@ namespace towline::verbs {
 Plan::Plan(const wire::Grant& grant, const Layout& layout, const RegionTable& regions, bool isolate)
     : lease{grant.word, grant.stamp} {
   if (grant.route == wire::Route::kRdma && !isolate) {
-    source.emplace(Layout(grant.segments), grant.keys);
+    source.emplace(grant.segments, grant.keys);
     if (source->layout.size() != layout.size())
       fail(Code::kRefused, Reason::kMalformed, "the peer granted memory of the wrong size");
   }
@@ -33,8 +33,8 @@ void Plan::give_up(const VerbsRoute* failed) const {
 }
 
 void Plan::note_failure(unsigned failures_before) const {
-  if (failures_before == failures_ && ++failures_ == kDirectFailures)
-    route_ = std::max(route_, kRoutes.size() - 1);
+  if (failures_before != failures_) return;
+  if (++failures_ == kDirectFailures) route_ = std::max(route_, kRoutes.size() - 1);
 }
 
 void Plan::take_first_route_from(std::size_t first) const {

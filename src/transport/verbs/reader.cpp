@@ -100,8 +100,8 @@ bool VerbsReader::fence() {
 
 void VerbsReader::on_message(wire::Message&& message) {
   if (auto* ports = std::get_if<wire::Ports>(&message); ports != nullptr && !rails_) {
-    rails_.emplace(*path_, std::move(*ports), *this, session(),
-                   [this](const wire::Join& join) { ask(join); });
+    rails_ = std::make_unique<Rails>(*path_, std::move(*ports), *this, session(),
+                                     [this](const wire::Join& join) { ask(join); });
   } else if (const auto* joined = std::get_if<wire::Joined>(&message); joined != nullptr && rails_) {
     rails_->on_joined(*joined);
   } else if (const auto* staged = std::get_if<wire::Staged>(&message)) {

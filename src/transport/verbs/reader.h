@@ -28,7 +28,7 @@ class VerbsReader : public StreamReader {
  protected:
   Path& path() const { return *path_; }
   /// Empty until the source has named its NICs.
-  std::optional<Rails>& rails() { return rails_; }
+  std::unique_ptr<Rails>& rails() { return rails_; }
 
  private:
   /// One chunk on its way. A route skips the steps that it does not need.
@@ -79,7 +79,7 @@ class VerbsReader : public StreamReader {
   Time retire(Time now);
 
   const std::shared_ptr<Path> path_;
-  std::optional<Rails> rails_;
+  std::unique_ptr<Rails> rails_;
   std::list<Job> jobs_;
   std::uint64_t bytes_ = 0;
   bool has_surveyed_ = false;

@@ -71,7 +71,7 @@ std::optional<std::string> prepare_for_forks() {
 
 Outcome failure_of(ibv_wc_status status) {
   if (status == IBV_WC_SUCCESS) return std::nullopt;
-  const Error failure =
+  Error failure =
       make_error(Code::kUnavailable, Reason::kDevice, "a READ failed: ", ibverbs().wc_status_str(status));
   if (status != IBV_WC_RETRY_EXC_ERR) return failure;
   return make_error(Code::kUnavailable, failure,

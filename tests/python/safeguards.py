@@ -59,7 +59,7 @@ SAFEGUARDS = {
     "passing_a_squatter": (python("test_deployments", "takes_the_name"),),
     "retrying_connections": (python("test_data_connections", "for_a_moment"),),
     "window_of_chunks": (python("test_overload", "slow_link"),),
-    "heap_reserve": (cpp("*Starved*"), cpp("NoMemory.*Exhausted*")),
+    "heap_reserve": (cpp("*Starved*"), cpp("NoMemory.*Exhausted*"), python("test_guest", "exhausted_heap")),
     "bounded_turns": (cpp("TurnsTest.*"),),
     "region_epoch_check": (python("test_direct_reads", "unregistered"),),
     "direct_read_bounds_check": (python("test_direct_reads", "past_the_end"),),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import run_script
+from support import SANITIZED, run_script
 
 
 def test_neither_torch_nor_numpy_is_needed():
@@ -92,3 +92,35 @@ def test_an_openssl_that_cannot_prove_the_token_fails_at_the_start(tmp_path):
     """
     printed = run_script(script, prefix=["env", f"OPENSSL_CONF={tmp_path}/openssl.cnf"])
     assert "OpenSSL cannot compute HMAC-SHA256" in printed
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer ends the process when an allocation fails")
+def test_calls_with_an_exhausted_heap_raise_and_later_work():
+    script = """
+        import contextlib, ctypes, resource, towline
+
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        libc.mallopt(-8, 1)  # M_ARENA_MAX, or another thread's arena would have room.
+        source, reader = towline.Node(pool="1MiB"), towline.Node(pool="1MiB")
+        key, many, hoard = "k" * 4000, [1] * 2**21, (ctypes.c_void_p * 2**16)()
+        source.put(key, b"data")
+        raw = reader._core.raw()
+        calls = lambda: reader.get(source.address, key), lambda: raw.expose(many, many)
+        failures = [None] * len(calls)
+
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + 2**25, resource.RLIM_INFINITY))
+        with contextlib.suppress(MemoryError):
+            for at in range(len(hoard)):
+                hoard[at] = libc.malloc(2048)
+        for at, call in enumerate(calls):
+            try:
+                call()
+            except (towline.Unavailable, MemoryError):
+                failures[at] = "raised"
+        for block in hoard:
+            libc.free(block)
+        print(*failures, bytes(reader.get(source.address, key)))
+    """
+    assert run_script(script) == "raised raised b'data'"

@@ -93,9 +93,10 @@ def test_a_proof_cannot_be_replayed(connect):
         stranger.expect(wire.WELCOME)
 
 
-def test_a_proof_that_is_relayed_from_another_host_opens_no_unix_socket(guarded):
+@pytest.mark.parametrize("boot_id", [b"of another kernel", b""])
+def test_a_proof_that_is_relayed_from_another_host_opens_no_unix_socket(guarded, boot_id):
     relayed = Wire.to_neighbour(Wire.to(guarded.address).handshake(TOKEN).incarnation)
-    relayed.boot_id = b"of another kernel"
+    relayed.boot_id = boot_id
     with pytest.raises(wire.Goodbye, match="token is wrong"):
         relayed.handshake(TOKEN)
 

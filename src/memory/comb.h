@@ -106,10 +106,12 @@ class CombIndex {
 
  public:
   struct Place {
-    Widths::iterator width;
-    Cells::iterator cell;
-    Patterns::iterator pattern;
-    Starts::iterator start;
+    // NOLINTBEGIN(readability-redundant-typename): Clang 14 needs it.
+    typename Widths::iterator width;
+    typename Cells::iterator cell;
+    typename Patterns::iterator pattern;
+    typename Starts::iterator start;
+    // NOLINTEND(readability-redundant-typename)
   };
 
   bool empty() const { return widths_.empty(); }

@@ -133,7 +133,8 @@ std::uint64_t ChunkQueue::room(std::uint64_t most) const {
   if (!is_yielding_ && (transport_ != Transport::kTcp || TOWLINE_WITHOUT(window_of_chunks))) return most;
   const auto yielding = static_cast<std::uint64_t>(meter_.pace() * yielding_window_.count());
   const std::uint64_t window = is_yielding_ ? std::max(yielding, kLeastInFlight) : window_.bytes();
-  const std::uint64_t left = std::min(window - std::min(window, bytes_in_flight_), is_yielding_ ? window : window / 2);
+  const std::uint64_t left =
+      std::min(window - std::min(window, bytes_in_flight_), is_yielding_ ? window : window / 2);
   const std::uint64_t unit = window < 2 * kLeastChunk ? kLeastInFlight : kLeastChunk;
   return std::min(most, left / unit * unit);
 }

@@ -102,7 +102,8 @@ bool copy_payload(State& state, const Operation& op, std::string_view payload) {
   const Time until = op.verb == Verb::kLand && !TOWLINE_WITHOUT(permit_check)
                          ? state.peers.session(op.session)->permitted_until
                          : kNever;
-  scatter(payload.data(), destination, {0, std::min(payload.size(), destination.size())}, until);
+  const Range all{0, std::min(payload.size(), destination.size())};
+  scatter(payload.data(), destination, all, until);  // NOLINT(bugprone-suspicious-stringview-data-usage)
   return true;
 }
 

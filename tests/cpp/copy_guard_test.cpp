@@ -32,7 +32,13 @@ bool is_stopped_in_time(Duration permit = kShortPermit) {
          Clock::now() >= deadline;
 }
 
-TEST(CopyGuard, StopsEachCopyAtItsOwnDeadline) {
+class CopyGuardAlarm : public testing::Test {
+#ifdef __SANITIZE_THREAD__
+  void SetUp() override { GTEST_SKIP() << "ThreadSanitizer holds a timer's signal back"; }
+#endif
+};
+
+TEST_F(CopyGuardAlarm, StopsEachCopyAtItsOwnDeadline) {
   Threads threads;
   threads.spawn("test", [] {
     run_guarded(Clock::now() + std::chrono::hours(1), [] {});
@@ -44,7 +50,7 @@ TEST(CopyGuard, StopsEachCopyAtItsOwnDeadline) {
   threads.join(kNever);
 }
 
-TEST(CopyGuard, LeavesACallersThreadAsItWas) {
+TEST_F(CopyGuardAlarm, LeavesACallersThreadAsItWas) {
   std::thread([] {
     run_guarded(Clock::now() + 10 * kShortPermit, [] {});
     EXPECT_EQ(::poll(nullptr, 0, 400), 0);
@@ -56,7 +62,7 @@ TEST(CopyGuard, LeavesACallersThreadAsItWas) {
   }).join();
 }
 
-TEST(CopyGuard, WorksInAForkedChild) {
+TEST_F(CopyGuardAlarm, WorksInAForkedChild) {
   ASSERT_TRUE(is_stopped_in_time());
   const pid_t child = ::fork();
   if (child == 0) ::_exit(is_stopped_in_time() ? 0 : 1);

@@ -76,7 +76,7 @@ SAFEGUARDS = {
     "ties_check": (python("test_overlaps", "source_is_not"),),
     "permit_check": (cpp("Fence.*"), python("test_mooncake_faults", "delivers_late")),
     "permit_alarm": (
-        cpp("CopyGuard.*"),
+        cpp("CopyGuardAlarm.*"),
         python("test_late_bytes", "freezes"),
         python("test_late_bytes", "page_fault"),
     ),

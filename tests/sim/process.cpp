@@ -14,7 +14,7 @@ constexpr Duration kEarliestClock = std::chrono::years(100);
 constexpr Duration kClockSpread = 100h;
 
 // The clock of the process that is running.
-constinit Time shown_time{kEarliestClock};
+constinit Time shown_time{kEarliestClock};  // NOLINT(bugprone-throwing-static-initialization)
 
 // To make a pool takes as long as a run, so one that nobody holds serves again. Only admission knows the
 // size.

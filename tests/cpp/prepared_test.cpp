@@ -49,6 +49,7 @@ TEST_P(Nodes, ChosenPagesMoveBothWaysAndNoOthersDo) {
       }
       EXPECT_FALSE(end_of(writes ? reader.raw().write(source.address(), {here, own}, {there, theirs})
                                  : reader.raw().read(source.address(), {here, own}, {there, theirs})));
+      source.stats();  // Its lock shows ThreadSanitizer the order that a queue in shared memory has given.
       EXPECT_TRUE(expected == (writes ? far : near)) << count << (writes ? " written" : " read");
     }
   }

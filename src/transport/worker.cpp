@@ -10,7 +10,6 @@
 namespace towline {
 namespace {
 
-constexpr std::size_t kScratchBytes = 256 * kKiB;
 constexpr Duration kFencePeriod = std::chrono::milliseconds(1);
 
 void control_epoll(const Fd& epoll, int operation, int fd, std::uint32_t events, Endpoint* endpoint) {
@@ -30,7 +29,7 @@ void Worker::add(const std::shared_ptr<Endpoint>& endpoint, OnBroken on_broken, 
   Endpoints added{endpoint};
   const std::lock_guard lock(mutex_);
   if (!has_thread_) {
-    scratch_.resize(kScratchBytes);
+    if (!scratch_) scratch_ = std::make_unique<Scratch>();
     threads.spawn("towline-worker", [self = shared_from_this()] { self->run(); });
     has_thread_ = true;
   }

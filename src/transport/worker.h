@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -25,10 +26,16 @@ class Worker : public std::enable_shared_from_this<Worker> {
   void wake(Endpoint& endpoint);
   std::size_t load() const;
   /// For its endpoints, within one turn. It is small enough to stay in the cache.
-  std::span<char> scratch() { return scratch_; }
+  std::span<char> scratch() { return scratch_->bytes; }
 
  private:
   using Endpoints = std::list<std::shared_ptr<Endpoint>>;
+  /// It starts in the middle of a page. Tensors start near a page's beginning, and on AMD's CPUs the kernel
+  /// copies at half the speed if the two ends lie a few bytes apart within their pages.
+  struct alignas(4096) Scratch {
+    std::array<char, 2048> unused;
+    std::array<char, 256 * kKiB> bytes;
+  };
 
   void run();
   /// Returns how many endpoints are ready. Nothing once none is left.
@@ -41,7 +48,7 @@ class Worker : public std::enable_shared_from_this<Worker> {
 
   Fd epoll_;
   Signal waker_;
-  std::vector<char> scratch_;
+  std::unique_ptr<Scratch> scratch_;
   std::set<std::pair<Time, Endpoint*>> alarms_;
 
   mutable std::mutex mutex_;

@@ -37,7 +37,7 @@ endif()
 find_path(TOWLINE_CUDA_INCLUDE cuda.h HINTS ${from_pypi} ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include
   DOC "The folder that has cuda.h")
 towline_header_has(has_cuda "${TOWLINE_CUDA_INCLUDE}/cuda.h" cuMemGetHandleForAddressRange)
-towline_choose(${has_cuda} cuda "api|copy_stream|driver"
+towline_choose(${has_cuda} cuda "api|copy_stream|devices|driver|streams|virtual_memory"
   "Towline has no CUDA without cuda.h of CUDA 12 or later (pip install nvidia-cuda-runtime-cu12).")
 
 set(TOWLINE_DEVICE_INCLUDES $<${has_verbs}:${TOWLINE_VERBS_INCLUDE}> $<${has_cuda}:${TOWLINE_CUDA_INCLUDE}>)

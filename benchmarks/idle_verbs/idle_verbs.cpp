@@ -1,8 +1,10 @@
 // A provider with one NIC, on which every READ finishes as it is posted. It counts what it is asked to move,
 // and moves only words: those are the probes and the lease checks, of a source in the same process. The CUDA
-// tests also use it for dma-buf, which Soft-RoCE lacks.
+// tests have it move everything, and use it for what Soft-RoCE lacks: dma-buf, a full BAR and a reset.
 #include <infiniband/verbs.h>
+#include <sys/eventfd.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -21,6 +23,20 @@ std::atomic<std::uint64_t> bytes = 0;
 std::atomic<std::uint64_t> doorbells = 0;
 std::atomic<std::uint64_t> signalled = 0;
 std::atomic<std::uint64_t> dma_buf_bytes = 0;
+std::atomic<std::uint64_t> refusals = 0;
+std::atomic<bool> moves_everything = false;
+std::atomic<bool> holds_reports = false;
+std::atomic<int> device_file = -1;
+std::atomic<std::uint64_t> longest_registration = ~std::uint64_t{0};
+// It counts the resets that have yet to be reported.
+const int resets = ::eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
+
+ibv_mr* registration_of(std::size_t length) {
+  if (length <= longest_registration) return new ibv_mr{};
+  ++refusals;
+  errno = ENOMEM;
+  return nullptr;
+}
 
 int post(ibv_qp* pair, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
   std::deque<std::uint64_t>& finished = static_cast<Queue*>(pair->send_cq)->finished;
@@ -30,11 +46,12 @@ int post(ibv_qp* pair, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
   for (; request != nullptr; request = request->next) {
     if ((request->send_flags & IBV_SEND_SIGNALED) != 0) finished.push_back(request->wr_id);
     const ibv_sge& piece = *request->sg_list;
-    if (piece.length == sizeof(std::uint64_t)) {
+    const bool is_word = piece.length == sizeof(std::uint64_t) && !moves_everything;
+    if (is_word || moves_everything) {
       std::memcpy(reinterpret_cast<void*>(piece.addr), reinterpret_cast<void*>(request->wr.rdma.remote_addr),
                   piece.length);
-      return 0;
     }
+    if (is_word) return 0;
     ++count;
     length += piece.length;
   }
@@ -48,7 +65,7 @@ int post(ibv_qp* pair, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
 int poll(ibv_cq* queue, int most, ibv_wc* reports) {
   std::deque<std::uint64_t>& finished = static_cast<Queue*>(queue)->finished;
   int count = 0;
-  for (; count < most && !finished.empty(); finished.pop_front()) {
+  for (; count < most && !holds_reports && !finished.empty(); finished.pop_front()) {
     reports[count] = {};
     reports[count++].wr_id = finished.front();
   }
@@ -82,6 +99,8 @@ ibv_device** ibv_get_device_list(int* count) {
 ibv_context* ibv_open_device(ibv_device* device) {
   auto* context = new ibv_context{};
   context->device = device;
+  context->cmd_fd = device_file = ::dup(resets);
+  context->async_fd = ::dup(resets);
   context->ops.post_send = post;
   context->ops.poll_cq = poll;
   return context;
@@ -115,6 +134,24 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* wanted) {
 }
 
 std::uint64_t idle_verbs_dma_buf_bytes() { return dma_buf_bytes; }
+std::uint64_t idle_verbs_refusals() { return refusals; }
+void idle_verbs_move_everything() { moves_everything = true; }
+void idle_verbs_refuse_above(std::uint32_t length) { longest_registration = length; }
+void idle_verbs_hold_reports(int holds) { holds_reports = holds != 0; }
+int idle_verbs_device_file() { return device_file; }
+void idle_verbs_reset() { ::eventfd_write(resets, 1); }
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  eventfd_t one = 0;
+  event->event_type = IBV_EVENT_DEVICE_FATAL;
+  return ::eventfd_read(context->async_fd, &one);
+}
+
+int ibv_close_device(ibv_context* context) {
+  ::close(context->cmd_fd);
+  ::close(context->async_fd);
+  return destroy(context);
+}
 
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, std::uint64_t offset, std::size_t length, std::uint64_t address, int file,
                           int) {
@@ -124,7 +161,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, std::uint64_t offset, std::size_t length, std
       (address - offset) % 4096 != 0)
     return nullptr;
   dma_buf_bytes += length;
-  return new ibv_mr{};
+  return registration_of(length);
 }
 
 void ibv_free_device_list(ibv_device**) {}
@@ -135,9 +172,14 @@ int _ibv_query_gid_ex(ibv_context*, std::uint32_t, std::uint32_t, ibv_gid_entry*
   return 0;
 }
 ibv_pd* ibv_alloc_pd(ibv_context* context) { return new ibv_pd{context, 0}; }
-ibv_mr* ibv_reg_mr_iova2(ibv_pd*, void*, std::size_t, std::uint64_t, unsigned) { return new ibv_mr{}; }
+ibv_mr* ibv_reg_mr_iova2(ibv_pd*, void*, std::size_t length, std::uint64_t, unsigned) {
+  return registration_of(length);
+}
+void ibv_ack_async_event(ibv_async_event*) {}
+const char* ibv_event_type_str(ibv_event_type) { return "local catastrophic error"; }
+int ibv_query_ece(ibv_qp*, ibv_ece*) { return EOPNOTSUPP; }
+int ibv_set_ece(ibv_qp*, ibv_ece*) { return EOPNOTSUPP; }
 int ibv_modify_qp(ibv_qp*, ibv_qp_attr*, int) { return 0; }
-int ibv_close_device(ibv_context* context) { return destroy(context); }
 int ibv_dealloc_pd(ibv_pd* domain) { return destroy(domain); }
 int ibv_dereg_mr(ibv_mr* region) { return destroy(region); }
 int ibv_destroy_cq(ibv_cq* queue) { return destroy(static_cast<Queue*>(queue)); }

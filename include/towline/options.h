@@ -54,6 +54,9 @@ struct Options {
   std::optional<unsigned> gid_index{};
   unsigned traffic_class = 0;
   unsigned service_level = 0;
+  unsigned ack_timeout = 16;
+  unsigned pkey_index = 0;
+  std::vector<std::string> gpu_nics{};
   /// Gets one line at a time, with no control characters. It runs on any thread, and must neither block nor
   /// throw.
   std::function<void(LogLevel, const std::string&)> log{};

@@ -115,8 +115,8 @@ struct Stats {
   Tally bytes_received;
   /// The same of peers' reads, by the transport of their sessions.
   Tally bytes_sent;
-  /// The bytes received by how they moved: "inline", "mapped", "attach", "cuda_ipc", "ring", "stream", "rdma"
-  /// or "rdma_staged".
+  /// The bytes received by how they moved: "inline", "mapped", "attach", "cuda_ipc", "cuda_staged", "ring",
+  /// "stream", "rdma" or "rdma_staged".
   Tally bytes_by_route;
   /// The part of them whose checksum was compared.
   std::uint64_t bytes_verified = 0;

@@ -98,6 +98,29 @@ def check(name: str, value: Any) -> None:
         _core.checked(b"", [leaf(name, value, None, False)[0]])
 
 
+def follow_record_stream() -> None:
+    """torch's `record_stream` does nothing for memory that torch has not allocated, so a slot would return
+    while a side stream still uses it. From now on that call also reaches the slot."""
+    if (torch := sys.modules.get("torch")) is not None:
+        _wrap_record_stream(torch.Tensor)
+
+
+@functools.cache
+def _wrap_record_stream(tensor_type: Any) -> None:
+    own = tensor_type.record_stream
+
+    @functools.wraps(own)
+    def record_stream(self: Any, *arguments: object, **keywords: object) -> None:
+        own(self, *arguments, **keywords)
+        try:
+            address = self.untyped_storage().data_ptr()
+        except RuntimeError:  # A subclass that wraps other tensors has no storage.
+            return
+        _core.record_stream_at(address, *arguments, *keywords.values())
+
+    tensor_type.record_stream = record_stream
+
+
 def _from_other(numpy: Any, torch: Any, value: Any, borrowed: bool) -> _Memory:
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         return _from_numpy(numpy, value, borrowed)

@@ -1,5 +1,6 @@
 """Parts of tensors: scattered pages, and NumPy-style selections."""
 
+import sys
 from typing import Any
 
 from towline import _arguments, _core, _frameworks, _limits
@@ -17,7 +18,9 @@ class Pages:
 
     def __init__(self, tensors: object, indices: object, dim: int) -> None:
         self.tensors = tensors
-        self._list = _core.PageList(_integers(indices, "indices"), _arguments.integer(dim, "dim"))
+        self._list = _core.PageList(
+            _as_words(indices) or _integers(indices, "indices"), _arguments.integer(dim, "dim")
+        )
 
 
 def pages(tensors: object, indices: object, dim: int = 0) -> Pages:
@@ -57,6 +60,21 @@ def _bound(value: Any, default: int) -> int:
     return _arguments.integer(
         max(-_FAR, min(value, _FAR)) if isinstance(value, int) else value, "a bound of a slice"
     )
+
+
+def _as_words(values: Any) -> memoryview | None:
+    """A plain NumPy array of 64-bit integers, which need not become a list."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(values) is not numpy.ndarray or values.dtype != numpy.int64:
+        return None
+    if (
+        values.ndim != 1
+        or values.size > _limits.PAGES
+        or not (values.flags.c_contiguous and values.flags.aligned)
+    ):
+        return None
+    _frameworks.check("indices", values)
+    return memoryview(values)
 
 
 def _integers(values: Any, name: str) -> list[int]:

@@ -57,25 +57,26 @@ unsigned fork_generation() { return open_files().generation; }
 
 std::shared_lock<std::shared_mutex> hold_off_forks() { return std::shared_lock(*open_files().forking); }
 
-Fd::Fd(int number) : number_(number) {
+void close_in_children(int number, bool closes) {
   if (number < 0) return;
-  const int saved = errno;
   OpenFiles& files = open_files();
   const std::lock_guard lock(files.mutex);
   const auto index = static_cast<std::size_t>(number);
   if (files.open.size() <= index) files.open.resize(2 * index + 1);
-  files.open[index] = true;
-  generation_ = files.generation;
+  files.open[index] = closes;
+}
+
+Fd::Fd(int number) : number_(number) {
+  if (number < 0) return;
+  const int saved = errno;
+  generation_ = fork_generation();
+  close_in_children(number, true);
   errno = saved;
 }
 
 Fd::~Fd() {
   if (number_ < 0 || generation_ != fork_generation()) return;
-  {
-    OpenFiles& files = open_files();
-    const std::lock_guard lock(files.mutex);
-    files.open[static_cast<std::size_t>(number_)] = false;
-  }
+  close_in_children(number_, false);
   ::close(number_);
 }
 

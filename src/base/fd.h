@@ -28,6 +28,9 @@ class Fd {
   unsigned generation_ = 0;
 };
 
+/// Has a forked child close a descriptor that a library owns, or no longer.
+void close_in_children(int number, bool closes);
+
 /// Grows by one in each forked child. What was made in an earlier generation belongs to another process.
 unsigned fork_generation();
 

@@ -70,6 +70,22 @@ std::optional<int> parse_device(std::string_view text) {
   return static_cast<int>(*ordinal);
 }
 
+GpuNic parse_gpu_nic(std::string_view entry) {
+  const std::size_t equals = entry.find('=');
+  std::string gpu = fold(entry.substr(0, equals));
+  const std::string nic = equals == std::string_view::npos ? "" : fold(entry.substr(equals + 1));
+  if (gpu.starts_with("cuda:")) gpu.erase(0, 5);
+  // nvidia-smi writes the PCI domain with eight digits, and lspci leaves it out.
+  constexpr std::size_t kAddressLength = std::string_view("0000:3b:00.0").size();
+  const bool is_address = gpu.size() >= 7 && gpu[gpu.size() - 2] == '.' && gpu[gpu.size() - 5] == ':';
+  if (is_address) gpu = ("0000:" + gpu).substr(gpu.size() + 5 - kAddressLength);
+  if (nic.empty() || (!is_address && !to_integer(gpu))) {
+    fail(Code::kInvalidArgument, Reason::kBadSetting, "gpu_nics: ", quote(entry),
+         " is not such as 0=mlx5_0 or 0000:3b:00.0=mlx5_0");
+  }
+  return {gpu, nic};
+}
+
 std::string name_of_device(int device) { return device == kHost ? "cpu" : cat("cuda:", device); }
 
 Options resolved(Options options) {
@@ -83,6 +99,9 @@ Options resolved(Options options) {
   check_range("gid_index", options.gid_index.value_or(0), 0, 255);
   check_range("traffic_class", options.traffic_class, 0, 255);
   check_range("service_level", options.service_level, 0, 15);
+  check_range("ack_timeout", options.ack_timeout, 8, 24);
+  check_range("pkey_index", options.pkey_index, 0, 65535);
+  std::ranges::for_each(options.gpu_nics, parse_gpu_nic);
   parse_device(options.device);
   if (const std::string path = std::exchange(options.token_file, {}); !path.empty()) {
     if (!options.token.empty()) {

@@ -31,4 +31,13 @@ inline bool allows_shm(const Options& options) {
 std::optional<int> parse_device(std::string_view text);
 std::string name_of_device(int device);
 
+struct GpuNic {
+  /// An ordinal, or a PCI address such as "0000:3b:00.0".
+  std::string gpu;
+  /// In lower case.
+  std::string nic;
+};
+/// One entry of `gpu_nics`. Throws kInvalidArgument.
+GpuNic parse_gpu_nic(std::string_view entry);
+
 }  // namespace towline

@@ -72,9 +72,27 @@ constexpr auto kSettings = std::to_array<Setting>({
      "The NICs to use, joined by commas; all if there are none. Without its own variable it reads "
      "`RDMA_DEVICE_NAME`"},
     {"gid_index", &Options::gid_index, "The GID to use on every NIC"},
-    {"traffic_class", &Options::traffic_class, "That of RDMA packets, up to 255"},
-    {"service_level", &Options::service_level, "That of RDMA packets, up to 15"},
+    {"traffic_class", &Options::traffic_class,
+     "That of RDMA packets, up to 255. Without its own variable it reads `NCCL_IB_TC`"},
+    {"service_level", &Options::service_level,
+     "That of RDMA packets, up to 15. Without its own variable it reads `NCCL_IB_SL`"},
+    {"ack_timeout", &Options::ack_timeout,
+     "An RDMA packet is sent again after 4.096 microseconds times 2 to this power, six times at most. From 8 "
+     "to 24; raise it on a congested fabric"},
+    {"pkey_index", &Options::pkey_index,
+     "The InfiniBand partition, by its place in the port's table. Without its own variable it reads "
+     "`NCCL_IB_PKEY`"},
+    {"gpu_nics", &Options::gpu_nics,
+     "The NICs that are next to each GPU, where the machine does not show it: `0=mlx5_0,1=mlx5_1`. A GPU is "
+     "its CUDA ordinal or its PCI address"},
 });
+
+// A fabric is set up once for all the programs on it.
+using OthersVariable = std::pair<std::string_view, const char*>;
+constexpr auto kOthersVariables = std::to_array<OthersVariable>({{"device_name", "RDMA_DEVICE_NAME"},
+                                                                 {"traffic_class", "NCCL_IB_TC"},
+                                                                 {"service_level", "NCCL_IB_SL"},
+                                                                 {"pkey_index", "NCCL_IB_PKEY"}});
 
 constexpr std::array<std::string_view, 4> kTransports = {"auto", "shm", "tcp", "rdma"};
 
@@ -88,7 +106,10 @@ void parse(std::string_view text, std::string& value) { value = trim(text); }
 void parse(std::string_view text, std::uint64_t& bytes) { bytes = parse_size(text); }
 
 void parse(std::string_view text, unsigned& count) {
-  const auto number = fold(text) == "auto" ? 0 : to_integer(trim(text));
+  const std::string word = fold(text);
+  const auto number = word == "auto"           ? 0
+                      : word.starts_with("0x") ? to_integer(word.substr(2), 16)
+                                               : to_integer(word);
   if (!number || *number > 65535) reject_value(text, "a count or \"auto\"");
   count = static_cast<unsigned>(*number);
 }
@@ -198,7 +219,10 @@ Options Options::from_environment(const std::vector<std::string>& except) {
   for (const Setting& setting : kSettings) {
     if (std::ranges::find(except, meaning(setting.name), meaning) != except.end()) continue;
     std::string variable = variable_of(setting);
-    if (setting.name == "device_name" && value_of(variable).empty()) variable = "RDMA_DEVICE_NAME";
+    // NCCL takes -1 for "not set".
+    const auto* other = std::ranges::find(kOthersVariables, setting.name, &OthersVariable::first);
+    if (other != kOthersVariables.end() && value_of(variable).empty() && value_of(other->second) != "-1")
+      variable = other->second;
     if (const std::string_view value = value_of(variable); !value.empty())
       assign(options, setting, value, variable);
   }

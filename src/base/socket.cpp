@@ -11,7 +11,7 @@
 namespace towline {
 namespace {
 
-constexpr std::size_t kMaxFiles = 4;
+constexpr std::size_t kMaxFiles = 64;
 // The kernel cuts it to net.core.somaxconn. SOMAXCONN is only what the build's headers say, which may be 128.
 constexpr int kBacklog = 65535;
 
@@ -155,8 +155,9 @@ pid_t Socket::peer_pid() const {
 
 std::size_t Socket::send_some(std::span<iovec> pieces, int flags, std::span<const int> files) const {
   msghdr message = message_of(pieces);
-  FileBuffer buffer{};
+  FileBuffer buffer;
   if (!files.empty()) {
+    buffer = {};
     message.msg_control = &buffer;
     message.msg_controllen = CMSG_SPACE(files.size_bytes());
     auto* header = reinterpret_cast<cmsghdr*>(&buffer);
@@ -170,7 +171,7 @@ std::size_t Socket::send_some(std::span<iovec> pieces, int flags, std::span<cons
 
 std::size_t Socket::receive_some(std::span<iovec> pieces, std::vector<Fd>* files) const {
   msghdr message = message_of(pieces);
-  FileBuffer buffer{};
+  FileBuffer buffer;
   if (files != nullptr) {
     message.msg_control = &buffer;
     message.msg_controllen = sizeof buffer;

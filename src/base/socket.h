@@ -32,8 +32,8 @@ class Socket {
   /// The process at the other end of a Unix socket; 0 if it is in another PID namespace.
   pid_t peer_pid() const;
 
-  /// These two return the bytes moved, and 0 where they would block. `files` travel on Unix sockets only.
-  /// If the kernel had to drop some, the last that is received is empty.
+  /// These two return the bytes moved, and 0 where they would block. Up to 64 `files` travel, on Unix sockets
+  /// only. If the kernel had to drop some, the last that is received is empty.
   std::size_t send_some(std::span<iovec> pieces, int flags = 0, std::span<const int> files = {}) const;
   std::size_t receive_some(std::span<iovec> pieces, std::vector<Fd>* files = nullptr) const;
   /// About how many bytes a send would take.

@@ -8,9 +8,12 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "base/backoff.h"
 #include "base/options.h"
+#include "base/per_process.h"
 #include "base/text.h"
 #include "base/threads.h"
 #include "bindings/blocking.h"
@@ -113,12 +116,41 @@ Pair dlpack_device(const Tensor& tensor) {
   return tensor.device == kHost ? Pair(dlpack::kCpu, 0) : Pair(dlpack::kCuda, tensor.device);
 }
 
+/// The tensors on GPUs that other libraries have taken, by their addresses.
+struct TakenTensors {
+  std::mutex mutex;
+  std::multimap<const void*, const Tensor*> by_address;
+};
+
+std::shared_ptr<void> note_taken(const Tensor& tensor) {
+  if (tensor.device == kHost) return nullptr;
+  auto& all = per_process<TakenTensors>();
+  std::unique_lock lock(all.mutex);
+  const auto noted = all.by_address.emplace(tensor.data, &tensor);
+  lock.unlock();
+  return {nullptr, [&all, noted, generation = fork_generation()](void* /*null*/) {
+            if (generation != fork_generation()) return;
+            const std::lock_guard relock(all.mutex);
+            all.by_address.erase(noted);
+          }};
+}
+
+std::vector<Tensor> taken_at(std::uint64_t address) {
+  auto& all = per_process<TakenTensors>();
+  std::vector<Tensor> found;
+  const std::lock_guard lock(all.mutex);
+  const auto [first, last] = all.by_address.equal_range(reinterpret_cast<const void*>(address));
+  std::transform(first, last, std::back_inserter(found), [](const auto& entry) { return *entry.second; });
+  return found;
+}
+
 // Its deleter needs no GIL, so consumers may call it from any thread.
 template <class Managed>
 nb::object to_capsule(Tensor source, bool is_copy) {
   struct Exported {
     Managed managed;
     Tensor tensor;
+    std::shared_ptr<void> taken{};
   };
   auto exported = std::make_unique<Exported>(Exported{{}, std::move(source)});
   Tensor& tensor = exported->tensor;
@@ -136,6 +168,7 @@ nb::object to_capsule(Tensor source, bool is_copy) {
                             0};
   if constexpr (std::is_same_v<Managed, dlpack::Versioned>)
     exported->managed.flags = (tensor.read_only ? dlpack::kReadOnly : 0) | (is_copy ? dlpack::kIsCopied : 0);
+  exported->taken = note_taken(tensor);
   exported->managed.context = exported.get();
   exported->managed.deleter = [](Managed* self) { delete static_cast<Exported*>(self->context); };
   PyObject* capsule = PyCapsule_New(&exported->managed, Managed::kName, [](PyObject* self) {
@@ -175,7 +208,7 @@ Tensor copy_to(int device, const Tensor& tensor) {
 }
 
 // Takes a handle, or a stream of torch's.
-void record_stream(const PythonTensor& self, nb::handle stream) {
+void record_stream(const Tensor& tensor, nb::handle stream) {
   const nb::object index = nb::getattr(nb::getattr(stream, "device", nb::none()), "index", nb::none());
   Stream user;
   if (!nb::try_cast(nb::getattr(stream, "cuda_stream", stream), user.handle)) {
@@ -183,7 +216,7 @@ void record_stream(const PythonTensor& self, nb::handle stream) {
          nb::repr(stream).c_str());
   }
   nb::try_cast(index, user.device);
-  self.tensor.record_stream(user);
+  tensor.record_stream(user);
 }
 
 // Towline's own work on a tensor has ended before anybody sees it, so the consumer need not wait.
@@ -204,6 +237,7 @@ nb::object to_dlpack(PythonTensor& self, std::optional<std::int64_t> stream, std
   self.may_have_changed = self.may_have_changed || tensor.read_only;
   if (tensor.device != kHost && stream != -1)
     tensor.record_stream({static_cast<std::uintptr_t>(stream.value_or(0))});
+  if (tensor.device != kHost) call_python("towline._frameworks", "follow_record_stream");
   return max_version && max_version->first >= 1 ? to_capsule<dlpack::Versioned>(std::move(tensor), is_copy)
                                                 : to_capsule<dlpack::Unversioned>(std::move(tensor), is_copy);
 }
@@ -285,14 +319,18 @@ void define_tensor(nb::module_& module) {
       .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", [](Self self) { return dlpack_device(self.tensor); })
-      .def("record_stream", record_stream,
-           "Keeps the slot, and calls that are given the tensor, until the work on this stream has ended.")
+      .def(
+          "record_stream", [](Self self, nb::handle stream) { record_stream(self.tensor, stream); },
+          "Keeps the slot, and calls that are given the tensor, until the work on this stream has ended.")
       .def("__bytes__", to_bytes)
       .def("__repr__", [](Self self) {
         return cat("<towline.Tensor ", describe(self.tensor.dtype, self.tensor.shape),
                    self.tensor.device == kHost ? "" : " on " + name_of_device(self.tensor.device), ">");
       });
   define_value_methods(tensor);
+  module.def("record_stream_at", [](std::uint64_t address, nb::handle stream) {
+    for (const Tensor& taken : taken_at(address)) record_stream(taken, stream);
+  });
   module.def("has_withheld_memory", pool_mappings::has_withheld_memory);
 }
 

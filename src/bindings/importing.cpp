@@ -219,6 +219,14 @@ nb::list checked(const nb::bytes& metadata, const nb::list& leaves) {
   return exporters;
 }
 
+// A list of integers, or a contiguous view of 64-bit ones.
+std::vector<std::int64_t> indices_in(nb::handle given) {
+  if (!PyMemoryView_Check(given.ptr())) return integers_of<std::int64_t>(given).value();
+  const Py_buffer& view = *PyMemoryView_GET_BUFFER(given.ptr());
+  const auto* first = static_cast<const std::int64_t*>(view.buf);
+  return {first, first + view.len / view.itemsize};
+}
+
 }  // namespace
 
 std::vector<Tensor> import_tensors(const nb::list& leaves, bool writable) {
@@ -256,12 +264,12 @@ void define_imports(nb::module_& module) {
              });
   module.def("has_buffer", [](nb::handle value) { return PyObject_CheckBuffer(value.ptr()) != 0; });
   module.def("spare_stream", [](int device) {
-    return without_gil([&](const Interrupt& /*unused*/) { return cuda::driver().spare_stream(device); });
+    return without_gil(
+        [&](const Interrupt& /*unused*/) { return cuda::driver().streams().spare_stream(device); });
   });
   nb::class_<PageList>(module, "PageList")
       .def("__init__", [](PageList* self, nb::handle indices, std::int64_t dim) {
-        new (self) PageList{
-            std::make_shared<std::vector<std::int64_t>>(integers_of<std::int64_t>(indices).value()), dim};
+        new (self) PageList{std::make_shared<std::vector<std::int64_t>>(indices_in(indices)), dim};
       });
 }
 

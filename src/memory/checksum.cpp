@@ -28,7 +28,7 @@ void Checksum::compare(std::uint64_t at_source, std::uint64_t at_destination) {
 }
 
 // Each block has a key of its own, so that blocks in the wrong order change the sum.
-void Checksum::add(const Layout& layout, Range chunk) {
+void Checksum::add(const Layout& layout, Range chunk, const Until& until) {
   std::string buffer;
   for (std::uint64_t at = chunk.offset; at < chunk.end(); at += kChecksumBlock) {
     const Range block{at, std::min(kChecksumBlock, chunk.end() - at)};
@@ -37,7 +37,7 @@ void Checksum::add(const Layout& layout, Range chunk) {
     const bool lies_ready = layout.device() == kHost && first.length == block.length && !may_vanish;
     if (!lies_ready) {
       buffer.resize(block.length);
-      gather(layout, block, buffer.data());
+      gather(layout, block, buffer.data(), until);
     }
     sum_ += gmac(at / kChecksumBlock, {lies_ready ? first.pointer() : buffer.data(), block.length});
   }

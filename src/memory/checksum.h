@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "memory/layout.h"
+#include "memory/until.h"
 
 namespace towline {
 
@@ -14,7 +15,7 @@ class Checksum {
   static void compare(std::uint64_t at_source, std::uint64_t at_destination);
 
   /// `chunk` must start at a multiple of 256 KiB, and end at one or with the payload. May wait for a GPU.
-  void add(const Layout& layout, Range chunk);
+  void add(const Layout& layout, Range chunk, const Until& until = {});
   /// Never zero.
   std::uint64_t value() const { return sum_ | 1U; }
 

@@ -24,14 +24,8 @@ char* short_run(const Layout& layout, Range range) {
   return reinterpret_cast<char*>(layout.bounds().offset + range.offset);
 }
 
-// Only the driver could take back what it has been handed, so this is the last check.
-void copy_on_gpu(int device, const Cursor& from, const Cursor& to, Time deadline) {
-  if (Clock::now() >= deadline) throw permit_lapsed();
-  cuda::copy(device, from, to);
-}
-
-Range addresses_of(const char* buffer, Range part) {
-  return {reinterpret_cast<std::uint64_t>(buffer), part.length};
+Layout flat(const char* buffer, Range part, int device) {
+  return Layout::of_run({reinterpret_cast<std::uint64_t>(buffer), part.length}, device);
 }
 
 // Calls `work(device, part)` for each part of `range` that lies in one kind of memory.
@@ -45,67 +39,36 @@ void by_device(const Layout& layout, Range range, const Work& work) {
   }
 }
 
-// Calls `work(buffer, part)` for each part of `range` that a pinned buffer holds.
-template <class Work>
-void bouncing(int device, Range range, const Work& work) {
-  const std::shared_ptr<char> buffer = cuda::borrow_bounce(device);
-  for (std::uint64_t at = range.offset; at < range.end(); at += kBounceBytes) {
-    work(buffer.get(), Range{at, std::min(kBounceBytes, range.end() - at)});
-  }
-}
-
-void download(int device, const Layout& source, Range range, char* buffer) {
-  const auto direct = [&](const char* pinned, Range part) {
-    const Layout flat = Layout::of_pieces({addresses_of(pinned, part)});
-    cuda::copy(device, {source, part}, {flat, {0, part.length}});
+// Each end lies in one kind of memory, and at least one on a GPU. What that cannot reach goes through a
+// pinned buffer.
+void copy_with_gpu(const cuda::CopyEnd& from, const cuda::CopyEnd& to, std::uint64_t bytes,
+                   const Until& until) {
+  const auto device_of = [](const cuda::CopyEnd& end) { return end.layout.stretch_at(end.offset).device; };
+  const int device = device_of(to) != kHost ? device_of(to) : device_of(from);
+  const auto is_in_reach = [&](const cuda::CopyEnd& end) {
+    if (device_of(end) != kHost) return device_of(end) == device;
+    return cuda::is_pinned(end.layout.bounds()) ||
+           std::ranges::all_of(end.layout.extents({end.offset, bytes}), cuda::is_pinned);
   };
-  if (cuda::is_pinned(addresses_of(buffer, range))) return direct(buffer, range);
-  bouncing(device, range, [&](char* pinned, Range part) {
-    direct(pinned, part);
-    std::memcpy(buffer + (part.offset - range.offset), pinned, part.length);
-  });
-}
-
-void upload(int device, const char* buffer, const Layout& destination, Range range, Time deadline) {
-  const auto direct = [&](const char* pinned, Range part) {
-    const Layout flat = Layout::of_pieces({addresses_of(pinned, part)});
-    copy_on_gpu(device, {flat, {0, part.length}}, {destination, part}, deadline);
-  };
-  if (cuda::is_pinned(addresses_of(buffer, range))) return direct(buffer, range);
-  bouncing(device, range, [&](char* pinned, Range part) {
-    std::memcpy(pinned, buffer + (part.offset - range.offset), part.length);
-    direct(pinned, part);
-  });
-}
-
-void copy_part(const Layout& source, int from, const Layout& destination, int to, Range range,
-               Time deadline) {
-  if (from == kHost && to == kHost) {
-    return run_guarded(deadline, [&] { host::copy(source, destination, range); });
+  if (is_in_reach(from) && is_in_reach(to)) return cuda::copy(device, from, to, bytes, until);
+  const std::shared_ptr<char> pinned = cuda::borrow_bounce(device, until);
+  for (std::uint64_t done = 0; done < bytes; done += kBounceBytes) {
+    const std::uint64_t length = std::min(kBounceBytes, bytes - done);
+    gather(from.layout, {from.offset + done, length}, pinned.get(), until);
+    scatter(pinned.get(), to.layout, {to.offset + done, length}, until);
   }
-  const int device = to != kHost ? to : from;
-  const auto is_in_reach = [&](const Layout& layout, int where) {
-    return where == device || (where == kHost && std::ranges::all_of(layout.extents(range), cuda::is_pinned));
-  };
-  if (is_in_reach(source, from) && is_in_reach(destination, to)) {
-    return copy_on_gpu(device, {source, range}, {destination, range}, deadline);
-  }
-  bouncing(device, range, [&](char* pinned, Range part) {
-    gather(source, part, pinned);
-    scatter(pinned, destination, part, deadline);
-  });
 }
 
 }  // namespace
 
-void gather(const Layout& source, Range range, char* buffer) {
-  if (const char* from = short_run(source, range)) {
+void gather(const Layout& source, Range range, char* buffer, const Until& until, int device) {
+  if (const char* from = device == kHost ? short_run(source, range) : nullptr) {
     return run_guarded(kNever, [&] { std::memcpy(buffer, from, range.length); });
   }
-  by_device(source, range, [&](int device, Range part) {
+  by_device(source, range, [&](int from, Range part) {
     char* to = buffer + (part.offset - range.offset);
-    if (device != kHost) return download(device, source, part, to);
-    run_guarded(kNever, [&] { host::gather(source, part, to); });
+    if (from == kHost && device == kHost) return run_guarded(kNever, [&] { host::gather(source, part, to); });
+    copy_with_gpu({source, part.offset}, {flat(to, part, device), 0}, part.length, until);
   });
 }
 
@@ -115,29 +78,33 @@ std::string packed(const Layout& source) {
   return payload;
 }
 
-void scatter(const char* buffer, const Layout& destination, Range range, Time deadline) {
-  if (char* to = short_run(destination, range)) {
-    return run_guarded(deadline, [&] { std::memcpy(to, buffer, range.length); });
+void scatter(const char* buffer, const Layout& destination, Range range, const Until& until, int device) {
+  if (char* to = device == kHost ? short_run(destination, range) : nullptr) {
+    return run_guarded(until.deadline(), [&] { std::memcpy(to, buffer, range.length); });
   }
-  by_device(destination, range, [&](int device, Range part) {
+  by_device(destination, range, [&](int to, Range part) {
     const char* from = buffer + (part.offset - range.offset);
-    if (device != kHost) return upload(device, from, destination, part, deadline);
-    run_guarded(deadline, [&] { host::scatter(from, destination, part); });
+    if (to == kHost && device == kHost)
+      return run_guarded(until.deadline(), [&] { host::scatter(from, destination, part); });
+    copy_with_gpu({flat(from, part, device), 0}, {destination, part.offset}, part.length, until);
   });
 }
 
-void copy(const Layout& source, const Layout& destination, Range range, Time deadline) {
+void copy(const Layout& source, const Layout& destination, Range range, const Until& until) {
   const char* run = destination.device() == kHost ? short_run(source, range) : nullptr;
-  if (run != nullptr) return scatter(run, destination, range, deadline);
+  if (run != nullptr) return scatter(run, destination, range, until);
   by_device(source, range, [&](int from, Range outer) {
-    by_device(destination, outer,
-              [&](int to, Range part) { copy_part(source, from, destination, to, part, deadline); });
+    by_device(destination, outer, [&](int to, Range part) {
+      if (from == kHost && to == kHost)
+        return run_guarded(until.deadline(), [&] { host::copy(source, destination, part); });
+      copy_with_gpu({source, part.offset}, {destination, part.offset}, part.length, until);
+    });
   });
 }
 
 std::uint64_t chunk_for(int source_device, int destination_device) {
   if (source_device == kHost && destination_device == kHost) return kMiB;
-  return source_device == destination_device ? 64 * kMiB : kBounceBytes;
+  return source_device == destination_device ? 512 * kMiB : kBounceBytes;
 }
 
 }  // namespace towline

@@ -1,6 +1,7 @@
 #include "memory/destination.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <set>
 
@@ -14,18 +15,22 @@ namespace towline {
 namespace {
 
 // Sorting is slower, and is for pages that lie so far apart that a bit for each would take more room.
-std::optional<std::int64_t> repeated(std::vector<std::int64_t> pages) {
-  const auto [lowest, highest] = std::ranges::minmax(pages);
-  if (lowest < 0 || highest / 64 > std::ssize(pages)) {
-    std::ranges::sort(pages);
-    const auto twice = std::ranges::adjacent_find(pages);
-    return twice == pages.end() ? std::nullopt : std::optional(*twice);
+std::optional<std::int64_t> repeated(const std::vector<std::int64_t>& pages) {
+  // No page is above this, which takes far less time to find than the highest.
+  const std::uint64_t bound =
+      std::reduce(pages.begin(), pages.end(), std::uint64_t{0}, std::bit_or<std::uint64_t>());
+  if (bound / 128 > pages.size()) {
+    std::vector<std::int64_t> sorted = pages;
+    std::ranges::sort(sorted);
+    const auto twice = std::ranges::adjacent_find(sorted);
+    return twice == sorted.end() ? std::nullopt : std::optional(*twice);
   }
-  std::vector<bool> is_named(static_cast<std::size_t>(highest) + 1);
+  std::vector<std::uint64_t> named(bound / 64 + 1);
   for (const std::int64_t page : pages) {
-    auto bit = is_named[static_cast<std::size_t>(page)];
-    if (bit) return page;
-    bit = true;
+    std::uint64_t& word = named[static_cast<std::uint64_t>(page) / 64];
+    const std::uint64_t bit = std::uint64_t{1} << (static_cast<std::uint64_t>(page) % 64);
+    if ((word & bit) != 0) return page;
+    word |= bit;
   }
   return std::nullopt;
 }

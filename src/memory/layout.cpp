@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "memory/cuda/backing.h"
 #include "memory/tensor.h"
 
 namespace towline {
@@ -67,6 +68,7 @@ Layout::Layout(std::vector<Segment> segments) {
     runs_ += segment.axes.empty() ? 1 : bytes / segment.run;
     if (device_ == kHost) device_ = segment.device;
   }
+  if (device_ != kHost) backing_ = std::make_shared<cuda::Backing>();
   for (std::size_t index = 0; device_ != kHost && index < parts->segments.size(); ++index) {
     const int device = parts->segments[index].device;
     if (!parts->stretches.empty() && parts->stretches.back().device == device) parts->stretches.pop_back();
@@ -89,7 +91,14 @@ Layout Layout::of_run(Range addresses, int device) {
   layout.bounds_ = addresses;
   layout.size_ = addresses.length;
   layout.runs_ = 1;
+  if (device != kHost) layout = layout.on_device(device);
+  return layout;
+}
+
+Layout Layout::on_device(int device) const {
+  Layout layout = *this;
   layout.device_ = device;
+  layout.backing_ = std::make_shared<cuda::Backing>();
   return layout;
 }
 

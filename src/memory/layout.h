@@ -8,6 +8,9 @@
 #include "memory/view.h"
 
 namespace towline {
+namespace cuda {
+class Backing;
+}
 
 /// Runs of `run` contiguous bytes, repeated from `base` along `axes`, of which the last varies fastest.
 struct Segment {
@@ -31,6 +34,15 @@ class Layout {
     std::uint64_t end;
   };
 
+  /// One segment, and where it lies.
+  struct Placed {
+    Range payload;
+    Range extent;
+    int device;
+    /// Null if it is one run.
+    const Segment* strided;
+  };
+
   Layout() = default;
   /// Throws kInvalidArgument if a segment is empty, or a size or an address overflows.
   explicit Layout(std::vector<Segment> segments);
@@ -47,6 +59,22 @@ class Layout {
     if (!stored_segments().empty()) return;
     for (const Range run : extents()) visit(Segment{run.offset, run.length, {}, device_});
   }
+  /// Calls `visit(placed)` for each segment that has a part of `range`, which must not be empty.
+  template <class Visit>
+  void visit(Range range, const Visit& visit) const {
+    if (!parts_) return visit(Placed{{0, size_}, bounds_, device_, nullptr});
+    const std::span<const Range> chosen = extents(range);
+    const std::vector<std::uint64_t>& starts = parts_->starts;
+    auto index = static_cast<std::size_t>(chosen.data() - parts_->extents.data());
+    for (const Range extent : chosen) {
+      const Segment* segment = parts_->segments.empty() ? nullptr : &parts_->segments[index];
+      const std::uint64_t start = starts[index++];
+      visit(Placed{{start, (index < starts.size() ? starts[index] : size_) - start},
+                   extent,
+                   segment != nullptr ? segment->device : device_,
+                   segment != nullptr && !segment->axes.empty() ? segment : nullptr});
+    }
+  }
   /// True if it is empty, or its bytes lie back to back.
   bool is_one_run() const { return runs_ <= 1; }
   /// For each segment, the addresses from its lowest byte to its highest. They last as long as this copy of
@@ -61,6 +89,8 @@ class Layout {
   std::uint64_t size() const { return size_; }
   /// The first GPU that has a part of it, or `kHost`.
   int device() const { return device_; }
+  /// Null unless a GPU has a part of it.
+  cuda::Backing* backing() const { return backing_.get(); }
   Stretch stretch_at(std::uint64_t offset) const;
   /// True if the runs are so short that packing them is cheaper than listing them for the kernel.
   bool is_fine() const;
@@ -70,6 +100,8 @@ class Layout {
   /// none.
   bool fits_in_a_grant() const;
   bool lies_within(Range addresses) const { return size_ == 0 || addresses.contains(bounds_); }
+  /// For one that was made of pieces: the same, on a GPU.
+  Layout on_device(int device) const;
   /// The same layout with `from` moved to `to`.
   Layout rebased(std::uint64_t from, std::uint64_t to) const;
 
@@ -94,6 +126,7 @@ class Layout {
 
   /// Null if the layout is empty, or is the one run of its bounds.
   std::shared_ptr<const Parts> parts_;
+  std::shared_ptr<cuda::Backing> backing_;
   Range bounds_;
   std::uint64_t size_ = 0;
   std::uint64_t runs_ = 0;

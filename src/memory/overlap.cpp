@@ -65,6 +65,15 @@ bool lie_apart(const Footprint::Geometry& geometry) {
 
 }  // namespace
 
+const std::vector<std::uint64_t>& PageOffsets::sorted() {
+  if (!pages_ || !sorted_.empty()) return sorted_;
+  sorted_.reserve(pages_->size());
+  for (const std::int64_t page : *pages_)
+    sorted_.push_back(static_cast<std::uint64_t>(stride_) * (page - lowest_));
+  std::ranges::sort(sorted_);
+  return sorted_;
+}
+
 std::vector<Footprint> footprints_of(const std::vector<Tensor>& tensors, const Ties& ties) {
   std::vector<Footprint> footprints;
   PageLists lists;
@@ -85,29 +94,25 @@ std::vector<Footprint> footprints_of(const std::vector<Tensor>& tensors, const T
     Footprint& footprint = footprints[group->second];
     footprint.geometry.combs.push_back(std::move(comb));
     footprint.tensors.push_back(index);
-    if (!is_new || !tensor.pages) continue;
-    for (const std::int64_t page : *tensor.pages) {
-      footprint.offsets.push_back(static_cast<std::uint64_t>(stride) * (page - lowest));
-    }
+    if (is_new) footprint.offsets = {tensor.pages, stride, lowest};
   }
   return footprints;
 }
 
 void OverlapIndex::add(Footprint& footprint, Entry& entry) {
-  std::ranges::sort(footprint.offsets);
+  const std::vector<std::uint64_t>& offsets = footprint.offsets.sorted();
   const auto& [combs, pages] = footprint.geometry;
-  if (footprint.offsets.empty() ||
-      (!caches_.contains(footprint.geometry) && is_crowded(footprint.geometry))) {
+  if (offsets.empty() || (!caches_.contains(footprint.geometry) && is_crowded(footprint.geometry))) {
     for (std::size_t index = 0; index < combs.size(); ++index) {
       const Member member{&footprint, nullptr, index};
-      if (footprint.offsets.empty()) combs_.insert(combs[index], member, entry.places);
-      for (const std::uint64_t offset : footprint.offsets) {
+      if (offsets.empty()) combs_.insert(combs[index], member, entry.places);
+      for (const std::uint64_t offset : offsets) {
         combs_.insert({combs[index].low + offset, combs[index].pattern}, member, entry.places);
       }
     }
     return;
   }
-  entry.pages.reserve(footprint.offsets.size());
+  entry.pages.reserve(offsets.size());
   const auto [known, is_new] = caches_.try_emplace(footprint.geometry);
   Cache& cache = known->second;
   if (is_new) {
@@ -119,7 +124,7 @@ void OverlapIndex::add(Footprint& footprint, Entry& entry) {
                     cache.places);
     }
   }
-  for (const std::uint64_t offset : footprint.offsets) {
+  for (const std::uint64_t offset : offsets) {
     entry.pages.push_back(cache.users.emplace(offset, &footprint));
     entry.cache = &cache;
   }
@@ -143,11 +148,11 @@ bool OverlapIndex::is_crowded(const Footprint::Geometry& geometry) const {
 
 std::optional<OverlapIndex::Hit> OverlapIndex::find(Footprint& footprint) {
   if (combs_.empty()) return std::nullopt;
-  std::ranges::sort(footprint.offsets);
-  const auto known = footprint.offsets.empty() ? caches_.end() : caches_.find(footprint.geometry);
+  const std::vector<std::uint64_t>& offsets = footprint.offsets.sorted();
+  const auto known = offsets.empty() ? caches_.end() : caches_.find(footprint.geometry);
   const Cache* own = known != caches_.end() && known->second.is_apart ? &known->second : nullptr;
-  for (std::size_t page = 0; own != nullptr && page < footprint.offsets.size(); ++page) {
-    const auto user = own->users.find(footprint.offsets[page]);
+  for (std::size_t page = 0; own != nullptr && page < offsets.size(); ++page) {
+    const auto user = own->users.find(offsets[page]);
     if (user != own->users.end()) return Hit{footprint.tensors[0], user->second, user->second->tensors[0]};
   }
 
@@ -155,11 +160,11 @@ std::optional<OverlapIndex::Hit> OverlapIndex::find(Footprint& footprint) {
   for (std::size_t index = 0; index < footprint.tensors.size(); ++index) {
     const Comb& comb = footprint.geometry.combs[index];
     std::optional<Hit> hit;
-    if (footprint.offsets.empty()) {
+    if (offsets.empty()) {
       hit = find(comb.low, comb.pattern);
     } else if (combs_.any(comb.low, whole_of(comb, footprint.geometry.pages), is_other)) {
-      for (std::size_t page = 0; !hit && page < footprint.offsets.size(); ++page) {
-        hit = search(comb.low + footprint.offsets[page], comb.pattern, own);
+      for (std::size_t page = 0; !hit && page < offsets.size(); ++page) {
+        hit = search(comb.low + offsets[page], comb.pattern, own);
       }
     }
     if (hit) return Hit{footprint.tensors[index], hit->other, hit->other_tensor};

@@ -11,6 +11,24 @@
 
 namespace towline {
 
+/// How far each page that a tensor names lies from the lowest of all. Most are never asked for.
+class PageOffsets {
+ public:
+  PageOffsets() = default;
+  PageOffsets(std::shared_ptr<const std::vector<std::int64_t>> pages, std::int64_t stride,
+              std::int64_t lowest)
+      : pages_(std::move(pages)), stride_(stride), lowest_(lowest) {}
+
+  /// In their order, as a long list would otherwise miss the cache at each step of a search.
+  const std::vector<std::uint64_t>& sorted();
+
+ private:
+  std::shared_ptr<const std::vector<std::int64_t>> pages_;
+  std::int64_t stride_ = 0;
+  std::int64_t lowest_ = 0;
+  std::vector<std::uint64_t> sorted_;
+};
+
 /// The memory of tensors that name the same pages, or of those that name none.
 struct Footprint {
   /// What stays the same whichever pages are named, as it does for all the requests of one cache.
@@ -24,9 +42,8 @@ struct Footprint {
   Geometry geometry{};
   /// For each comb, the index of its tensor.
   std::vector<std::size_t> tensors{};
-  /// How far each named page lies from the lowest. Empty if the tensors are whole. An index sorts them, as a
-  /// long list would otherwise miss the cache at each step.
-  std::vector<std::uint64_t> offsets{};
+  /// None if the tensors are whole.
+  PageOffsets offsets{};
   /// For whoever puts it into an index.
   const void* owner = nullptr;
 };

@@ -6,7 +6,7 @@
 #include "base/options.h"
 #include "base/threads.h"
 #include "memory/allocator.h"
-#include "memory/cuda/driver.h"
+#include "memory/cuda/own_memory.h"
 #include "memory/cuda/pinned.h"
 #include "memory/pool_mappings.h"
 
@@ -34,13 +34,13 @@ Pool::Pool(const Options& options) {
   if (const std::optional<int> named = parse_device(options.device); named != kHost && bytes > 0) {
     const Outcome problem = attempt([&] {
       device_ = named ? *named : cuda::driver().device_in_use().value_or(0);
-      // Whole pages of the GPU, so that exporting the pool shows no other allocation.
-      constexpr std::uint64_t kGpuPage = 2 * kMiB;
-      const std::uint64_t pages = (bytes + kGpuPage - 1) / kGpuPage;
-      cuda::Allocation memory = cuda::driver().allocate(device_, pages * kGpuPage);
+      cuda::Allocation memory = cuda::allocate_own(device_, bytes);
       addresses_ = memory.addresses;
       hold_ = std::move(memory.owner);
     });
+    if (problem && problem->reason() == Reason::kTooLarge)
+      fail(problem->code(), "device: ", *problem,
+           hint("lower pool (TOWLINE_POOL), or leave more of the GPU's memory free"));
     if (problem) fail(problem->code(), "device: ", *problem);
     return;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -16,6 +17,12 @@ struct Range {
     return inner.offset >= offset && inner.length <= length && inner.offset - offset <= length - inner.length;
   }
 };
+
+/// It is empty if they have nothing in common.
+inline Range overlap_of(Range one, Range other) {
+  const std::uint64_t start = std::max(one.offset, other.offset);
+  return {start, std::max(start, std::min(one.end(), other.end())) - start};
+}
 
 /// Caps the pieces of one read or write by address, so that its request and its grant fit in frames.
 constexpr std::size_t kMaxPieces = std::size_t{1} << 21U;

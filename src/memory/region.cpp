@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "memory/copy_guard.h"
-#include "memory/cuda/driver.h"
+#include "memory/cuda/buffers.h"
 #include "memory/range_set.h"
 
 namespace towline {
@@ -37,8 +37,9 @@ class Mappings {
 
   Region region(Range range) const {
     if (range.length == 0) fail(Code::kInvalidArgument, "the region at ", hex(range.offset), " is empty");
-    if (const auto device = cuda_ != nullptr ? cuda_->device_of(range) : std::nullopt)
-      return {range, true, *device};
+    const auto first =
+        cuda_ != nullptr && range.end() > range.offset ? cuda_->look_up(range.offset) : std::nullopt;
+    if (first && !cuda::buffers_under(range, first->device).empty()) return {range, true, first->device};
     if (!readable_.covers(range)) {
       fail(Code::kInvalidArgument, describe(range),
            " are not all host memory of this process, nor all CUDA memory of one GPU");

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "memory/cuda/backing.h"
 
 namespace towline {
 namespace {
@@ -20,6 +21,10 @@ auto exposed_for(Right right) {
   return [right](const MemoryRegion& region) {
     return region.kind == MemoryRegion::Kind::kExposed && (right == Right::kRead || region.writable);
   };
+}
+
+void retire_exports(const MemoryRegion& region) {
+  for (const auto& one : region.exports) one->is_retired = true;
 }
 
 std::uint64_t bytes_in_union(std::vector<Range>& ranges) {
@@ -76,7 +81,6 @@ bool RegionTable::walk(Range range, const MemoryRegion*& latest, const Fits& fit
 
 const MemoryRegion& RegionTable::add(MemoryRegion region) {
   region.id = ++last_id_;
-  for (const auto& one : region.exports) one->id = region.id;
   return insert(std::move(region));
 }
 
@@ -94,7 +98,10 @@ std::vector<MemoryRegion> RegionTable::remove_registered(std::span<const Range> 
     removed.push_back(take(group, found));
     return true;
   };
-  if (std::ranges::all_of(ranges, remove)) return removed;
+  if (std::ranges::all_of(ranges, remove)) {
+    std::ranges::for_each(removed, retire_exports);
+    return removed;
+  }
   for (MemoryRegion& region : removed) insert(std::move(region));
   fail(Code::kInvalidArgument, "a tensor to unregister is not registered");
 }
@@ -103,22 +110,48 @@ MemoryRegion RegionTable::remove_exposed(std::uint64_t address) {
   for (auto group = groups_.lower_bound({MemoryRegion::Kind::kRegistered, 0}); group != groups_.begin();) {
     Regions& regions = (--group)->second;
     const auto after = regions.upper_bound({address, kHighest, kHighest});
-    if (after != regions.begin() && std::prev(after)->second.addresses.offset == address)
-      return take(group, std::prev(after));
+    if (after == regions.begin() || std::prev(after)->second.addresses.offset != address) continue;
+    MemoryRegion removed = take(group, std::prev(after));
+    retire_exports(removed);
+    return removed;
   }
   fail(Code::kNotFound, "no registered region starts at ", hex(address));
 }
 
 std::vector<MemoryRegion> RegionTable::clear() {
   std::vector<MemoryRegion> all;
-  exposed_on_gpus_ = 0;
+  on_gpus_.clear();
   latest_ = {};
   for (auto& [group, regions] : std::exchange(groups_, {})) {
     for (auto& [key, region] : regions) {
-      if (region.kind == MemoryRegion::Kind::kExposed)
-        insert({region.addresses, region.writable, region.device, region.kind, nullptr, {}, region.id});
+      if (region.kind == MemoryRegion::Kind::kExposed) insert(region.outline());
+      retire_exports(region);
       all.push_back(std::move(region));
     }
+  }
+  return all;
+}
+
+void RegionTable::renew(MemoryRegion& renewed) {
+  const auto group = groups_.find({renewed.kind, bits_of(renewed.addresses.length)});
+  if (group == groups_.end()) return;
+  const auto found = group->second.find({renewed.addresses.offset, renewed.addresses.length, renewed.id});
+  if (found == group->second.end()) return;
+  MemoryRegion& region = found->second;
+  retire_exports(region);
+  std::swap(region.exports, renewed.exports);
+  region.buffers = renewed.buffers;
+  region.nics = renewed.nics;
+}
+
+std::vector<MemoryRegion> RegionTable::outlines(bool only_on_gpus) const {
+  std::vector<MemoryRegion> all;
+  if (only_on_gpus) {
+    for (const auto& [id, region] : on_gpus_) all.push_back(region->outline());
+    return all;
+  }
+  for (const auto& [group, regions] : groups_) {
+    for (const auto& [key, region] : regions) all.push_back(region.outline());
   }
   return all;
 }
@@ -146,46 +179,60 @@ bool RegionTable::is_stranded(const Layout& pieces, Right right, Range removed) 
 
 // Pieces that were merged may span several regions, and so several kinds of memory.
 std::optional<Layout> RegionTable::located(const Layout& pieces) const {
-  if (exposed_on_gpus_ == 0) return std::nullopt;
-  std::vector<Segment> segments;
-  const auto add_segment = [&](const MemoryRegion& region, Range part) {
-    segments.push_back({part.offset, part.length, {}, region.device});
+  if (on_gpus_.empty() || pieces.size() == 0) return std::nullopt;
+  const auto visit_parts = [&](const auto& visit) {
+    const MemoryRegion* latest = latest_[static_cast<std::size_t>(Right::kRead)];
+    return std::ranges::all_of(
+        pieces.extents(), [&](Range piece) { return walk(piece, latest, exposed_for(Right::kRead), visit); });
   };
-  const MemoryRegion* latest = latest_[static_cast<std::size_t>(Right::kRead)];
-  for (const Range piece : pieces.extents()) {
-    if (!walk(piece, latest, exposed_for(Right::kRead), add_segment)) return std::nullopt;
-  }
+  std::optional<int> device;
+  bool is_mixed = false;
+  const auto note_device = [&](const MemoryRegion& region, Range /*part*/) {
+    is_mixed = is_mixed || device.value_or(region.device) != region.device;
+    device = region.device;
+  };
+  if (!visit_parts(note_device)) return std::nullopt;
+  if (!is_mixed) return device == kHost ? std::nullopt : std::optional(pieces.on_device(device.value()));
+  std::vector<Segment> segments;
+  visit_parts([&](const MemoryRegion& region, Range part) {
+    segments.push_back({part.offset, part.length, {}, region.device});
+  });
   return Layout(std::move(segments));
 }
 
-ExportSet RegionTable::exports(const Layout& layout, Export::Kind kind, Right right) const {
+Coverage RegionTable::cover(const Layout& layout, bool for_mapping, Right right) const {
   const auto export_of = [&](const MemoryRegion& region) {
     return std::ranges::find_if(region.exports, [&](const auto& one) {
-      return one->kind == kind && (right == Right::kRead ? !one->bytes.empty() : one->is_writable);
+      return one->is_mapped() == for_mapping && one->allows(right);
     });
   };
-  const auto fits = [&](const MemoryRegion& region) { return export_of(region) != region.exports.end(); };
+  // Comparing the pages of a region takes long enough to be remembered.
+  std::map<std::uint64_t, bool> verdicts;
+  const auto fits = [&](const MemoryRegion& region) {
+    const auto found = export_of(region);
+    if (found == region.exports.end() || !(*found)->buffers) return found != region.exports.end();
+    const auto [verdict, is_new] = verdicts.try_emplace(region.id);
+    if (is_new) verdict->second = cuda::is_of_same_pages(**found, layout);
+    return verdict->second;
+  };
   std::map<std::pair<std::uint64_t, std::uint64_t>, const MemoryRegion*> found;
   const MemoryRegion* noted = nullptr;
   const auto note = [&](const MemoryRegion& region, Range /*part*/) {
     if (std::exchange(noted, &region) != &region) found[{region.addresses.offset, region.id}] = &region;
   };
+  Coverage coverage;
   const MemoryRegion* latest = nullptr;
-  for (const Range extent : layout.extents()) {
-    if (!walk(extent, latest, fits, note) || found.size() > kMostExports) return {};
-  }
-  ExportSet set;
-  for (const auto& [key, region] : found) {
-    if (set.empty() || region->addresses.end() > set.back()->addresses.end())
-      set.push_back(*export_of(*region));
-  }
-  return set;
-}
-
-bool RegionTable::contains(const Export& one) const {
-  return std::ranges::any_of(groups_, [&](const auto& group) {
-    return group.second.contains({one.addresses.offset, one.addresses.length, one.id});
+  layout.visit({0, layout.size()}, [&](const Layout::Placed& placed) {
+    const bool is_covered = found.size() <= kMostExports && walk(placed.extent, latest, fits, note);
+    coverage.stretches.add(placed.payload.length, is_covered ? Reach::kDirect : Reach::kStaged);
   });
+  if (coverage.stretches.list.size() > Stretches::kMost) return {{}, {{{layout.size(), Reach::kStaged}}}};
+  if (!coverage.stretches.has(Reach::kDirect)) return coverage;
+  for (const auto& [key, region] : found) {
+    if (coverage.exports.empty() || region->addresses.end() > coverage.exports.back()->addresses.end())
+      coverage.exports.push_back(*export_of(*region));
+  }
+  return coverage;
 }
 
 HeldMemory RegionTable::held() const {
@@ -205,17 +252,16 @@ const MemoryRegion& RegionTable::insert(MemoryRegion region) {
   const Regions::key_type key{addresses.offset, addresses.length, region.id};
   Regions& group = groups_[{region.kind, bits_of(addresses.length)}];
   const MemoryRegion& added = group.emplace(key, std::move(region)).first->second;
-  if (added.kind == MemoryRegion::Kind::kExposed) {
-    exposed_on_gpus_ += added.device != kHost ? 1 : 0;
-    exposed_.emplace(added.id, addresses.offset);
-  }
+  if (added.kind == MemoryRegion::Kind::kExposed) exposed_.emplace(added.id, addresses.offset);
+  if (added.is_callers_gpu_memory()) on_gpus_.emplace(added.id, &added);
   return added;
 }
 
 MemoryRegion RegionTable::take(Groups::iterator group, Regions::iterator which) {
   MemoryRegion region = std::move(group->second.extract(which).mapped());
   if (group->second.empty()) groups_.erase(group);
-  if (exposed_.erase(region.id) > 0 && region.device != kHost) --exposed_on_gpus_;
+  exposed_.erase(region.id);
+  on_gpus_.erase(region.id);
   latest_ = {};
   return region;
 }

@@ -11,38 +11,18 @@
 #include <tuple>
 #include <vector>
 
-#include "base/fd.h"
+#include "memory/export.h"
 #include "memory/layout.h"
+#include "memory/stretches.h"
 
 namespace towline {
 
-enum class Right : std::uint8_t { kRead, kWrite };
-
-/// What one backend has made so that a device reaches a region by itself. Making it is slow, so that is done
-/// once, on the thread that registers. It outlives its region while a transfer uses it, and releasing the
-/// last copy may block. A backend derives from it to keep what only it understands.
-struct Export {
-  /// These numbers travel.
-  enum class Kind : std::uint8_t { kVerbs = 1, kCudaIpc = 2 };
-
-  Export(Kind its_kind, Range its_addresses, int its_device)
-      : kind(its_kind), addresses(its_addresses), device(its_device) {}
-  virtual ~Export() = default;
-
-  Kind kind;
-  Range addresses;
-  int device;
-  /// That of its region.
-  std::uint64_t id = 0;
-  /// What the same backend needs in a peer, in order to read the memory. Empty if peers may not.
-  std::string bytes;
-  std::vector<Fd> files;
-  /// Whether the backend can write to the memory.
-  bool is_writable = false;
+/// What the exports of some kinds have of a layout.
+struct Coverage {
+  ExportSet exports{};
+  /// Direct where they have all of a segment, and otherwise staged.
+  Stretches stretches{};
 };
-
-/// The exports of one kind that hold a layout. Both their starts and their ends rise.
-using ExportSet = std::vector<std::shared_ptr<const Export>>;
 
 struct MemoryRegion {
   enum class Kind : std::uint8_t {
@@ -61,6 +41,13 @@ struct MemoryRegion {
   std::vector<std::shared_ptr<Export>> exports{};
   /// Given by the table, from 1 upward.
   std::uint64_t id = 0;
+  /// What the exports were made for: a caller's GPU buffers, unless it was unmapped, and a set of NICs.
+  std::shared_ptr<const cuda::Buffers> buffers{};
+  std::uint64_t nics = 0;
+
+  /// The same without the owner and the exports.
+  MemoryRegion outline() const { return {addresses, writable, device, kind, nullptr, {}, id, buffers, nics}; }
+  bool is_callers_gpu_memory() const { return device != kHost && kind != Kind::kPool; }
 };
 
 /// The caller memory of a node at one moment. It is counted when statistics are asked for, and without a
@@ -92,6 +79,12 @@ class RegionTable {
   MemoryRegion remove_exposed(std::uint64_t address);
   /// Gives up all owners and exports. Exposed regions stay without them, as callers go on to remove those.
   std::vector<MemoryRegion> clear();
+  /// Gives the region of that outline other exports, and leaves its old ones in `renewed`. If it has been
+  /// removed, they stay there.
+  void renew(MemoryRegion& renewed);
+  /// Of all regions, or of callers' memory on GPUs.
+  std::vector<MemoryRegion> outlines(bool only_on_gpus) const;
+  bool has_callers_gpu_memory() const { return !on_gpus_.empty(); }
 
   /// True if exposed regions, one or several, give that right to all of `range`.
   bool is_exposed(Range range, Right right) const {
@@ -107,17 +100,15 @@ class RegionTable {
   void check_exposed(const Layout& pieces, Right right, std::string_view whose) const;
   /// True if a piece that meets `removed` has lost that right.
   bool is_stranded(const Layout& pieces, Right right, Range removed) const;
-  /// Exposed pieces, each marked with the GPU that has it. Nothing if no GPU's memory is exposed, as the
-  /// pieces are then right as they are.
+  /// Exposed pieces, each marked with the GPU that has it. Nothing if no GPU has any, as the pieces are then
+  /// right as they are.
   std::optional<Layout> located(const Layout& pieces) const;
   /// The start of the oldest exposed region, or zero.
   std::uint64_t oldest_exposed() const { return exposed_.empty() ? 0 : exposed_.begin()->second; }
 
-  /// Exports that let peers read all of `layout`, or let the backend write all of it. Empty if there are
-  /// none.
-  ExportSet exports(const Layout& layout, Export::Kind kind, Right right) const;
-  /// False once its region has been removed.
-  bool contains(const Export& one) const;
+  /// The exports that let peers read `layout`, or let the backend write it: those for neighbours to map, or
+  /// else those for NICs. Pages that are no longer the layout's do not count, once it has been used.
+  Coverage cover(const Layout& layout, bool for_mapping, Right right) const;
 
   /// Without the layouts, which the caller adds.
   HeldMemory held() const;
@@ -142,7 +133,7 @@ class RegionTable {
   Groups groups_;
   /// The starts of the exposed regions, by id.
   std::map<std::uint64_t, std::uint64_t> exposed_;
-  std::size_t exposed_on_gpus_ = 0;
+  std::map<std::uint64_t, const MemoryRegion*> on_gpus_;
   std::uint64_t last_id_ = 0;
   /// For each right, the exposed region that last gave it. Most pieces lie where the one before did.
   mutable std::array<const MemoryRegion*, 2> latest_{};

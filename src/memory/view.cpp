@@ -23,6 +23,19 @@ std::uint64_t position(std::int64_t index, std::uint64_t count, bool from_the_en
   return static_cast<std::uint64_t>(index < 0 ? index + size : index);
 }
 
+// False unless all lie from 0 to below `count`. It has no branch, so that the compiler takes several at a
+// time.
+bool narrow(const std::vector<std::int64_t>& indices, std::uint64_t count,
+            std::vector<std::uint32_t>& values) {
+  std::int64_t signs = 0;
+  for (std::size_t at = 0; at < values.size(); ++at) {
+    const auto index = static_cast<std::uint64_t>(indices[at]);
+    signs |= static_cast<std::int64_t>(index | (count - 1 - index));
+    values[at] = static_cast<std::uint32_t>(index);
+  }
+  return signs >= 0;
+}
+
 // A slice's first position and length, by Python's rules.
 std::pair<std::int64_t, std::uint64_t> resolve(const Index& slice, std::uint64_t count) {
   const auto size = static_cast<std::int64_t>(count);
@@ -64,7 +77,7 @@ class Viewer {
   // Callers often make the same list anew for each layer.
   const Indices& first_equal(const Indices& pages) { return **distinct_.insert(&pages).first; }
 
-  // The part of `axis` that `source` names. `pick(i)` is the ith position, of `count`.
+  // The part of `axis` that `source` names. `pick` fills in its `count` positions.
   template <class Pick>
   Axis derived(const Axis& axis, const void* source, std::uint64_t count, const Pick& pick) {
     SharedPositions& list = lists_[{source, axis.list.get(), axis.count}];
@@ -81,18 +94,20 @@ class Viewer {
              kMaxListedPositions, ", and equal lists count once if the tensors are equally long along them");
       }
       std::vector<std::uint32_t> values(count);
-      for (std::uint64_t index = 0; index < count; ++index) {
-        const std::uint64_t picked = pick(index);
-        values[index] = axis.list ? axis.list->values[picked] : static_cast<std::uint32_t>(picked);
-      }
+      pick(values);
+      if (axis.list)
+        std::ranges::transform(values, values.begin(), [&](auto at) { return axis.list->values[at]; });
       list = std::make_shared<Positions>(std::move(values));
     }
     return {count, axis.stride, list};
   }
 
   Axis listed(const Axis& axis, const std::vector<std::int64_t>& indices, bool from_the_end) {
-    return derived(axis, &indices, indices.size(),
-                   [&](std::uint64_t at) { return position(indices[at], axis.count, from_the_end); });
+    return derived(axis, &indices, indices.size(), [&](std::vector<std::uint32_t>& values) {
+      if (narrow(indices, axis.count, values)) return;
+      std::ranges::transform(indices, values.begin(),
+                             [&](std::int64_t index) { return position(index, axis.count, from_the_end); });
+    });
   }
 
   Axis sliced(const Axis& axis, const Index& slice, std::uint64_t& base) {
@@ -100,8 +115,8 @@ class Viewer {
     const std::int64_t start = resolved.first;
     const std::uint64_t count = resolved.second;
     if (axis.list) {
-      return derived(axis, &slice, count, [&](std::uint64_t at) {
-        return static_cast<std::uint64_t>(start + static_cast<std::int64_t>(at) * slice.step);
+      return derived(axis, &slice, count, [&](std::vector<std::uint32_t>& values) {
+        for (std::int64_t at = 0; std::uint32_t& value : values) value = start + at++ * slice.step;
       });
     }
     base += axis.span(static_cast<std::uint64_t>(start));
@@ -160,8 +175,14 @@ class Viewer {
 
 Positions::Positions(std::vector<std::uint32_t> positions) : values(std::move(positions)) {
   if (values.empty()) return;
-  lowest = std::ranges::min(values);
-  highest = std::ranges::max(values);
+  std::uint32_t least = values.front();
+  std::uint32_t most = least;
+  for (const std::uint32_t value : values) {
+    least = std::min(least, value);
+    most = std::max(most, value);
+  }
+  lowest = least;
+  highest = most;
 }
 
 Shape View::shape() const {

@@ -2,6 +2,7 @@
 
 #include "base/safeguard.h"
 #include "memory/copy.h"
+#include "memory/cuda/backing.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
 
@@ -22,30 +23,59 @@ std::shared_ptr<const CopyJob> Copies::sum_job(const Layout& layout, Then then) 
   const auto sum = std::make_shared<Checksum>();
   const auto on_end = in_a_turn(
       [then, sum](const Copies& self, const Outcome& outcome) { then(self, outcome, sum->value()); });
-  return std::make_shared<CopyJob>(
-      CopyJob{std::make_shared<Transfer>(layout, on_end),
-              [sum](const Layout& memory, Range chunk) { sum->add(memory, chunk); }});
+  const auto transfer = std::make_shared<Transfer>(layout, on_end);
+  return std::make_shared<CopyJob>(CopyJob{
+      transfer,
+      [sum, &gate = transfer->gate()](const Layout& memory, Range chunk) { sum->add(memory, chunk, gate); }});
 }
 
 void Copies::open(protocol::Lease& lease) const {
   if (lease.stage != protocol::Lease::Stage::kOpen) return;
-  if (!lease.needs_sum) return grant(lease);
-  const auto job =
-      sum_job(lease.layout, [id = lease.id](const Copies& self, const Outcome& outcome, std::uint64_t sum) {
-        protocol::Lease* summed = self.state_.leases.all.find(id);
-        if (summed == nullptr) return;
-        summed->summing.reset();
-        summed->checksum = sum;
-        if (summed->stage == protocol::Lease::Stage::kRevoked)
-          return protocol::offers::on_quiet(self.state_, *summed);
-        if (const Outcome problem = outcome ? outcome : attempt([&] { self.grant(*summed); }))
-          self.fail_lease(id, *problem);
-      });
+  const bool may_be_remapped =
+      lease.layout.device() != kHost && lease.item->kind != protocol::Item::Kind::kPooled;
+  may_be_remapped ? inspect(lease) : sum_or_grant(lease, {});
+}
+
+// It touches no byte, so the lease may end meanwhile. The item's layout may remember the buffers that it was
+// offered in, and the part that is read has to learn them.
+void Copies::inspect(const protocol::Lease& lease) const {
+  const auto then = in_a_turn([id = lease.id](const Copies& self, const Outcome& outcome,
+                                              const ExportMap& shareable) {
+    protocol::Lease* found = self.state_.leases.all.find(id);
+    if (found == nullptr || found->stage != protocol::Lease::Stage::kOpen) return;
+    if (const Outcome problem = outcome ? outcome : attempt([&] { self.sum_or_grant(*found, shareable); }))
+      self.fail_lease(id, *problem);
+  });
+  const bool shares = lease.abilities.map && !executor_.options_.isolate;
+  backend_.offload(lease.name.session, [then, shares, whole = lease.item->layout, part = lease.layout] {
+    ExportMap shareable;
+    const Outcome problem = attempt([&] {
+      cuda::check_backing(part);
+      if (whole.backing() != part.backing()) cuda::check_backing(whole);
+      if (shares) shareable = cuda::share_backing(part);
+    });
+    then(problem, shareable);
+  });
+}
+
+void Copies::sum_or_grant(protocol::Lease& lease, const ExportMap& shareable) const {
+  if (!lease.needs_sum) return grant(lease, shareable);
+  const auto job = sum_job(lease.layout, [id = lease.id, shareable](
+                                             const Copies& self, const Outcome& outcome, std::uint64_t sum) {
+    protocol::Lease* summed = self.state_.leases.all.find(id);
+    if (summed == nullptr) return;
+    summed->summing.reset();
+    summed->checksum = sum;
+    if (summed->stage == protocol::Lease::Stage::kRevoked)
+      return protocol::offers::on_quiet(self.state_, *summed);
+    if (const Outcome problem = outcome ? outcome : attempt([&] { self.grant(*summed, shareable); }))
+      self.fail_lease(id, *problem);
+  });
   lease.summing = job->transfer;
   backend_.submit(job);
 }
 
-void Copies::grant(protocol::Lease& lease) const {
+void Copies::grant(protocol::Lease& lease, ExportMap shareable) const {
   if (state_.open_session(lease.name.session) == nullptr) return;
   const auto on_quiet = [id = lease.id](const Copies& self) {
     if (protocol::Lease* quiet = self.state_.leases.all.find(id))
@@ -55,6 +85,7 @@ void Copies::grant(protocol::Lease& lease) const {
   lease.memory = std::make_shared<LeasedMemory>(lease.layout, in_a_turn(on_quiet), in_a_turn(on_failure));
   wire::Grant grant = protocol::offers::grant_of(lease);
   lease.memory->ready = lease.layout.size() - grant.unwritten;
+  lease.memory->shareable = std::move(shareable);
   backend_.open_lease(lease.name, lease.memory, lease.abilities, grant);
   state_.try_send(lease.name.session, std::move(grant));
 }
@@ -88,6 +119,10 @@ void Copies::start(protocol::Operation& op) const {
   if (grant != nullptr && grant->route != wire::Route::kInline) {
     if (state_.open_session(op.session) == nullptr) return;
     make_transfer(op);
+    if (grant->has_faulted) {
+      guard_copies();
+      op.transfer->note_fault();
+    }
     return backend_.fetch(op.session, *grant, op.transfer);
   }
   const auto sum = op.is_staging() && op.pull.wants_sum ? std::make_shared<Checksum>() : nullptr;
@@ -95,13 +130,13 @@ void Copies::start(protocol::Operation& op) const {
   CopyJob job{op.transfer, nullptr};
   if (grant != nullptr) {
     job.copy = [payload = op.pull.payload, &gate = op.transfer->gate()](const Layout& to, Range chunk) {
-      scatter(payload.data() + chunk.offset, to, chunk, gate.deadline());
+      scatter(payload.data() + chunk.offset, to, chunk, gate);
     };
   } else {
     job.source_device = op.source->layout.device();
-    job.copy = [source = op.source->layout, sum](const Layout& to, Range chunk) {
-      copy(source, to, chunk);
-      if (sum) sum->add(source, chunk);
+    job.copy = [source = op.source->layout, sum, &gate = op.transfer->gate()](const Layout& to, Range chunk) {
+      copy(source, to, chunk, gate);
+      if (sum) sum->add(source, chunk, gate);
     };
   }
   backend_.submit(std::make_shared<CopyJob>(std::move(job)));
@@ -135,7 +170,9 @@ void Copies::on_transfer_ended(protocol::Operation& op, const Outcome& outcome) 
       outcome && !op.is_ending() && op.pull.grant && state_.open_session(op.session) != nullptr;
   if (!may_fall_back || !backend_.fall_back(op.session, op.transfer->route(), *outcome))
     return protocol::pulls::on_copied(state_, op, outcome);
-  *op.pull.grant = {.request = op.id, .unwritten = op.pull.grant->unwritten};
+  *op.pull.grant = {.request = op.id,
+                    .unwritten = op.pull.grant->unwritten,
+                    .has_faulted = outcome->reason() == Reason::kMemoryGone};
   state_.emit(protocol::Action::Kind::kStartCopy, op.id);
 }
 

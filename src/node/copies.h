@@ -28,7 +28,9 @@ class Copies {
   auto in_a_turn(Event event) const;
   template <class Then>
   std::shared_ptr<const CopyJob> sum_job(const Layout& layout, Then then) const;
-  void grant(protocol::Lease& lease) const;
+  void inspect(const protocol::Lease& lease) const;
+  void sum_or_grant(protocol::Lease& lease, const ExportMap& shareable) const;
+  void grant(protocol::Lease& lease, ExportMap shareable) const;
   void fail_lease(Id lease, const Error& why) const;
   void make_transfer(protocol::Operation& op, std::shared_ptr<Checksum> sum = nullptr) const;
   void on_transfer_ended(protocol::Operation& op, const Outcome& outcome) const;

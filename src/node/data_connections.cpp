@@ -2,12 +2,14 @@
 
 #include "base/options.h"
 #include "base/safeguard.h"
-#include "transport/stream/reader.h"
-#include "transport/stream/server.h"
+#include "transport/shm/gpu_reader.h"
+#include "transport/shm/gpu_server.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline {
 namespace {
+
+using wire::Purpose;
 
 // After these many, the path counts as unable to carry data.
 constexpr unsigned kMostFruitlessRounds = 8;
@@ -28,19 +30,30 @@ DataConnections::~DataConnections() {
 
 void DataConnections::fetch(wire::RequestId request, const std::shared_ptr<Transfer>& transfer,
                             std::shared_ptr<const TransferPlan> plan) {
-  if (!queue_)
-    queue_ = std::make_shared<ChunkQueue>(context_.resources->intake, peer_.session, peer_.transport,
-                                          peer_.round_trip);
+  if (!queue_) {
+    // Copies between GPUs share no link with other sessions.
+    const auto intake = purpose() == Purpose::kGpu ? std::make_shared<Intake>() : context_.resources->intake;
+    queue_ = std::make_shared<ChunkQueue>(intake, peer_.session, peer_.transport, peer_.round_trip);
+  }
   queue_->add(request, transfer, std::move(plan));
   if (!reading_.is_open) start_reading();
+}
+
+Purpose DataConnections::purpose() const {
+  return peer_.transport == Transport::kRdma ? Purpose::kRdma : on_one_host_;
+}
+
+void DataConnections::restart() {
+  close(serving_);
+  queue_ && queue_->has_work() ? start_reading() : close(reading_);
 }
 
 void DataConnections::start_reading() {
   close(reading_);
   ++reading_.number;
-  const std::uint32_t count = peer_.rdma ? 1 : context_.options.streams;
+  const std::uint32_t count = purpose() == Purpose::kStream ? context_.options.streams : 1;
   peer_.dialled ? connect(reading_, count)
-                : owner_.send(peer_.session, wire::WantConnections{count, reading_.number});
+                : owner_.send(peer_.session, wire::WantConnections{count, reading_.number, purpose()});
   reading_.is_open = true;
 }
 
@@ -64,14 +77,15 @@ void DataConnections::connect(Round& round, std::uint32_t count, Duration pause)
          .address = context_.address,
          .serves = &round == &serving_,
          .round = round.number,
-         .for_rdma = peer_.rdma != nullptr},
+         .purpose = purpose()},
         [this, &round](const Outcome& problem, net::Connected&& connected) {
           // Copied, as the end of the session takes this object with it.
           Owner& owner = owner_;
           const protocol::SessionId session = peer_.session;
           const std::uint32_t number = round.number;
+          const Purpose own = on_one_host_;
           const Outcome fatal = attempt([&] { on_connected(round, problem, connected.stream); });
-          if (fatal && owner.after_last_words(session) != nullptr && round.number == number)
+          if (fatal && owner.after_last_words(session, own) != nullptr && round.number == number)
             owner.give_up(session, *fatal);
         },
         pause));
@@ -81,10 +95,9 @@ void DataConnections::connect(Round& round, std::uint32_t count, Duration pause)
 // The session goes on while one connection of the round may yet work.
 void DataConnections::on_connected(Round& round, Outcome problem, net::Stream& stream) {
   --round.opening;
-  const bool for_rdma = peer_.rdma != nullptr;
   const bool has_connected = !problem;
   if (has_connected)
-    problem = attempt([&] { add(round, make_endpoint(round, std::move(stream), for_rdma), for_rdma); });
+    problem = attempt([&] { add(round, make_endpoint(round, std::move(stream), purpose()), purpose()); });
   if (!problem) return;
   shortfall_ = problem->what();
   const bool is_shortage = problem->code() == Code::kUnavailable && !is_unreachable(*problem);
@@ -114,15 +127,13 @@ void DataConnections::admit(net::Accepted& accepted, wire::Welcome welcome) {
     fail(Code::kRefused, Reason::kLimit, "a session may have at most ", kMaxStreams,
          " data connections each way");
   // The dialer probes RDMA before the session has chosen it.
-  const bool for_rdma = hello.serves ? peer_.rdma != nullptr : hello.for_rdma;
-  if (for_rdma && (!context_.fabric || accepted.stream.is_local()))
-    fail(Code::kRefused, Reason::kMalformed, "a choice of RDMA came out of turn");
+  const Purpose own = !hello.serves && hello.purpose == Purpose::kRdma ? Purpose::kRdma : purpose();
 
   // The endpoint sends the welcome, so a connection that has been welcomed has a worker.
-  const auto endpoint = make_endpoint(round, std::move(accepted.stream), for_rdma);
+  const auto endpoint = make_endpoint(round, std::move(accepted.stream), own);
   const Outcome problem = attempt([&] {
     endpoint->connection().queue(std::move(welcome));
-    add(round, endpoint, for_rdma);
+    add(round, endpoint, own);
   });
   if (!problem) return;
   accepted.stream = std::move(endpoint->connection().stream());
@@ -130,24 +141,29 @@ void DataConnections::admit(net::Accepted& accepted, wire::Welcome welcome) {
 }
 
 std::shared_ptr<StreamEndpoint> DataConnections::make_endpoint(const Round& round, net::Stream stream,
-                                                               bool for_rdma) const {
+                                                               Purpose purpose) const {
   const auto& node = context_.resources;
+  const protocol::SessionId session = peer_.session;
   if (&round == &serving_) {
-    return for_rdma ? verbs::make_server(context_.fabric, std::move(stream), node, peer_.session)
-                    : std::make_shared<StreamServer>(std::move(stream), node, peer_.session);
+    if (purpose == Purpose::kRdma)
+      return verbs::make_server(context_.fabric, std::move(stream), node, session);
+    if (purpose == Purpose::kGpu) return std::make_shared<GpuServer>(std::move(stream), node, session);
+    return std::make_shared<StreamServer>(std::move(stream), node, session);
   }
-  return for_rdma ? verbs::make_reader(peer_.rdma, std::move(stream), node, peer_.session, queue_)
-                  : std::make_shared<StreamReader>(std::move(stream), node, peer_.session, queue_);
+  if (purpose == Purpose::kRdma)
+    return verbs::make_reader(peer_.rdma, std::move(stream), node, session, queue_);
+  if (purpose == Purpose::kGpu) return std::make_shared<GpuReader>(std::move(stream), node, session, queue_);
+  return std::make_shared<StreamReader>(std::move(stream), node, session, queue_);
 }
 
 // The end that serves reports no loss: its reader sees that too, and alone knows what is missing.
-void DataConnections::add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, bool for_rdma) {
+void DataConnections::add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, Purpose purpose) {
   Worker::OnBroken on_broken;
   if (&round == &reading_) {
-    on_broken = [enter = context_.enter, &owner = owner_, session = peer_.session,
+    on_broken = [enter = context_.enter, &owner = owner_, session = peer_.session, own = on_one_host_,
                  number = round.number](const Error& why) {
       enter([&] {
-        DataConnections* self = owner.after_last_words(session);
+        DataConnections* self = owner.after_last_words(session, own);
         if (self == nullptr) return;
         if (const Outcome fatal = attempt([&] { self->on_lost(number, why); }))
           owner.give_up(session, *fatal);
@@ -155,8 +171,8 @@ void DataConnections::add(Round& round, const std::shared_ptr<StreamEndpoint>& e
     };
   }
   round.endpoints.reserve(round.endpoints.size() + 1);
-  for_rdma ? context_.workers.add_to_first(endpoint, on_broken)
-           : context_.workers.add(endpoint, on_broken, round.endpoints);
+  purpose == Purpose::kRdma ? context_.workers.add_to_first(endpoint, on_broken)
+                            : context_.workers.add(endpoint, on_broken, round.endpoints);
   round.endpoints.push_back(endpoint);
   if (&round != &reading_ || !loss_) return;
   ++context_.connections_replaced;

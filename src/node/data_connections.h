@@ -9,8 +9,8 @@
 
 namespace towline {
 
-/// The data connections of one session, in both directions. The dialer opens all of them, as it need not be
-/// reachable itself. All calls need the node's lock.
+/// The data connections of one session that have one purpose, in both directions. The dialer opens all of
+/// them, as it need not be reachable itself. All calls need the node's lock.
 ///
 /// Those of one direction are opened together, as a round, when the reader first needs them. If the reader
 /// loses one it closes all, as whatever dropped that one is likely to have dropped the others. Its next chunk
@@ -25,11 +25,12 @@ class DataConnections {
     /// Ends the session, and tells the peer why.
     virtual void give_up(protocol::SessionId session, const Error& why) = 0;
     /// Null if the session has ended. If the peer has ended it, that is found out now, with its true reason.
-    virtual DataConnections* after_last_words(protocol::SessionId session) = 0;
+    virtual DataConnections* after_last_words(protocol::SessionId session, wire::Purpose purpose) = 0;
   };
 
-  DataConnections(NetworkContext& context, Owner& owner, const Peer& peer)
-      : context_(context), owner_(owner), peer_(peer) {}
+  /// Between hosts there is one set, whose purpose follows the transport.
+  DataConnections(NetworkContext& context, Owner& owner, const Peer& peer, wire::Purpose purpose)
+      : context_(context), owner_(owner), peer_(peer), on_one_host_(purpose) {}
   DataConnections(const DataConnections&) = delete;
   DataConnections& operator=(const DataConnections&) = delete;
   ~DataConnections();
@@ -39,6 +40,9 @@ class DataConnections {
   /// These two throw kRefused if the peer is out of turn. Unless `admit` throws, it takes the stream.
   void on_wanted(const wire::WantConnections& want);
   void admit(net::Accepted& accepted, wire::Welcome welcome);
+
+  /// Closes them all, so that new ones take their place.
+  void restart();
 
   /// Why there are fewer than were wanted, or empty.
   const std::string& shortfall() const { return shortfall_; }
@@ -55,17 +59,20 @@ class DataConnections {
     Duration pause{};
   };
 
+  wire::Purpose purpose() const;
   void start_reading();
   void connect(Round& round, std::uint32_t count, Duration pause = {});
   void on_connected(Round& round, Outcome problem, net::Stream& stream);
-  std::shared_ptr<StreamEndpoint> make_endpoint(const Round& round, net::Stream stream, bool for_rdma) const;
-  void add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, bool for_rdma);
+  std::shared_ptr<StreamEndpoint> make_endpoint(const Round& round, net::Stream stream,
+                                                wire::Purpose purpose) const;
+  void add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, wire::Purpose purpose);
   void on_lost(std::uint32_t round, const Error& why);
   void close(Round& round);
 
   NetworkContext& context_;
   Owner& owner_;
   const Peer& peer_;
+  const wire::Purpose on_one_host_;
   /// Null until this node first reads.
   std::shared_ptr<ChunkQueue> queue_;
   Round reading_;

@@ -99,7 +99,8 @@ void Dialer::try_rdma(const DialPtr& dial, const std::string& why_not_local) {
   const bool is_required = context_.options.transport == Transport::kRdma || welcome.needs_rdma;
   dial->peer.rdma = std::make_shared<verbs::Path>(context_.fabric, dial->peer.name, is_required);
   keep_alive(dial);
-  connect(dial, dial->remote.address, {.ticket = welcome.ticket, .for_rdma = true}, &Dialer::start_probe);
+  connect(dial, dial->remote.address, {.ticket = welcome.ticket, .purpose = wire::Purpose::kRdma},
+          &Dialer::start_probe);
 }
 
 void Dialer::start_probe(const DialPtr& dial, const Outcome& problem, net::Connected& connected) {

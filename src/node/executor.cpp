@@ -3,6 +3,7 @@
 #include "memory/cuda/ordering.h"
 #include "node/copies.h"
 #include "protocol/offers.h"
+#include "protocol/regions.h"
 #include "protocol/returns.h"
 
 namespace towline {
@@ -100,8 +101,11 @@ Op Executor::withdraw(std::uint64_t address) {
   protocol::Operation& op = engine_->state().begin(Verb::kWithdraw);
   completion->set_id(op.id);
   op.completion = completion;
-  engine_->withdraw(op, region.addresses);
+  const Range addresses = region.addresses;
   on_removed(std::move(region));
+  const auto on_unmapped = [this, id = op.id] { protocol::regions::on_quiet(engine_->state(), id); };
+  op.number = await_unmapping(addresses, on_unmapped) ? 1 : 0;
+  engine_->withdraw(op, addresses);
   return Completion::handle(completion);
 }
 

@@ -90,6 +90,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   /// fails at the call's timeout. This runs without the lock.
   virtual StreamWait stream_wait_of(const Call& call, bool is_limited) = 0;
   virtual void on_removed(MemoryRegion region) = 0;
+  /// False unless neighbours may still have those addresses mapped. `then` then follows in a later turn.
+  virtual bool await_unmapping(Range /*addresses*/, const std::function<void()>& /*then*/) { return false; }
   /// The last step of each turn.
   virtual void on_settled() = 0;
 

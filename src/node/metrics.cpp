@@ -10,7 +10,14 @@ std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
   if (op.verb <= protocol::Verb::kWrite) count_duration(op.verb, now - op.began);
   if (op.pull.transport == Transport::kAuto || op.verb == protocol::Verb::kCompare) return 0;
   const std::uint64_t bytes = op.pull.destination.size();
-  count_received(op.transfer ? op.transfer->route() : Route::kInline, op.pull.transport, bytes);
+  std::uint64_t rest = bytes;
+  for (const Route route : {Route::kCudaIpc, Route::kCudaStaged, Route::kRdma, Route::kRdmaStaged}) {
+    const std::uint64_t own = op.transfer ? std::min(op.transfer->counted(route), rest) : 0;
+    if (own > 0) count_received(route, op.pull.transport, own);
+    rest -= own;
+  }
+  if (rest > 0 || bytes == 0)
+    count_received(op.transfer ? op.transfer->route() : Route::kInline, op.pull.transport, rest);
   if (op.pull.is_verified) bytes_verified_ += bytes;
   return bytes;
 }
@@ -31,7 +38,9 @@ void Metrics::count_received(Route route, Transport transport, std::uint64_t byt
   std::optional<std::uint64_t>& by_route = bytes_by_route_.at(static_cast<std::size_t>(route));
   by_route = by_route.value_or(0) + bytes;
   if (route == Route::kStream) transport = Transport::kTcp;
-  if (route != Route::kCudaIpc) bytes_received_.at(static_cast<std::size_t>(transport)) += bytes;
+  if (route == Route::kRdma || route == Route::kRdmaStaged) transport = Transport::kRdma;
+  if (route != Route::kCudaIpc && route != Route::kCudaStaged)
+    bytes_received_.at(static_cast<std::size_t>(transport)) += bytes;
 }
 
 void Metrics::report(Stats& stats) const {
@@ -45,7 +54,8 @@ void Metrics::report(Stats& stats) const {
         bytes_received_.at(static_cast<std::size_t>(transport));
   }
   stats.bytes_received["cuda_ipc"] =
-      bytes_by_route_.at(static_cast<std::size_t>(Route::kCudaIpc)).value_or(0);
+      bytes_by_route_.at(static_cast<std::size_t>(Route::kCudaIpc)).value_or(0) +
+      bytes_by_route_.at(static_cast<std::size_t>(Route::kCudaStaged)).value_or(0);
   for (std::size_t route = 0; route < kRouteNames.size(); ++route) {
     if (const auto bytes = bytes_by_route_.at(route))
       stats.bytes_by_route[std::string(kRouteNames.at(route))] = *bytes;

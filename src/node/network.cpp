@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::uint64_t kAcceptorId = 1;
 constexpr std::uint64_t kConnectorId = 2;
+constexpr std::uint64_t kNicEventsId = 3;
 // Past this, small payloads take the bulk routes, which keeps heartbeats from queueing behind them.
 constexpr std::size_t kInlineBacklog = kMiB;
 // A session on one host that has had this many messages is worth the memory of a queue.
@@ -37,7 +38,8 @@ std::string name_of_caller(const net::Stream& stream, const std::string& told) {
 
 Network::Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
                  protocol::Engine& engine, ProgressPoller& progress, Threads& threads,
-                 std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats)
+                 std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats,
+                 std::function<void()> on_new_fabric)
     : options_(options),
       incarnation_(random_id()),
       regions_(regions),
@@ -55,30 +57,38 @@ Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Regio
                .workers = {threads, options.threads},
                .warn_of_shortage = net::seldom(warner(log_)),
                .warn_of_replacement = net::seldom(warner(log_))},
+      nic_keeper_(context_, exporter_.board(), progress.poller(), kNicEventsId, log_,
+                  [this, on_new_fabric = std::move(on_new_fabric)] {
+                    on_new_fabric();
+                    use_new_fabric();
+                  }),
       dialer_(context_, std::bind_front(&Network::on_dialled, this),
               std::bind_front(&protocol::Engine::dial_failed, &engine)) {
-  open_fabric();
   progress.poller().watch(acceptor_.fd(), kAcceptorId);
   progress.poller().watch(context_.connector.fd(), kConnectorId);
 }
 
-// Under auto, only a choice of NICs shows that RDMA was expected.
-void Network::open_fabric() {
-  if (options_.transport == Transport::kShm || options_.transport == Transport::kTcp) {
-    context_.why_no_rdma = cat("transport is ", name(options_.transport));
-    return;
+// The peers then ask for the new NICs, as they do on any new connection.
+void Network::use_new_fabric() {
+  for (std::size_t place = 0; place < sessions_.places(); ++place) {
+    Session* session = sessions_.at_place(place);
+    if (session == nullptr) continue;
+    Peer& peer = session->peer;
+    if (peer.rdma) peer.rdma = std::make_shared<verbs::Path>(fabric(), peer.name, peer.rdma->is_required());
+    if (peer.transport != Transport::kRdma && !session->more_data.contains(wire::Purpose::kRdma)) continue;
+    const SessionId id = peer.session;
+    if (const Outcome problem = attempt([&] { data_of(*session, wire::Purpose::kRdma).restart(); }))
+      on_broken(id, *problem);
   }
-  const Outcome problem = attempt([&] {
-    context_.fabric =
-        std::make_shared<verbs::Fabric>(verbs::open_nics(options_), exporter_.board(), options_);
-  });
-  if (problem && options_.transport == Transport::kRdma)
-    fail(Code::kUnavailable, Reason::kNoTransport, "transport is rdma, but ", *problem);
-  if (problem) context_.why_no_rdma = printable(problem->what(), 4096);
-  const std::string missing = problem ? why_no_rdma() : fabric()->problems();
-  if (!missing.empty() && (!options_.device_name.empty() || options_.gid_index) && options_.log)
-    options_.log(LogLevel::kWarning,
-                 cat(problem ? "RDMA is off: " : "RDMA goes without some NICs: ", missing));
+}
+
+DataConnections& Network::data_of(Session& session, wire::Purpose purpose) {
+  const bool is_local = session.peer.transport == Transport::kShm;
+  if ((purpose == wire::Purpose::kRdma && !fabric()) || (purpose == wire::Purpose::kGpu && !is_local))
+    fail(Code::kRefused, Reason::kMalformed, "this session has no such data connections");
+  if (!is_local || purpose == wire::Purpose::kStream) return session.data;
+  DataConnections::Owner& owner = *this;
+  return session.more_data.try_emplace(purpose, context_, owner, session.peer, purpose).first->second;
 }
 
 Session& Network::at(SessionId id) const {
@@ -144,6 +154,7 @@ void Network::hang_up(SessionId id, const Error& why, bool is_trouble) {
   });
   sessions_.remove(session);
   attempt([&] { exporter_.end_session(id); });
+  retirements_.end_session(id);
 }
 
 void Network::give_up(SessionId id, const Error& why) {
@@ -156,18 +167,24 @@ void Network::on_broken(SessionId id, const Error& why) {
   why.code() == Code::kUnavailable ? give_up(id, why) : engine_.closed(id, why);
 }
 
-DataConnections* Network::after_last_words(SessionId id) {
+DataConnections* Network::after_last_words(SessionId id, wire::Purpose purpose) {
   constexpr int kMostReads = 16;
   int reads = 0;
   while (reads < kMostReads && receive(id)) ++reads;
-  return engine_.is_open(id) ? &at(id).data : nullptr;
+  return engine_.is_open(id) ? &data_of(at(id), purpose) : nullptr;
 }
 
 // Whatever the route, endpoints may serve it too, so that a reader who finds that closed can turn to them.
 void Network::open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<LeasedMemory>& memory,
                          wire::Abilities reader, wire::Grant& grant) {
+  const ExportSet exports =
+      exporter_.open(lease, memory->layout, transport(lease.session), reader, grant, memory->shareable);
+  if (grant.route == wire::Route::kCudaIpc) {
+    grant.has_nics = fabric() != nullptr;
+    memory->by_file = exports;
+    retirements_.note_granted(lease.session, exports);
+  }
   context_.resources->leases.add(lease, memory);
-  exporter_.open(lease, memory->layout, transport(lease.session), reader, grant);
 }
 
 void Network::close_lease(protocol::RemoteRequestId lease) {
@@ -179,14 +196,40 @@ void Network::fetch(SessionId id, const wire::Grant& grant, const std::shared_pt
   Session& session = at(id);
   const Layout& destination = transfer->destination();
   const Route route = route_for(session.peer.transport, grant.route, destination);
+  if (route == Route::kCudaIpc) return fetch_from_gpu(session, grant, transfer);
   if (const auto job = session.local_peer ? session.local_peer->job(route, grant, transfer) : nullptr) {
     transfer->note_route(route);
     return submit(job);
   }
   transfer->note_route(route_for(session.peer.transport, wire::Route::kFetched, destination));
-  session.data.fetch(
-      grant.request, transfer,
-      session.peer.rdma ? verbs::make_plan(grant, destination, regions_, options_.isolate) : nullptr);
+  session.data.fetch(grant.request, transfer,
+                     session.peer.transport == Transport::kRdma
+                         ? verbs::make_plan(grant, destination, regions_, options_.isolate)
+                         : nullptr);
+}
+
+// A transfer that grows stays with the connection that it began on.
+void Network::fetch_from_gpu(Session& session, const wire::Grant& grant,
+                             const std::shared_ptr<Transfer>& transfer) {
+  if (!session.local_peer) fail(Code::kRefused, Reason::kMalformed, "a grant came out of turn");
+  const Layout& destination = transfer->destination();
+  const std::shared_ptr<const GpuPlan> plan = session.local_peer->plan(grant, destination);
+  const bool is_new = transfer->route() == Route::kInline;
+  if (is_new && grant.unwritten == 0 && plan->is_mapped()) {
+    transfer->note_route(Route::kCudaIpc);
+    return submit(session.local_peer->job(plan, transfer));
+  }
+  const bool takes_nic =
+      is_new ? plan->lacks_a_way() && grant.has_nics && fabric() : transfer->route() >= Route::kRdma;
+  if (!takes_nic) {
+    transfer->note_route(Route::kRing);
+    return data_of(session, wire::Purpose::kGpu).fetch(grant.request, transfer, plan);
+  }
+  Peer& peer = session.peer;
+  if (!peer.rdma) peer.rdma = std::make_shared<verbs::Path>(fabric(), peer.name, false);
+  transfer->note_route(Route::kRdma);
+  data_of(session, wire::Purpose::kRdma)
+      .fetch(grant.request, transfer, verbs::make_plan(grant, destination, regions_, options_.isolate));
 }
 
 bool Network::fall_back(SessionId id, Route route, const Error& why) {
@@ -199,13 +242,10 @@ void Network::submit(const std::shared_ptr<const CopyJob>& job) {
                   job->suits_a_caller() && job->transfer->give_to_waiter(job));
 }
 
-void Network::retire(std::uint64_t region) {
-  for (const SessionId id : exporter_.mappers()) send(id, wire::Retire{region});
-}
-
 void Network::on_ready(std::uint64_t id, Time now) {
   if (id >= SessionTable::kFirstId) return void(receive(id));
   if (id == kConnectorId) return context_.connector.on_ready(now);
+  if (id == kNicEventsId) return nic_keeper_.on_ready(now);
   for (net::Accepted& accepted : acceptor_.on_ready(now)) {
     const Outcome problem = attempt([&] { admit(accepted); });
     if (!problem) continue;
@@ -219,13 +259,16 @@ void Network::tick(Time now) {
   acceptor_.tick(now);
   context_.connector.tick(now);
   dialer_.tick(now);
+  retirements_.tick(now);
+  attempt([&] { nic_keeper_.tick(now); });
   if (next_roster_) tell_ranks();
   for (const SessionId id : decoding_) engine_.heard(id);
 }
 
 Time Network::next_deadline() const {
   if (next_roster_) return Time();
-  return std::min({acceptor_.next_deadline(), context_.connector.next_deadline(), dialer_.next_deadline()});
+  return std::min({acceptor_.next_deadline(), context_.connector.next_deadline(), dialer_.next_deadline(),
+                   retirements_.next_deadline(), nic_keeper_.next_deadline()});
 }
 
 void Network::on_dialled(Peer peer, net::Connected& connected) {
@@ -261,7 +304,9 @@ void Network::admit(net::Accepted& accepted) {
          "several "
          "nodes");
   }
-  session->data.admit(accepted, welcome(accepted, hello.ticket));
+  if (hello.serves && hello.purpose == wire::Purpose::kRdma && !session->peer.rdma)
+    fail(Code::kRefused, Reason::kMalformed, "this data connection was not asked for");
+  data_of(*session, hello.purpose).admit(accepted, welcome(accepted, hello.ticket));
 }
 
 void Network::open_session(net::Accepted& accepted) {
@@ -307,9 +352,13 @@ wire::Abilities Network::meet(Session& session, std::vector<Fd> files, std::uint
   session.incarnation = incarnation;
   if (session.peer.transport != Transport::kShm) return {};
   const pid_t pid = session.connection->stream().socket().peer_pid();
+  const auto warn_of_gpu = [log = options_.log, name = session.peer.name](const std::string& cause) {
+    if (log)
+      log(LogLevel::kWarning, printable(cat("GPU memory of ", name, " takes a slower route: ", cause), 2000));
+  };
   return session.local_peer
       .emplace(LocalPeer::Introduction{std::move(files), pid, board_address, incarnation},
-               session.peer.session, *context_.resources->pool, options_.isolate)
+               session.peer.session, *context_.resources->pool, options_.isolate, warn_of_gpu)
       .abilities();
 }
 
@@ -383,16 +432,20 @@ void Network::dispatch(Session& session, wire::Message&& message) {
     if (is_due && session.peer.dialled && session.local_peer) session.connection->offer_queue();
   }
   if (const auto* retire = std::get_if<wire::Retire>(&message)) {
-    if (session.local_peer) session.local_peer->retire(retire->region);
-    return;
+    if (!session.local_peer) return;
+    return retirements_.answer(id, retire->region, session.local_peer->gpu_mappings().retire(retire->region),
+                               Clock::now());
   }
+  if (const auto* retired = std::get_if<wire::Retired>(&message))
+    return retirements_.on_retired(id, retired->region);
   if (const auto* introduce = std::get_if<wire::Introduce>(&message))
     return on_introduce(session, *introduce);
-  if (const auto* want = std::get_if<wire::WantConnections>(&message)) return session.data.on_wanted(*want);
+  if (const auto* want = std::get_if<wire::WantConnections>(&message))
+    return data_of(session, want->purpose).on_wanted(*want);
   if (const auto* release = std::get_if<wire::Release>(&message);
       release != nullptr && exporter_.holds_exports()) {
-    for (const std::uint64_t region : exporter_.released({id, release->request}))
-      send(id, wire::Retire{region});
+    // The reader may have mapped them after it was first told.
+    retirements_.note_granted(id, exporter_.released({id, release->request}));
   }
   engine_.received(id, std::move(message));
 }

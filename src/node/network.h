@@ -7,6 +7,8 @@
 
 #include "node/dialer.h"
 #include "node/inspection.h"
+#include "node/nic_keeper.h"
+#include "node/retirements.h"
 #include "node/session_table.h"
 #include "protocol/engine.h"
 #include "transport/exporter.h"
@@ -22,7 +24,8 @@ class Network final : public Backend, private DataConnections::Owner {
 
   Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
           protocol::Engine& engine, ProgressPoller& progress, Threads& threads,
-          std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats);
+          std::shared_ptr<ThreadPool> thread_pool, Enter enter, Log log, std::function<Stats()> stats,
+          std::function<void()> on_new_fabric);
 
   const std::string& address() const { return context_.address; }
   const std::vector<std::string>& ranks() const { return ranks_; }
@@ -44,6 +47,9 @@ class Network final : public Backend, private DataConnections::Owner {
   void fetch(SessionId id, const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) override;
   bool fall_back(SessionId id, Route route, const Error& why) override;
   void submit(const std::shared_ptr<const CopyJob>& job) override;
+  void offload(SessionId id, std::function<void()> work) override {
+    context_.resources->pool->run(id, std::move(work));
+  }
 
   void on_ready(std::uint64_t id, Time now);
   /// Comes before the engine's.
@@ -55,8 +61,7 @@ class Network final : public Backend, private DataConnections::Owner {
   /// Sends what a `flush` has left waiting in the kernel.
   void push() { sessions_.push(); }
   bool has_pushed_all() const { return sessions_.has_pushed_all(); }
-  /// Tells the peers that may have mapped it that an export has ended.
-  void retire(std::uint64_t region);
+  Retirements& retirements() { return retirements_; }
   void set_region_epoch(std::uint64_t epoch) { exporter_.board().set_epoch(epoch); }
   LocalPeer::RegionReader region_reader(SessionId id) const {
     const std::optional<LocalPeer>& peer = at(id).local_peer;
@@ -67,9 +72,12 @@ class Network final : public Backend, private DataConnections::Owner {
  private:
   Session& at(SessionId id) const;
   void give_up(SessionId id, const Error& why) override;
-  DataConnections* after_last_words(SessionId id) override;
+  DataConnections* after_last_words(SessionId id, wire::Purpose purpose) override;
+  /// Throws kRefused if the session cannot have such connections.
+  DataConnections& data_of(Session& session, wire::Purpose purpose);
+  void fetch_from_gpu(Session& session, const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer);
 
-  void open_fabric();
+  void use_new_fabric();
   void tell_ranks();
   void on_dialled(Peer peer, net::Connected& connected);
   void admit(net::Accepted& accepted);
@@ -103,7 +111,9 @@ class Network final : public Backend, private DataConnections::Owner {
   Reporter reporter_;
   Exporter exporter_;
   NetworkContext context_;
+  NicKeeper nic_keeper_;
   Dialer dialer_;
+  Retirements retirements_{std::bind_front(&Network::send, this)};
   SessionTable sessions_{progress_};
   /// Those whose large frames are being decoded.
   std::vector<SessionId> decoding_;

@@ -26,6 +26,7 @@ struct Peer {
   Transport transport = Transport::kTcp;
   /// With TCP: why no faster transport is in use.
   std::string why_tcp{};
+  /// With RDMA; and on one host, once GPU memory has had to be read through a NIC.
   std::shared_ptr<verbs::Path> rdma{};
 };
 

@@ -1,9 +1,11 @@
 #include "node/registrar.h"
 
 #include "base/options.h"
+#include "base/safeguard.h"
+#include "memory/cuda/buffers.h"
+#include "memory/cuda/own_memory.h"
 #include "memory/cuda/resources.h"
 #include "memory/pool_mappings.h"
-#include "transport/shm/gpu_mappings.h"
 #include "transport/verbs/fabric.h"
 
 namespace towline {
@@ -11,16 +13,33 @@ namespace {
 
 constexpr const char* kStaged = "Some memory is staged, which is slower: ";
 
+// Driver-mapped memory needs nothing in advance, as it is exported at its first use.
+void check_shareable(const cuda::Buffer& buffer) {
+  if (buffer.kind == cuda::Buffer::Kind::kOther) {
+    cuda::driver().virtual_memory();
+    fail(Code::kUnavailable, "it is neither from cudaMalloc nor driver-mapped",
+         hint("with torch, do not choose the backend cudaMallocAsync"));
+  }
+  if (buffer.kind == cuda::Buffer::Kind::kAllocated || cuda::hold(buffer)->can_share(buffer)) return;
+  fail(Code::kUnavailable, "its maker has not asked for memory that can be shared by file descriptor",
+       hint("with vLLM, --no-enable-extensible-kv-cache saves that copy"));
+}
+
 }  // namespace
 
-Registrar::Registrar(const Options& options, const std::shared_ptr<Pool>& pool,
-                     std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma)
-    : options_(options),
+Registrar::Registrar(Options options, const std::shared_ptr<Pool>& pool)
+    : options_(std::move(options)),
       pool_(pool),
       pool_addresses_(pool->addresses()),
-      pool_device_(pool->device()),
-      fabric_(std::move(fabric)),
-      why_no_rdma_(std::move(why_no_rdma)) {}
+      pool_device_(pool->device()) {}
+
+void Registrar::set_fabric(std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma) {
+  const std::lock_guard lock(mutex_);
+  fabric_ = std::move(fabric);
+  why_no_rdma_ = std::move(why_no_rdma);
+  rdma_problem_.clear();
+  ++nics_;
+}
 
 std::vector<MemoryRegion> Registrar::regions_of(const std::vector<Tensor>& tensors) const {
   std::vector<MemoryRegion> regions;
@@ -34,18 +53,25 @@ std::vector<MemoryRegion> Registrar::regions_of(const std::vector<Tensor>& tenso
   return regions;
 }
 
-std::vector<MemoryRegion> Registrar::prepare(std::vector<MemoryRegion> regions) {
-  for (MemoryRegion& region : regions) {
-    notice(region.device);
-    if (region.device != kHost) cuda::prepare_device(region.device);
-    export_to_nics(region);
-    export_to_neighbours(region);
+// The buffers are noted first. Should they change meanwhile, the exports then count as stale.
+bool Registrar::export_region(MemoryRegion& region) {
+  region.nics = nics_;
+  if (region.is_callers_gpu_memory()) {
+    cuda::Buffers buffers = cuda::buffers_under(region.addresses, region.device);
+    region.buffers = buffers.empty() ? nullptr : std::make_shared<cuda::Buffers>(std::move(buffers));
+    if (!region.buffers) return false;
   }
-  return regions;
+  if (region.device != kHost) prepare_device(region.device);
+  export_to_nics(region);
+  export_to_neighbours(region);
+  for (const auto& one : region.exports) one->buffers = region.buffers;
+  return true;
 }
 
 void Registrar::export_to_nics(MemoryRegion& region) {
+  std::unique_lock lock(mutex_);
   const auto fabric = fabric_.lock();
+  lock.unlock();
   if (!fabric) return;
   const Outcome problem = attempt([&] {
     const auto keys = fabric->register_memory(region.addresses, region.device, !options_.isolate);
@@ -53,21 +79,50 @@ void Registrar::export_to_nics(MemoryRegion& region) {
     if (!keys->problem.empty())
       complain(rdma_problem_, "Some memory goes without some NICs: " + keys->problem);
   });
-  if (problem) complain(rdma_problem_, cat(kStaged, problem->what()));
+  if (!problem) return;
+  complain(rdma_problem_, cat(kStaged, problem->what()),
+           region.device == kHost || !fabric->has_told_of_gpudirect.exchange(true));
 }
 
 void Registrar::export_to_neighbours(MemoryRegion& region) {
   const bool uses_shm = options_.transport == Transport::kAuto || options_.transport == Transport::kShm;
   if (region.device == kHost || options_.isolate || !uses_shm) return;
-  const Outcome problem =
-      attempt([&] { region.exports.push_back(export_gpu_memory(region.addresses, region.device)); });
-  if (problem) complain(cuda_problem_, cat(kStaged, problem->what()));
+  const Outcome problem = attempt([&] {
+    const bool is_own = cuda::own_memory_at(region.addresses.offset).has_value();
+    if (!is_own) std::ranges::for_each(*region.buffers, check_shareable);
+    if (is_own || region.buffers->front().kind == cuda::Buffer::Kind::kAllocated)
+      region.exports.push_back(cuda::export_fixed(region.addresses, region.device));
+  });
+  if (problem && problem->reason() != Reason::kMemoryGone) {
+    complain(
+        sharing_problem_,
+        cat("Some GPU memory is copied once more on its GPU for readers on this host: ", problem->what()));
+  }
 }
 
-void Registrar::notice(int device) {
-  const auto pool = device == kHost || options_.pool == 0 ? nullptr : pool_.lock();
+void Registrar::prepare_device(int device) {
+  if (const Outcome problem = cuda::prepare_device(device))
+    complain(kernel_problem_, cat("Each page on ", name_of_device(device),
+                                  " takes a copy of its own, which is slower: ", problem->what()));
+  pin_pool(device);
+}
+
+void Registrar::pin_pool(int device) {
+  const auto pool = options_.pool == 0 ? nullptr : pool_.lock();
   if (const Outcome problem = pool ? pool->pin(device) : std::nullopt)
-    complain(cuda_problem_, cat(kStaged, problem->what()));
+    complain(pinning_problem_, cat(kStaged, problem->what()));
+}
+
+// Until the pool is pinned, its copies go through buffers that are.
+void Registrar::notice(int device) {
+  if (device == kHost) return;
+  std::unique_lock lock(mutex_);
+  const bool is_new = noticed_.insert(device).second;
+  lock.unlock();
+  if (!is_new) return;
+  if (TOWLINE_WITHOUT(pinning_aside)) return pin_pool(device);
+  Threads().spawn("towline-cuda",
+                  [self = shared_from_this(), device] { attempt([&] { self->prepare_device(device); }); });
 }
 
 void Registrar::report(Stats& stats) {
@@ -75,26 +130,30 @@ void Registrar::report(Stats& stats) {
   stats.pool_device = name_of_device(pool_device_);
   stats.pool_pinned = pool && pool->is_pinned();
   stats.cuda = cuda::status();
+  std::shared_ptr<const verbs::Fabric> fabric;
+  const std::lock_guard lock(mutex_);
   const bool is_off = options_.transport == Transport::kShm || options_.transport == Transport::kTcp;
   stats.rdma =
       (is_off ? "off: " : "unavailable: ") + (why_no_rdma_.empty() ? "the node is closed" : why_no_rdma_);
   if (!is_off) stats.rdma_problem = why_no_rdma_;
-  if (const auto fabric = fabric_.lock()) fabric->report(stats);
-  const std::lock_guard lock(mutex_);
-  if (!rdma_problem_.empty()) {
-    stats.rdma += ". " + rdma_problem_;
-    stats.rdma_problem += (stats.rdma_problem.empty() ? "" : ". ") + rdma_problem_;
-  }
-  stats.cuda_problem = cuda_problem_;
-  if (!cuda_problem_.empty()) stats.cuda += ". " + cuda_problem_;
+  fabric = fabric_.lock();
+  if (fabric) fabric->report(stats);
+  const auto add = [](const std::string& problem, std::string& status, std::string& problems) {
+    if (problem.empty()) return;
+    status += ". " + problem;
+    problems += (problems.empty() ? "" : ". ") + problem;
+  };
+  add(rdma_problem_, stats.rdma, stats.rdma_problem);
+  for (const std::string& problem : {sharing_problem_, pinning_problem_, kernel_problem_})
+    add(problem, stats.cuda, stats.cuda_problem);
 }
 
 // A cache of many layers would log the same cause for each.
-void Registrar::complain(std::string& problem, const std::string& text) {
+void Registrar::complain(std::string& problem, const std::string& text, bool may_log) {
   std::unique_lock lock(mutex_);
   const bool is_first = std::exchange(problem, text).empty();
   lock.unlock();
-  if (is_first && options_.log) options_.log(LogLevel::kWarning, text);
+  if (is_first && may_log && options_.log) options_.log(LogLevel::kWarning, text);
 }
 
 }  // namespace towline

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,37 +15,47 @@ namespace verbs {
 class Fabric;
 }
 
-/// Has each backend export a region. That is slow, so it runs on callers' threads and without the node's
-/// lock. What fails is logged and reported, and that memory is staged.
-class Registrar {
+/// Has each backend export a region. That is slow, so it runs without the node's lock. What fails is logged
+/// and reported, and that memory is staged. Thread-safe.
+class Registrar : public std::enable_shared_from_this<Registrar> {
  public:
+  Registrar(Options options, const std::shared_ptr<Pool>& pool);
+
   /// `fabric` is empty, and `why_no_rdma` is not, if the node has no RDMA.
-  Registrar(const Options& options, const std::shared_ptr<Pool>& pool,
-            std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
+  void set_fabric(std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
+  /// Grows with each call of that.
+  std::uint64_t nics() const { return nics_; }
 
   /// The tensors' memory outside the pool, with its owners and without exports.
   std::vector<MemoryRegion> regions_of(const std::vector<Tensor>& tensors) const;
-  /// Adds the exports. Throws kUnavailable only if a GPU cannot copy at all.
-  std::vector<MemoryRegion> prepare(std::vector<MemoryRegion> regions);
-  /// The process is using that GPU, or none.
+  /// Adds the exports. False if it is GPU memory that is not all mapped. Throws kUnavailable only if a GPU
+  /// cannot copy at all.
+  bool export_region(MemoryRegion& region);
+  /// The process is using that GPU, so the pool is to be pinned. The second has another thread do it.
+  void pin_pool(int device);
   void notice(int device);
   void report(Stats& stats);
 
  private:
+  void prepare_device(int device);
   void export_to_nics(MemoryRegion& region);
   void export_to_neighbours(MemoryRegion& region);
-  void complain(std::string& problem, const std::string& text);
+  void complain(std::string& problem, const std::string& text, bool may_log = true);
 
-  const Options& options_;
+  const Options options_;
   const std::weak_ptr<Pool> pool_;
   const Range pool_addresses_;
   const int pool_device_;
-  const std::weak_ptr<const verbs::Fabric> fabric_;
-  const std::string why_no_rdma_;
+  std::atomic<std::uint64_t> nics_ = 0;
   std::mutex mutex_;
+  std::weak_ptr<const verbs::Fabric> fabric_;
+  std::string why_no_rdma_;
+  std::set<int> noticed_;
   /// The latest of each kind.
   std::string rdma_problem_;
-  std::string cuda_problem_;
+  std::string sharing_problem_;
+  std::string pinning_problem_;
+  std::string kernel_problem_;
 };
 
 }  // namespace towline

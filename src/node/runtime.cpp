@@ -4,7 +4,8 @@
 
 #include "base/machine.h"
 #include "base/options.h"
-#include "memory/cuda/driver.h"
+#include "memory/cuda/backing.h"
+#include "memory/cuda/buffers.h"
 #include "memory/cuda/ordering.h"
 #include "node/inspection.h"
 #include "protocol/direct_reads.h"
@@ -26,10 +27,10 @@ std::shared_ptr<Runtime> Runtime::open(const Options& options) {
   runtime->open_network();
   const std::shared_ptr<Pool> pool = runtime->engine().state().items.pool();
   if (options.prefault) pool->prefault();
-  runtime->registrar_ = std::make_unique<Registrar>(runtime->options_, pool, runtime->network_->fabric(),
-                                                    runtime->network_->why_no_rdma());
-  if (cuda::Driver* cuda = cuda::started_driver())
-    runtime->registrar_->notice(cuda->device_in_use().value_or(kHost));
+  runtime->keep_regions(pool);
+  cuda::Driver* cuda = cuda::started_driver();
+  if (const std::optional<int> device = cuda != nullptr ? cuda->device_in_use() : std::nullopt)
+    runtime->registrar_->pin_pool(*device);
   if (options.pool > 0)
     runtime->add_regions({{pool->addresses(), false, pool->device(), MemoryRegion::Kind::kPool, pool}});
   runtime->threads_.spawn("towline-control",
@@ -51,10 +52,31 @@ void Runtime::open_network() {
   network_ = std::make_unique<Network>(
       options_, engine().state().items.pool(), engine().regions(), engine(), *progress_, threads_,
       thread_pool_, take_turn, [this](LogLevel level, const std::string& line) { log_later(level, line); },
-      report);
+      report, [this] { on_new_fabric(); });
   set_backend(network_.get());
   end_epoch();
   address_ = network_->address();
+}
+
+void Runtime::keep_regions(const std::shared_ptr<Pool>& pool) {
+  registrar_ = std::make_shared<Registrar>(options_, pool);
+  registrar_->set_fabric(network_->fabric(), network_->why_no_rdma());
+  const auto renew = [this, weak = weak_from_this()](MemoryRegion& region) {
+    bool is_open = false;
+    enter(weak, [&](Executor& /*this one*/) {
+      is_open = network_ != nullptr;
+      if (!is_open) return;
+      engine().regions().renew(region);
+      network_->retirements().announce(engine().state().now);
+    });
+    return is_open;
+  };
+  region_keeper_ = std::make_unique<RegionKeeper>(engine().regions(), registrar_, thread_pool_, renew);
+}
+
+void Runtime::on_new_fabric() {
+  registrar_->set_fabric(network_->fabric(), network_->why_no_rdma());
+  region_keeper_->check_all();
 }
 
 Runtime& Runtime::usable() {
@@ -134,9 +156,18 @@ void Runtime::register_memory(const std::vector<Tensor>& tensors) {
 void Runtime::unregister_memory(const std::vector<Tensor>& tensors) {
   std::vector<Range> ranges;
   for (const MemoryRegion& region : registrar_->regions_of(tensors)) ranges.push_back(region.addresses);
-  const LockedScope turn(*this);
-  if (!network_) return;
-  for (MemoryRegion& region : engine().regions().remove_registered(ranges)) on_removed(std::move(region));
+  std::vector<std::future<void>> unmapped;
+  with_state([&](protocol::State& state) {
+    if (!network_) return;
+    for (MemoryRegion& region : state.regions.remove_registered(ranges)) on_removed(std::move(region));
+    for (const Range range : ranges) {
+      const auto done = std::make_shared<std::promise<void>>();
+      if (await_unmapping(range, [done] { done->set_value(); })) unmapped.push_back(done->get_future());
+    }
+  });
+  // This may be the control thread, in a callback.
+  const Time deadline = Clock::now() + Retirements::kPatience;
+  for (const std::future<void>& one : unmapped) one.wait_until(deadline);
 }
 
 void Runtime::expose(const std::vector<Region>& regions) {
@@ -147,10 +178,13 @@ void Runtime::expose(const std::vector<Region>& regions) {
 }
 
 void Runtime::add_regions(std::vector<MemoryRegion> regions) {
-  regions = registrar_->prepare(std::move(regions));
+  for (MemoryRegion& region : regions) registrar_->export_region(region);
   const LockedScope turn(*this);
   engine().check_open();
-  for (MemoryRegion& region : regions) engine().regions().add(std::move(region));
+  for (MemoryRegion& region : regions) {
+    if (region.nics != registrar_->nics()) region_keeper_->check_all();
+    engine().regions().add(std::move(region));
+  }
 }
 
 Op Runtime::withdraw_region(std::uint64_t address) {
@@ -195,15 +229,22 @@ void Runtime::end_epoch() {
 
 void Runtime::on_removed(MemoryRegion region) {
   if (region.kind == MemoryRegion::Kind::kExposed) end_epoch();
-  for (const auto& one : region.exports) {
-    if (one->kind == Export::Kind::kCudaIpc) network_->retire(one->id);
-  }
+  if (region.device != kHost) cuda::let_go_of(region.addresses);
+  if (region.device != kHost && network_) network_->retirements().announce(engine().state().now);
   release_later(std::make_shared<MemoryRegion>(std::move(region)));
+}
+
+bool Runtime::await_unmapping(Range addresses, const std::function<void()>& then) {
+  return network_ && network_->retirements().await(addresses, then);
 }
 
 Executor::StreamWait Runtime::stream_wait_of(const Call& call, bool is_limited) {
   if (!call.stream && (!call.memory || call.memory->tensors.empty())) return nullptr;
   if (!call.stream) registrar_->notice(call.memory->layout.device());
+  // What is offered is what lies in today's pages.
+  const bool lends =
+      !call.stages && (call.op->verb == protocol::Verb::kPut || call.op->verb == protocol::Verb::kPush);
+  if (lends && !TOWLINE_WITHOUT(noting_offered_buffers)) cuda::check_backing(call.memory->layout);
   auto dependency =
       call.stream ? cuda::StreamDependency({*call.stream}) : cuda::StreamDependency::of(call.memory->tensors);
   if (dependency.empty()) return nullptr;
@@ -236,6 +277,7 @@ void Runtime::close(Duration timeout, const Interrupt& interrupt) {
     if (!network_) return;
     engine().abort();  // Sessions may have opened meanwhile.
     settle();
+    for (const MemoryRegion& region : engine().regions().outlines(true)) cuda::let_go_of(region.addresses);
     release_later(std::make_shared<std::vector<MemoryRegion>>(engine().regions().clear()));
     release_later(network_->fabric());
     set_backend(nullptr);
@@ -286,6 +328,7 @@ void Runtime::control(ProgressPoller& progress) {
       engine().tick();
       settle();
     });
+    attempt([&] { region_keeper_->tick(now); });
     deadline = control_wakes_at_ = next_deadline();
   }
 }
@@ -302,7 +345,7 @@ void Runtime::on_settled() {
 
 Time Runtime::next_deadline() {
   if (engine().state().budget == 0) return Clock::now() + kSweepPause;
-  return std::min(engine().next_deadline(), network_->next_deadline());
+  return std::min({engine().next_deadline(), network_->next_deadline(), region_keeper_->next_deadline()});
 }
 
 }  // namespace towline

@@ -7,7 +7,7 @@
 #include "memory/region.h"
 #include "node/executor.h"
 #include "node/network.h"
-#include "node/registrar.h"
+#include "node/region_keeper.h"
 
 namespace towline {
 
@@ -49,9 +49,12 @@ class Runtime final : public Executor {
  private:
   StreamWait stream_wait_of(const Call& call, bool is_limited) override;
   void on_removed(MemoryRegion region) override;
+  bool await_unmapping(Range addresses, const std::function<void()>& then) override;
   void on_settled() override;
 
   void open_network();
+  void keep_regions(const std::shared_ptr<Pool>& pool);
+  void on_new_fabric();
   /// Ends the direct reads of all regions.
   void end_epoch();
   void add_regions(std::vector<MemoryRegion> regions);
@@ -73,7 +76,8 @@ class Runtime final : public Executor {
   const std::weak_ptr<ProgressPoller> weak_progress_ = progress_;
   std::atomic<bool> has_pushed_all_ = true;
   /// Needs no lock.
-  std::unique_ptr<Registrar> registrar_;
+  std::shared_ptr<Registrar> registrar_;
+  std::unique_ptr<RegionKeeper> region_keeper_;
   const Time started_ = Clock::now();
   Time control_wakes_at_ = kNever;
 };

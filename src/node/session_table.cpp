@@ -22,8 +22,8 @@ Duration round_trip_of(const net::Stream& stream) {
 }  // namespace
 
 std::string Session::findings() const {
-  std::string text = peer.rdma                           ? peer.rdma->findings()
-                     : local_peer                        ? local_peer->findings()
+  std::string text = local_peer                          ? local_peer->findings()
+                     : peer.rdma                         ? peer.rdma->findings()
                      : peer.transport == Transport::kShm ? "same host; the peer's own stats say how it reads"
                                                          : peer.why_tcp;
   if (!data.shortfall().empty()) text += ". It has fewer streams than were wanted: " + data.shortfall();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -16,7 +17,7 @@ struct Session {
   Session(Peer its_peer, net::Stream stream, NetworkContext& context, DataConnections::Owner& owner)
       : peer(std::move(its_peer)),
         connection(std::make_shared<net::Connection>(std::move(stream), wire::kMaxFrame)),
-        data(context, owner, peer) {}
+        data(context, owner, peer, wire::Purpose::kStream) {}
 
   /// For an operator: how bytes move, and why not in a faster way.
   std::string findings() const;
@@ -25,6 +26,8 @@ struct Session {
   /// Shared with a thread that decodes a large frame in its buffer.
   const std::shared_ptr<net::Connection> connection;
   DataConnections data;
+  /// On one host, those for GPU memory, from their first use.
+  std::map<wire::Purpose, DataConnections> more_data;
   /// An acceptor has these three only once the peer has introduced itself; the last only on one host.
   bool can_read = false;
   std::uint64_t incarnation = 0;

@@ -66,8 +66,8 @@ std::vector<Id> withdraw(State& state, Operation& op, Range removed) {
     item.withdrawals.push_back(op.id);
     users.push_back(item.user);
   }
-  op.number = users.size();
-  if (users.empty()) state.finish(op, std::nullopt);
+  op.number += users.size();
+  if (op.number == 0) state.finish(op, std::nullopt);
   return users;
 }
 

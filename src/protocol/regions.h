@@ -13,7 +13,7 @@ constexpr std::uint64_t kMaxNoteBytes = 64 * kMiB;
 /// Throws kInvalidArgument unless all of the item is exposed with its right. `whose` is for the message.
 void check(const State& state, Item& item, std::string_view whose);
 /// Returns the users of the items that `removed` has left without memory, for the caller to stop. The
-/// operation finishes once those items have ended.
+/// operation finishes once those items have ended, and `on_quiet` has been called `op.number` more times.
 std::vector<Id> withdraw(State& state, Operation& op, Range removed);
 void on_quiet(State& state, OpId withdrawal);
 

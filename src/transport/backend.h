@@ -24,6 +24,10 @@ struct LeasedMemory {
   const std::function<void(const Error&)> on_failure;
   /// The bytes that are written, from the first. Less than all only while an item grows.
   std::atomic<std::uint64_t> ready = layout.size();
+  /// The driver-mapped parts that neighbours can map, and then all that the reader may ask for files of. Both
+  /// are set before an endpoint can find the memory.
+  ExportMap shareable;
+  ExportSet by_file;
 };
 
 /// All that the executor asks of the network and the transports. A node has the real ones, and the simulator
@@ -55,6 +59,8 @@ class Backend : public protocol::Outbox {
   virtual bool fall_back(SessionId session, Route route, const Error& why) = 0;
   /// Runs a copy or a checksum within this process, also once the node has hung up on all its peers.
   virtual void submit(const std::shared_ptr<const CopyJob>& job) = 0;
+  /// Has another thread do work for that session that asks a GPU's driver.
+  virtual void offload(SessionId session, std::function<void()> work) = 0;
 };
 
 }  // namespace towline

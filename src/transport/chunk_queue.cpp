@@ -108,12 +108,17 @@ std::list<Chunk> ChunkQueue::take(Endpoint& endpoint, std::uint64_t most) {
 
   is_yielding_ = is_told_to_yield_ || intake_->right_of_way.must_yield(session_, now) ||
                  intake_->bytes_in_flight >= Intake::kMostBytesInFlight;
-  most = room(most);
+  const std::uint64_t most_again = std::exchange(most, room(most));
   while (!again_.empty() && again_.front().transfer->gate().is_closed())
     spent.splice(spent.end(), again_, again_.begin());
   if (!again_.empty()) {
-    taken.front() = std::move(again_.front());
-    again_.pop_front();
+    // Its plan may have turned to a route with shorter chunks.
+    Range& rest = again_.front().range;
+    Chunk& next = taken.front() = again_.front();
+    if (next.plan && rest.length > 0)
+      next.range.length = std::min(rest.length, next.plan->chunk_bytes(rest.offset, most_again));
+    rest = {next.range.end(), rest.length - next.range.length};
+    if (rest.length == 0) again_.pop_front();
   } else if (auto chunk = most > 0 ? claim(most, now, spent) : std::nullopt) {
     taken.front() = std::move(*chunk);
   } else {
@@ -157,7 +162,8 @@ std::optional<Chunk> ChunkQueue::claim(std::uint64_t most, Time now, std::list<C
       intake_->right_of_way.bid({session_, needed, transfer.began(), gate}, now);
     }
     Chunk& chunk = spent.emplace_back(whole);
-    const std::optional<Range> range = transfer.claim(most);
+    const std::optional<Range> range = transfer.claim(
+        whole.plan && transfer.unclaimed() > 0 ? whole.plan->chunk_bytes(transfer.claimed(), most) : most);
     if (transfer.unclaimed() == 0) transfers.remove(entry);
     if (!range) continue;
     chunk.range = *range;

@@ -17,6 +17,8 @@ class Endpoint;
 /// What a transport has worked out for a whole transfer.
 struct TransferPlan {
   virtual ~TransferPlan() = default;
+  /// The most for a chunk at that offset, where an endpoint would take `most`. A chunk has one route.
+  virtual std::uint64_t chunk_bytes(std::uint64_t offset, std::uint64_t most) const = 0;
 };
 
 struct Chunk {

@@ -36,6 +36,8 @@ struct NodeResources {
   RightOfWay outbound;
   LeaseIndex leases;
   StagingPool staging;
+  /// For the rings on GPUs that neighbours map.
+  StagingPool gpu_staging{2 * StagingPool::kLimit};
 };
 
 /// All calls come on its worker's thread, but for `wake`, `close` and the destructor.

@@ -21,28 +21,29 @@ std::vector<int> Exporter::files() const {
                             : std::vector{board_.memory().file()};
 }
 
-void Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
-                    wire::Abilities reader, wire::Grant& grant) {
-  if (transport == Transport::kShm && !shows_neighbours_) return;
+ExportSet Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
+                         wire::Abilities reader, wire::Grant& grant, const ExportMap& shareable) {
+  if (transport == Transport::kShm && !shows_neighbours_) return {};
   for (const RouteRule& rule : kRouteTable) {
     if (rule.transport != transport || rule.granted == wire::Route::kFetched) continue;
-    std::optional<ExportSet> exports = try_rule(rule, source, reader);
-    const std::optional<LeaseWord> word = exports && source.fits_in_a_grant() ? board_.post() : std::nullopt;
+    std::optional<Coverage> coverage = try_rule(rule, source, reader, shareable);
+    const std::optional<LeaseWord> word = coverage && source.fits_in_a_grant() ? board_.post() : std::nullopt;
     if (!word) continue;
     words_.emplace(lease, *word);
     grant.route = rule.granted;
     grant.segments = rule.route == Route::kMapped ? source.rebased(pool_->addresses().offset, 0) : source;
     grant.word = word->word;
     grant.stamp = word->stamp;
-    grant.keys = wire::remote_keys(*exports);
-    if (rule.route == Route::kCudaIpc) mappers_.insert(lease.session);
-    if (!exports->empty()) exports_.emplace(lease, std::move(*exports));
-    return;
+    grant.keys = wire::remote_keys(coverage->exports);
+    grant.stretches = std::move(coverage->stretches);
+    if (!coverage->exports.empty()) exports_.emplace(lease, coverage->exports);
+    return std::move(coverage->exports);
   }
+  return {};
 }
 
-std::optional<ExportSet> Exporter::try_rule(const RouteRule& rule, const Layout& source,
-                                            wire::Abilities reader) const {
+std::optional<Coverage> Exporter::try_rule(const RouteRule& rule, const Layout& source,
+                                           wire::Abilities reader, const ExportMap& shareable) const {
   const Place place = source.device() != kHost                 ? kOnGpu
                       : source.lies_within(pool_->addresses()) ? kInPool
                                                                : kInHost;
@@ -51,38 +52,53 @@ std::optional<ExportSet> Exporter::try_rule(const RouteRule& rule, const Layout&
       (rule.route == Route::kAttach && source.size() > attach_limit_)) {
     return std::nullopt;
   }
-  if (!rule.needs_export) return ExportSet();
-  ExportSet exports = regions_.exports(source, *rule.needs_export, Right::kRead);
-  // A reader maps each export by itself, so no segment may span two.
-  const auto is_in_one = [&](Range extent) {
-    const auto after = std::ranges::upper_bound(exports, extent.offset, {},
-                                                [](const auto& one) { return one->addresses.offset; });
-    return after[-1]->addresses.contains(extent);
-  };
-  if (exports.empty() || (rule.route == Route::kCudaIpc && !std::ranges::all_of(source.extents(), is_in_one)))
-    return std::nullopt;
-  return exports;
+  if (rule.route == Route::kCudaIpc) return cover_for_mapping(source, shareable);
+  if (rule.route != Route::kRdma) return Coverage();
+  Coverage coverage = regions_.cover(source, false, Right::kRead);
+  return coverage.exports.empty() ? std::nullopt : std::optional(std::move(coverage));
+}
+
+// A reader maps each export by itself, so only a segment of one run may span several.
+Coverage Exporter::cover_for_mapping(const Layout& source, const ExportMap& shareable) const {
+  std::vector<ExportMap::Entry> entries = shareable.entries();
+  for (auto& one : regions_.cover(source, true, Right::kRead).exports)
+    entries.push_back({one->addresses, one});
+  const ExportMap exported(std::move(entries));
+  Coverage coverage;
+  const ExportMap::Entry* latest = nullptr;
+  source.visit({0, source.size()}, [&](const Layout::Placed& placed) {
+    const auto is_exported = [&] {
+      return exported.walk(placed.extent, placed.strided == nullptr, latest, [](const auto&, Range) {})
+                 .length == 0;
+    };
+    coverage.stretches.add(placed.payload.length, placed.device == kHost ? Reach::kOnHost
+                                                  : is_exported()        ? Reach::kDirect
+                                                                         : Reach::kStaged);
+  });
+  if (coverage.stretches.list.size() > Stretches::kMost) return {{}, {{{source.size(), Reach::kOnHost}}}};
+  for (const auto& [addresses, one] : exported.entries()) {
+    if (coverage.exports.empty() || coverage.exports.back() != one) coverage.exports.push_back(one);
+  }
+  return coverage;
 }
 
 void Exporter::close(protocol::RemoteRequestId lease) {
   if (const auto word = words_.extract(lease)) board_.revoke(word.mapped());
 }
 
-std::vector<std::uint64_t> Exporter::released(protocol::RemoteRequestId lease) {
+ExportSet Exporter::released(protocol::RemoteRequestId lease) {
   const auto held = exports_.extract(lease);
   if (!held) return {};
-  ExportSet& exports = held.mapped();
-  std::erase_if(exports, [this](const auto& one) { return regions_.contains(*one); });
-  std::vector<std::uint64_t> retired;
-  for (const auto& one : exports) {
-    if (one->kind == Export::Kind::kCudaIpc) retired.push_back(one->id);
+  ExportSet mapped;
+  ExportSet of_nics;
+  for (auto& one : held.mapped()) {
+    if (one->is_retired) (one->is_mapped() ? mapped : of_nics).push_back(std::move(one));
   }
-  if (!exports.empty()) release_in_background(std::make_shared<ExportSet>(std::move(exports)));
-  return retired;
+  if (!of_nics.empty()) release_in_background(std::make_shared<ExportSet>(std::move(of_nics)));
+  return mapped;
 }
 
 void Exporter::end_session(protocol::SessionId session) {
-  mappers_.erase(session);
   for (auto at = exports_.lower_bound({session, 0}); at != exports_.end() && at->first.session == session;)
     released(at++->first);
 }

@@ -2,10 +2,10 @@
 
 #include <map>
 #include <memory>
-#include <set>
 #include <vector>
 
 #include "memory/pool.h"
+#include "memory/region_table.h"
 #include "protocol/ids.h"
 #include "transport/lease_board.h"
 #include "transport/route_table.h"
@@ -24,22 +24,22 @@ class Exporter {
   std::uint64_t board_address() const { return shows_neighbours_ ? board_.memory().addresses().offset : 0; }
   LeaseBoard& board() { return board_; }
 
-  /// Writes the best route into `grant`. Leaves that alone if the reader has to fetch the payload.
-  void open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
-            wire::Abilities reader, wire::Grant& grant);
+  /// Writes the best route into `grant`, and returns the exports that it names. Leaves the grant alone if the
+  /// reader has to fetch the payload. `shareable` is the driver-mapped memory that needs no region.
+  ExportSet open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
+                 wire::Abilities reader, wire::Grant& grant, const ExportMap& shareable = {});
   /// After this the reader cannot succeed with bytes that it has yet to read.
   void close(protocol::RemoteRequestId lease);
   /// The reader has stopped. Returns the exports that it may have mapped though they are already retired.
-  std::vector<std::uint64_t> released(protocol::RemoteRequestId lease);
+  ExportSet released(protocol::RemoteRequestId lease);
   bool holds_exports() const { return !exports_.empty(); }
   void end_session(protocol::SessionId session);
-  /// The sessions that may have mapped GPU memory.
-  const std::set<protocol::SessionId>& mappers() const { return mappers_; }
 
  private:
-  /// The exports that the route needs, which may be none. Nothing if it does not suit.
-  std::optional<ExportSet> try_rule(const RouteRule& rule, const Layout& source,
-                                    wire::Abilities reader) const;
+  /// Nothing if the rule does not suit.
+  std::optional<Coverage> try_rule(const RouteRule& rule, const Layout& source, wire::Abilities reader,
+                                   const ExportMap& shareable) const;
+  Coverage cover_for_mapping(const Layout& source, const ExportMap& shareable) const;
 
   std::shared_ptr<Pool> pool_;
   const RegionTable& regions_;
@@ -49,7 +49,6 @@ class Exporter {
   std::map<protocol::RemoteRequestId, LeaseWord> words_;
   /// These outlast their leases: a READ with a key that is gone would break the pair for other transfers too.
   std::map<protocol::RemoteRequestId, ExportSet> exports_;
-  std::set<protocol::SessionId> mappers_;
 };
 
 }  // namespace towline

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/safeguard.h"
+#include "memory/copy.h"
 #include "transport/backend.h"
 
 namespace towline {
@@ -28,10 +29,14 @@ class LeaseIndex {
       if (const Gate::Pass pass{memory->gate}) {
         problem = attempt(work);
         if (!problem) return wire::Answer::kHeld;
+        if (memory->gate.is_closed()) return ended();
         *is_unreadable = true;
       }
       if (problem) memory->on_failure(*problem);
       return ended();
+    }
+    wire::Answer gather(Range range, char* buffer, int device = kHost) const {
+      return read([&] { towline::gather(memory->layout, range, buffer, memory->gate, device); });
     }
     wire::Answer ended() const {
       return is_unreadable && *is_unreadable ? wire::Answer::kUnreadable : wire::Answer::kLeaseEnded;

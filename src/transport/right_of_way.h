@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/safeguard.h"
+#include "memory/gate.h"
 #include "protocol/ids.h"
-#include "transport/gate.h"
 #include "transport/pace.h"
 
 namespace towline {

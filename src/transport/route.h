@@ -7,10 +7,20 @@
 namespace towline {
 
 /// How the bytes of a transfer have moved.
-enum class Route : std::uint8_t { kInline, kMapped, kAttach, kCudaIpc, kRing, kRdma, kRdmaStaged, kStream };
+enum class Route : std::uint8_t {
+  kInline,
+  kMapped,
+  kAttach,
+  kCudaIpc,
+  kCudaStaged,
+  kRing,
+  kRdma,
+  kRdmaStaged,
+  kStream
+};
 
 /// Their names in the statistics.
 constexpr auto kRouteNames = std::to_array<std::string_view>(
-    {"inline", "mapped", "attach", "cuda_ipc", "ring", "rdma", "rdma_staged", "stream"});
+    {"inline", "mapped", "attach", "cuda_ipc", "cuda_staged", "ring", "rdma", "rdma_staged", "stream"});
 
 }  // namespace towline

@@ -1,17 +1,16 @@
 // Which route a transfer takes. The source grants the first of its session's transport that suits its memory
 // and its reader. A reader that cannot take that one takes the transport's last, which always works.
+// The routes that use a GPU or a NIC are then chosen again for each stretch of the payload.
 #pragma once
 
 #include <array>
-#include <optional>
 
-#include "memory/region_table.h"
 #include "transport/route.h"
 #include "wire/messages.h"
 
 namespace towline {
 
-/// Where one end of a transfer lies, as bits.
+/// Where one end of a transfer lies, as bits. It counts as on a GPU if a part of it is.
 enum Place : std::uint8_t { kInPool = 1, kInHost = 2, kOnGpu = 4, kAnywhere = 7 };
 
 struct RouteRule {
@@ -20,8 +19,6 @@ struct RouteRule {
   Route route;
   unsigned sources = kAnywhere;
   unsigned destinations = kAnywhere;
-  /// What the source's memory must have been exported for.
-  std::optional<Export::Kind> needs_export{};
   /// What the reader must have said that it can do.
   bool wire::Abilities::* needs_ability = nullptr;
   /// The kernel and a NIC pay by the run, so short runs are better packed by the source.
@@ -30,20 +27,12 @@ struct RouteRule {
 
 // A reader without a GPU of its own in a transfer is not made to start CUDA for it.
 constexpr auto kRouteTable = std::to_array<RouteRule>({
-    {Transport::kShm, wire::Route::kMapped, Route::kMapped, kInPool, kAnywhere, {}, &wire::Abilities::map},
-    {Transport::kShm, wire::Route::kCudaIpc, Route::kCudaIpc, kOnGpu, kOnGpu, Export::Kind::kCudaIpc,
-     &wire::Abilities::map},
-    {Transport::kShm,
-     wire::Route::kAttach,
-     Route::kAttach,
-     kInPool | kInHost,
-     kAnywhere,
-     {},
-     &wire::Abilities::attach,
-     false},
+    {Transport::kShm, wire::Route::kMapped, Route::kMapped, kInPool, kAnywhere, &wire::Abilities::map},
+    {Transport::kShm, wire::Route::kCudaIpc, Route::kCudaIpc, kOnGpu, kOnGpu, &wire::Abilities::map},
+    {Transport::kShm, wire::Route::kAttach, Route::kAttach, kInPool | kInHost, kAnywhere,
+     &wire::Abilities::attach, false},
     {Transport::kShm, wire::Route::kFetched, Route::kRing},
-    {Transport::kRdma, wire::Route::kRdma, Route::kRdma, kAnywhere, kAnywhere, Export::Kind::kVerbs, nullptr,
-     false},
+    {Transport::kRdma, wire::Route::kRdma, Route::kRdma, kAnywhere, kAnywhere, nullptr, false},
     {Transport::kRdma, wire::Route::kFetched, Route::kRdma},
     {Transport::kTcp, wire::Route::kFetched, Route::kStream},
 });

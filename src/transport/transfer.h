@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/safeguard.h"
+#include "memory/gate.h"
 #include "memory/layout.h"
-#include "transport/gate.h"
 #include "transport/route.h"
 
 namespace towline {
@@ -46,6 +46,7 @@ class Transfer {
   /// The next chunk that is ready and that no thread has taken, while the transfer goes on.
   std::optional<Range> claim(std::uint64_t most);
   std::uint64_t unclaimed() const;
+  std::uint64_t claimed() const { return claimed_; }
   bool has_started() const { return claimed_ > 0; }
   /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
   bool landed(Range chunk) { return landed_.fetch_add(chunk.length) + chunk.length == destination_.size(); }
@@ -59,6 +60,13 @@ class Transfer {
     }
   }
   Route route() const { return route_; }
+  /// For the statistics of a transfer whose stretches take different routes. Bytes that nobody has counted go
+  /// to `route`.
+  void count(Route route, std::uint64_t bytes) { counted_.at(static_cast<std::size_t>(route)) += bytes; }
+  std::uint64_t counted(Route route) const { return counted_.at(static_cast<std::size_t>(route)); }
+  /// As in a grant. It is set before the first chunk.
+  void note_fault() { has_faulted_ = true; }
+  bool has_faulted() const { return has_faulted_; }
 
   /// The first outcome counts. The caller must hold no pass and no lock.
   void end(Outcome outcome);
@@ -82,6 +90,8 @@ class Transfer {
   std::atomic<std::uint64_t> landed_ = 0;
   std::atomic<bool> has_lent_pages_ = false;
   std::atomic<Route> route_ = Route::kInline;
+  std::array<std::atomic<std::uint64_t>, kRouteNames.size()> counted_{};
+  bool has_faulted_ = false;
   std::mutex mutex_;
   bool ended_ = false;
   bool reported_ = false;

@@ -28,6 +28,7 @@ auto fields(Axis& value) { return std::tie(value.count, value.stride, value.list
 auto fields(Index& value) { return std::tie(value.kind, value.start, value.stop, value.step, value.list); }
 auto fields(Segment& value) { return std::tie(value.base, value.run, value.axes); }
 auto fields(Range& value) { return std::tie(value.offset, value.length); }
+auto fields(Stretches::Stretch& value) { return std::tie(value.end, value.reach); }
 auto fields(Note& value) { return std::tie(value.name, value.text); }
 
 template <class T>
@@ -172,6 +173,8 @@ class Reader {
   void read(Step& step) { step = read_enum(Step::kWaiting, Step::kFailed); }
   void read(Verdict& verdict) { verdict = read_enum(Verdict::kDelivered, Verdict::kFailed); }
   void read(Event::Kind& kind) { kind = read_enum(Event::Kind::kReady, Event::Kind::kEvicted); }
+  void read(Reach& reach) { reach = read_enum(Reach::kDirect, Reach::kOnHost); }
+  void read(Purpose& purpose) { purpose = read_enum(Purpose::kStream, Purpose::kGpu); }
   void read(Route& route) { route = read_enum(Route::kInline, Route::kRdma); }
   // A peer must not be able to say that a buffer is unfenced, or that an ended operation goes on. A later
   // release may have more codes, whose reasons are still worth reading.

@@ -16,6 +16,7 @@
 #include "towline/raw.h"
 #include "towline/watch.h"
 #include "wire/rdma_messages.h"
+#include "wire/staging_messages.h"
 
 namespace towline::wire {
 
@@ -29,6 +30,13 @@ constexpr std::uint64_t kMaxInlineBytes = 64 * kKiB;
 constexpr std::uint64_t kMaxFetchBytes = 4 * kMiB;
 
 inline std::string socket_name(std::uint64_t incarnation) { return cat("towline-", std::hex, incarnation); }
+
+/// What a data connection is for. A session on one host may have connections of each kind.
+enum class Purpose : std::uint8_t {
+  kStream,  ///< It carries the bytes, or tells of a ring in host memory that does.
+  kRdma,
+  kGpu,  ///< The reader maps the source's GPU memory.
+};
 
 /// Its `fields`, and those of Goodbye, are the same in every version, so that any two nodes can say why they
 /// do not match.
@@ -54,12 +62,12 @@ struct Hello {
   std::uint64_t capabilities = 0;
   /// A data connection replaces those of earlier rounds in its direction.
   std::uint32_t round = 0;
-  bool for_rdma = false;
+  Purpose purpose = Purpose::kStream;
   auto fields() {
     return std::tie(magic, oldest_version, newest_version, nonce, local, inspects, ticket, peer_timeout_ms,
                     address, serves);
   }
-  auto extras() { return std::tie(encrypts, capabilities, round, for_rdma); }
+  auto extras() { return std::tie(encrypts, capabilities, round, purpose); }
 };
 
 struct Challenge {
@@ -166,8 +174,8 @@ enum class Route : std::uint8_t {
   kMapped,   ///< The segments are offsets in the source's pool.
   kAttach,   ///< The segments are addresses in the source's process.
   kFetched,  ///< The reader fetches ranges over data connections.
-  kCudaIpc,  ///< The segments are addresses on the source's GPUs, each inside one region of the keys.
-  kRdma,     ///< The segments are addresses in the source's process, inside the regions of the keys.
+  kCudaIpc,  ///< The segments are addresses in the source's process, some of them on its GPUs.
+  kRdma,     ///< The segments are addresses in the source's process, some of them known to its NICs.
 };
 
 /// Starts a lease.
@@ -190,11 +198,18 @@ struct Grant {
   bool is_for_anybody = false;
   /// The lease has ended with this grant, and needs no Release.
   bool is_final = false;
+  /// With keys: which parts of the payload lie inside their regions.
+  Stretches stretches{};
+  /// A neighbour that cannot map the source's GPU may read it over RDMA.
+  bool has_nics = false;
+  /// It does not travel. An earlier try has met a fault, in memory that may be gone or be a device's.
+  bool has_faulted = false;
 
   auto fields() {
     return std::tie(request, manifest, route, payload, segments, word, stamp, keys, unwritten, checksum,
                     is_for_anybody, is_final);
   }
+  auto extras() { return std::tie(stretches.list, has_nics); }
 };
 
 /// A leased item has grown.
@@ -239,7 +254,10 @@ struct Fetch {
   std::uint32_t core = 0;
   /// If the transfer is about to miss its deadline, the bytes a second at which it would make it. Else zero.
   std::uint64_t needed_pace = 0;
+  /// The reader's own copy has met a fault, so the source is to guard its copy against one.
+  bool has_faulted = false;
   Range chunk() const { return {offset, length}; }
+  auto extras() { return std::tie(has_faulted); }
   auto fields() { return std::tie(request, offset, length, takes_lent, slot, core, needed_pace); }
 };
 
@@ -249,6 +267,7 @@ enum class Marker : std::uint8_t {
   kRing,       ///< It carries a new ring as a file.
   kNoRing,     ///< The source has given up the ring.
   kFrame,      ///< A frame follows, which answers a message other than Fetch.
+  kFiles,      ///< It carries the files of the Shared that follows.
 };
 /// Added to an answer while another reader of that source goes first.
 constexpr std::uint8_t kYield = 128;
@@ -271,7 +290,8 @@ struct Introduce {
 struct WantConnections {
   std::uint32_t count = 0;
   std::uint32_t round = 0;
-  auto fields() { return std::tie(count, round); }
+  Purpose purpose = Purpose::kStream;
+  auto fields() { return std::tie(count, round, purpose); }
 };
 
 /// Asks a receiver to make room for an item, and once that is committed, to pull it.
@@ -421,6 +441,12 @@ struct Retire {
   auto fields() { return std::tie(region); }
 };
 
+/// Answers a Retire, once the mapping is closed.
+struct Retired {
+  std::uint64_t region = 0;
+  auto fields() { return std::tie(region); }
+};
+
 /// Moves a session on one host to a queue in shared memory. Each end first sends its half as a file.
 struct UseQueue {
   /// True in the sender's last frame on the socket.
@@ -451,10 +477,10 @@ struct BytesRead {
 };
 
 /// A message's type number is its position here, from 1.
-using Message =
-    std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release, Fetch,
-                 Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle, Cancel, Subscribe,
-                 Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma, Survey, Ports, Join,
-                 Joined, Stage, Staged, UseQueue, Report, Ready, Prepare, RegionLease, BytesRead>;
+using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
+                             Fetch, Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle,
+                             Cancel, Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire,
+                             UseRdma, Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report, Ready,
+                             Prepare, RegionLease, BytesRead, Share, Shared, Retired>;
 
 }  // namespace towline::wire

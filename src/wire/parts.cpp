@@ -6,13 +6,14 @@
 
 namespace towline::wire {
 
+RemoteRegion remote_region(const Export& exported) {
+  return {exported.addresses, exported.id, static_cast<std::uint8_t>(exported.kind), exported.bytes};
+}
+
 RemoteKeys remote_keys(const ExportSet& exports) {
   RemoteKeys keys;
   keys.reserve(exports.size());
-  for (const auto& one : exports) {
-    keys.push_back({one->addresses, one->id, static_cast<std::uint8_t>(one->kind), one->bytes,
-                    static_cast<std::uint8_t>(one->files.size())});
-  }
+  for (const auto& one : exports) keys.push_back(remote_region(*one));
   return keys;
 }
 

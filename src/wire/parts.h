@@ -6,7 +6,8 @@
 #include <tuple>
 #include <vector>
 
-#include "memory/region_table.h"
+#include "memory/export.h"
+#include "memory/stretches.h"
 
 namespace towline::wire {
 
@@ -21,16 +22,15 @@ struct RemoteRegion {
   std::uint8_t kind = 0;
   /// Only the backend of that kind understands them.
   std::string bytes{};
-  /// How many of the descriptors that came with the frame are its own, in the order of the regions.
-  std::uint8_t files = 0;
 
   bool is(Export::Kind known) const { return kind == static_cast<std::uint8_t>(known); }
-  auto fields() { return std::tie(addresses, id, kind, bytes, files); }
+  auto fields() { return std::tie(addresses, id, kind, bytes); }
 };
 
 /// Both their starts and their ends rise.
 using RemoteKeys = std::vector<RemoteRegion>;
 
+RemoteRegion remote_region(const Export& exported);
 RemoteKeys remote_keys(const ExportSet& exports);
 /// The one that has `address` and reaches furthest. Throws kRefused if none has it.
 const RemoteRegion& region_at(const RemoteKeys& keys, std::uint64_t address);

@@ -14,10 +14,6 @@ namespace towline::wire {
 
 constexpr std::size_t kMaxNics = 16;
 
-/// A source copies staged chunks into the slots of a ring.
-constexpr std::uint64_t kStageBytes = std::uint64_t{1} << 20U;
-constexpr std::uint32_t kStageSlots = 4;
-
 /// The dialer's first message, if its probe has worked: both ends then read over RDMA.
 struct UseRdma {
   /// If so, neither end may turn to TCP.
@@ -42,7 +38,11 @@ struct QueueEnd {
   std::uint32_t mtu = 0;
   /// The most READs that it can have outstanding, in its role.
   std::uint8_t reads = 0;
-  auto fields() { return std::tie(gid, lid, number, first_packet, mtu, reads); }
+  /// For enhanced connection establishment, by which NICs of one maker agree on such things as adaptive
+  /// routing. Zero if it has none.
+  std::uint32_t vendor = 0;
+  std::uint32_t vendor_options = 0;
+  auto fields() { return std::tie(gid, lid, number, first_packet, mtu, reads, vendor, vendor_options); }
 };
 
 struct Survey {
@@ -75,29 +75,6 @@ struct Joined {
   /// If not empty, there is no pair.
   std::string problem{};
   auto fields() { return std::tie(id, end, is_crowded, problem); }
-};
-
-/// Asks the source to copy a range of a leased payload into a slot.
-struct Stage {
-  /// In the place of a slot: the reader has no more use for the ring.
-  static constexpr std::uint32_t kDone = kStageSlots;
-
-  std::uint32_t slot = kDone;
-  RequestId request = 0;
-  Range range{};
-  auto fields() { return std::tie(slot, request, range); }
-};
-
-struct Staged {
-  std::uint32_t slot = Stage::kDone;
-  Answer answer = Answer::kLeaseEnded;
-  RemoteRegion region{};
-  /// The source is short of staging memory, so the reader is to give the ring back soon.
-  bool is_crowded = false;
-  /// If not empty, there is no ring: for the moment if the source is crowded, or else because its NICs
-  /// refuse.
-  std::string problem{};
-  auto fields() { return std::tie(slot, answer, region, is_crowded, problem); }
 };
 
 }  // namespace towline::wire

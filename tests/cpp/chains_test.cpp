@@ -1,14 +1,9 @@
-// How a layout becomes READs, and which NICs are chosen for it.
+// How a layout becomes READs.
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 
-#include "base/crypto.h"
 #include "memory/copy.h"
 #include "support.h"
 #include "transport/verbs/chains.h"
-#include "transport/verbs/rail.h"
-#include "transport/verbs/topology.h"
 
 namespace towline {
 namespace {
@@ -70,55 +65,16 @@ TEST(Chains, MergeNeighboursAndRefuseWhatHasNoKey) {
 
 TEST(Keys, ANicHasOneOnlyIfEveryRegionOfAKnownKindHasIt) {
   wire::RemoteKeys keys{keyed({1000, 400}, 7), keyed({2000, 400}, 8)};
-  EXPECT_EQ(verbs::distances_from(keys)[1], 2);
-  EXPECT_EQ(std::ranges::count(verbs::distances_from(keys), verbs::kNoKey), 15);
-  keys[1].bytes.pop_back();
-  EXPECT_EQ(verbs::distances_from(keys)[1], verbs::kNoKey);
-  keys = {keyed({1000, 400}, 7)};
-  keys[0].kind = 99;
-  EXPECT_EQ(verbs::distances_from(keys)[1], verbs::kNoKey);
-}
-
-TEST(Topology, ANicBehindTheSameSwitchIsNearest) {
-  const auto root = std::filesystem::path(testing::TempDir()) / cat("sysfs-", random_id());
-  const auto device = [&](const char* path, int numa_node) {
-    std::filesystem::create_directories(root / path);
-    std::ofstream(root / path / "numa_node") << numa_node << '\n';
-    return verbs::Place::of_device(root / path);
+  const auto distances = [&] {
+    return verbs::KeyedMemory(Layout::of_pieces({{1000, 400}, {2000, 400}}), keys).distances({0, 800});
   };
-  const verbs::Place gpu = device("pci0000:10/port1/up/down1/up/down1/gpu", 0);
-  EXPECT_EQ(distance(gpu, device("pci0000:10/port1/up/down1/up/down2/nic", 0)), 0);
-  EXPECT_EQ(distance(gpu, device("pci0000:10/port1/up/down2/up/down1/nic", 0)), 1);
-  EXPECT_EQ(distance(gpu, device("pci0000:10/port2/nic", 0)), 2);
-  EXPECT_EQ(distance(gpu, device("pci0000:80/port1/nic", 1)), 3);
-  EXPECT_EQ(distance(gpu, verbs::Place::of_device(root / "absent")), 2);
-  EXPECT_EQ(distance(gpu, {.numa_node = 1}), 3);
-  std::filesystem::remove_all(root);
-}
-
-wire::Port on_subnet(std::uint8_t subnet, std::uint8_t host) {
-  return {cat("nic", +subnet), true, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, 10, 0, subnet, host}};
-}
-
-std::string choice(std::vector<verbs::Rail> rails, const verbs::NicDistances& near,
-                   const verbs::NicDistances& far) {
-  std::vector<verbs::Rail*> all;
-  all.reserve(rails.size());
-  for (verbs::Rail& rail : rails) all.push_back(&rail);
-  std::string names;
-  for (const verbs::Rail* rail : best_of(all, {near, far})) names += rail->name + "; ";
-  return names;
-}
-
-TEST(RailChoice, JoinsNicsOfOneSubnetThatAreNearTheMemoryAtBothEnds) {
-  const std::vector ours{on_subnet(1, 1), on_subnet(2, 1), on_subnet(3, 1)};
-  const std::vector theirs{on_subnet(2, 2), on_subnet(1, 2), on_subnet(3, 2), wire::Port{"infiniband"}};
-  const auto rails = [&] { return verbs::rails_between(ours, theirs); };
-  EXPECT_EQ(rails().size(), 9U);
-  EXPECT_EQ(choice(rails(), {}, {}), "nic3 to nic3; nic1 to nic1; nic2 to nic2; ");
-  EXPECT_EQ(choice(rails(), {2, 2, 3}, {}), "nic1 to nic1; nic2 to nic2; ");
-  EXPECT_EQ(choice(rails(), {0, 2, 2}, {2, 2, 0, 0}), "nic3 to nic1; ");
-  EXPECT_EQ(choice(rails(), {255, 255, 255}, {}), "");
+  EXPECT_EQ(distances()[1], 2);
+  EXPECT_EQ(std::ranges::count(distances(), verbs::kNoKey), 15);
+  keys[1].bytes.pop_back();
+  EXPECT_EQ(distances()[1], verbs::kNoKey);
+  keys[1] = keyed({2000, 400}, 8);
+  keys[0].kind = 99;
+  EXPECT_EQ(distances()[1], verbs::kNoKey);
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct NicFaults {
 
   std::atomic<int> posted = 0;
   std::atomic<int> refusals = 0;
+  std::atomic<int> access_errors = 0;
   std::atomic<int> halts = 0;
 };
 
@@ -43,6 +44,7 @@ class FakeNic final : public verbs::Nic, public std::enable_shared_from_this<Fak
 
   verbs::Registration register_memory(Range /*addresses*/, verbs::Rights /*rights*/,
                                       const Fd& /*file*/) override {
+    faults_->refusals += faults_->refuses_to_register ? 1 : 0;
     if (faults_->refuses_to_register) fail(Code::kUnavailable, "no memory can be locked");
     return {kLocalKey + number_, kRemoteKey, std::make_shared<char>()};
   }
@@ -63,6 +65,9 @@ class FakeNic final : public verbs::Nic, public std::enable_shared_from_this<Fak
     });
     return finished;
   }
+
+  /// Only a GPU's memory needs one.
+  std::unique_ptr<verbs::Nic> with_own_queue() const override { fail(Code::kUnavailable, "there is no GPU"); }
 
  private:
   static constexpr std::uint64_t kLocalKey = std::uint64_t{1} << 40U;
@@ -117,8 +122,10 @@ class FakeNic final : public verbs::Nic, public std::enable_shared_from_this<Fak
     if (is_payload(chain) && faults_->drops) fail(Code::kUnavailable, "long packets are dropped");
     for (const verbs::Read& read : chain) {
       EXPECT_TRUE(read.to_key == kLocalKey + number_ && read.from_key == kRemoteKey);
-      if (faults_->unreachable_memory.contains({read.from, 1}))
+      if (faults_->unreachable_memory.contains({read.from, 1})) {
+        ++faults_->access_errors;
         fail(Code::kUnavailable, "remote access error");
+      }
       std::memcpy(reinterpret_cast<char*>(read.to), reinterpret_cast<char*>(read.from), read.length);
     }
   }

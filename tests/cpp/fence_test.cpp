@@ -117,7 +117,7 @@ class TwoEnds : public testing::Test {
   LocalPeer neighbour(std::uint64_t incarnation = 42) const {
     LocalPeer::Introduction introduction{{}, ::getpid(), exporter.board_address(), incarnation};
     for (const int file : exporter.files()) introduction.files.emplace_back(::dup(file));
-    return {introduction, kClaim.session, *node->pool, false};
+    return {introduction, kClaim.session, *node->pool, false, nullptr};
   }
 
   wire::Grant lend(bool from_pool, wire::Abilities abilities = {true, true}) {

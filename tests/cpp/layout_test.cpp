@@ -5,6 +5,7 @@
 
 #include "memory/checksum.h"
 #include "memory/copy.h"
+#include "memory/cuda/device_copy.h"
 #include "memory/destination.h"
 #include "memory/kernels.h"
 #include "memory/tensor.h"
@@ -240,6 +241,14 @@ TEST(Checksum, NoticesBlocksThatChangePlaces) {
   const std::uint64_t before = Checksum::of(Layout::of({view_of(payload)}));
   std::ranges::rotate(payload, payload.begin() + std::ssize(payload) / 2);
   EXPECT_NE(Checksum::of(Layout::of({view_of(payload)})), before);
+}
+
+TEST(CopyPlan, APeersSegmentMustLieInOneMapping) {
+  const Layout pages({{1000, 100, {{2, 1000}}}});
+  const cuda::Shifts mapped({{{1000, 500}, 4096}, {{1500, 600}, 8192}});
+  EXPECT_TRUE(fails_with(Code::kRefused, "out of bounds", [&] {
+    cuda::copy(0, {pages, 0, &mapped}, {Layout::of_run({1, 200}), 0}, 200, {});
+  }));
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ TEST(Network, ATurnThatStallsDoesNotStretchThePermit) {
   };
   Network network(
       options, pool, engine.regions(), engine, progress, threads, thread_pool, enter,
-      [](LogLevel, const std::string&) {}, nullptr);
+      [](LogLevel, const std::string&) {}, nullptr, [] {});
   protocol::State& state = engine.state();
   state.outbox = &network;
   protocol::PeerUse use;

@@ -132,6 +132,7 @@ class RecordingExecutor final : public Executor, public Backend {
   }
   bool fall_back(SessionId /*session*/, Route /*route*/, const Error& /*why*/) override { return false; }
   void submit(const std::shared_ptr<const CopyJob>& job) override { jobs.push_back(job); }
+  void offload(SessionId /*session*/, std::function<void()> /*work*/) override { std::abort(); }
 };
 
 inline protocol::OpId id_of(const Op& op) { return Completion::of(op).id(); }

@@ -26,10 +26,14 @@ TEST(RegionTable, ExportsHoldExactlyWhatTheirUnionDoes) {
     for (std::uint64_t count = dice.below(8); count > 0; --count)
       all.add(table.add(registered(any_range(dice))).addresses);
     const std::vector<Range> pieces{any_range(dice), {100 + dice.below(60), 1}};
-    const wire::RemoteKeys keys =
-        wire::remote_keys(table.exports(Layout::of_pieces(pieces), Export::Kind::kVerbs, Right::kRead));
-    ASSERT_EQ(!keys.empty(), all.covers(pieces[0]) && all.covers(pieces[1]));
-    for (std::uint64_t at = pieces[0].offset; !keys.empty() && at < pieces[0].end(); ++at) {
+    const Layout layout = Layout::of_pieces(pieces);
+    const Coverage coverage = table.cover(layout, false, Right::kRead);
+    const wire::RemoteKeys keys = wire::remote_keys(coverage.exports);
+    const bool is_direct = all.covers(layout.extents().front());
+    ASSERT_EQ(coverage.stretches.size(), layout.size());
+    ASSERT_EQ(coverage.stretches.at(0).reach == Reach::kDirect, is_direct);
+    ASSERT_EQ(coverage.stretches.list.back().reach == Reach::kDirect, all.covers(layout.extents().back()));
+    for (std::uint64_t at = pieces[0].offset; is_direct && at < pieces[0].end(); ++at) {
       ASSERT_TRUE(wire::region_at(keys, at).addresses.contains({at, 1}));
     }
   }
@@ -69,9 +73,9 @@ TEST(RegionTable, UsesOnlyExportsOfTheKindAndWithTheRight) {
   table.add(registered({100, 50}, Export::Kind::kCudaIpc));
   table.add(registered({110, 10}));
   const Layout layout = Layout::of_pieces({{112, 4}});
-  EXPECT_EQ(table.exports(layout, Export::Kind::kCudaIpc, Right::kRead).at(0)->addresses.offset, 100U);
-  EXPECT_EQ(table.exports(layout, Export::Kind::kVerbs, Right::kRead).at(0)->addresses.offset, 110U);
-  EXPECT_TRUE(table.exports(layout, Export::Kind::kVerbs, Right::kWrite).empty());
+  EXPECT_EQ(table.cover(layout, true, Right::kRead).exports.at(0)->addresses.offset, 100U);
+  EXPECT_EQ(table.cover(layout, false, Right::kRead).exports.at(0)->addresses.offset, 110U);
+  EXPECT_TRUE(table.cover(layout, false, Right::kWrite).exports.empty());
 }
 
 TEST(RegionTable, EachKindIsRemovedOnlyByItsOwnCall) {
@@ -97,11 +101,11 @@ TEST(RegionTable, AnExportOutlivesItsRegionWithoutKeepingTheMemory) {
   region.owner = std::make_shared<char>();
   const std::weak_ptr<const void> owner = region.owner;
   table.add(std::move(region));
-  const ExportSet lent = table.exports(Layout::of_pieces({{100, 1}}), Export::Kind::kVerbs, Right::kRead);
-  EXPECT_TRUE(table.contains(*lent.at(0)));
+  const ExportSet lent = table.cover(Layout::of_pieces({{100, 1}}), false, Right::kRead).exports;
+  EXPECT_FALSE(lent.at(0)->is_retired);
   table.remove_registered(std::vector<Range>{{100, 50}});
   table.add(registered({100, 50}));
-  EXPECT_FALSE(table.contains(*lent.at(0)));
+  EXPECT_TRUE(lent.at(0)->is_retired);
   EXPECT_TRUE(owner.expired());
 }
 

@@ -157,6 +157,18 @@ TEST_F(Verbs, EachChainThatEndsIsReplacedAtOnceAcrossChunks) {
   expect_exact(read, Route::kRdma);
 }
 
+TEST_F(Verbs, ANicThatHasItsFillOfBytesGivesEachPairOneChain) {
+  install({400});
+  fabric->rails.unfinished_bytes[0] = verbs::Nic::kMostBytes;
+  faults.allowance = 0;
+  start(read);
+  ASSERT_TRUE(comes_true([this] { return faults.posted > 0; }));
+  EXPECT_EQ(read.outcome.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  EXPECT_EQ(faults.posted, 1);
+  faults.allowance = kNoLimit;
+  expect_exact(read, Route::kRdma);
+}
+
 TEST_F(Verbs, ConfirmsTheLeaseAfterTheLastByte) {
   start_and_stall();
   exporter.close(read.lease);
@@ -244,6 +256,13 @@ TEST_F(Verbs, StagesMemoryThatRegistersButCannotBeRead) {
   faults.unreachable_memory = addresses_of(sent);
   start(read);
   expect_exact(read, Route::kRdmaStaged);
+
+  const int errors = faults.access_errors;
+  registers_source = registers_destination = false;
+  std::swap(read.landed, second.landed);
+  start(second);
+  expect_exact(second, Route::kRdmaStaged);
+  EXPECT_EQ(faults.access_errors, errors) << "the next transfer has tried the same keys";
 }
 
 TEST_F(Verbs, TurnsToTcpWhereOnlyProbesGetThrough) {
@@ -264,6 +283,10 @@ TEST_F(Verbs, NamesTheEndWhoseNicsRefuseARing) {
   refuses_rings = true;
   start(read);
   EXPECT_TRUE(is_error(read.wait(), Code::kUnavailable, "staging: "));
+
+  const int refusals = faults.refusals;
+  EXPECT_TRUE(fails_with(Code::kUnavailable, "locked", [&] { fabric->make_ring(kMiB, kHost, true, true); }));
+  EXPECT_EQ(faults.refusals, refusals) << "the NIC was asked again at once";
 }
 
 TEST_F(Verbs, TakesTcpWhileTheSourceHasNoRoomToStage) {

@@ -21,6 +21,7 @@ class OnGpu:
     index: tuple = (...,)
     transposed: bool = False
     device: int = 0
+    memory: str | None = None
 
     def view_of(self, whole):
         return whole[self.index].transpose() if self.transposed else whole[self.index]
@@ -38,11 +39,16 @@ class Knobs:
 class GpuAgent(Agent, Knobs):
     def __init__(self, options):
         self._wholes = {}
+        gpu.usual_memory = options.pop("memory", "allocated")
         super().__init__(options)
 
     def put(self, key, data, pages=None, **options):
         """`pages` is the indices and the dimension."""
         self.ops[key] = self.node.put(key, self._place(key, data, pages), **{"copy": False, **options})
+
+    def put_when_told(self, signal, key, data):
+        self.node.take(signal, timeout=PATIENCE)
+        self.put(key, data)
 
     def deliver(self, addresses, key, data, **options):
         self.ops[key] = self.node.push(addresses, key, self._place(key, data), **{"copy": False, **options})
@@ -56,9 +62,26 @@ class GpuAgent(Agent, Knobs):
     def contents(self, key):
         return gpu.download(self.ops[key].result(PATIENCE))
 
+    def all_contents(self, key):
+        return [gpu.download(tensor) for tensor in self.ops[key].result(PATIENCE)]
+
     def scribble(self, key):
         for whole in self._wholes[key]:
             whole.allocation.write(gpu.host_canaries(whole.nbytes))
+
+    def sleep(self, key):
+        for whole in self._wholes[key]:
+            whole.allocation.sleep()
+
+    def wake(self, key, data):
+        for whole in self._wholes[key]:
+            gpu.wake_with(whole, data)
+
+    def put_again(self, key, **options):
+        self.ops[key] = self.node.put(key, *self._wholes[key], copy=False, **options)
+
+    def start_again(self, address, key):
+        self.ops[key] = self.node.get_async(address, key, out=self._wholes[key][0])
 
     def end_leases_unannounced(self):
         """As a reader sees it whose Deny is still on its way."""
@@ -81,7 +104,7 @@ class GpuAgent(Agent, Knobs):
                 return [walk(each) for each in part]
             if not isinstance(part, OnGpu):
                 return part
-            wholes.append(gpu.upload(part.array, part.device))
+            wholes.append(gpu.upload(part.array, part.device, memory=part.memory))
             return part.view_of(wholes[-1])
 
         placed = walk(data)
@@ -92,6 +115,7 @@ class GpuAgent(Agent, Knobs):
 
 class GpuEngine(Engine, Knobs):
     def __init__(self, options):
+        gpu.usual_memory = options.pop("memory", gpu.usual_memory)
         super().__init__(options)
         self.arrays = {}
 
@@ -101,6 +125,12 @@ class GpuEngine(Engine, Knobs):
         self.arrays[held.address] = held
         assert self.register_memory(held.address, held.nbytes, location) == 0
         return held.address
+
+    def sleep(self, address):
+        self.arrays[address].allocation.sleep()
+
+    def wake(self, address, data):
+        gpu.wake_with(self.arrays[address], data)
 
     def hold_on_host(self, array):
         self.arrays[array.ctypes.data] = array

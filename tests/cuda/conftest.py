@@ -20,6 +20,15 @@ ROOT = pathlib.Path(__file__).resolve().parents[2]
 DEFAULTS = {"pool": "32MiB", "prefault": False, "peer_timeout": 60}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(ROOT / "tests/cuda") and item.path.name != "test_busy.py":
+            names = item.function.__code__.co_names
+            if {"held", "held_current_stream"} & set(names):
+                item.add_marker(pytest.mark.holds_a_stream)
+
+
 def _prepend(patch, name, *folders):
     patch.setenv(name, os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)])))
 
@@ -40,6 +49,8 @@ def mistakes(tmp_path_factory):
                 pytest.exit(f"{folder} has no test driver: run scripts/test", 1)
             _prepend(patch, "LD_LIBRARY_PATH", folder)
             patch.setenv("TEST_CUDA_MISTAKES", str(file))
+            # Or a stream that a test holds back would hold up the test's other streams.
+            patch.setenv("TEST_CUDA_OWN_QUEUES", "1")
             ctypes.CDLL(str(folder / "libcuda.so.1"))
         _load_kernels()
         gc.freeze()  # Tests collect often, and need not look at what is here already.
@@ -68,10 +79,12 @@ def path(request):
     return PATHS[request.param]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def _path(request):
     """The test's `path`, or else CUDA IPC."""
-    return request.getfixturevalue("path") if "path" in request.fixturenames else PATHS["cuda_ipc"]
+    chosen = request.getfixturevalue("path") if "path" in request.fixturenames else PATHS["cuda_ipc"]
+    gpu.usual_memory = chosen.memory
+    return chosen
 
 
 def _factory(request, make, finish, **defaults):
@@ -92,7 +105,8 @@ def make_node(request):
 @pytest.fixture
 def spawn(request, _path):
     """The same, each in a process of its own."""
-    return _factory(request, Remote, Remote.kill, kind=GpuAgent, device="cuda:0", registers=_path.registers)
+    memory = {"registers": _path.registers, "memory": _path.memory}
+    return _factory(request, Remote, Remote.kill, kind=GpuAgent, device="cuda:0", **memory)
 
 
 @pytest.fixture
@@ -101,8 +115,8 @@ def make_engine(request):
 
 
 @pytest.fixture
-def spawn_engine(request):
-    return _factory(request, Remote, Remote.kill, kind=GpuEngine)
+def spawn_engine(request, _path):
+    return _factory(request, Remote, Remote.kill, kind=GpuEngine, memory=_path.memory)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gpu_driver import LEGACY_STREAM, Stream, call, device_count, library, on
-from gpu_memory import DLPACK_CUDA, Allocation, Array, bounce, tensor_in
+from gpu_memory import ALLOCATORS, DLPACK_CUDA, Array, bounce, tensor_in
 from support import PATIENCE
 
 IS_REAL = os.environ.get("TEST_CUDA_REAL") == "1"
@@ -23,7 +23,11 @@ _CAPTURE_GLOBAL = 0
 needs_knobs = pytest.mark.skipif(IS_REAL, reason="needs the counters and faults of the test driver")
 needs_a_real_gpu = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU: run scripts/test gpu")
 
+# The kind that `upload` takes, of those in ALLOCATORS. Each test's path sets it.
+usual_memory = "allocated"
+
 _allocations = []
+_semaphores = []
 _libc = ctypes.CDLL(None)
 
 
@@ -32,12 +36,18 @@ def need_two_gpus():
         pytest.skip("needs two GPUs")
 
 
-def upload(array, device=0, stream=None):
+def upload(array, device=0, stream=None, memory=None):
     """A copy of a NumPy array, which lasts until `free_all`."""
-    allocation = Allocation(array.nbytes, device)
+    allocation = ALLOCATORS[memory or usual_memory](array.nbytes, device)
     _allocations.append(allocation)
     allocation.write(np.frombuffer(array.tobytes(), np.uint8))
     return Array(allocation, stream).view(array.dtype, array.shape)
+
+
+def wake_with(array, data):
+    """Gives mapped memory new pages wherever it sleeps, and fills it."""
+    array.allocation.wake()
+    array.allocation.write(data)
 
 
 def canaries(shape, dtype=np.uint8, **where):
@@ -92,11 +102,13 @@ def is_untouched(tensor):
 
 
 @contextlib.contextmanager
-def held(stream):
-    """Work that is queued on the stream in this block runs after it. The block ends once that is done."""
+def held(stream, awaits=True):
+    """Work that is queued on the stream in this block runs after it. If it `awaits` that work, the block ends
+    once it is done."""
     # A pool that was collected meanwhile would be freed, which waits for every stream.
     gc.collect()
     semaphore = (ctypes.c_uint64 * 8)()
+    _semaphores.append(semaphore)
     _libc.sem_init(semaphore, 0, 0)
     with on(stream.device):
         call("cuLaunchHostFunc", stream.cuda_stream, _libc.sem_wait, semaphore)
@@ -109,7 +121,8 @@ def held(stream):
     finally:
         rescue.cancel()
         _libc.sem_post(semaphore)
-        stream.synchronize()
+        if awaits:
+            stream.synchronize()
 
 
 @contextlib.contextmanager

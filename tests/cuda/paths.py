@@ -10,7 +10,8 @@ class Path:
     """The options that choose a path, and the routes that stats() must then report."""
 
     options: dict
-    # From GPU memory that is in a pool or registered, to a GPU; and from GPU memory otherwise.
+    # From GPU memory: a test's own to a GPU, a pool to a GPU, and either to the host.
+    gpu_route: str
     exported_route: str
     staged_route: str
     # From host memory, in a pool and elsewhere, to a GPU.
@@ -18,20 +19,20 @@ class Path:
     caller_route: str
     # Whether tests register the GPU memory that they offer and fill.
     registers: bool = True
-
-    @property
-    def gpu_route(self):
-        """From a test's own GPU memory to a GPU."""
-        return self.exported_route if self.registers else self.staged_route
+    # Its kind.
+    memory: str = "allocated"
 
 
 _SHM = {"transport": "shm", **ALWAYS_ATTACH}
+_ON_ONE_HOST = "cuda_ipc", "ring", "mapped", "attach"
 # Every test that takes `path` runs on each of these.
 PATHS = {
-    "cuda_ipc": Path(_SHM, "cuda_ipc", "ring", "mapped", "attach"),
-    "unregistered": Path(_SHM, "cuda_ipc", "ring", "mapped", "attach", registers=False),
-    "isolated": Path({"transport": "shm", "isolate": True}, "ring", "ring", "ring", "ring"),
-    "tcp": Path({"transport": "tcp"}, "stream", "stream", "stream", "stream"),
+    "cuda_ipc": Path(_SHM, "cuda_ipc", *_ON_ONE_HOST),
+    "unregistered": Path(_SHM, "cuda_staged", *_ON_ONE_HOST, registers=False),
+    "mapped": Path(_SHM, "cuda_ipc", *_ON_ONE_HOST, registers=False, memory="mapped"),
+    "unshareable": Path(_SHM, "cuda_staged", *_ON_ONE_HOST, memory="unshareable"),
+    "isolated": Path({"transport": "shm", "isolate": True}, *["ring"] * 5),
+    "tcp": Path({"transport": "tcp"}, *["stream"] * 5, memory="mapped"),
 }
 
 

@@ -221,7 +221,7 @@ class TestPages:
         node.get(peer.address, "key", out=out)
         work = issued() - before
         if path.gpu_route == "cuda_ipc":
-            assert work.tolist() == [[1, 1], [0, 0]], "one launch, after one copy of its list"
+            assert work[:, 0].tolist() == [1, 0]
         assert work[0, 0] > 0
         assert work.max() <= 16
 

@@ -13,7 +13,7 @@ from support import KIB, MIB, PATIENCE, pattern, wait_until
 SIZE = 5 * MIB + 1
 
 
-@pytest.fixture(params=[name for name, path in PATHS.items() if path.registers])
+@pytest.fixture(params=[name for name in PATHS if name != "unregistered"])
 def path(request):
     """An engine moves only memory that is registered."""
     return PATHS[request.param]
@@ -45,7 +45,7 @@ def test_writes_and_reads(path, engine, target, here, there):
         assert engine.transfer_sync_read(target.address, back, theirs + 1, size) == 0
         assert gpu.holds(engine.contents(back), pattern(size))
     if here == there:
-        assert routes(engine) == routes(target) == {path.exported_route: 100 + SIZE}
+        assert routes(engine) == routes(target) == {path.gpu_route: 100 + SIZE}
 
 
 def test_a_batch_of_pages_in_several_regions(path, engine, target):
@@ -81,7 +81,7 @@ def test_unregister_waits_for_the_copies_into_its_region(path, make_engine, spaw
     region, source = owner.hold_on_gpu(gpu.host_canaries(SIZE)), writer.hold_on_gpu(pattern(SIZE))
     with gpu.turned("hang"):
         writer.tell("transfer_sync_write", owner.address, source, region, SIZE)
-        wait_until(lambda: gpu.count("unfinished") > 0)
+        wait_until(lambda: gpu.count("hung") > 0)
         call = in_thread(owner.unregister_memory, region)
         assert not concurrent.futures.wait([call], MOMENT).done
         other = pattern(MIB)  # The wait holds no lock.

@@ -1,6 +1,8 @@
 """What is exported to other processes, how long they keep it mapped, and what happens if they cannot."""
 
+import contextlib
 import logging
+import os
 import time
 
 import pytest
@@ -10,7 +12,7 @@ import towline
 from agents import OnGpu
 from gpu_driver import Stream
 from paths import routes
-from support import MIB, pattern, wait_until
+from support import MIB, PATIENCE, pattern, run_script, wait_until
 
 DATA = pattern(MIB)
 
@@ -39,7 +41,7 @@ def test_isolate_on_either_side_prevents_it(make_node, spawn, side):
     assert routes(peer) == {"ring": MIB}
 
 
-def test_only_what_is_registered_is_exported(node, peer):
+def test_of_allocated_memory_only_what_is_registered_is_exported(node, peer):
     whole = gpu.upload(pattern(3 * MIB))
     middle = whole[MIB + 3 : 2 * MIB + 3]
     node.register(middle)
@@ -48,7 +50,7 @@ def test_only_what_is_registered_is_exported(node, peer):
     assert gpu.holds(read_by(peer, node, whole[:MIB]), DATA)
     node.unregister(middle)
     assert gpu.holds(read_by(peer, node, middle), middle.numpy())
-    assert routes(peer) == {"cuda_ipc": MIB, "ring": 2 * MIB}
+    assert routes(peer) == {"cuda_ipc": MIB, "cuda_staged": 2 * MIB}
 
 
 def test_memory_that_takes_the_address_of_freed_memory_is_mapped_afresh(node, peer):
@@ -59,6 +61,16 @@ def test_memory_that_takes_the_address_of_freed_memory_is_mapped_afresh(node, pe
         node.unregister(source)
         gpu.free_all()
     assert routes(peer) == {"cuda_ipc": 16 * MIB}
+
+
+def test_each_stretch_of_an_item_takes_its_own_route(node, peer):
+    parts = [pattern(size * MIB, size) for size in (1, 2, 4, 8)]
+    allocated, mapped = gpu.upload(parts[2]), gpu.upload(parts[3], memory="mapped")
+    node.register(allocated)
+    node.put("key", [parts[0], gpu.upload(parts[1]), allocated, mapped], copy=False)
+    peer.start(node.address, "key")
+    assert all(map(gpu.holds, peer.all_contents("key"), parts))
+    assert routes(peer) == {"ring": MIB, "cuda_staged": 2 * MIB, "cuda_ipc": 12 * MIB}
 
 
 def test_two_nodes_of_one_process_share_a_peer(make_node, peer):
@@ -94,9 +106,41 @@ class TestMappings:
         wait_until(lambda: gpu.count("imports") == 0)
 
     @pytest.mark.usefixtures("mapped")
-    def test_one_closes_when_its_memory_is_unregistered(self, peer):
-        peer.unregister("lent")
-        wait_until(lambda: gpu.count("imports") == 1)
+    def test_unregister_returns_once_the_reader_has_closed_its_own(self, peer, stream):
+        with gpu.held(stream):
+            peer.tell("unregister", "lent")
+            time.sleep(gpu.MOMENT)
+            assert not peer.has_answered()
+        peer.answer()
+        assert gpu.count("imports") == 1
+
+    def test_unregister_does_not_wait_long_for_a_frozen_reader(self, node, peer):
+        source = gpu.upload(DATA)
+        node.register(source)
+        read_by(peer, node, source)
+        peer.freeze()
+        node.unregister(source)
+        assert peer.address in node.stats()["peers"]
+
+    def test_those_of_mapped_memory_are_read_only(self, node, peer):
+        read_by(peer, node, gpu.upload(DATA, memory="mapped"))
+        read_by(peer, node, DATA, copy=True)
+        assert (peer.count("imports"), peer.count("writable_imports")) == (2, 0)
+
+    @pytest.mark.slow
+    def test_that_of_idle_memory_closes(self, node, peer):
+        read_by(peer, node, gpu.upload(DATA, memory="mapped"))
+        wait_until(lambda: peer.count("imports") == 0, pause=0.2)
+
+    def test_a_read_goes_on_when_mapped_memory_loses_its_process(self, node, peer):
+        peer.put("key", OnGpu(DATA, memory="mapped"))
+        with gpu.turned("hang"):
+            op = node.get_async(peer.address, "key")
+            wait_until(lambda: gpu.count("hung") > 0)
+            peer.kill()
+        with contextlib.suppress(towline.PeerLost):
+            assert gpu.holds(op.result(PATIENCE), DATA)
+        assert gpu.holds(node.keep("content", DATA), DATA)
 
     @pytest.mark.usefixtures("mapped")
     @pytest.mark.parametrize("ending", ["unregisters", "dies"])
@@ -127,29 +171,52 @@ class TestMappings:
 
 
 @gpu.needs_knobs
-class TestStaging:
-    def test_memory_that_cannot_be_exported(self, node, peer, caplog):
+class TestTheNextRoute:
+    @pytest.mark.parametrize(("memory", "cure"), [("allocated", "cudaMallocAsync"), ("unshareable", "vLLM")])
+    def test_for_memory_that_cannot_be_exported(self, node, peer, caplog, memory, cure):
         with gpu.turned("unexportable"):
-            source = gpu.upload(DATA)
-        node.register(source)
-        assert gpu.holds(read_by(peer, node, source), DATA)
-        assert gpu.holds(read_by(peer, node, source, copy=True), DATA)
-        assert routes(peer) == {"ring": MIB, "cuda_ipc": MIB}
-        assert "cannot be exported" in node.stats()["cuda"]
-        assert "expandable_segments" in node.stats()["cuda"]
-        wait_until(lambda: "cannot be exported" in caplog.text)
+            sources = [gpu.upload(DATA, memory=memory) for _ in range(2)]
+        for source in sources:
+            node.register(source)
+            assert gpu.holds(read_by(peer, node, source), DATA)
+        assert routes(peer) == {"cuda_staged": 2 * MIB}
+        assert cure in node.stats()["cuda"]
+        wait_until(lambda: cure in caplog.text)
         assert [record[:2] for record in caplog.record_tuples] == [("towline", logging.WARNING)]
 
-    def test_a_pool_that_cannot_be_exported(self, make_node, peer):
-        with gpu.turned("unexportable"):
-            node = make_node()
-        assert gpu.holds(read_by(peer, node, DATA, copy=True), DATA)
-        assert routes(peer) == {"ring": MIB}
-        assert "cannot be exported" in node.stats()["cuda"]
+    def test_for_a_gpu_without_room_for_a_ring(self, node, peer, caplog):
+        peer.put("key", OnGpu(DATA, memory="unshareable"), readers=2)
+        peer.turn("refuse_memory", 1)
+        for _ in range(2):
+            assert gpu.holds(node.get(peer.address, "key"), DATA)
+        assert routes(node) == {"ring": 2 * MIB}
+        wait_until(lambda: "out of memory" in caplog.text)
+        assert len(caplog.records) == 1
 
-    def test_memory_that_cannot_be_imported(self, node, peer):
+    def test_for_a_driver_without_the_calls_that_map_memory(self, node, monkeypatch):
+        folder = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0]
+        monkeypatch.setenv("LD_LIBRARY_PATH", f"{folder}/old")
+        node.put("theirs", DATA)
+        script = """
+            import logging, sys, gpu, towline
+            from paths import routes
+            from support import MIB, pattern, wait_until
+            warnings = []
+            logging.getLogger("towline").addFilter(lambda record: warnings.append(record.getMessage()))
+            with towline.Node(pool="8MiB", device="cuda") as node:
+                node.push(sys.argv[1], "ours", pattern(MIB)).result()
+                assert gpu.holds(node.get(sys.argv[1], "theirs"), pattern(MIB))
+                wait_until(lambda: warnings)
+                print(routes(node), *warnings, sep="\\n")
+        """
+        route, warning = run_script(script, node.address).splitlines()
+        assert (route, routes(node)) == (str({"ring": MIB}), {"cuda_ipc": MIB})
+        assert "cuMem" in warning
+        assert gpu.holds(node.take("ours"), DATA)
+
+    def test_for_a_gpu_that_the_reader_cannot_see(self, node, peer):
         peer.turn("refuse_imports", 1)
         for _ in range(2):
             assert gpu.holds(read_by(peer, node, DATA, copy=True), DATA)
         assert routes(peer) == {"ring": 2 * MIB}
-        assert "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED" in peer.stats()["peers"][node.address]["reason"]
+        assert "CUDA_VISIBLE_DEVICES" in peer.stats()["peers"][node.address]["reason"]

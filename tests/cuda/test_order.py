@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import functools
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import towline
 from agents import OnGpu
 from gpu import MOMENT
 from gpu_driver import on
+from gpu_memory import tensor_in
 from support import KIB, MIB, PATIENCE, pattern, wait_for_stats, wait_until
 
 SIZE = MIB + 1
@@ -188,6 +191,31 @@ class TestPoolTensors:
                 node.empty(SIZE, "uint8", timeout=MOMENT)
         node.put("next", pattern(SIZE, 1))
         assert gpu.holds(seen, pattern(SIZE))
+
+    def test_a_slot_waits_for_a_stream_that_torch_is_told_of(self, node, stream, monkeypatch):
+        class TorchTensor:
+            """torch cannot use the test driver. test_torch.py has the same with the real one."""
+
+            def __init__(self, tensor):
+                self.capsule = tensor.__dlpack__(stream=-1)
+
+            def untyped_storage(self):
+                return SimpleNamespace(data_ptr=lambda: tensor_in(self.capsule).data)
+
+            def record_stream(self, s):
+                recorded.append(s)
+
+        recorded = []
+        monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=TorchTensor))
+        view, other = (TorchTensor(node.empty(SIZE, "uint8")) for _ in range(2))
+        with gpu.held(stream):
+            view.record_stream(s=stream)
+            del view, other
+            wait_until(lambda: used(node) < 2 * SIZE)
+            let_the_node_catch_up(node)
+            assert used(node) >= SIZE
+        assert recorded == [stream]
+        wait_until(lambda: used(node) == 0)
 
     @pytest.mark.parametrize("name", ["own", None, 1, 2])
     def test_a_slot_waits_for_the_stream_that_dlpack_names(self, node, stream, name):

@@ -41,6 +41,24 @@ def test_a_driver_that_is_started_but_has_no_context_gets_none():
     assert run_script(script) == "False 0"
 
 
+def test_the_default_stream_of_an_unused_gpu_makes_no_context_there():
+    """torch names GPU 0 as the current one of any thread that has not chosen."""
+    gpu.need_two_gpus()
+    script = """
+        import ctypes, towline
+        from gpu_driver import call
+        from types import SimpleNamespace
+        with towline.Node(pool="8MiB", device="cuda:1"), towline.Node(pool="8MiB") as node:
+            pinned = node.empty(8, "uint8")
+            pinned.record_stream(SimpleNamespace(cuda_stream=0, device=SimpleNamespace(index=0)))
+            node.put("key", pinned).cancel()
+        flags, active = ctypes.c_uint(), ctypes.c_int()
+        call("cuDevicePrimaryCtxGetState", 0, ctypes.byref(flags), ctypes.byref(active))
+        print(active.value)
+    """
+    assert run_script(script) == "0"
+
+
 def test_without_a_driver_the_reason_is_plain(monkeypatch, tmp_path):
     (tmp_path / "libcuda.so.1").touch()  # Hides the real one.
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
@@ -70,14 +88,29 @@ class TestPinning:
     def test_else_with_the_first_cuda_tensor(self, call):
         script = f"""
             import gpu, towline
+            from support import wait_for_stats
             node, bystander = towline.Node(pool="8MiB"), towline.Node(pool="8MiB")
             node.put("host", bytes(8))
             array = gpu.canaries(8)
             before = node.stats()["pool_pinned"]
             node.{call}
-            print(before, node.stats()["pool_pinned"], bystander.stats()["pool_pinned"])
+            wait_for_stats(node, pool_pinned=True)
+            print(before, bystander.stats()["pool_pinned"])
         """
-        assert run_script(script) == "False True False"
+        assert run_script(script) == "False False"
+
+    @gpu.needs_knobs
+    def test_never_within_a_call_that_must_not_block(self):
+        script = """
+            import faulthandler, gpu, towline
+            from support import PATIENCE, wait_for_stats
+            faulthandler.dump_traceback_later(PATIENCE / 4, exit=True)
+            node = towline.Node(pool="8MiB")
+            with gpu.turned("hang_pinning"):
+                node.get_async(node.address, "absent", out=gpu.canaries(8))
+            wait_for_stats(node, pool_pinned=True)
+        """
+        run_script(script)
 
     @gpu.needs_knobs
     def test_all_memory_is_given_back(self):

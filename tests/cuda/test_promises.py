@@ -20,7 +20,7 @@ GONE = towline.PeerLost, towline.Expired
 
 
 def wait_for_a_copy():
-    wait_until(lambda: gpu.count("unfinished") > 0)
+    wait_until(lambda: gpu.count("hung") > 0)
 
 
 def is_gone(lifeline):
@@ -58,8 +58,8 @@ class TestAFinalStatusFreesTheBuffer:
         for timeout in [0.2, 2, 20] if ending == "timeout" else [PATIENCE]:
             with gpu.turned("hang"):
                 op = node.get_async(peer.address, "key", out=out, timeout=timeout)
-                wait_until(lambda op=op: gpu.count("unfinished") > 0 or op.done())
-                if gpu.count("unfinished") == 0:
+                wait_until(lambda op=op: gpu.count("hung") > 0 or op.done())
+                if gpu.count("hung") == 0:
                     continue
                 if ending == "cancel":
                     in_thread(op.cancel)
@@ -115,7 +115,7 @@ class TestAFinalStatusFreesTheBuffer:
                 in_thread(blocking.get, peer.address, "key", group="hung"),
                 in_thread(putting.put, "key", gpu.upload(pattern(MIB)), timeout=4),
             ]
-            wait_until(lambda: gpu.count("unfinished") >= len(ops) + len(calls))
+            wait_until(lambda: gpu.count("hung") >= len(ops) + len(calls))
             for op in ops:
                 in_thread(op.cancel)
             in_thread(blocking.cancel, group="hung")

@@ -1,7 +1,5 @@
 """The driver's slow or failing set-up calls, which must not break a promise."""
 
-import os
-import pathlib
 import time
 
 import pytest
@@ -75,18 +73,17 @@ def test_the_last_tensor_of_a_closed_node_does_not_wait_for_the_gpu(node, stream
     wait_until(lambda: gpu.count("device_bytes") <= taken - 32 * MIB)
 
 
-@pytest.mark.parametrize("has_dma_buf", [True, False])
-def test_a_nic_gets_whole_pages_by_dma_buf_where_there_is_one(has_dma_buf):
-    build = pathlib.Path(__file__).parents[2] / os.environ.get("TOWLINE_BUILD_DIR", "build/dev")
+def test_without_the_compiler_each_page_takes_a_plain_copy():
     script = """
-        import ctypes, glob, os, sys
-        import gpu, towline
-        provider = ctypes.CDLL(sys.argv[1])
-        gpu.turn("has_dma_buf", sys.argv[2] == "True")
-        node = towline.Node(transport="rdma", device="cuda", pool="2MiB")
-        node.register(gpu.canaries(1 << 20)[5000:9000])
-        files = [os.path.realpath(file) for file in glob.glob("/proc/self/fd/*")]
-        print(provider.idle_verbs_dma_buf_bytes(), "dma-buf" in str(files), node.stats()["rdma"])
+        import logging, gpu, towline
+        from support import KIB, pattern
+        logging.disable()
+        gpu.turn("no_compiler", 1)
+        cache = pattern(256 * KIB).reshape(64, -1)
+        with towline.Node(pool="2MiB", device="cuda") as node:
+            kept = node.keep("content", towline.pages(gpu.upload(cache, memory="mapped"), [9, 3, 40]))
+            print(gpu.holds(kept, cache[[9, 3, 40]]), gpu.count("launches"), node.stats()["cuda"])
     """
-    printed = run_script(script, str(build / "benchmarks/idle_verbs/libibverbs.so.1"), str(has_dma_buf))
-    assert printed == f"{(2 * MIB + 8192) * has_dma_buf} False available: idle0"
+    printed = run_script(script)
+    assert printed.startswith("True 0 ")
+    assert "libnvidia-ptxjitcompiler" in printed

@@ -114,9 +114,12 @@ inline void check_manifest(const Manifest& manifest) {
 
 /// As an RDMA reader cuts a grant into READs, for the first NIC that has its keys.
 inline void check_reads(const verbs::KeyedMemory& from) {
-  const auto nic = std::ranges::min_element(from.distances);
-  if (*nic == verbs::kNoKey) return;
   const Layout& source = from.layout;
+  verbs::NicDistances distances{};
+  if (source.size() == 0 || !accepts(Code::kRefused, [&] { distances = from.distances({0, source.size()}); }))
+    return;
+  const auto nic = std::ranges::min_element(distances);
+  if (*nic == verbs::kNoKey) return;
   const Range whole{kMiB, source.size()};
   const verbs::KeyedMemory to(
       wire::RemoteRegion{.addresses = whole, .bytes = std::string(verbs::kBytesPerNic, 'k')});
@@ -125,7 +128,7 @@ inline void check_reads(const verbs::KeyedMemory& from) {
   accepts(Code::kRefused, [&] {
     for (int turn = 0; turn < 2 && chains.left() > 0; ++turn) {
       for (const verbs::Read& read :
-           chains.next(room, static_cast<std::uint8_t>(nic - from.distances.begin()), 0)) {
+           chains.next(room, static_cast<std::uint8_t>(nic - distances.begin()), 0)) {
         require(read.length > 0 && whole.contains({read.to, read.length}), "a READ lands in the destination");
         require(read.from == address_of(source, read.to - whole.offset), "a READ fetches the right bytes");
       }

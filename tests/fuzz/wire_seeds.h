@@ -35,12 +35,21 @@ inline Seeds frames() {
            wire::Get{.select = {Index::at(-2), Index::ellipsis(), Index::of({0, 1})}},
            wire::Get{.select = {Index::slice(-1, 0, -2), Index::slice(0, 9, 3)}},
            wire::Read{1, {true, true}, {{{8, 2}, {10, 1}, {4, 0}, {4, 1}}}},
-           wire::Read{1, {}, {{}, 3, {0, 2}}, {{"name", "text"}}}, wire::Prepare{3, {{8, 2}, {10, 1}}},
-           wire::RegionLease{{8, 4}, 2}, wire::BytesRead{4}, wire::Deny{1, error(Code::kNotFound)},
+           wire::Read{1, {}, {{}, 3, {0, 2}}, {{"name", "text"}}},
+           wire::Prepare{3, {{8, 2}, {10, 1}}},
+           wire::RegionLease{{8, 4}, 2},
+           wire::BytesRead{4},
+           wire::Deny{1, error(Code::kNotFound)},
            wire::Progress{1, 2, wire::Step::kFailed, error(Code::kPoolFull)},
-           wire::Write{1, 2, {{{8, 2}}}, {{"name", "text"}}, {"ab"}}, wire::Roster{{"a:1", "b:2"}},
+           wire::Write{1, 2, {{{8, 2}}}, {{"name", "text"}}, {"ab"}},
+           wire::Roster{{"a:1", "b:2"}},
            wire::Ports{{{"nic", true, {1, 2}}}, keys[0], 3},
-           wire::Staged{1, wire::Answer::kHeld, keys[0], true, "why"}, wire::Fetch{1, 2, 3, true, 1},
+           wire::Staged{1, wire::Answer::kHeld, keys[0], true, "why"},
+           wire::Fetch{1, 2, 3, true, 1},
+           wire::Share{1, 2, {{8, 4}}},
+           wire::Shared{{{8, 4}}, "why"},
+           wire::Grant{
+               .segments = Layout(segments), .keys = keys, .stretches = {{{18, Reach::kStaged}, {102}}}},
            wire::UseQueue{true}}) {
     all.push_back(body_of(message));
   }

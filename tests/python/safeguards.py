@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 ROOT = pathlib.Path(__file__).parents[2]
+DOUBLES = "test_cuda_driver", "idle_verbs"
 SIMULATOR = ("build/tests/sim/towline_sim", "20000")
 
 
@@ -18,6 +19,10 @@ def cpp(pattern):
 
 def python(file, selection):
     return ("python", "-m", "pytest", "-xq", "--timeout=90", f"tests/python/{file}.py", "-k", selection)
+
+
+def cuda(file, selection):
+    return ("python", "-m", "pytest", "-xq", "--timeout=20", f"tests/cuda/{file}.py", "-k", selection)
 
 
 # By the name in its TOWLINE_WITHOUT, the tests that must fail without a safeguard.
@@ -115,6 +120,35 @@ SAFEGUARDS = {
     "keeping_over_filling_content": (python("test_strangers", "keep_does_not_depend"),),
     "cancel_on_throwing_interrupt": (cpp("Interrupts.*"),),
     "strangers_words_filter": (python("test_monitoring", "strangers_words"),),
+    "ring_after_a_fault": (python("test_gone_memory", "only_its_own_process"),),
+    "recalling_a_launch": (cuda("test_busy", "recalled"), cuda("test_busy", "behind_the_model")),
+    "changing_streams": (cuda("test_busy", "passes_a_hardware_queue"),),
+    "waiting_for_a_started_launch": (cuda("test_promises", "follows_every_copy"),),
+    "relaxed_capture_mode": (cuda("test_order", "captur"),),
+    "no_stray_context": (cuda("test_process", "unused_gpu"),),
+    "pinning_aside": (cuda("test_process", "must_not_block"),),
+    "mapping_bounds_check": (cpp("CopyPlan.*"),),
+    "mapping_read_only": (cuda("test_ipc", "read_only"),),
+    "lease_word_of_a_gpu": (cuda("test_promises", "confirmed_after"),),
+    "retiring_mappings": (cuda("test_remapping", "unmapped_by_the_reader"),),
+    "waiting_for_mappers": (cuda("test_ipc", "unregister_returns"),),
+    "buffer_id_check": (cuda("test_remapping", "new_pages"),),
+    "watching_buffers": (cuda("test_remapping", "go_back"),),
+    "noting_offered_buffers": (cuda("test_remapping", "outlive"),),
+    "granting_one_generation": (cuda("test_remapping", "one_buffer_of_several"),),
+    "mirroring_own_memory": (cuda("test_remapping", "UnderACopy"),),
+    "check_before_a_launch": (cuda("test_remapping", "freed_before"),),
+    "check_after_a_write": (cuda("test_remapping", "UnderACopy"),),
+    "same_pages_check": (cuda("test_gpudirect", "new_keys"),),
+    "renewing_exports": (cuda("test_gpudirect", "new_keys"),),
+    "check_after_a_read": (cuda("test_gpudirect", "under_a_read"),),
+    "proving_gpudirect": (cuda("test_gpudirect", "proof"),),
+    "staying_off_the_cpu": (cpp("Topology.*"),),
+    "taking_back_a_nic": (cuda("test_gpudirect", "reset"),),
+    "closing_verbs_in_a_child": (cuda("test_gpudirect", "forked"),),
+    "bytes_of_a_nic": (cpp("Verbs.ANicThatHasItsFill*"),),
+    "remembering_a_refused_ring": (cpp("Verbs.NamesTheEnd*"),),
+    "remembering_unreachable_memory": (cpp("Verbs.StagesMemory*"),),
 }
 
 
@@ -130,14 +164,19 @@ def build(copy):
     options += ["-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-O1 -DTOWLINE_REMOVABLE_SAFEGUARDS"]
     for command in (
         ["-B", "build", "-G", "Ninja", "--log-level=WARNING", *options],
-        ["--build", "build", "--target", "_core", "towline_tests", "towline_sim", "--", "--quiet"],
+        ["--build", "build", "--target", "_core", "towline_tests", "towline_sim", *DOUBLES, "--", "--quiet"],
         ["--install", "build", "--component", "python", "--prefix", "python"],
     ):
         subprocess.run(["cmake", *command], cwd=copy, check=True)
 
 
 def run(test, copy, removed=""):
-    variables = {**os.environ, "PYTHONPATH": str(copy / "python"), "REMOVED_SAFEGUARD": removed}
+    variables = {
+        **os.environ,
+        "PYTHONPATH": str(copy / "python"),
+        "REMOVED_SAFEGUARD": removed,
+        "TOWLINE_BUILD_DIR": "build",
+    }
     return subprocess.run(
         test, cwd=copy, env=variables, capture_output=True, text=True, errors="replace", timeout=600
     )
@@ -149,9 +188,9 @@ def describe(test):
 
 def main(copy, *words):
     copy = pathlib.Path(copy).resolve()
-    chosen = [one for one in SAFEGUARDS if all(word in one for word in words)]
+    chosen = [one for one in SAFEGUARDS if not words or any(word in one for word in words)]
     if not chosen:
-        sys.exit(f"no safeguard's name has {' '.join(words)!r}")
+        sys.exit(f"no safeguard's name has {' or '.join(words)}")
     build(copy)
     for test in dict.fromkeys(test for safeguard in chosen for test in SAFEGUARDS[safeguard]):
         if (whole := run(test, copy)).returncode != 0:

@@ -205,3 +205,18 @@ class TestTheHostKeepsItsSignals:
             assert not any(caught >> (one - 1) & 1 for one in (signal.SIGSEGV, signal.SIGBUS, signal.SIGURG))
         """
         assert run_script(code) == ""
+
+
+def test_memory_that_only_its_own_process_can_read_goes_through_the_ring(make_node, spawn):
+    """As a device's memory that is mapped into a process, for which secret memory stands in."""
+    memfd_secret, size = 447, 256 * KIB
+    if (descriptor := ctypes.CDLL(None).syscall(memfd_secret, 0)) < 0:
+        pytest.skip("this kernel has no secret memory")
+    with os.fdopen(descriptor, "r+b") as file:
+        file.truncate(size)
+        secret = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+    secret[:] = pattern(size)
+    source, reader = make_node(transport="shm"), spawn(transport="shm")
+    source.put("key", secret, copy=False)
+    assert same(reader.read(source.address, "key"), pattern(size))
+    assert reader.stats()["bytes_by_route"] == {"ring": size}

@@ -196,6 +196,16 @@ class TestLosingADevice:
                 time.sleep(0.1)
 
 
+def test_a_port_that_was_down_at_the_start_is_taken_into_use(spawn, make_node, pod, cable, caplog):
+    source = spawn(**pod, **far(cable), **AUTO, registers=True)
+    with cable.broken("down"):
+        reader = make_node(**near(cable), **AUTO)
+        exchange(source, reader)
+        assert reader.stats()["bytes_by_route"] == {"stream": SMALL}
+    wait_until(lambda: f"has taken {cable.near} into use" in caplog.text)
+    wait_until(lambda: exchange(source, reader) or "rdma" in reader.stats()["bytes_by_route"])
+
+
 def start_and_catch(reader, source, cable):
     """Starts a read of "key", and leaves the cable holding answers to it."""
     cable.hold()

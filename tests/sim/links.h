@@ -39,6 +39,8 @@ class Links final : public Backend {
   void fetch(SessionId session, const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) override;
   bool fall_back(SessionId session, Route route, const Error& why) override;
   void submit(const std::shared_ptr<const CopyJob>& job) override;
+  /// It has no GPU.
+  void offload(SessionId /*session*/, std::function<void()> /*work*/) override { std::abort(); }
 
  private:
   void add_session(End& end);

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,8 @@ DLPACK_CUDA = 2
 _NO_STREAM = -1
 _VERSIONED_HEADER_BYTES = 32
 _BOUNCE_BYTES = 4 << 20
+_PINNED = _ON_A_DEVICE = _FILE_HANDLES = 1
+_READ_AND_WRITE = 3
 
 
 class DLTensor(ctypes.Structure):
@@ -81,7 +84,7 @@ bounce = functools.cache(_Bounce)
 
 
 class Allocation:
-    """It is freed only on request, because that waits for all the work on the GPU."""
+    """From cudaMalloc. It is freed only on request, because that waits for all the work on the GPU."""
 
     def __init__(self, size: int, device: int = 0) -> None:
         self.size, self.device = size, device
@@ -97,6 +100,70 @@ class Allocation:
     def free(self) -> None:
         with on(self.device):
             call("cuMemFree_v2", self.address)
+
+
+class _Location(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_int), ("device", ctypes.c_int))
+
+
+class _PageProperties(ctypes.Structure):
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("handle_types", ctypes.c_int),
+        ("location", _Location),
+        ("windows_only", ctypes.c_void_p),
+        ("flags", ctypes.c_uint8 * 8),
+    )
+
+
+class _Access(ctypes.Structure):
+    _fields_ = (("location", _Location), ("flags", ctypes.c_int))
+
+
+class MappedAllocation(Allocation):
+    """Addresses with one buffer after another mapped into them, as in torch's expandable segments and in
+    vLLM's KV cache. The pages can be given up and replaced, as in vLLM's sleep mode."""
+
+    def __init__(
+        self, size: int, device: int = 0, *, shareable: bool = True, buffer_bytes: int = 4 << 20
+    ) -> None:
+        self.size, self.device = size, device
+        self._shareable, self._buffer_bytes = shareable, buffer_bytes
+        self.buffers = range(-(-max(size, 1) // buffer_bytes))
+        self._awake: set[int] = set()
+        with on(device):
+            self.address = ask("cuMemAddressReserve", len(self.buffers) * buffer_bytes, 0, 0, 0)
+        self.wake()
+
+    def sleep(self, buffers: Iterable[int] | None = None) -> None:
+        with on(self.device):
+            for number in self._awake & set(self.buffers if buffers is None else buffers):
+                call("cuMemUnmap", self.address + number * self._buffer_bytes, self._buffer_bytes)
+                self._awake.remove(number)
+
+    def wake(self) -> None:
+        location = _Location(_ON_A_DEVICE, self.device)
+        wanted = _PageProperties(_PINNED, _FILE_HANDLES if self._shareable else 0, location)
+        with on(self.device):
+            for number in sorted(set(self.buffers) - self._awake):
+                span = self.address + number * self._buffer_bytes, self._buffer_bytes
+                pages = ask("cuMemCreate", self._buffer_bytes, ctypes.byref(wanted), 0)
+                call("cuMemMap", *span, 0, pages, 0)
+                call("cuMemRelease", pages)
+                call("cuMemSetAccess", *span, ctypes.byref(_Access(location, _READ_AND_WRITE)), 1)
+                self._awake.add(number)
+
+    def free(self) -> None:
+        self.sleep()
+        with on(self.device):
+            call("cuMemAddressFree", self.address, len(self.buffers) * self._buffer_bytes)
+
+
+ALLOCATORS: dict[str, Callable[[int, int], Allocation]] = {
+    "allocated": Allocation,
+    "mapped": MappedAllocation,
+    "unshareable": functools.partial(MappedAllocation, shareable=False),
+}
 
 
 class Array:
@@ -121,6 +188,9 @@ class Array:
     def view(self, dtype: Any, shape: tuple[int, ...]) -> "Array":
         """For an array of contiguous bytes."""
         return self._with(np.ndarray(shape, dtype, self._layout))
+
+    def reshape(self, *shape: int) -> "Array":
+        return self._with(self._layout.reshape(shape))
 
     def transpose(self) -> "Array":
         return self._with(self._layout.transpose())

@@ -73,6 +73,9 @@ class Proxy:
         with contextlib.suppress(ConnectionError):  # `answer` finds that the process has ended.
             self._pipe.send((name, arguments, keywords))
 
+    def has_answered(self) -> bool:
+        return self._pipe.poll()
+
     def answer(self) -> Any:
         """The result of the oldest call that has had no answer."""
         return self._receive()

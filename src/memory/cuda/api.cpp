@@ -6,6 +6,8 @@
 #include <cstdlib>
 
 #include "base/backoff.h"
+#include "base/safeguard.h"
+#include "base/threads.h"
 
 namespace towline::cuda {
 namespace {
@@ -47,18 +49,34 @@ void check(CUresult result, std::string_view what, std::string_view cure, Reason
   throw Error(error);
 }
 
-Scope::Scope(CUcontext context) {
+void check_allocation(CUresult result, int device, std::uint64_t bytes) {
+  if (result == CUDA_SUCCESS) return;
+  check(result, cat("cannot allocate ", format_size(bytes), " on cuda:", device), {}, Reason::kTooLarge);
+}
+
+// A caller's code may run on Towline's threads too, so the driver is asked which context is current.
+Scope::Scope(CUcontext context, bool is_safe_in_capture) {
+  thread_local bool is_relaxed = false;
   ++open_scopes;
-  const CUresult pushed = is_exiting ? CUDA_ERROR_DEINITIALIZED : api().cuCtxPushCurrent(context);
-  if (pushed != CUDA_SUCCESS) --open_scopes;
-  check(pushed, "cannot use the GPU");
-  api().cuThreadExchangeStreamCaptureMode(&mode_);
+  CUcontext current = nullptr;
+  CUresult result = is_exiting ? CUDA_ERROR_DEINITIALIZED : CUDA_SUCCESS;
+  if (result == CUDA_SUCCESS && context != nullptr) result = api().cuCtxGetCurrent(&current);
+  if (result == CUDA_SUCCESS && current != context) {
+    has_pushed_ = !is_own_thread() || current != nullptr;
+    result = has_pushed_ ? api().cuCtxPushCurrent(context) : api().cuCtxSetCurrent(context);
+  }
+  if (result != CUDA_SUCCESS) --open_scopes;
+  check(result, "cannot use the GPU");
+  if (is_safe_in_capture || is_relaxed || TOWLINE_WITHOUT(relaxed_capture_mode)) return;
+  api().cuThreadExchangeStreamCaptureMode(&mode_.emplace(CU_STREAM_CAPTURE_MODE_RELAXED));
+  is_relaxed = is_own_thread();
+  if (is_relaxed) mode_.reset();
 }
 
 Scope::~Scope() {  // NOLINT(bugprone-exception-escape): the constructor has loaded the library.
   CUcontext popped = nullptr;
-  api().cuThreadExchangeStreamCaptureMode(&mode_);
-  api().cuCtxPopCurrent(&popped);
+  if (mode_) api().cuThreadExchangeStreamCaptureMode(&*mode_);
+  if (has_pushed_) api().cuCtxPopCurrent(&popped);
   --open_scopes;
 }
 

@@ -3,9 +3,11 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "base/library.h"
 #include "memory/cuda/driver.h"
@@ -17,6 +19,9 @@ namespace towline::cuda {
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define TOWLINE_NEED(function) \
   decltype(&::function) function = library.need<decltype(&::function)>(TOWLINE_NAME_OF(function))
+// Null if the driver is too old to have it.
+#define TOWLINE_WANT(function) \
+  decltype(&::function) function = library.find<decltype(&::function)>(TOWLINE_NAME_OF(function))
 
 struct Api {
   static constexpr const char* kLibrary = "libcuda.so.1";
@@ -35,11 +40,11 @@ struct Api {
   TOWLINE_NEED(cuCtxPushCurrent);
   TOWLINE_NEED(cuCtxPopCurrent);
   TOWLINE_NEED(cuCtxGetCurrent);
+  TOWLINE_NEED(cuCtxSetCurrent);
   TOWLINE_NEED(cuCtxGetDevice);
   TOWLINE_NEED(cuCtxGetStreamPriorityRange);
   TOWLINE_NEED(cuThreadExchangeStreamCaptureMode);
   TOWLINE_NEED(cuStreamCreateWithPriority);
-  TOWLINE_NEED(cuStreamDestroy);
   TOWLINE_NEED(cuStreamGetCtx);
   TOWLINE_NEED(cuStreamIsCapturing);
   TOWLINE_NEED(cuStreamQuery);
@@ -51,7 +56,7 @@ struct Api {
   TOWLINE_NEED(cuMemAlloc);
   TOWLINE_NEED(cuMemFree);
   TOWLINE_NEED(cuMemGetAddressRange);
-  TOWLINE_NEED(cuMemGetHandleForAddressRange);
+  TOWLINE_WANT(cuMemGetHandleForAddressRange);
   TOWLINE_NEED(cuMemHostAlloc);
   TOWLINE_NEED(cuMemHostRegister);
   TOWLINE_NEED(cuMemHostUnregister);
@@ -64,11 +69,28 @@ struct Api {
   TOWLINE_NEED(cuIpcGetMemHandle);
   TOWLINE_NEED(cuIpcOpenMemHandle);
   TOWLINE_NEED(cuIpcCloseMemHandle);
-  TOWLINE_NEED(cuFlushGPUDirectRDMAWrites);
+  TOWLINE_WANT(cuFlushGPUDirectRDMAWrites);
+};
+
+/// Towline does without all of them if one is missing.
+struct VirtualMemoryApi {
+  Library library{Api::kLibrary, "update NVIDIA's driver"};
+  TOWLINE_NEED(cuMemCreate);
+  TOWLINE_NEED(cuMemRelease);
+  TOWLINE_NEED(cuMemRetainAllocationHandle);
+  TOWLINE_NEED(cuMemGetAllocationPropertiesFromHandle);
+  TOWLINE_NEED(cuMemExportToShareableHandle);
+  TOWLINE_NEED(cuMemImportFromShareableHandle);
+  TOWLINE_NEED(cuMemAddressReserve);
+  TOWLINE_NEED(cuMemAddressFree);
+  TOWLINE_NEED(cuMemMap);
+  TOWLINE_NEED(cuMemUnmap);
+  TOWLINE_NEED(cuMemSetAccess);
 };
 
 // NOLINTEND(bugprone-macro-parentheses)
 #undef TOWLINE_NEED
+#undef TOWLINE_WANT
 #undef TOWLINE_NAME_OF
 
 /// Loads the library, but does not start it. Throws kUnavailable.
@@ -78,18 +100,48 @@ const Api& api();
 void check(CUresult result, std::string_view what, std::string_view cure = {},
            Reason reason = Reason::kDevice);
 
-/// Makes a context current for this thread. It also lets the thread call the driver while another one
-/// captures a graph, which would otherwise fail both. Once the process has begun to exit, it throws.
+void check_allocation(CUresult result, int device, std::uint64_t bytes);
+
+/// Makes a context current for this thread, unless it is null. It also lets the thread call the driver while
+/// another one captures a graph, which would otherwise fail both. A caller's thread is left as it was found,
+/// and Towline's own keep both settings. Once the process has begun to exit, it throws.
 class Scope {
  public:
-  explicit Scope(CUcontext context);
+  /// For calls that no capture forbids.
+  static constexpr bool kSafeInCapture = true;
+
+  explicit Scope(CUcontext context, bool is_safe_in_capture = false);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
   ~Scope();
 
  private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool has_pushed_ = false;
+  std::optional<CUstreamCaptureMode> mode_;
 };
+
+/// The GPUs of a driver that it starts, and their primary contexts.
+class Devices {
+ public:
+  Devices();
+
+  CUdevice handle(int device) const;
+  /// Zero also where the driver does not know the attribute.
+  int attribute(int device, CUdevice_attribute which) const;
+  std::optional<int> in_use() const;
+  /// Makes it if need be.
+  CUcontext context(int device);
+  /// Null if the process has none at all.
+  CUcontext context_of(Stream stream);
+
+ private:
+  std::size_t index_of(int device) const;
+  bool has_context(int device) const;
+
+  std::vector<std::atomic<CUcontext>> contexts_;
+};
+
+inline CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream.handle); }
 
 /// Makes the exit wait briefly for the scopes that are open, before the driver tears itself down.
 void close_scopes_at_exit();
@@ -100,8 +152,12 @@ std::shared_ptr<void> guard(CUcontext context, std::function<void()> release);
 /// A stream that does not wait for the default one, and whose kernels go before the model's. Needs a `Scope`.
 CUstream create_stream();
 
-/// These two need a `Scope` of `context`.
+/// These two need a `Scope` of `context`. The stream's `kernel` may be null.
 CUfunction load_kernel();
-std::unique_ptr<CopyStream> create_copy_stream(CUcontext context, CUfunction kernel, Allocation list);
+std::unique_ptr<CopyStream> create_copy_stream(CUcontext context, CUfunction kernel);
+
+std::unique_ptr<CallerStreams> load_streams(Devices& devices);
+/// Throws kUnavailable.
+std::unique_ptr<VirtualMemory> load_virtual_memory(Devices& devices);
 
 }  // namespace towline::cuda

@@ -1,8 +1,11 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "base/backoff.h"
+#include "base/safeguard.h"
 #include "memory/cuda/api.h"
+#include "memory/cuda/copy_plan.h"
 
 namespace towline::cuda {
 namespace {
@@ -10,59 +13,92 @@ namespace {
 constexpr const char* kKernelText =
 #include "move_ptx.inc"
     ;
+constexpr std::string_view kCopyFailed = "a copy on the GPU failed";
+// Only the driver tells of a kernel that has failed. It is asked once a launch has taken this long.
+constexpr Duration kQueryPeriod = std::chrono::milliseconds(20);
 
+// Both its buffers have the plan after a head: on the GPU the count of blocks, and on the host the signals.
 class PrivateStream final : public CopyStream {
  public:
-  PrivateStream(CUcontext context, CUfunction kernel, Allocation list)
-      : context_(context),
-        kernel_(kernel),
-        list_(std::move(list)),
-        stream_(create_stream()),
-        stream_guard_(guard(context, [stream = stream_] { api().cuStreamDestroy(stream); })) {
+  PrivateStream(CUcontext context, CUfunction kernel)
+      : context_(context), kernel_(kernel), stream_(create_stream()) {
+    if (kernel == nullptr) return;
     void* pinned = nullptr;
-    check(api().cuMemHostAlloc(&pinned, kMostMoves * sizeof(Move), 0), "cannot allocate pinned memory");
-    pinned_list_ = static_cast<Move*>(pinned);
+    check(api().cuMemHostAlloc(&pinned, kHead + CopyPlan::kMostBytes, CU_MEMHOSTALLOC_DEVICEMAP),
+          "cannot allocate pinned memory");
+    signals_ = new (pinned) Signals{};
+    check(api().cuMemAlloc(&on_gpu_, kHead + CopyPlan::kMostBytes), "cannot allocate memory for the kernel");
+    PrivateStream::copy(std::array{PlainCopy{on_gpu_, reinterpret_cast<std::uint64_t>(pinned), kHead}});
   }
 
-  void copy(std::span<const Move> moves) override {
+  // The plan goes to the GPU first, or each thread would fetch its part across the bus.
+  void launch(Launch launch, const CopyPlan& plan, unsigned blocks) override {
+    const Scope scope(context_);
+    char* pinned = reinterpret_cast<char*>(signals_) + kHead;
+    launch.plan = on_gpu_ + kHead;
+    launch.signals = reinterpret_cast<std::uint64_t>(signals_);
+    launch.ended_blocks = on_gpu_;
+    launch.number = launched_ + 1;
+    plan.write_to(pinned);
+    if (plan.size() > 0) {
+      check(api().cuMemcpyAsync(launch.plan, reinterpret_cast<CUdeviceptr>(pinned), plan.size(), stream_),
+            kCopyFailed);
+    }
+    std::array<void*, 1> arguments{&launch};
+    check(api().cuLaunchKernel(kernel_, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, stream_, arguments.data(),
+                               nullptr),
+          kCopyFailed);
+    ++launched_;
+    query_at_ = Clock::now() + kQueryPeriod;
+  }
+
+  bool is_idle() override {
+    if (launched_ == 0 || read(signals_->finished) == launched_) return true;
+    if (Clock::now() < query_at_) return false;
+    query_at_ = Clock::now() + kQueryPeriod;
+    const Scope scope(context_);
+    if (const CUresult result = api().cuStreamQuery(stream_); result != CUDA_ERROR_NOT_READY) {
+      query_at_ = Time::min();
+      check(result, kCopyFailed);
+    }
+    return false;
+  }
+
+  bool has_started() const override {
+    return read(signals_->started) == launched_ && !TOWLINE_WITHOUT(waiting_for_a_started_launch);
+  }
+
+  bool recall() override {
+    std::atomic_ref(signals_->recalled).store(launched_);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return !has_started();
+  }
+
+  // Polls, as the context's own way of waiting is the host program's choice, and usually spins for ever.
+  void copy(std::span<const PlainCopy> copies) override {
     const Scope scope(context_);
     CUresult issued = CUDA_SUCCESS;
-    for (const Move& move : moves) {
-      if (issued == CUDA_SUCCESS) issued = api().cuMemcpyAsync(move.to, move.from, move.length, stream_);
+    for (const PlainCopy& one : copies) {
+      if (issued == CUDA_SUCCESS) issued = api().cuMemcpyAsync(one.to, one.from, one.bytes, stream_);
     }
-    finish(issued);
-  }
-
-  // The list goes to the GPU first, or each block would fetch its move across the bus.
-  void launch(std::span<const Move> moves) override {
-    const Scope scope(context_);
-    std::ranges::copy(moves, pinned_list_);
-    CUdeviceptr list = list_.addresses.offset;
-    CUresult issued =
-        api().cuMemcpyAsync(list, reinterpret_cast<CUdeviceptr>(pinned_list_), moves.size_bytes(), stream_);
-    std::array<void*, 1> arguments{&list};
-    if (issued == CUDA_SUCCESS) {
-      issued = api().cuLaunchKernel(kernel_, static_cast<unsigned>(moves.size()), 1, 1, kThreadsPerMove, 1, 1,
-                                    0, stream_, arguments.data(), nullptr);
-    }
-    finish(issued);
-  }
-
- private:
-  // Polls, as the context's own way of waiting is the host program's choice, and usually spins for ever.
-  void finish(CUresult issued) const {
     CUresult ended = CUDA_SUCCESS;
     for (Backoff backoff; (ended = api().cuStreamQuery(stream_)) == CUDA_ERROR_NOT_READY;) backoff.pause();
     if (ended != CUDA_SUCCESS) api().cuStreamSynchronize(stream_);
-    check(issued != CUDA_SUCCESS ? issued : ended, "a copy on the GPU failed");
+    check(issued != CUDA_SUCCESS ? issued : ended, kCopyFailed);
   }
+
+ private:
+  static constexpr std::size_t kHead = sizeof(Signals);
+
+  static std::uint64_t read(std::uint64_t& signal) { return std::atomic_ref(signal).load(); }
 
   CUcontext context_;
   CUfunction kernel_;
-  Allocation list_;
   CUstream stream_;
-  std::shared_ptr<void> stream_guard_;
-  Move* pinned_list_ = nullptr;
+  Signals* signals_ = nullptr;
+  CUdeviceptr on_gpu_ = 0;
+  std::uint64_t launched_ = 0;
+  Time query_at_{};
 };
 
 }  // namespace
@@ -72,13 +108,14 @@ CUfunction load_kernel() {
   CUmodule module = nullptr;
   CUfunction kernel = nullptr;
   check(api().cuModuleLoadData(&module, kKernelText), kFailure,
-        "it needs compute capability 7.5 or later, and the driver's PTX compiler");
+        "it needs compute capability 7.5 or later, and the driver's PTX compiler "
+        "(libnvidia-ptxjitcompiler.so.1)");
   check(api().cuModuleGetFunction(&kernel, module, "towline_move"), kFailure);
   return kernel;
 }
 
-std::unique_ptr<CopyStream> create_copy_stream(CUcontext context, CUfunction kernel, Allocation list) {
-  return std::make_unique<PrivateStream>(context, kernel, std::move(list));
+std::unique_ptr<CopyStream> create_copy_stream(CUcontext context, CUfunction kernel) {
+  return std::make_unique<PrivateStream>(context, kernel);
 }
 
 }  // namespace towline::cuda

@@ -2,62 +2,106 @@
 
 #include <algorithm>
 
+#include "base/backoff.h"
+#include "memory/cuda/backing.h"
+#include "memory/cuda/copy_plan.h"
 #include "memory/cuda/resources.h"
+#include "memory/cursor.h"
 
 namespace towline::cuda {
 namespace {
 
-// A call to copy costs about 3 microseconds, and a launch with its list about as much as four.
-constexpr std::size_t kMostCopies = 4;
-constexpr std::uint64_t kLongestCopy = 1024 * kMiB;
-// Small enough that a chunk keeps many of the GPU's processors busy.
-constexpr std::uint64_t kLongestMove = 32 * kKiB;
+// These fill a GPU's memory bus, and PCIe, and leave most of its threads to the model.
+constexpr std::uint64_t kMostBlocks = 256;
+constexpr std::uint64_t kMostBlocksOverPcie = 32;
+// Streams share a few hardware queues. A launch that has not started by then may stand behind another
+// stream's work, and moves to a stream that is free.
+constexpr Duration kLongestInAQueue = std::chrono::milliseconds(5);
+constexpr std::size_t kMostPlainCopies = 256;
 
-// A row as runs of `length`, which is at most its own: itself, or its first run cut up.
-Row in_runs_of(std::uint64_t length, const Row& row) {
-  return length == row.length
-             ? row
-             : Row{row.address, length, row.length / length, static_cast<std::int64_t>(length)};
-}
-
-Move next_move(Cursor& from, Cursor& to, std::uint64_t most_bytes) {
-  const Row source = from.peek_row();
-  const Row destination = to.peek_row();
-  const std::uint64_t length = std::min({source.length, destination.length, most_bytes});
-  const Row read = in_runs_of(length, source);
-  const Row written = in_runs_of(length, destination);
-  const std::uint64_t count = std::min({read.count, written.count, most_bytes / length});
-  from.skip_row(count * length);
-  to.skip_row(count * length);
-  return {written.address,
-          read.address,
-          count > 1 ? written.stride : 0,
-          count > 1 ? read.stride : 0,
-          static_cast<std::uint32_t>(length),
-          static_cast<std::uint32_t>(count)};
-}
-
-// Empty if it takes too many.
-std::vector<Move> as_plain_copies(Cursor from, Cursor to) {
-  std::vector<Move> copies;
-  while (from.left() > 0) {
-    copies.push_back(next_move(from, to, kLongestCopy));
-    if (copies.back().count > 1 || copies.size() > kMostCopies) return {};
+void run_kernel(int device, const Launch& launch, const CopyPlan& plan, unsigned blocks, const Until& until) {
+  std::shared_ptr<CopyStream> stream = borrow_stream(device, until);
+  const auto start = [&] {
+    until.check();
+    stream->launch(launch, plan, blocks);
+    return Clock::now() + kLongestInAQueue;
+  };
+  Backoff backoff;
+  for (Time moves_at = start(); !stream->is_idle(); backoff.pause()) {
+    if (stream->has_started()) continue;
+    const bool is_over = until.is_over() && !TOWLINE_WITHOUT(recalling_a_launch);
+    const bool may_move = !is_over && Clock::now() >= moves_at && !TOWLINE_WITHOUT(changing_streams);
+    std::shared_ptr<CopyStream> next = may_move ? try_borrow_stream(device) : nullptr;
+    if (!is_over && !next) continue;
+    // One that has just started may have left out some of its blocks.
+    for (const bool is_recalled = stream->recall(); !is_recalled && !stream->is_idle();) backoff.pause();
+    stream.reset();
+    stream = next ? std::move(next) : borrow_stream(device, until);
+    moves_at = start();
   }
-  return copies;
+}
+
+// For a GPU that cannot load the kernel. What the copy engines have been given cannot be recalled.
+void run_copy_engines(int device, Cursor from, const Shifts& from_shifts, Cursor to, const Shifts& to_shifts,
+                      const Until& until) {
+  const auto next_run = [](const Cursor& cursor, const Shifts& shifts) {
+    const Row run = cursor.peek();
+    const Shifts::Entry* entry = shifts.find({run.address, run.length});
+    if (entry == nullptr) return Range{run.address, run.length};
+    return Range{run.address + entry->value, std::min(run.length, entry->range.end() - run.address)};
+  };
+  const std::shared_ptr<CopyStream> stream = borrow_stream(device, until);
+  for (std::vector<CopyStream::PlainCopy> copies; from.left() > 0;) {
+    const Range source = next_run(from, from_shifts);
+    const Range destination = next_run(to, to_shifts);
+    copies.push_back({destination.offset, source.offset, std::min(source.length, destination.length)});
+    from.skip(copies.back().bytes);
+    to.skip(copies.back().bytes);
+    if (from.left() > 0 && copies.size() < kMostPlainCopies) continue;
+    until.check();
+    stream->copy(copies);
+    copies.clear();
+  }
 }
 
 }  // namespace
 
-void copy(int device, Cursor from, Cursor to) {
-  std::vector<Move> moves = as_plain_copies(from, to);
-  if (!moves.empty()) return borrow_stream(device)->copy(moves);
-  while (from.left() > 0) {
-    moves.push_back(next_move(from, to, kLongestMove));
-    if (from.left() > 0 && moves.size() < CopyStream::kMostMoves) continue;
-    borrow_stream(device)->launch(moves);
-    moves.clear();
+void copy(int device, const CopyEnd& from, const CopyEnd& to, std::uint64_t bytes, const Until& until) {
+  const Range read{from.offset, bytes};
+  const Range written{to.offset, bytes};
+  const Access source(from.layout, read, until);
+  const Access destination(to.layout, written, until);
+  const Shifts& source_shifts = from.mapped != nullptr ? *from.mapped : source.shifts();
+
+  CopyPlan plan;
+  Launch launch{};
+  launch.bytes = bytes;
+  launch.from = plan.add(from.layout, read, source_shifts);
+  if (plan.has_unshifted() && from.mapped != nullptr && !TOWLINE_WITHOUT(mapping_bounds_check))
+    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+  const bool reads_in_place = plan.has_unshifted();
+  launch.to = plan.add(to.layout, written, destination.shifts());
+  if (!plan.fits()) {
+    const std::uint64_t half = bytes / 2;
+    copy(device, from, to, half, until);
+    return copy(device, {from.layout, from.offset + half, from.mapped}, {to.layout, to.offset + half},
+                bytes - half, until);
   }
+  if (reads_in_place) source.check_before();
+  if (plan.has_unshifted()) destination.check_before();
+
+  if (has_kernel(device, until)) {
+    const auto is_on_host = [](const CopyEnd& end) {
+      return end.mapped == nullptr && end.layout.stretch_at(end.offset).device == kHost;
+    };
+    constexpr std::uint64_t kBlockBytes = kThreadsPerBlock / kThreadsPerWarp * kTileBytes;
+    const std::uint64_t most = is_on_host(from) || is_on_host(to) ? kMostBlocksOverPcie : kMostBlocks;
+    run_kernel(device, launch, plan, std::min(most, (bytes + kBlockBytes - 1) / kBlockBytes), until);
+  } else {
+    run_copy_engines(device, {from.layout, read}, source_shifts, {to.layout, written}, destination.shifts(),
+                     until);
+  }
+  destination.check_after();
 }
 
 }  // namespace towline::cuda

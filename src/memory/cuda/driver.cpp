@@ -1,8 +1,7 @@
 #include <array>
-#include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
-#include <vector>
 
 #include "memory/cuda/api.h"
 #include "towline/options.h"
@@ -10,77 +9,73 @@
 namespace towline::cuda {
 namespace {
 
-// Producers that are slower than this many others then share a stream, and so wait for each other.
-constexpr std::size_t kMostSpareStreams = 32;
-
-CUstream handle_of(Stream stream) { return reinterpret_cast<CUstream>(stream.handle); }
-
-std::uintptr_t number_of(CUstream stream) { return reinterpret_cast<std::uintptr_t>(stream); }
-
-class RecordedEvent final : public Event {
- public:
-  RecordedEvent(CUcontext context, CUstream stream) : context_(context) {
-    const Scope scope(context);
-    check(api().cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "cannot create a CUDA event");
-    guard_ = guard(context, [event = event_] { api().cuEventDestroy(event); });
-    check(api().cuEventRecord(event_, stream), "cannot record an event on the tensor's stream");
-  }
-
-  bool has_fired() const override {
-    const Scope scope(context_);
-    const CUresult result = api().cuEventQuery(event_);
-    if (result != CUDA_ERROR_NOT_READY) check(result, "earlier work on the GPU failed");
-    return result == CUDA_SUCCESS;
-  }
-
- private:
-  CUcontext context_;
-  CUevent event_ = nullptr;
-  std::shared_ptr<void> guard_;
-};
-
 class LoadedDriver final : public Driver {
  public:
-  LoadedDriver() : gpus_(start()) {}
-
   bool is_inherited() const { return generation_ != fork_generation(); }
 
-  std::optional<int> device_in_use() override {
-    CUdevice current = 0;
-    const bool has_context = api().cuCtxGetDevice(&current) == CUDA_SUCCESS;
-    for (int device = 0; device < std::ssize(gpus_); ++device) {
-      unsigned flags = 0;
-      int active = 0;
-      api().cuDevicePrimaryCtxGetState(handle(device), &flags, &active);
-      if (has_context ? current == handle(device) : active != 0) return device;
-    }
-    return std::nullopt;
+  CallerStreams& streams() override { return *streams_; }
+
+  VirtualMemory& virtual_memory() override {
+    if (why_no_virtual_memory_) throw Error(*why_no_virtual_memory_);
+    return *virtual_memory_;
   }
 
-  // A range may span several allocations, as torch's expandable segments do.
-  std::optional<int> device_of(Range range) override {
-    const std::optional<int> device = owner_of(range.offset);
-    if (!device || range.end() < range.offset) return std::nullopt;
-    const Scope scope(context(*device));
-    for (std::uint64_t at = range.offset; at < range.end();) {
-      const std::optional<Range> allocation = allocation_at(at);
-      if (!allocation || owner_of(at) != device) return std::nullopt;
-      at = allocation->end();
-    }
-    return device;
+  bool can_share_files(int device) override {
+    return virtual_memory_ &&
+           devices_.attribute(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) != 0 &&
+           devices_.attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 0;
+  }
+
+  std::optional<int> device_in_use() override { return devices_.in_use(); }
+
+  // For driver-mapped memory, the range is that of the reservation.
+  std::optional<Buffer> look_up(std::uint64_t address) override {
+    const Scope scope(nullptr, Scope::kSafeInCapture);
+    std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                     CU_POINTER_ATTRIBUTE_MAPPED,
+                     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                     CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                     CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
+    unsigned type = 0;
+    unsigned is_mapped = 0;
+    unsigned is_allocated = 0;
+    Buffer found;
+    std::array<void*, asked.size()> answers{
+        &type,        &is_mapped, &found.device, &found.id, &found.addresses.offset, &found.addresses.length,
+        &is_allocated};
+    const CUresult result = api().cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), address);
+    if (result != CUDA_SUCCESS || type != CU_MEMORYTYPE_DEVICE || is_mapped == 0) return std::nullopt;
+    if (is_allocated != 0 && found.addresses.contains({address, 1})) found.kind = Buffer::Kind::kAllocated;
+    found.reservation = found.addresses;
+    return found;
+  }
+
+  std::optional<Buffer> describe(Buffer buffer, std::uint64_t address) override {
+    const Scope scope(context(buffer.device));
+    const std::optional<Range> addresses = allocation_at(address);
+    if (!addresses) return std::nullopt;
+    buffer.addresses = *addresses;
+    const bool is_mapped = virtual_memory_ && buffer.reservation.contains(*addresses) &&
+                           virtual_memory_->retain(buffer.device, address);
+    is_mapped ? void(buffer.kind = Buffer::Kind::kMapped) : void(buffer.reservation = *addresses);
+    // It may have been unmapped meanwhile, which would pass for memory of another kind.
+    const std::optional<Buffer> again = look_up(address);
+    return again && again->id == buffer.id ? std::optional(buffer) : std::nullopt;
   }
 
   std::string bus_id(int device) override {
     std::array<char, 32> text{};
-    check(api().cuDeviceGetPCIBusId(text.data(), text.size(), handle(device)), "cannot locate the GPU");
+    check(api().cuDeviceGetPCIBusId(text.data(), text.size(), devices_.handle(device)),
+          "cannot locate the GPU");
     return fold(text.data());
   }
 
   Allocation allocate(int device, std::uint64_t bytes) override {
     const Scope scope(context(device));
     CUdeviceptr address = 0;
-    check(api().cuMemAlloc(&address, bytes), cat("cannot allocate ", format_size(bytes), " on cuda:", device),
-          "lower pool (TOWLINE_POOL), or leave more of the GPU's memory free", Reason::kTooLarge);
+    check_allocation(api().cuMemAlloc(&address, bytes), device, bytes);
     return {{address, bytes}, guard(context(device), [address] { api().cuMemFree(address); })};
   }
 
@@ -104,57 +99,32 @@ class LoadedDriver final : public Driver {
     return guard(context(device), [memory] { api().cuMemHostUnregister(memory); });
   }
 
-  bool is_capturing(Stream stream) override {
-    CUcontext owner = context_of(stream);
-    if (owner == nullptr) return false;
-    const Scope scope(owner);
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = api().cuStreamIsCapturing(handle_of(stream), &status);
-    // The default stream answers so while a stream that it would wait for is capturing.
-    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
-    check(result, "cannot use the tensor's stream");
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
-  }
-
-  std::unique_ptr<Event> record(Stream stream) override {
-    CUcontext owner = context_of(stream);
-    return owner == nullptr ? nullptr : std::make_unique<RecordedEvent>(owner, handle_of(stream));
-  }
-
-  std::uintptr_t spare_stream(int device) override {
+  Outcome load_kernel(int device) override {
     const Scope scope(context(device));
-    Gpu& gpu = at(device);
-    const std::lock_guard lock(gpu.mutex);
-    // A producer may have drawn one into its graph capture, which even a query would ruin.
-    CUstream busy = nullptr;
-    for (std::size_t tried = 0; tried < gpu.spares.size(); ++tried) {
-      CUstream stream = gpu.spares[gpu.next_spare++ % gpu.spares.size()];
-      if (is_capturing({number_of(stream)})) continue;
-      if (api().cuStreamQuery(stream) == CUDA_SUCCESS) return number_of(stream);
-      busy = stream;
-    }
-    ++gpu.next_spare;
-    const bool shares = busy != nullptr && gpu.spares.size() >= kMostSpareStreams;
-    return number_of(shares ? busy : gpu.spares.emplace_back(create_stream()));
+    CUfunction kernel = nullptr;
+    Outcome problem = attempt([&] { kernel = cuda::load_kernel(); });
+    const std::lock_guard lock(mutex_);
+    kernels_[device] = kernel;
+    return problem;
   }
 
   std::unique_ptr<CopyStream> copy_stream(int device) override {
     const Scope scope(context(device));
-    return create_copy_stream(context(device), kernel(device),
-                              allocate(device, CopyStream::kMostMoves * sizeof(Move)));
+    std::unique_lock lock(mutex_);
+    CUfunction kernel = kernels_.at(device);
+    lock.unlock();
+    return create_copy_stream(context(device), kernel);
   }
 
   IpcHandle export_memory(int device, Range range) override {
-    constexpr std::string_view kCure =
-        "only memory from cudaMalloc can be, so turn off torch's expandable_segments and cudaMallocAsync";
-    const std::string failure = cat(describe(range), " on cuda:", device, " cannot be exported");
+    const std::string failure = cat(towline::describe(range), " on cuda:", device, " cannot be exported");
     const Scope scope(context(device));
     const std::optional<Range> allocation = allocation_at(range.offset);
     if (!allocation || !allocation->contains(range)) {
-      fail(Code::kUnavailable, failure, ": they are not one allocation; ", kCure);
+      fail(Code::kUnavailable, failure, ": they are not one allocation", hint("register each by itself"));
     }
     CUipcMemHandle exported{};
-    check(api().cuIpcGetMemHandle(&exported, allocation->offset), failure, kCure);
+    check(api().cuIpcGetMemHandle(&exported, allocation->offset), failure);
     return {{exported.reserved, sizeof exported.reserved}, allocation->offset};
   }
 
@@ -166,8 +136,8 @@ class LoadedDriver final : public Driver {
     CUdeviceptr address = 0;
     check(api().cuIpcOpenMemHandle(&address, exported, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
           cat("cuda:", device, " cannot map the peer's GPU memory"),
-          "the peer must be another process in the same IPC namespace, on a GPU that this one has peer "
-          "access to");
+          "for memory from cudaMalloc, the peer must be another process in the same PID and IPC namespaces, "
+          "on a GPU that this one sees and has peer access to");
     auto owner = guard(context(device), [address] { api().cuIpcCloseMemHandle(address); });
     const std::optional<Range> mapped = allocation_at(address);
     if (!mapped) fail(Code::kUnavailable, "the size of the peer's GPU memory is unknown");
@@ -179,18 +149,23 @@ class LoadedDriver final : public Driver {
     // Or a synchronous cudaMemcpy could return before a NIC can see its bytes. Some memory has no such flag.
     const unsigned on = 1;
     api().cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, addresses.offset);
+    if (api().cuMemGetHandleForAddressRange == nullptr ||
+        attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0) {
+      fail(Code::kUnavailable, "the driver has no dma-buf for cuda:", device);
+    }
     int file = -1;
-    const bool made =
-        attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0 &&
-        api().cuMemGetHandleForAddressRange(&file, pages.offset, pages.length,
-                                            CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) == CUDA_SUCCESS;
-    return Fd(made ? file : -1);
+    check(api().cuMemGetHandleForAddressRange(&file, pages.offset, pages.length,
+                                              CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+          "the memory has no dma-buf");
+    return Fd(file);
   }
 
   void flush_nic_writes(int device) override {
     const auto options =
         static_cast<unsigned>(attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS));
-    if ((options & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) == 0) return;
+    if ((options & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) == 0 ||
+        api().cuFlushGPUDirectRDMAWrites == nullptr)
+      return;
     const Scope scope(context(device));
     check(api().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                                            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES),
@@ -198,33 +173,6 @@ class LoadedDriver final : public Driver {
   }
 
  private:
-  struct Gpu {
-    std::mutex mutex;
-    std::atomic<CUcontext> context = nullptr;
-    std::mutex loading;
-    CUfunction kernel = nullptr;
-    std::vector<CUstream> spares;
-    std::size_t next_spare = 0;
-  };
-
-  static std::size_t start() {
-    int count = 0;
-    check(api().cuInit(0), "cannot start CUDA",
-          "check nvidia-smi and CUDA_VISIBLE_DEVICES; a forked child cannot use its parent's CUDA");
-    check(api().cuDeviceGetCount(&count), "cannot count the GPUs");
-    close_scopes_at_exit();
-    return static_cast<std::size_t>(count);
-  }
-
-  static std::optional<int> owner_of(std::uint64_t address) {
-    std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-    unsigned type = 0;
-    int device = 0;
-    std::array<void*, 2> answers{&type, &device};
-    const CUresult result = api().cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), address);
-    return result == CUDA_SUCCESS && type == CU_MEMORYTYPE_DEVICE ? std::optional(device) : std::nullopt;
-  }
-
   static std::optional<Range> allocation_at(std::uint64_t address) {
     CUdeviceptr base = 0;
     std::size_t bytes = 0;
@@ -233,59 +181,16 @@ class LoadedDriver final : public Driver {
     return Range{base, bytes};
   }
 
-  Gpu& at(int device) {
-    if (device < 0 || device >= std::ssize(gpus_)) {
-      fail(Code::kUnavailable, "there is no cuda:", device, ": this process sees ", gpus_.size(),
-           " GPU(s); check CUDA_VISIBLE_DEVICES");
-    }
-    return gpus_[static_cast<std::size_t>(device)];
-  }
-
-  CUdevice handle(int device) {
-    at(device);
-    CUdevice found = 0;
-    check(api().cuDeviceGet(&found, device), "cannot find the GPU");
-    return found;
-  }
-
-  // Zero also where the driver does not know the attribute.
-  int attribute(int device, CUdevice_attribute which) {
-    int value = 0;
-    return api().cuDeviceGetAttribute(&value, which, handle(device)) == CUDA_SUCCESS ? value : 0;
-  }
-
-  CUcontext context(int device) {
-    Gpu& gpu = at(device);
-    if (gpu.context != nullptr) return gpu.context;
-    const std::lock_guard lock(gpu.mutex);
-    CUcontext retained = gpu.context;
-    if (retained == nullptr) {
-      check(api().cuDevicePrimaryCtxRetain(&retained, handle(device)), cat("cannot use cuda:", device));
-    }
-    return gpu.context = retained;
-  }
-
-  // An event must belong to the context of its stream. Each context has default streams of its own.
-  CUcontext context_of(Stream stream) {
-    const bool is_default = stream.handle <= Stream::kPerThread;
-    if (is_default && stream.device != kHost) return context(stream.device);
-    CUcontext owner = nullptr;
-    check(is_default ? api().cuCtxGetCurrent(&owner) : api().cuStreamGetCtx(handle_of(stream), &owner),
-          "cannot use the stream");
-    // A thread that has yet to call CUDA has no context, but the runtime would give it one.
-    const std::optional<int> device = owner == nullptr ? device_in_use() : std::nullopt;
-    return device ? context(*device) : owner;
-  }
-
-  CUfunction kernel(int device) {
-    Gpu& gpu = at(device);
-    const std::lock_guard lock(gpu.loading);
-    if (gpu.kernel == nullptr) gpu.kernel = load_kernel();
-    return gpu.kernel;
-  }
+  int attribute(int device, CUdevice_attribute which) const { return devices_.attribute(device, which); }
+  CUcontext context(int device) { return devices_.context(device); }
 
   const unsigned generation_ = fork_generation();
-  std::vector<Gpu> gpus_;
+  Devices devices_;
+  const std::unique_ptr<CallerStreams> streams_ = load_streams(devices_);
+  std::unique_ptr<VirtualMemory> virtual_memory_;
+  const Outcome why_no_virtual_memory_ = attempt([this] { virtual_memory_ = load_virtual_memory(devices_); });
+  std::mutex mutex_;
+  std::map<int, CUfunction> kernels_;
 };
 
 }  // namespace

@@ -76,7 +76,7 @@ void Tensor::record_stream(Stream user) const {
   auto* users = std::get_deleter<Users>(owner);
   if (users == nullptr) return;
   if (user.handle > Stream::kPerThread) {
-    cuda::driver().is_capturing(user);  // Refuses now a stream that could never take an event.
+    cuda::driver().streams().is_capturing(user);  // Refuses now a stream that could never take an event.
     return users->add({user.handle});
   }
   cuda::Driver* driver = cuda::started_driver();
@@ -90,14 +90,7 @@ namespace cuda {
 
 StreamDependency::StreamDependency(const std::vector<Stream>& streams) {
   for (const Stream stream : streams) {
-    // The second look is for a capture that has just begun, whose events must not be queried.
-    const bool was_capturing = driver().is_capturing(stream);
-    auto event = was_capturing ? nullptr : driver().record(stream);
-    if (was_capturing || driver().is_capturing(stream)) {
-      fail(Code::kInvalidArgument,
-           "a tensor's stream is capturing a CUDA graph, and a transfer cannot be part of one");
-    }
-    if (event) events_.push_back(std::move(event));
+    if (auto event = driver().streams().record(stream)) events_.push_back(std::move(event));
   }
 }
 

@@ -1,18 +1,18 @@
 #include "memory/cuda/resources.h"
 
 #include <atomic>
-#include <condition_variable>
 #include <future>
 #include <map>
 #include <mutex>
 
+#include "base/backoff.h"
 #include "base/threads.h"
 #include "memory/cuda/pinned.h"
 
 namespace towline::cuda {
 namespace {
 
-// More could not fill the bus any better.
+// More could not fill the bus any better. It is also the number of hardware queues that CUDA has by default.
 constexpr std::size_t kOfEach = 8;
 
 template <class Thing>
@@ -20,14 +20,19 @@ class FreeList {
  public:
   template <class Make>
   void fill(const Make& make) {
+    free_.reserve(kOfEach);
     for (; made_ < kOfEach; ++made_) give_back(make());
   }
 
-  std::shared_ptr<Thing> borrow() {
+  /// The one that came back last, of those that `suit`. Null if there is none.
+  template <class Suits>
+  std::shared_ptr<Thing> try_borrow(const Suits& suits) {
     std::unique_lock lock(mutex_);
-    returned_.wait(lock, [this] { return !idle_.empty(); });
-    const std::shared_ptr<Thing> thing = std::move(idle_.back());
-    idle_.pop_back();
+    const auto found =
+        std::find_if(free_.rbegin(), free_.rend(), [&](const auto& one) { return suits(*one); });
+    if (found == free_.rend()) return nullptr;
+    const std::shared_ptr<Thing> thing = *found;
+    free_.erase(std::next(found).base());
     lock.unlock();
     return {thing.get(), [this, thing](Thing* /*same*/) { give_back(thing); }};
   }
@@ -35,23 +40,20 @@ class FreeList {
  private:
   void give_back(std::shared_ptr<Thing> thing) {
     const std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(thing));
-    returned_.notify_one();
+    free_.push_back(std::move(thing));
   }
 
   std::size_t made_ = 0;
   std::mutex mutex_;
-  std::condition_variable returned_;
-  std::vector<std::shared_ptr<Thing>> idle_;
+  std::vector<std::shared_ptr<Thing>> free_;
 };
 
-class Preparation final : public Event {
+class WorkAside final : public Event {
  public:
-  explicit Preparation(int device) {
+  explicit WorkAside(std::function<void()> work) {
     const auto done = std::make_shared<std::promise<Outcome>>();
     outcome_ = done->get_future();
-    Threads().spawn("towline-cuda",
-                    [device, done] { done->set_value(attempt([device] { prepare_device(device); })); });
+    Threads().spawn("towline-cuda", [work = std::move(work), done] { done->set_value(attempt(work)); });
   }
 
   bool has_fired() const override {
@@ -65,9 +67,18 @@ class Preparation final : public Event {
   std::shared_future<Outcome> outcome_;
 };
 
+template <class Look>
+auto await(const Until& until, const Look& look) {
+  for (Backoff backoff;; backoff.pause()) {
+    if (auto found = look()) return found;
+    until.check();
+  }
+}
+
 struct DeviceResources {
   std::mutex making;
   std::atomic<bool> is_complete = false;
+  std::optional<Outcome> why_no_kernel;
   FreeList<CopyStream> streams;
   FreeList<char> bounces;
   std::mutex starting;
@@ -82,30 +93,54 @@ DeviceResources& resources_of(int device) {
   return all->second[device];
 }
 
-DeviceResources& prepared(int device) {
-  DeviceResources& resources = resources_of(device);
-  if (resources.is_complete) return resources;
-  const std::lock_guard lock(resources.making);
-  resources.streams.fill([device] { return driver().copy_stream(device); });
-  resources.bounces.fill([device] { return borrow_pinned(device, kBounceBytes); });
-  resources.is_complete = true;
-  return resources;
+DeviceResources& prepared(int device, const Until& until) {
+  if (const auto preparing = start_preparing(device)) await(until, [&] { return preparing->has_fired(); });
+  return resources_of(device);
 }
 
 }  // namespace
 
-void prepare_device(int device) { prepared(device); }
+Outcome prepare_device(int device) {
+  DeviceResources& resources = resources_of(device);
+  const std::lock_guard lock(resources.making);
+  if (!resources.why_no_kernel) resources.why_no_kernel = driver().load_kernel(device);
+  resources.streams.fill([device] { return driver().copy_stream(device); });
+  resources.bounces.fill([device] { return borrow_pinned(device, kBounceBytes); });
+  resources.is_complete = true;
+  return *resources.why_no_kernel;
+}
 
 std::shared_ptr<Event> start_preparing(int device) {
   DeviceResources& resources = resources_of(device);
   if (resources.is_complete) return nullptr;
   const std::lock_guard lock(resources.starting);
   std::shared_ptr<Event> event = resources.under_way.lock();
-  if (!event) resources.under_way = event = std::make_shared<Preparation>(device);
+  if (!event) resources.under_way = event = std::make_shared<WorkAside>([device] { prepare_device(device); });
   return event;
 }
 
-std::shared_ptr<CopyStream> borrow_stream(int device) { return prepared(device).streams.borrow(); }
-std::shared_ptr<char> borrow_bounce(int device) { return prepared(device).bounces.borrow(); }
+void run_aside(std::function<void()> work, const Until& until) {
+  const WorkAside aside(std::move(work));
+  await(until, [&] { return aside.has_fired(); });
+}
+
+bool has_kernel(int device, const Until& until) { return !prepared(device, until).why_no_kernel.value(); }
+
+// A stream is not idle while a launch that was recalled still waits in it.
+std::shared_ptr<CopyStream> try_borrow_stream(int device) {
+  std::shared_ptr<CopyStream> stream;
+  attempt([&] { stream = resources_of(device).streams.try_borrow(std::mem_fn(&CopyStream::is_idle)); });
+  return stream;
+}
+
+std::shared_ptr<CopyStream> borrow_stream(int device, const Until& until) {
+  FreeList<CopyStream>& streams = prepared(device, until).streams;
+  return await(until, [&] { return streams.try_borrow(std::mem_fn(&CopyStream::is_idle)); });
+}
+
+std::shared_ptr<char> borrow_bounce(int device, const Until& until) {
+  FreeList<char>& bounces = prepared(device, until).bounces;
+  return await(until, [&] { return bounces.try_borrow([](char /*first*/) { return true; }); });
+}
 
 }  // namespace towline::cuda

@@ -1,37 +1,52 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 
-#include "wire/messages.h"
+#include "memory/cuda/mirror.h"
+#include "wire/parts.h"
 
 namespace towline {
 
-/// Lets neighbours map a GPU's memory. Waits for the driver, and throws kUnavailable.
-std::shared_ptr<Export> export_gpu_memory(Range addresses, int device);
-
-/// A neighbour's GPU memory, mapped here through CUDA IPC. Mapping takes milliseconds, so a mapping is kept
-/// until the neighbour retires it or is lost. Not thread-safe, and no call waits for the driver.
-class GpuMappings {
+/// Why a neighbour's GPU memory has had to take a slower route. Thread-safe.
+class GpuTrouble {
  public:
-  /// Gives the grant's memory as `device` sees it, and maps it if need be. Any thread may call it, and it
-  /// throws kUnavailable if the memory cannot be mapped.
-  using Source = std::function<const Layout&()>;
+  using Warn = std::function<void(const std::string&)>;
 
-  /// Empty if mapping that memory has just failed, or its exports are of another kind. Throws kRefused if the
-  /// grant is out of bounds.
-  Source source(const wire::Grant& grant, int device);
-  void retire(std::uint64_t region);
+  explicit GpuTrouble(Warn warn) : warn_(std::move(warn)) {}
+
+  /// Leaves that way alone for a while, and longer each time. `way` is direct or staged. Each cause is logged
+  /// once.
+  void note(Reach way, const Error& why);
+  bool is_closed(Reach way) const;
+  /// For the statistics; empty if there was none.
+  std::string findings() const;
 
  private:
-  class Mapping;
-  struct Granted;
+  struct Way {
+    std::string problem;
+    Duration penalty{};
+    Time retry_at{};
+  };
 
-  std::map<std::pair<std::uint64_t, int>, std::shared_ptr<Mapping>> by_region_;
-  /// The mappings that are being closed.
-  std::shared_ptr<std::atomic<int>> closing_ = std::make_shared<std::atomic<int>>();
+  const Warn warn_;
+  mutable std::mutex mutex_;
+  std::array<Way, 2> ways_;
+};
+
+/// This process's mirrors of a neighbour's GPU memory. Mapping takes milliseconds, so one is kept until the
+/// neighbour retires it or is lost. Not thread-safe, and no call waits for the driver.
+class GpuMappings {
+ public:
+  /// It may have nothing mapped yet.
+  const std::shared_ptr<cuda::Mirror>& mirror(const wire::RemoteRegion& region, int device);
+  /// Returns what expires once the last transfer has let go of them, and they are closed.
+  std::vector<std::weak_ptr<const void>> retire(std::uint64_t region);
+
+ private:
+  std::map<std::pair<std::uint64_t, int>, std::shared_ptr<cuda::Mirror>> by_region_;
 };
 
 }  // namespace towline

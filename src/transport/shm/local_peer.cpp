@@ -75,7 +75,7 @@ class LocalPeer::Process {
         here = {{packed.get() + done, rest.length}};
       }
     }
-    if (packed) scatter(packed.get(), destination, chunk, transfer.gate().deadline());
+    if (packed) scatter(packed.get(), destination, chunk, transfer.gate());
   }
 
   /// One system call reads the pieces and the process's identity, for which `pieces` has a spare last place.
@@ -106,8 +106,8 @@ class LocalPeer::Process {
 };
 
 LocalPeer::LocalPeer(const Introduction& introduction, protocol::SessionId session, ThreadPool& pool,
-                     bool isolate)
-    : session_(session) {
+                     bool isolate, GpuTrouble::Warn warn_of_gpu)
+    : session_(session), gpu_trouble_(std::make_shared<GpuTrouble>(std::move(warn_of_gpu))) {
   const Outcome problem = attempt([&] {
     const std::vector<Fd>& files = introduction.files;
     if (isolate) fail(Code::kUnavailable, "this node has isolate=True");
@@ -130,7 +130,7 @@ std::string LocalPeer::findings() const {
              forbidden ? cat("goes through a shared ring: ", forbidden->what())
                        : "is read by cross-memory attach, or through a shared ring if the item is above its "
                          "attach_limit",
-             gpu_findings_);
+             gpu_trouble_->findings());
 }
 
 LocalPeer::RegionReader LocalPeer::region_reader() const {
@@ -144,11 +144,26 @@ bool LocalPeer::RegionReader::read(std::span<iovec> pieces, iovec buffer, std::u
   return process && holds() && process->read_at_once(pieces, buffer) && holds();
 }
 
+// Attach also faults on a device's memory that is mapped into a process, which that process can read.
 bool LocalPeer::give_up(Route route, const Error& why) {
-  if (why.code() != Code::kUnavailable) return false;
-  if (route == Route::kAttach) process_->forbid(why);
-  if (route == Route::kCudaIpc) gpu_findings_ = cat(". GPU memory goes through the ring: ", why.what());
-  return route == Route::kAttach || route == Route::kCudaIpc;
+  if (route != Route::kAttach) return false;
+  if (why.code() == Code::kUnavailable) process_->forbid(why);
+  return why.code() == Code::kUnavailable ||
+         (why.reason() == Reason::kMemoryGone && !TOWLINE_WITHOUT(ring_after_a_fault));
+}
+
+std::shared_ptr<const GpuPlan> LocalPeer::plan(const wire::Grant& grant, const Layout& destination) {
+  return std::make_shared<GpuPlan>(grant, destination, gpu_mappings_, gpu_trouble_, board_);
+}
+
+std::shared_ptr<const CopyJob> LocalPeer::job(const std::shared_ptr<const GpuPlan>& plan,
+                                              const std::shared_ptr<Transfer>& transfer) const {
+  return std::make_shared<CopyJob>(CopyJob{
+      .transfer = transfer,
+      .copy = [plan, transfer](const Layout& /*same*/, Range chunk) { plan->copy(chunk, transfer->gate()); },
+      .confirm = [plan] { plan->confirm(); },
+      .source_device = transfer->destination().device(),
+      .owner = session_});
 }
 
 std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& grant,
@@ -172,21 +187,7 @@ std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& gr
   if (route == Route::kMapped) {
     job.copy = [pool = pool_, there = source.rebased(0, pool_->addresses().offset), transfer](
                    const Layout& destination, Range chunk) {
-      copy(there, destination, chunk, transfer->gate().deadline());
-    };
-  } else if (route == Route::kCudaIpc) {
-    job.source_device = transfer->destination().device();
-    const GpuMappings::Source there = gpu_mappings_.source(grant, job.source_device);
-    if (!there && !is_bound) return nullptr;
-    // The lease is also checked first, as a source that has ended it may be about to free the memory.
-    job.prepare = [there, confirm] {
-      confirm();
-      if (!there) fail(Code::kUnavailable, Reason::kDevice, "the peer's GPU memory cannot be mapped");
-      there();
-    };
-    job.copy = [there, confirm, transfer](const Layout& destination, Range chunk) {
-      confirm();
-      copy(there(), destination, chunk, transfer->gate().deadline());
+      copy(there, destination, chunk, transfer->gate());
     };
   } else {
     job.may_stall = !process_->has_passed();

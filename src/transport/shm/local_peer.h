@@ -12,7 +12,7 @@
 #include "protocol/ids.h"
 #include "transport/copy_job.h"
 #include "transport/lease_board.h"
-#include "transport/shm/gpu_mappings.h"
+#include "transport/shm/gpu_plan.h"
 #include "wire/messages.h"
 
 namespace towline {
@@ -43,7 +43,8 @@ class LocalPeer {
   };
 
   /// With `isolate` nothing of it is used. Attach is taken to work until a probe on `pool` finds otherwise.
-  LocalPeer(const Introduction& introduction, protocol::SessionId session, ThreadPool& pool, bool isolate);
+  LocalPeer(const Introduction& introduction, protocol::SessionId session, ThreadPool& pool, bool isolate,
+            GpuTrouble::Warn warn_of_gpu);
 
   wire::Abilities abilities() const { return {.map = board_ != nullptr, .attach = process_ != nullptr}; }
   /// How bytes will move, and why not in a faster way.
@@ -52,11 +53,16 @@ class LocalPeer {
   /// Null if the ring has to take that route's place. Throws kRefused if the grant is out of bounds.
   std::shared_ptr<const CopyJob> job(Route route, const wire::Grant& grant,
                                      const std::shared_ptr<Transfer>& transfer);
+  /// For a grant of GPU memory. Throws kRefused if that does not fit.
+  std::shared_ptr<const GpuPlan> plan(const wire::Grant& grant, const Layout& destination);
+  /// For a plan that `is_mapped`, and so needs no connection.
+  std::shared_ptr<const CopyJob> job(const std::shared_ptr<const GpuPlan>& plan,
+                                     const std::shared_ptr<Transfer>& transfer) const;
   /// It has no process unless attach is known to work.
   RegionReader region_reader() const;
   /// After a route has failed, as when a process drops privileges after the probe. True if the ring may do.
   bool give_up(Route route, const Error& why);
-  void retire(std::uint64_t id) { gpu_mappings_.retire(id); }
+  GpuMappings& gpu_mappings() { return gpu_mappings_; }
 
  private:
   protocol::SessionId session_;
@@ -66,7 +72,7 @@ class LocalPeer {
   GpuMappings gpu_mappings_;
   /// Why there is no board, or else no process.
   std::string obstacle_;
-  std::string gpu_findings_;
+  std::shared_ptr<GpuTrouble> gpu_trouble_;
 };
 
 }  // namespace towline

@@ -31,7 +31,8 @@ void StreamReader::post(ChunkRequest chunk) {
                     .length = chunk->range.length,
                     .takes_lent = !node().isolate,
                     .slot = wire::kNoSlot,
-                    .needed_pace = static_cast<std::uint64_t>(std::min(chunk->needed_pace, 1e18))};
+                    .needed_pace = static_cast<std::uint64_t>(std::min(chunk->needed_pace, 1e18)),
+                    .has_faulted = chunk->transfer->has_faulted()};
   if (takes_ring_ && asked_.size() < window()) fetch.slot = static_cast<std::uint8_t>(posted_++ % window());
   if (takes_turns() && chunk->transfer->destination().size() > kHopFrom)
     fetch.core = static_cast<std::uint32_t>(::sched_getcpu() + 1);
@@ -93,6 +94,8 @@ bool StreamReader::receive_marker() {
     next_ = Next::kFrame;
   } else if (is(wire::Marker::kRing) && !files.empty()) {
     take_ring(files.front());
+  } else if (is(wire::Marker::kFiles) && questions_ > 0) {
+    files_ = std::move(files);
   } else if (is(wire::Marker::kNoRing)) {
     ring_.reset();
     has_completed_ = true;
@@ -180,7 +183,7 @@ void StreamReader::on_answer(std::uint8_t byte) {
 void StreamReader::land(const char* bytes, Range part) {
   const ChunkRequest& chunk = asked_.front().chunk;
   Transfer& transfer = *chunk->transfer;
-  chunk.write([&] { scatter(bytes, transfer.destination(), part, transfer.gate().deadline()); });
+  chunk.write([&] { scatter(bytes, transfer.destination(), part, transfer.gate()); });
 }
 
 // The time that a GPU takes is no silence of the source's.

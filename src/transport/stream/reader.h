@@ -20,6 +20,8 @@ class StreamReader : public StreamEndpoint {
  protected:
   /// Sends a message, at the next `poll`. The source must answer it with one, which goes to `on_message`.
   void ask(wire::Message&& question);
+  /// Those that came just before the answer that is being handled.
+  std::vector<Fd> take_files() { return std::exchange(files_, {}); }
 
  private:
   struct Asked {
@@ -56,6 +58,7 @@ class StreamReader : public StreamEndpoint {
   bool has_completed_ = false;
   std::vector<iovec> pieces_;
 
+  std::vector<Fd> files_;
   std::shared_ptr<SharedMemory> ring_;
   /// False once a ring could not be mapped.
   bool takes_ring_ = true;

@@ -4,7 +4,6 @@
 
 #include "base/machine.h"
 #include "base/safeguard.h"
-#include "memory/copy.h"
 #include "memory/cursor.h"
 #include "transport/worker.h"
 
@@ -51,6 +50,7 @@ bool StreamServer::receive(Time now) {
 
 void StreamServer::begin(wire::Fetch fetch, Time now) {
   if (fetch.length > wire::kMaxFetchBytes) fail(Code::kRefused, Reason::kMalformed, "a fetch is too large");
+  if (fetch.has_faulted) guard_copies();
   LeaseIndex::Found source = node().leases.find({session(), fetch.request}, fetch.chunk());
   const bool is_unchecked = fetch.length == 0 && TOWLINE_WITHOUT(empty_fetch_check);
   const wire::Answer held = is_unchecked ? wire::Answer::kHeld : source.read([] {});
@@ -67,7 +67,7 @@ void StreamServer::begin(wire::Fetch fetch, Time now) {
   if (is_local() && fetch.slot < kRingSlots && fetch.length <= kRingSlotBytes && has_ring()) {
     staged_at_ = now;
     const auto fill = [this, range = fetch.chunk(), slot = staging_->data() + fetch.slot * kRingSlotBytes] {
-      reply_->answer = reply_->source.read([&] { gather(reply_->source.memory->layout, range, slot); });
+      reply_->answer = reply_->source.gather(range, slot);
     };
     if (memory->layout.device() != kHost) return offload(fill);
     if (fetch.core != 0 && !node().isolate) hop_to(fetch.core - 1);
@@ -93,13 +93,16 @@ bool StreamServer::has_ring() {
   if (staging_) return true;
   const auto ring = node().staging.try_share("towline-ring", kRingSlots * kRingSlotBytes);
   if (!ring || ring->file() < 0) return false;
-  auto marker = wire::Marker::kRing;
-  iovec piece{&marker, sizeof marker};
   attempt([&] {
-    if (stream().send_some({&piece, 1}, 0, std::array{ring->file()}) > 0) staging_ = ring;
+    if (send_files(wire::Marker::kRing, std::array{ring->file()})) staging_ = ring;
   });
   ring->close_file();
   return staging_ != nullptr;
+}
+
+bool StreamServer::send_files(wire::Marker marker, std::span<const int> files) {
+  iovec piece{&marker, sizeof marker};
+  return stream().send_some({&piece, 1}, 0, files) > 0;
 }
 
 bool StreamServer::may_lend() {
@@ -167,8 +170,7 @@ std::span<char> StreamServer::pack(std::span<char> buffer) {
   Reply& reply = *reply_;
   const std::span<char> part = buffer.first(std::min<std::uint64_t>(buffer.size(), reply.rest.length));
   if (reply.answer == wire::Answer::kHeld) {
-    reply.answer = reply.source.read(
-        [&] { gather(reply.source.memory->layout, {reply.rest.offset, part.size()}, part.data()); });
+    reply.answer = reply.source.gather({reply.rest.offset, part.size()}, part.data());
   }
   if (reply.answer != wire::Answer::kHeld && !TOWLINE_WITHOUT(padding_with_zeros)) std::ranges::fill(part, 0);
   return part;

@@ -17,6 +17,10 @@ class StreamServer : public StreamEndpoint {
  protected:
   /// Sends the answer to one of the reader's messages, at the next `poll`.
   void answer(wire::Message&& message);
+  /// Whether all that it has said so far has left.
+  bool is_between_replies() { return !reply_ && flush(false); }
+  /// Only then. False if the socket is full.
+  bool send_files(wire::Marker marker, std::span<const int> files);
 
  private:
   /// A fetch that is being answered.

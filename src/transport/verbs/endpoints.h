@@ -18,7 +18,8 @@ std::shared_ptr<StreamEndpoint> make_reader(std::shared_ptr<Path> path, net::Str
                                             std::shared_ptr<ChunkQueue> queue);
 /// It also answers a probe.
 std::shared_ptr<StreamEndpoint> make_server(std::shared_ptr<Fabric> fabric, net::Stream stream,
-                                            std::shared_ptr<NodeResources> node, protocol::SessionId session);
+                                            const std::shared_ptr<NodeResources>& node,
+                                            protocol::SessionId session);
 /// Calls `on_success` once a READ from the peer has worked. If none does within seconds, it throws
 /// kUnavailable.
 std::shared_ptr<StreamEndpoint> make_probe(std::shared_ptr<Path> path, net::Stream stream,

@@ -8,9 +8,10 @@
 #include "base/thread_pool.h"
 #include "towline/stats.h"
 #include "transport/lease_board.h"
+#include "transport/staging_ring.h"
 #include "transport/verbs/keys.h"
 #include "transport/verbs/nic.h"
-#include "transport/verbs/topology.h"
+#include "transport/verbs/nic_choice.h"
 
 namespace towline::verbs {
 
@@ -20,9 +21,9 @@ struct Rail;
 struct MemoryKeys final : Export {
   using Export::Export;
 
-  /// For a part of it: the keys that this node's READs write with, or those that a peer's read with.
-  wire::RemoteRegion region(Range part, Right right) const {
-    return {part, id, static_cast<std::uint8_t>(kind), right == Right::kWrite ? local_bytes : bytes};
+  /// With the keys that this node's READs write with.
+  wire::RemoteRegion for_writing() const {
+    return {addresses, id, static_cast<std::uint8_t>(kind), local_bytes};
   }
 
   std::string local_bytes;
@@ -45,6 +46,7 @@ class Fabric {
     /// Those that may post, by the place that the tags of their chains name.
     std::vector<Rail*> by_place = std::vector<Rail*>(kMostPairs);
     std::array<std::size_t, wire::kMaxNics> unfinished_reads{};
+    std::array<std::uint64_t, wire::kMaxNics> unfinished_bytes{};
     std::uint64_t last_id = 0;
   };
 
@@ -60,8 +62,10 @@ class Fabric {
   /// Where words of peers' boards land: one for each chain of each place, and then a probe's bytes.
   const wire::RemoteRegion& inbox() const { return inbox_; }
 
-  /// These two block, and throw kUnavailable. The first succeeds if one NIC takes the memory.
+  /// These three block, and throw kUnavailable. The first succeeds if one NIC takes the memory.
   std::shared_ptr<MemoryKeys> register_memory(Range addresses, int device, bool lend) const;
+  /// A ring for the bytes of `device`: on that GPU if NICs reach it there, and otherwise on the host.
+  StagingRing::Memory make_ring(std::uint64_t bytes, int device, bool on_host, bool lend) const;
   std::shared_ptr<QueuePair> create_pair(std::size_t nic, Nic::Role role) const;
   bool is_crowded() const { return pairs() > many_pairs_; }
   std::size_t pairs() const { return *pairs_; }
@@ -71,6 +75,10 @@ class Fabric {
   ThreadPool& connecting() { return *connecting_; }
   ThreadPool& fencing() { return *fencing_; }
 
+  /// Longer than a NIC tries to get an answer.
+  Duration longest_silence() const { return longest_silence_; }
+  bool has(const std::string& nic) const;
+
   void warn(const std::string& message) const;
   void report(Stats& stats) const;
 
@@ -78,15 +86,35 @@ class Fabric {
   std::array<std::atomic<std::uint64_t>, wire::kMaxNics> bytes_read{};
   std::atomic<std::uint64_t> reads_abandoned = 0;
   std::atomic<std::uint64_t> pairs_fenced = 0;
+  /// Whether a warning has said that NICs do not reach some GPU memory.
+  mutable std::atomic<bool> has_told_of_gpudirect = false;
 
  private:
-  void add_keys(MemoryKeys& keys, Rights rights, const Fd& dma_buf) const;
+  /// A failure, which is not tried again for a while.
+  struct Setback {
+    Outcome problem{};
+    Time retry_at{};
+  };
+
+  std::shared_ptr<MemoryKeys> register_with(const NicChoice& choice, Range addresses, int device,
+                                            bool lend) const;
+  void add_keys(MemoryKeys& keys, const NicChoice& choice, Rights rights) const;
+  NicChoice choose_for_gpu(int device) const;
+  StagingRing::Memory make_host_ring(std::uint64_t bytes, int device, bool lend) const;
 
   const std::function<void(LogLevel, const std::string&)> log_;
   const std::size_t many_pairs_;
   const std::shared_ptr<std::atomic<std::size_t>> pairs_ = std::make_shared<std::atomic<std::size_t>>();
   std::vector<std::shared_ptr<Nic>> nics_;
-  std::vector<Place> places_;
+  std::vector<NicPlace> places_;
+  const std::vector<std::string> gpu_nics_;
+  const Duration longest_silence_;
+  mutable std::mutex proving_;
+  /// By GPU and NIC. A proof that has passed is never repeated.
+  mutable std::map<std::pair<int, std::size_t>, Setback> proofs_;
+  mutable std::mutex mutex_;
+  /// By the device that a ring was to lie on.
+  mutable std::map<int, Setback> ring_setbacks_;
   std::string problems_;
   const std::shared_ptr<const SharedMemory> board_;
   const std::shared_ptr<char> inbox_memory_;
@@ -97,5 +125,12 @@ class Fabric {
   const std::shared_ptr<ThreadPool> connecting_;
   const std::shared_ptr<ThreadPool> fencing_;
 };
+
+inline StagingRing::Make ring_maker(std::shared_ptr<const Fabric> fabric, int device, bool on_host,
+                                    bool lend) {
+  return [=, fabric = std::move(fabric)](std::uint64_t bytes) {
+    return fabric->make_ring(bytes, device, on_host, lend);
+  };
+}
 
 }  // namespace towline::verbs

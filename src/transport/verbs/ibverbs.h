@@ -4,6 +4,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <map>
 #include <memory>
 
 #include "base/library.h"
@@ -36,6 +37,11 @@ struct Ibverbs {
   TOWLINE_NEED(modify_qp, ibv_modify_qp);
   TOWLINE_NEED(destroy_qp, ibv_destroy_qp);
   TOWLINE_NEED(wc_status_str, ibv_wc_status_str);
+  TOWLINE_NEED(get_async_event, ibv_get_async_event);
+  TOWLINE_NEED(ack_async_event, ibv_ack_async_event);
+  TOWLINE_NEED(event_type_str, ibv_event_type_str);
+  TOWLINE_NEED(query_ece, ibv_query_ece);
+  TOWLINE_NEED(set_ece, ibv_set_ece);
   /// The second came with rdma-core 35, and gives 2 if the kernel keeps pinned pages with the parent by
   /// itself.
   int (*fork_init)() = library.find<int (*)()>("ibv_fork_init");
@@ -68,7 +74,20 @@ struct Outlet {
   wire::Gid gid{};
   std::uint8_t traffic_class = 0;
   std::uint8_t service_level = 0;
+  std::uint8_t ack_timeout = 0;
+  std::uint16_t pkey_index = 0;
 };
+
+/// An open device, and the names of the ports that are wanted of it, by their numbers.
+struct WatchedDevice {
+  std::shared_ptr<ibv_context> context;
+  std::map<int, std::string> ports;
+};
+
+std::shared_ptr<NicEvents> watch_devices(std::vector<WatchedDevice> devices);
+/// Throws kUnavailable unless the port can be used.
+std::shared_ptr<Nic> open_port(std::shared_ptr<ibv_pd> domain, const ibv_device_attr& device,
+                               std::uint8_t number, std::string name, const Options& options);
 
 /// `reads` is the most that the device can have outstanding in that role.
 std::unique_ptr<QueuePair> create_pair(Outlet outlet, Nic::Role role, int reads);

@@ -6,6 +6,8 @@
 #include <array>
 #include <cstring>
 
+#include "base/error.h"
+#include "memory/layout.h"
 #include "wire/rdma_messages.h"
 
 namespace towline::verbs {
@@ -28,30 +30,41 @@ inline std::uint64_t key_for(const wire::RemoteRegion& region, std::size_t nic) 
   return key;
 }
 
-/// Each NIC's greatest distance from those regions, which may be any that a peer has sent.
-inline NicDistances distances_from(const wire::RemoteKeys& keys) {
-  NicDistances distances{};
-  if (keys.empty()) distances.fill(kNoKey);
-  for (const wire::RemoteRegion& region : keys) {
+/// One end of some READs: a payload's addresses, and the keys to them.
+struct KeyedMemory {
+  KeyedMemory(Layout its_layout, wire::RemoteKeys its_keys)
+      : layout(std::move(its_layout)), keys(std::move(its_keys)) {}
+  explicit KeyedMemory(const wire::RemoteRegion& whole)
+      : KeyedMemory(Layout::of_pieces({whole.addresses}), {whole}) {}
+
+  /// Each NIC's greatest distance from the regions under that range of the payload. They may be any that a
+  /// peer has sent. Throws kRefused if it lies outside them.
+  NicDistances distances(Range range) const {
+    NicDistances greatest{};
+    const wire::RemoteRegion* region = nullptr;
+    for (const Range extent : layout.extents(range)) {
+      if (region != nullptr && region->addresses.contains(extent)) continue;
+      for (std::uint64_t at = extent.offset; at < extent.end(); at = region->addresses.end()) {
+        region = &region_at(keys, at);
+        if (region->addresses.end() <= at)
+          fail(Code::kRefused, Reason::kMalformed, "the peer's keys are malformed");
+        widen(greatest, *region);
+      }
+    }
+    return greatest;
+  }
+
+  Layout layout;
+  wire::RemoteKeys keys;
+
+ private:
+  static void widen(NicDistances& distances, const wire::RemoteRegion& region) {
     const std::size_t known = region.is(Export::Kind::kVerbs) ? region.bytes.size() / kBytesPerNic : 0;
     for (std::size_t nic = 0; nic < distances.size(); ++nic) {
       const auto own = nic < known ? static_cast<std::uint8_t>(region.bytes[nic * kBytesPerNic]) : kNoKey;
       distances[nic] = std::max(distances[nic], own);
     }
   }
-  return distances;
-}
-
-/// One end of some READs: a payload's addresses, and the keys to them.
-struct KeyedMemory {
-  KeyedMemory(Layout its_layout, wire::RemoteKeys its_keys)
-      : layout(std::move(its_layout)), keys(std::move(its_keys)), distances(distances_from(keys)) {}
-  explicit KeyedMemory(const wire::RemoteRegion& whole)
-      : KeyedMemory(Layout::of_pieces({whole.addresses}), {whole}) {}
-
-  Layout layout;
-  wire::RemoteKeys keys;
-  NicDistances distances;
 };
 
 }  // namespace towline::verbs

@@ -71,6 +71,8 @@ class Nic {
   enum class Role : std::uint8_t { kReader, kSource };
   /// The most READs that its pairs may have unfinished between them.
   static constexpr std::size_t kMostReads = 8192;
+  /// And the bytes, beside one chain for each pair. More would only fill the switches' buffers.
+  static constexpr std::uint64_t kMostBytes = 8 * kMiB;
 
   virtual ~Nic() = default;
 
@@ -86,15 +88,37 @@ class Nic {
   virtual std::unique_ptr<QueuePair> create_pair(Role role) = 0;
   /// All that its pairs have finished since the last call, in any order.
   virtual std::vector<Completion> poll() = 0;
+  /// The same port, which takes the same keys, but whose pairs finish apart from this one's.
+  virtual std::unique_ptr<Nic> with_own_queue() const = 0;
+};
+
+struct NicEvent {
+  enum class Kind : std::uint8_t { kPortUp, kDeviceLost, kTrouble };
+
+  Kind kind;
+  /// The name of the port.
+  std::string nic;
+  std::string text;
+};
+
+/// What the devices report by themselves, also of ports that are not in use. It never blocks.
+class NicEvents {
+ public:
+  virtual ~NicEvents() = default;
+  /// Readable while there is an event.
+  virtual int fd() const = 0;
+  virtual std::vector<NicEvent> take() = 0;
 };
 
 struct Nics {
   std::vector<std::shared_ptr<Nic>> usable;
   /// Why the others are not.
   std::vector<std::string> problems;
+  std::shared_ptr<NicEvents> events{};
 };
 
-/// Opens the active ports that `device_name` allows. Throws if there is no library or no device.
+/// Opens the active ports that `device_name` allows, in the order of their PCI addresses. Throws if there is
+/// no library or no device.
 Nics open_nics(const Options& options);
 
 }  // namespace towline::verbs

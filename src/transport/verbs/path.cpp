@@ -5,6 +5,7 @@ namespace {
 
 // Eight NICs at each end can fail in 64 ways.
 constexpr std::size_t kNamedProblems = 3;
+constexpr Duration kUnreachableFor = std::chrono::minutes(1);
 
 }  // namespace
 
@@ -22,6 +23,25 @@ void Path::note_staging(const std::string& problem) {
   const bool is_news = std::exchange(staging_problem_, problem).empty() && !problem.empty();
   lock.unlock();
   if (is_news) fabric_->warn(cat("RDMA from ", peer_, " lacks a buffer: ", problem));
+}
+
+void Path::note_unreachable(std::pair<std::uint64_t, std::uint64_t> ends) {
+  std::unique_lock lock(mutex_);
+  std::erase_if(unreachable_until_, [](const auto& entry) { return entry.second <= Clock::now(); });
+  unreachable_until_[ends] = Clock::now() + kUnreachableFor;
+  const bool is_news = !std::exchange(has_told_of_unreachable_, true);
+  lock.unlock();
+  if (is_news) {
+    fabric_->warn(cat("RDMA from ", peer_,
+                      " goes through host memory, as READs of memory that is registered have "
+                      "failed; with a GPU, check ACS and the IOMMU at both ends"));
+  }
+}
+
+bool Path::is_unreachable(std::pair<std::uint64_t, std::uint64_t> ends) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = unreachable_until_.find(ends);
+  return found != unreachable_until_.end() && Clock::now() < found->second;
 }
 
 std::string Path::problems() const {

@@ -24,6 +24,11 @@ class Path {
   /// Why one end has no ring that a NIC reaches; empty once staging has worked.
   void note_staging(const std::string& problem);
 
+  /// Two ends that have keys, as `Plan::ends` names them, have failed where staging worked. That is
+  /// remembered for a while, as each try costs a rail.
+  void note_unreachable(std::pair<std::uint64_t, std::uint64_t> ends);
+  bool is_unreachable(std::pair<std::uint64_t, std::uint64_t> ends) const;
+
   std::string problems() const;
   /// For the statistics.
   std::string findings() const;
@@ -35,6 +40,8 @@ class Path {
   mutable std::mutex mutex_;
   std::map<std::string, std::string> problems_by_rail_;
   std::string staging_problem_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Time> unreachable_until_;
+  bool has_told_of_unreachable_ = false;
 };
 
 }  // namespace towline::verbs

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "transport/task.h"
 #include "transport/verbs/chains.h"
-#include "transport/verbs/task.h"
 
 namespace towline::verbs {
 

@@ -17,8 +17,6 @@ constexpr std::uint64_t kWord = sizeof(std::uint64_t);
 constexpr std::uint64_t kInboxWords = Fabric::kMostPairs * QueuePair::kChains;
 // A rail that works is up sooner. One that does not takes seconds to fail, so the next is tried meanwhile.
 constexpr Duration kTryInterval = std::chrono::milliseconds(50);
-// Longer than a NIC retries. One that has been reset or removed may never report anything.
-constexpr Duration kLongestSilence = std::chrono::seconds(6);
 constexpr Duration kLeastPenalty = std::chrono::seconds(1);
 constexpr Duration kMostPenalty = std::chrono::seconds(30);
 
@@ -91,6 +89,7 @@ void Rails::post_chain(Rail& rail, Batch* batch, const Fill& fill) {
   for (const Read& read : reads) chain.bytes += read.length;
   ++rail.in_flight;
   fabric_.rails.unfinished_reads.at(rail.near) += reads.size();
+  fabric_.rails.unfinished_bytes.at(rail.near) += chain.bytes;
   if (batch != nullptr) ++batch->in_flight;
   rail.failure = attempt([&] { rail.pair->post(reads, rail.id * kInboxWords + word); });
 }
@@ -99,9 +98,11 @@ bool Rails::has_room(std::uint8_t nic) const {
   return fabric_.rails.unfinished_reads.at(nic) + QueuePair::kChainReads <= Nic::kMostReads;
 }
 
+// A rail may always have one chain, so that those of a silent peer hold up no other.
 bool Rails::has_room(const Rail& rail) const {
-  return rail.state == State::kUp && !rail.failure && rail.in_flight < QueuePair::kChains &&
-         has_room(rail.near);
+  const bool is_full = fabric_.rails.unfinished_bytes.at(rail.near) >= Nic::kMostBytes;
+  const std::size_t most = is_full && !TOWLINE_WITHOUT(bytes_of_a_nic) ? 1 : QueuePair::kChains;
+  return rail.state == State::kUp && !rail.failure && rail.in_flight < most && has_room(rail.near);
 }
 
 void Rails::post(Batch& batch, const Gate& gate, Time now) {
@@ -190,6 +191,7 @@ bool Rails::count_finished(Rail& rail) {
 void Rails::release(Rail& rail, Rail::Chain& chain) {
   if (chain.batch != nullptr) --chain.batch->in_flight;
   fabric_.rails.unfinished_reads.at(rail.near) -= chain.reads;
+  fabric_.rails.unfinished_bytes.at(rail.near) -= chain.bytes;
   --rail.in_flight;
   chain = {};
 }
@@ -228,8 +230,9 @@ bool Rails::advance(Rail& rail, Time now) {
   if (rail.failure) throw Error(*rail.failure);
   if (!has_moved) {
     if (rail.in_flight > 0 || rail.task.is_running()) rail.silent_since = std::min(rail.silent_since, now);
-    if (rail.silent_since == kNever || now - rail.silent_since <= kLongestSilence) return false;
-    fail(Code::kUnavailable, "the NIC has reported nothing for ", format_duration(kLongestSilence));
+    // One that has been reset or removed may never report anything.
+    if (rail.silent_since == kNever || now - rail.silent_since <= fabric_.longest_silence()) return false;
+    fail(Code::kUnavailable, "the NIC has reported nothing for ", format_duration(fabric_.longest_silence()));
   }
   rail.silent_since = kNever;
   if (rail.state == State::kCreating) {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "transport/gate.h"
+#include "memory/gate.h"
 #include "transport/verbs/path.h"
 #include "transport/verbs/rail.h"
 

@@ -3,7 +3,7 @@
 #include "base/crypto.h"
 #include "base/safeguard.h"
 #include "memory/copy.h"
-#include "memory/cuda/driver.h"
+#include "memory/cuda/backing.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline::verbs {
@@ -141,19 +141,38 @@ bool VerbsReader::advance_jobs(Time now) {
 VerbsReader::Step VerbsReader::advance(Job& job, Time now) {
   if (job.step == Step::kReading) return read(job, now);
   if (job.step == Step::kLanding) return finish(job);
+  if (job.step == Step::kChecking) {
+    if (const Outcome problem = attempt([&] { job.task.take(); })) job.transfer().end(problem);
+    return Step::kNew;
+  }
   if (job.step == Step::kConfirming) return confirm(job, now);
   // Its slot is the source's until that has answered.
   if (job.step == Step::kStaging && !is_fencing_) return Step::kStaging;
   if (is_fencing_ || job.transfer().gate().is_closed()) return Step::kOver;
   if (job.step == Step::kPreparing) return stage(job);
+  if (job.plan().keys == Plan::Keys::kUnchecked || job.plan().keys == Plan::Keys::kChecking)
+    return check_keys(job);
   return job.bytes == 0 ? start_confirming(job) : start(job, now);
+}
+
+// The first chunk has them checked, and the others wait for that.
+VerbsReader::Step VerbsReader::check_keys(Job& job) {
+  if (job.plan().keys == Plan::Keys::kChecking) return Step::kNew;
+  job.plan().keys = Plan::Keys::kChecking;
+  job.task = {*node().pool, session(), *this, [&job] {
+                job.plan().check_keys(job.transfer().destination());
+                return std::monostate();
+              }};
+  return Step::kChecking;
 }
 
 VerbsReader::Step VerbsReader::start(Job& job, Time now) {
   const Plan& plan = job.plan();
   // Where there is no TCP to turn to, a transfer that finds all rails lost tries them once more.
   if (!rails_->has_hope({}) && path_->is_required() && plan.take_second_chance()) rails_->forgive();
-  job.route = plan.route();
+  if (path_->is_unreachable(plan.ends()) && !TOWLINE_WITHOUT(remembering_unreachable_memory))
+    plan.give_up_keys();
+  job.route = plan.route_at(job.chunk->range.offset);
   job.failures = plan.failures();
   if (job.route == nullptr || !rails_->has_hope({})) {
     if (!rails_->has_hope({})) rails_->choose({}, now);
@@ -165,14 +184,24 @@ VerbsReader::Step VerbsReader::start(Job& job, Time now) {
   if (free == slots_.end()) return Step::kNew;
   *free = &job;
   job.slot = static_cast<std::uint32_t>(free - slots_.begin());
-  if (!job.route->is_staged_here) return Step::kPreparing;
-  const int device = job.transfer().destination().device();
-  if (const Outcome problem = attempt([&] { job.ring = rings_.get(node().staging, device); }))
-    return lack_ring(job, *problem);
+  return job.route->is_staged_here ? take_ring(job, now) : Step::kPreparing;
+}
+
+VerbsReader::Step VerbsReader::take_ring(Job& job, Time now) {
+  const int device = job.transfer().destination().stretch_at(job.chunk->range.offset).device;
+  const bool on_host = job.route->keeps_off_gpus || device == kHost;
+  std::shared_ptr<StagingRing>& ring = rings_[{device, on_host}];
+  const Outcome problem = attempt([&] {
+    if (!ring)
+      ring = std::make_shared<StagingRing>(node().staging, wire::kStageBytes,
+                                           ring_maker(path_->fabric(), device, on_host, false));
+  });
+  if (problem) return lack_ring(job, *problem);
+  job.ring = ring;
   staged_at_ = now;
-  if (!job.ring->is_ready()) {
-    job.task = {*node().pool, session(), *this, [this, &job, device] {
-                  job.ring->prepare(*path_->fabric(), device, false);
+  if (!ring->is_ready()) {
+    job.task = {*node().pool, session(), *this, [&job] {
+                  job.ring->prepare();
                   return std::monostate();
                 }};
   }
@@ -181,10 +210,11 @@ VerbsReader::Step VerbsReader::start(Job& job, Time now) {
 
 VerbsReader::Step VerbsReader::stage(Job& job) {
   if (const Outcome problem = attempt([&] { job.task.take(); })) return lack_ring(job, *problem);
-  if (job.route->is_staged_here) job.own_slot.emplace(job.ring->region(job.slot, Right::kWrite));
+  if (job.route->is_staged_here)
+    job.own_slot.emplace(dynamic_cast<const MemoryKeys&>(*job.ring->exported()).for_writing());
   if (!job.route->is_staged_at_source) return start_reading(job);
   staged_at_ = Clock::now();
-  ask(wire::Stage{job.slot, job.chunk->request, job.chunk->range});
+  ask(wire::Stage{job.slot, job.chunk->request, job.chunk->range, job.route->keeps_off_gpus});
   return Step::kStaging;
 }
 
@@ -199,8 +229,9 @@ VerbsReader::Step VerbsReader::on_staged(Job& job, const wire::Staged& staged) {
     job.chunk.complete(staged.answer);
     return Step::kOver;
   }
-  const Range slot = staged.region.addresses;
-  if (staged.answer != wire::Answer::kHeld || slot.length != wire::kStageBytes || slot.end() < slot.offset)
+  const Range ring = staged.region.addresses;
+  if (staged.answer != wire::Answer::kHeld || ring.length != wire::kStageSlots * wire::kStageBytes ||
+      ring.end() < ring.offset)
     fail(Code::kRefused, Reason::kMalformed, "the peer's ring is malformed");
   job.source_slot.emplace(staged.region);
   return start_reading(job);
@@ -223,7 +254,7 @@ VerbsReader::Step VerbsReader::detour(Job& job) {
     job.transfer().end(make_error(Code::kUnavailable, Reason::kNoTransport,
                                   "transport is rdma, and no way over RDMA works: ", path_->problems()));
   } else {
-    job.transfer().note_route(Route::kStream);
+    job.transfer().note_route(is_local() ? Route::kRing : Route::kStream);
     StreamReader::post(std::move(job.chunk));
   }
   return Step::kOver;
@@ -231,12 +262,14 @@ VerbsReader::Step VerbsReader::detour(Job& job) {
 
 VerbsReader::Step VerbsReader::start_reading(Job& job) {
   const auto side = [&](const std::optional<KeyedMemory>& slot, const std::optional<KeyedMemory>& own) {
-    return slot ? Chains::Side{*slot, 0} : Chains::Side{own.value(), job.chunk->range.offset};
+    return slot ? Chains::Side{*slot, job.slot * wire::kStageBytes}
+                : Chains::Side{own.value(), job.chunk->range.offset};
   };
   const Chains::Side from = side(job.source_slot, job.plan().source);
   const Chains::Side to = side(job.own_slot, job.plan().destination);
   job.batch.chains.emplace(from, to, job.bytes);
-  job.batch.distances = {to.memory.distances, from.memory.distances};
+  job.batch.distances = {to.memory.distances({to.offset, job.bytes}),
+                         from.memory.distances({from.offset, job.bytes})};
   return Step::kReading;
 }
 
@@ -247,7 +280,7 @@ VerbsReader::Step VerbsReader::read(Job& job, Time now) {
   if (goes_on && batch.chains.value().left() > 0) {
     // A NIC that lacks the key to some memory may still reach a ring.
     if (!rails_->has_hope(batch.distances) && rails_->has_hope({})) plan.give_up(job.route);
-    goes_on = job.route == plan.route() && rails_->has_hope(batch.distances);
+    goes_on = job.route == plan.route_at(job.chunk->range.offset) && rails_->has_hope(batch.distances);
     if (goes_on) rails_->post(batch, job.transfer().gate(), now);
   }
   if (batch.in_flight > 0 || (goes_on && batch.chains.value().left() > 0)) return Step::kReading;
@@ -283,12 +316,15 @@ VerbsReader::Step VerbsReader::start_landing(Job& job) {
   job.task = {*node().pool, session(), *this, [&job] {
                 Transfer& transfer = job.transfer();
                 if (job.own_slot) {
+                  if (job.ring->device() != kHost) cuda::driver().flush_nic_writes(job.ring->device());
                   job.chunk.write([&] {
                     scatter(job.ring->data(job.slot), transfer.destination(), job.chunk->range,
-                            transfer.gate().deadline());
+                            transfer.gate(), job.ring->device());
                   });
                 } else {
                   for (const int gpu : job.plan().gpus) cuda::driver().flush_nic_writes(gpu);
+                  // The NIC has written to the pages that were there when the keys were checked.
+                  if (!TOWLINE_WITHOUT(check_after_a_read)) cuda::check_backing(transfer.destination());
                 }
                 return std::monostate();
               }};
@@ -300,7 +336,9 @@ VerbsReader::Step VerbsReader::finish(Job& job) {
   job.pass.reset();
   if (problem) job.transfer().end(problem);
   if (problem || !job.is_whole) return Step::kOver;
-  job.plan().note_success();
+  if (job.plan().note_success() && job.plan().ends() != std::pair<std::uint64_t, std::uint64_t>())
+    path_->note_unreachable(job.plan().ends());
+  job.transfer().count(job.source_slot ? Route::kRdmaStaged : Route::kRdma, job.bytes);
   if (job.source_slot && job.own_slot) path_->note_staging({});
   if (job.source_slot) job.transfer().note_route(Route::kRdmaStaged);
   job.chunk.complete(job.source_slot ? wire::Answer::kHeld : wire::Answer::kLent);

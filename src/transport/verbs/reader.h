@@ -2,10 +2,10 @@
 
 #include <list>
 
+#include "transport/staging_ring.h"
 #include "transport/stream/reader.h"
 #include "transport/verbs/plan.h"
 #include "transport/verbs/rails.h"
-#include "transport/verbs/staging_ring.h"
 
 namespace towline::verbs {
 
@@ -33,7 +33,16 @@ class VerbsReader : public StreamReader {
  private:
   /// One chunk on its way. A route skips the steps that it does not need.
   struct Job {
-    enum class Step : std::uint8_t { kNew, kPreparing, kStaging, kReading, kLanding, kConfirming, kOver };
+    enum class Step : std::uint8_t {
+      kNew,
+      kChecking,
+      kPreparing,
+      kStaging,
+      kReading,
+      kLanding,
+      kConfirming,
+      kOver
+    };
 
     explicit Job(ChunkRequest its_chunk) : chunk(std::move(its_chunk)), bytes(chunk->range.length) {}
     Transfer& transfer() const { return *chunk->transfer; }
@@ -64,6 +73,8 @@ class VerbsReader : public StreamReader {
   /// These return the next step.
   Step advance(Job& job, Time now);
   Step start(Job& job, Time now);
+  Step check_keys(Job& job);
+  Step take_ring(Job& job, Time now);
   Step stage(Job& job);
   Step on_staged(Job& job, const wire::Staged& staged);
   Step start_reading(Job& job);

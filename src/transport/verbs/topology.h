@@ -21,5 +21,10 @@ struct Place {
 
 /// 0 behind one PCI switch, 1 behind several that are joined, 2 on one NUMA node or unknown, else 3.
 std::uint8_t distance(const Place& one, const Place& other);
+/// Whether the machine shows that traffic between two devices passes through the CPU, where it is slow or
+/// lost. A virtual machine that has all devices on one bus shows nothing.
+bool crosses_the_cpu(const Place& one, const Place& other);
+/// How many of NVIDIA's GPUs have a lower PCI address, whichever of them this process may see.
+std::size_t gpus_before(const std::string& bus_id);
 
 }  // namespace towline::verbs

@@ -1,7 +1,6 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <netinet/in.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <bit>
@@ -61,14 +60,6 @@ std::string text_of(const wire::Gid& gid) {
   return text.data();
 }
 
-// Before Linux 5.12 a parent that writes after a fork gets new pages, while its NIC goes on with the old.
-std::optional<std::string> prepare_for_forks() {
-  const bool is_needless = ibverbs().fork_status != nullptr && ibverbs().fork_status() == 2;
-  if (is_needless || ibverbs().fork_init == nullptr || ibverbs().fork_init() == 0) return std::nullopt;
-  return "a fork may corrupt transfers, as memory was registered before Towline started; set "
-         "RDMAV_FORK_SAFE=1";
-}
-
 Outcome failure_of(ibv_wc_status status) {
   if (status == IBV_WC_SUCCESS) return std::nullopt;
   Error failure =
@@ -86,7 +77,9 @@ class VerbsNic final : public Nic {
         fixed_{.domain = std::move(domain),
                .number = number,
                .traffic_class = static_cast<std::uint8_t>(options.traffic_class),
-               .service_level = static_cast<std::uint8_t>(options.service_level)},
+               .service_level = static_cast<std::uint8_t>(options.service_level),
+               .ack_timeout = static_cast<std::uint8_t>(options.ack_timeout),
+               .pkey_index = static_cast<std::uint16_t>(options.pkey_index)},
         gid_index_(options.gid_index),
         reads_as_reader_(device.max_qp_init_rd_atom),
         reads_as_source_(device.max_qp_rd_atom) {
@@ -96,11 +89,11 @@ class VerbsNic final : public Nic {
     const char* roce = outlet.is_roce_v2 ? "RoCE v2" : "RoCE v1";
     facts_ = {port_.name, port_.is_ethernet ? roce : "InfiniBand", gigabits_of(outlet.port), outlet.gid_index,
               text_of(outlet.gid)};
-    // A pair that fails reports every READ, signalled or not, so the queue has room for all.
-    ibv_cq* queue = ibverbs().create_cq(context(), kMostReads, nullptr, nullptr, 0);
-    if (const int failure = errno; queue == nullptr)
-      fail_to_allocate(cat(port_.name, " cannot create a completion queue"), failure);
-    fixed_.completions = owned(queue, ibverbs().destroy_cq, fixed_.domain);
+    if (options.pkey_index > 0 && options.pkey_index >= outlet.port.pkey_tbl_len) {
+      fail(Code::kUnavailable, port_.name, " has ", outlet.port.pkey_tbl_len,
+           " partition key(s), so pkey_index ", options.pkey_index, " is none of them");
+    }
+    create_queue(kMostReads);
   }
 
   const wire::Port& port() const override { return port_; }
@@ -136,7 +129,21 @@ class VerbsNic final : public Nic {
     return all;
   }
 
+  std::unique_ptr<Nic> with_own_queue() const override {
+    auto twin = std::make_unique<VerbsNic>(*this);
+    twin->create_queue(QueuePair::kChains * QueuePair::kChainReads);
+    return twin;
+  }
+
  private:
+  // A pair that fails reports every READ, signalled or not, so the queue has room for all.
+  void create_queue(std::size_t reads) {
+    ibv_cq* queue = ibverbs().create_cq(context(), static_cast<int>(reads), nullptr, nullptr, 0);
+    if (const int failure = errno; queue == nullptr)
+      fail_to_allocate(cat(port_.name, " cannot create a completion queue"), failure);
+    fixed_.completions = owned(queue, ibverbs().destroy_cq, fixed_.domain);
+  }
+
   ibv_context* context() const { return fixed_.domain->context; }
 
   Outlet look() const {
@@ -189,121 +196,11 @@ class VerbsNic final : public Nic {
   int reads_as_source_;
 };
 
-class Finder {
- public:
-  explicit Finder(const Options& options) : options_(options) {
-    for (const std::string& name : options.device_name) unmatched_.push_back(fold(name));
-  }
-
-  void consider(ibv_device& device) {
-    const std::string name = ibverbs().get_device_name(&device);
-    present_ += cat(present_.empty() ? "" : ", ", name);
-    const auto names_it = [&](const std::string& wanted) {
-      return fold(wanted) == fold(name) || fold(wanted).starts_with(fold(name) + ':');
-    };
-    if (!options_.device_name.empty() && std::ranges::none_of(options_.device_name, names_it)) return;
-    std::erase(unmatched_, fold(name));
-    note([&] { open(device, name); });
-  }
-
-  Nics finish() {
-    for (const std::string& name : unmatched_) {
-      found_.problems.push_back(
-          cat("device_name has ", quote(name), ", but this machine has only ", present_));
-    }
-    return std::move(found_);
-  }
-
- private:
-  template <class Work>
-  void note(const Work& work) {
-    if (const Outcome problem = attempt(work)) found_.problems.emplace_back(problem->what());
-  }
-
-  void open(ibv_device& device, const std::string& name) {
-    if (device.transport_type != IBV_TRANSPORT_IB) {
-      fail(Code::kUnavailable, name, " is neither InfiniBand nor RoCE; Towline does not use EFA or iWARP");
-    }
-    ibv_context* opened = ibverbs().open_device(&device);
-    if (const int number = errno; opened == nullptr) {
-      fail(Code::kUnavailable, "cannot open ", name, ": ", errno_text(number),
-           hint("this process needs access to /dev/infiniband"));
-    }
-    const auto context = owned(opened, ibverbs().close_device, nullptr);
-    ibv_device_attr limits{};
-    if (const int failure = ibverbs().query_device(opened, &limits)) {
-      fail_errno(Code::kUnavailable, cat("cannot query ", name), failure);
-    }
-    ibv_pd* allocated = ibverbs().alloc_pd(opened);
-    if (const int number = errno; allocated == nullptr) fail_to_allocate(cat("cannot use ", name), number);
-    const auto domain = owned(allocated, ibverbs().dealloc_pd, context);
-
-    for (unsigned number = 1; number <= limits.phys_port_cnt; ++number) {
-      const std::string full = cat(name, ':', number);
-      std::erase(unmatched_, fold(full));
-      if (!is_wanted(name) && !is_wanted(full)) continue;
-      note([&] {
-        if (found_.usable.size() == wire::kMaxNics) {
-          fail(Code::kUnavailable, name, " is past the limit of ", wire::kMaxNics, " NICs",
-               hint("choose with device_name"));
-        }
-        found_.usable.push_back(std::make_shared<VerbsNic>(domain, limits, static_cast<std::uint8_t>(number),
-                                                           limits.phys_port_cnt == 1 ? name : full,
-                                                           options_));
-      });
-    }
-  }
-
-  bool is_wanted(const std::string& name) const {
-    return options_.device_name.empty() || std::ranges::any_of(options_.device_name, [&](const auto& wanted) {
-             return fold(wanted) == fold(name);
-           });
-  }
-
-  const Options& options_;
-  std::vector<std::string> unmatched_;
-  std::string present_;
-  Nics found_;
-};
-
 }  // namespace
 
-const Ibverbs& ibverbs() {
-  static const Ibverbs loaded;
-  return loaded;
-}
-
-void fail_to_allocate(std::string_view what, int number) {
-  rlimit locked{};
-  const bool is_limited = ::getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY;
-  if (!is_limited || (number != ENOMEM && number != EPERM && number != EAGAIN)) {
-    fail_errno(Code::kUnavailable, what, number);
-  }
-  fail(Code::kUnavailable, what, ": ", errno_text(number),
-       hint("locked memory is limited to ", format_size(locked.rlim_cur),
-            ", so raise that (ulimit -l unlimited) or give the container IPC_LOCK"));
-}
-
-Nics open_nics(const Options& options) {
-  const auto no_fork = hold_off_forks();
-  int count = 0;
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibverbs().get_device_list(&count),
-                                                                  ibverbs().free_device_list);
-  if (!list || count <= 0) {
-    fail(Code::kUnavailable, Reason::kDevice, "this machine has no RDMA device",
-         hint("load the NIC's driver, install its provider (ibverbs-providers), and give a container "
-              "/dev/infiniband"));
-  }
-  // By name, so that like machines agree on which NIC is the first.
-  std::vector<ibv_device*> devices(list.get(), list.get() + count);
-  std::ranges::sort(devices, {},
-                    [](ibv_device* device) { return std::string(ibverbs().get_device_name(device)); });
-  const std::optional<std::string> fork_problem = prepare_for_forks();
-  Finder finder(options);
-  for (ibv_device* device : devices) finder.consider(*device);
-  Nics found = finder.finish();
-  if (fork_problem) found.problems.push_back(*fork_problem);
-  return found;
+std::shared_ptr<Nic> open_port(std::shared_ptr<ibv_pd> domain, const ibv_device_attr& device,
+                               std::uint8_t number, std::string name, const Options& options) {
+  return std::make_shared<VerbsNic>(std::move(domain), device, number, std::move(name), options);
 }
 
 }  // namespace towline::verbs

@@ -10,9 +10,7 @@ namespace towline::verbs {
 namespace {
 
 constexpr std::size_t kDepth = QueuePair::kChainReads * QueuePair::kChains;
-// A packet is given up after 7 tries of 4.096 microseconds times 2^16: about 2 s. Some take 7 retries as
-// "for ever".
-constexpr std::uint8_t kAckTimeout = 16;
+// A packet is given up after 7 tries. Some take 7 retries as "for ever".
 constexpr std::uint8_t kRetries = 6;
 constexpr std::uint32_t kPacketNumbers = 1U << 24U;
 
@@ -38,6 +36,7 @@ class VerbsPair final : public QueuePair {
             .first_packet = static_cast<std::uint32_t>(random_id() % kPacketNumbers),
             .mtu = bytes_of(outlet_.port.active_mtu),
             .reads = static_cast<std::uint8_t>(std::clamp(reads, 1, 128))};
+    ask_vendor_options();
   }
   VerbsPair(const VerbsPair&) = delete;
   VerbsPair& operator=(const VerbsPair&) = delete;
@@ -54,8 +53,14 @@ class VerbsPair final : public QueuePair {
     ibv_qp_attr state{};
     state.qp_state = IBV_QPS_INIT;
     state.port_num = outlet_.number;
+    state.pkey_index = outlet_.pkey_index;
     state.qp_access_flags = is_reader_ ? 0 : IBV_ACCESS_REMOTE_READ;
     change(state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+
+    // The source accepts what it can of the reader's options, and the reader then takes those.
+    ibv_ece theirs{other.vendor, other.vendor_options, 0};
+    const bool agrees =
+        other.vendor != 0 && other.vendor == end_.vendor && ibverbs().set_ece(pair_, &theirs) == 0;
 
     state.qp_state = IBV_QPS_RTR;
     state.ah_attr = way_to(other);
@@ -69,11 +74,13 @@ class VerbsPair final : public QueuePair {
 
     state.qp_state = IBV_QPS_RTS;
     state.sq_psn = end_.first_packet;
-    state.timeout = kAckTimeout;
+    state.timeout = outlet_.ack_timeout;
     state.retry_cnt = kRetries;
     state.max_rd_atomic = is_reader_ ? reads : 1;
     change(state,
            IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+    end_.vendor = end_.vendor_options = 0;
+    if (agrees) ask_vendor_options();
   }
 
   // A pair finishes its READs in order, so only the last of a chain need report its success.
@@ -115,16 +122,28 @@ class VerbsPair final : public QueuePair {
   }
 
  private:
-  // RoCE always has the global header. InfiniBand needs it between subnets, and on some virtual ports.
+  void ask_vendor_options() {
+    ibv_ece own{};
+    if (ibverbs().query_ece(pair_, &own) == 0)
+      std::tie(end_.vendor, end_.vendor_options) = std::pair(own.vendor_id, own.options);
+  }
+
+  // RoCE always has the global header. InfiniBand needs it between subnets, and on some virtual ports. Where
+  // routers join subnets, a GID's fifth and sixth bytes are the LID by which others reach its port, and the
+  // next two name its subnet.
   ibv_ah_attr way_to(const wire::QueueEnd& other) const {
     ibv_ah_attr way{};
     way.dlid = other.lid;
     way.sl = outlet_.service_level;
     way.port_num = outlet_.number;
-    const bool same_subnet = std::equal(other.gid.begin(), other.gid.begin() + 8, outlet_.gid.begin());
-    if (outlet_.port.link_layer != IBV_LINK_LAYER_ETHERNET && same_subnet &&
-        (outlet_.port.flags & IBV_QPF_GRH_REQUIRED) == 0) {
-      return way;
+    const auto same_bytes = [&](std::size_t first, std::size_t end) {
+      return std::equal(&other.gid.at(first), &other.gid.at(end), &outlet_.gid.at(first));
+    };
+    if (outlet_.port.link_layer != IBV_LINK_LAYER_ETHERNET) {
+      const bool same_subnet = same_bytes(0, 4) && same_bytes(6, 8);
+      if (same_subnet && (outlet_.port.flags & IBV_QPF_GRH_REQUIRED) == 0) return way;
+      const auto routable = static_cast<std::uint16_t>(other.gid[4] << 8U | other.gid[5]);
+      if (!same_subnet && routable != 0) way.dlid = routable;
     }
     way.is_global = 1;
     std::memcpy(way.grh.dgid.raw, other.gid.data(), other.gid.size());

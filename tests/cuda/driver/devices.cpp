@@ -29,6 +29,7 @@ constexpr std::array kWords{
     WORDS(CUDA_ERROR_MAP_FAILED, "mapping of buffer object failed"),
     WORDS(CUDA_ERROR_ECC_UNCORRECTABLE, "uncorrectable ECC error encountered"),
     WORDS(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "peer access is not supported between these two devices"),
+    WORDS(CUDA_ERROR_JIT_COMPILER_NOT_FOUND, "PTX JIT compiler library not found"),
     WORDS(CUDA_ERROR_INVALID_HANDLE, "invalid resource handle"),
     WORDS(CUDA_ERROR_NOT_FOUND, "named symbol not found"),
     WORDS(CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
@@ -82,6 +83,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
       case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
       case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+      case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+      case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
         *value = 1;
         break;
       case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED:
@@ -124,6 +128,13 @@ CUresult cuCtxPopCurrent(CUcontext* handle) {
   });
 }
 
+CUresult cuCtxSetCurrent(CUcontext handle) {
+  return call([&] {
+    if (!context_stack().empty()) context_stack().pop_back();
+    if (handle != nullptr) context_stack().push_back(&context_of(handle));
+  });
+}
+
 CUresult cuCtxGetCurrent(CUcontext* handle) {
   return call([&] { *handle = context_stack().empty() ? nullptr : handle_of(*context_stack().back()); });
 }
@@ -133,9 +144,4 @@ CUresult cuCtxGetDevice(CUdevice* device) {
     if (context_stack().empty()) fail(CUDA_ERROR_INVALID_CONTEXT);
     *device = context_stack().back()->device;
   });
-}
-
-CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget /*target*/,
-                                    CUflushGPUDirectRDMAWritesScope /*scope*/) {
-  return call([] { current(); });
 }

@@ -45,6 +45,7 @@ CUresult cuEventDestroy(CUevent handle) {
 CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
   return call([&] {
     current();
+    if (knobs.refuse_events != 0) fail(CUDA_ERROR_OUT_OF_MEMORY);
     Event& event = event_of(handle);
     Stream& stream = stream_of(stream_handle);
     require(event.context == stream.context, "the event and the stream are of two contexts",
@@ -57,7 +58,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
 CUresult cuEventQuery(CUevent handle) {
   bool has_fired = false;
   const CUresult result = call([&] {
-    current();
+    ++knobs.polls;
     const Event& event = event_of(handle);
     forbid_during_capture();
     if (const auto capture = event.capture.lock())

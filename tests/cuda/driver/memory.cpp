@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -15,20 +16,7 @@ namespace {
 using Blocks = std::map<std::uint64_t, std::shared_ptr<Block>>;
 using Kind = Block::Kind;
 
-constexpr std::uint64_t kCapacity = std::uint64_t{16} << 30;
-
 std::uint64_t page_size() { return static_cast<std::uint64_t>(::getpagesize()); }
-
-bool has_peer_memory() {
-  const char* setting = ::secure_getenv("TEST_CUDA_PEER_MEMORY");
-  return setting != nullptr && std::string_view(setting) == "1";
-}
-
-char* map_or_fail(std::uint64_t bytes, int access, int flags, int file) {
-  void* memory = ::mmap(nullptr, bytes, access, flags, file, 0);
-  if (memory == MAP_FAILED) fail(CUDA_ERROR_OUT_OF_MEMORY);
-  return static_cast<char*>(memory);
-}
 
 bool overlaps_a_block(std::uint64_t address, std::uint64_t bytes) {
   const auto next = lasting<Blocks>().lower_bound(address);
@@ -44,17 +32,59 @@ void add_host_block(Kind kind, void* memory, std::uint64_t bytes, bool is_portab
 }
 
 // NVIDIA's driver takes pageable memory too, but then blocks the caller.
-std::shared_ptr<Block> block_to_copy(std::uint64_t address, std::uint64_t bytes) {
+void check_copy(std::uint64_t address, std::uint64_t bytes, bool writing) {
   require(find_block(address) != nullptr, "an address is neither a GPU's nor pinned");
-  auto block = find_block(address, bytes);
-  require(block != nullptr, "the bytes leave their allocation");
-  return block;
+  const auto blocks = blocks_under(address, bytes);
+  require(!blocks.empty(), "the bytes leave their allocation");
+  for (const auto& block : blocks)
+    require(block->kind != Kind::kMapped || block->allows(current(), writing), "the GPU has no such access");
+}
+
+void copy_now(std::uint64_t to, std::uint64_t from, std::uint64_t bytes) {
+  while (bytes > 0) {
+    std::unique_lock lock(mutex());
+    const auto destination = find_block(to);
+    const auto source = find_block(from);
+    lock.unlock();
+    require(destination && source, "memory was unmapped under a copy", CUDA_ERROR_ILLEGAL_ADDRESS);
+    const std::uint64_t length = std::min(
+        {bytes, destination->address + destination->bytes - to, source->address + source->bytes - from});
+    std::memcpy(destination->reach(to), source->reach(from), length);
+    to += length;
+    from += length;
+    bytes -= length;
+  }
 }
 
 }  // namespace
 
+char* map_for_program(std::uint64_t bytes, int file, std::uint64_t at) {
+  const char* setting = ::secure_getenv("TEST_CUDA_PEER_MEMORY");
+  const std::string_view peer_memory = setting != nullptr ? setting : "0";
+  if (peer_memory == "astray")
+    return map_or_fail(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, at);
+  return map_or_fail(bytes, peer_memory == "1" ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_SHARED, file, at);
+}
+
+char* map_or_fail(std::uint64_t bytes, int access, int flags, int file, std::uint64_t at) {
+  void* memory =
+      ::mmap(reinterpret_cast<void*>(at), bytes, access, flags | (at != 0 ? MAP_FIXED : 0), file, 0);
+  if (memory == MAP_FAILED) fail(CUDA_ERROR_OUT_OF_MEMORY);
+  return static_cast<char*>(memory);
+}
+
 Block::Block(Kind of_kind, Context& in_context, std::uint64_t length)
-    : kind(of_kind), context(&in_context), bytes(length), device(in_context.device) {}
+    : kind(of_kind),
+      context(&in_context),
+      bytes(length),
+      device(in_context.device),
+      id(new_handle<std::uintptr_t>()) {}
+
+bool Block::allows(const Context& user, bool writing) const {
+  if (kind != Kind::kMapped) return context == &user || is_portable;
+  const CUmemAccess_flags own = access.at(static_cast<std::size_t>(user.device));
+  return own == CU_MEM_ACCESS_FLAGS_PROT_READWRITE || (own == CU_MEM_ACCESS_FLAGS_PROT_READ && !writing);
+}
 
 Block::~Block() {
   if (file < 0) return;
@@ -65,11 +95,9 @@ Block::~Block() {
 
 // The extra page keeps two blocks from being neighbours.
 void Block::map(int owned_file) {
-  constexpr int kOpen = PROT_READ | PROT_WRITE;
   file = owned_file;
-  alias = map_or_fail(bytes, kOpen, MAP_SHARED, file);
-  address = reinterpret_cast<std::uint64_t>(
-      map_or_fail(bytes + page_size(), has_peer_memory() ? kOpen : PROT_NONE, MAP_SHARED, file));
+  alias = map_or_fail(bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file);
+  address = reinterpret_cast<std::uint64_t>(map_for_program(bytes + page_size(), file));
 }
 
 void add_block(std::shared_ptr<Block> block) {
@@ -86,12 +114,22 @@ std::shared_ptr<Block> find_block(std::uint64_t address, std::uint64_t bytes) {
   return offset < block->bytes && bytes <= block->bytes - offset ? block : nullptr;
 }
 
+std::vector<std::shared_ptr<Block>> blocks_under(std::uint64_t address, std::uint64_t bytes) {
+  std::vector<std::shared_ptr<Block>> blocks;
+  for (std::uint64_t at = address; at < address + bytes; at = blocks.back()->address + blocks.back()->bytes) {
+    blocks.push_back(find_block(at));
+    if (!blocks.back()) return {};
+  }
+  return blocks;
+}
+
 std::shared_ptr<Block> remove_block(std::uint64_t address, Kind kind) {
   current();
   forbid_during_capture();
   auto block = find_block(address);
   require(block && block->address == address && block->kind == kind, "no such memory starts at the address");
-  wait_for_whole_gpu(*block->context);
+  if (kind != Kind::kMapped || knobs.unmap_at_once == 0) wait_for_whole_gpu(*block->context);
+  block->is_gone = true;
   lasting<Blocks>().erase(address);
   return block;
 }
@@ -105,7 +143,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
     auto block = std::make_shared<Block>(Kind::kDevice, current(), bytes);
     forbid_during_capture();
     require(bytes > 0, "an allocation is empty");
-    if (bytes > kCapacity) fail(CUDA_ERROR_OUT_OF_MEMORY);
+    if (bytes > kCapacity || knobs.refuse_memory != 0) fail(CUDA_ERROR_OUT_OF_MEMORY);
     block->map(::memfd_create("test-gpu", MFD_CLOEXEC));
     if (::ftruncate(block->file, static_cast<off_t>(bytes)) != 0) fail(CUDA_ERROR_OUT_OF_MEMORY);
     block->is_exportable = knobs.unexportable == 0;
@@ -142,6 +180,7 @@ CUresult cuMemHostRegister(void* memory, std::size_t bytes, unsigned flags) {
     require(bytes > 0 && ::msync(static_cast<char*>(memory) - lead, lead + bytes, MS_ASYNC) == 0,
             "the memory is not mapped");
     if (overlaps_a_block(address, bytes)) fail(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+    changed().wait(mutex(), [] { return knobs.hang_pinning == 0; });
     if (knobs.refuse_pinning != 0) fail(CUDA_ERROR_OUT_OF_MEMORY);
     add_host_block(Kind::kHostRegistered, memory, bytes, (flags & CU_MEMHOSTREGISTER_PORTABLE) != 0);
     knobs.registered_bytes += static_cast<std::int64_t>(bytes);
@@ -165,31 +204,37 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* bytes, CUdeviceptr
   });
 }
 
-// The file has the size of a dma-buf, but none of its bytes.
-CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr address, std::size_t bytes,
-                                       CUmemRangeHandleType type, unsigned long long flags) {
-  return call([&] {
-    current();
-    require(knobs.has_dma_buf != 0, "the device says that it has no dma-buf", CUDA_ERROR_NOT_SUPPORTED);
-    require(type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && flags == 0, "unknown type or flags");
-    require((address | bytes) % ::sysconf(_SC_PAGESIZE) == 0, "a dma-buf is whole pages");
-    if (!find_block(address, bytes)) fail(CUDA_ERROR_INVALID_VALUE);
-    const int file = *static_cast<int*>(handle) = ::memfd_create("dma-buf", MFD_CLOEXEC);
-    if (::ftruncate(file, static_cast<off_t>(bytes)) != 0) fail(CUDA_ERROR_OUT_OF_MEMORY);
-  });
-}
-
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** answers,
                                 CUdeviceptr address) {
   return call([&] {
     const auto block = find_block(address);
     for (unsigned index = 0; index < count; ++index) {
-      if (attributes[index] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
-        unsigned& type = *static_cast<unsigned*>(answers[index]) = 0;
-        if (block) type = block->is_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
-      } else {
-        require(attributes[index] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, "this driver lacks the attribute");
-        *static_cast<int*>(answers[index]) = block ? block->device : CU_DEVICE_INVALID;
+      const auto answer = [&](auto value) { std::memcpy(answers[index], &value, sizeof value); };
+      const bool is_mapped = block && block->kind == Kind::kMapped;
+      switch (attributes[index]) {
+        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+          answer(!block ? CUmemorytype{} : block->is_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+          break;
+        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+          answer(block ? block->device : CU_DEVICE_INVALID);
+          break;
+        case CU_POINTER_ATTRIBUTE_MAPPED:
+          answer(block != nullptr);
+          break;
+        case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+          answer(block ? block->id : 0);
+          break;
+        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+          answer(!block ? 0 : is_mapped ? block->reserved_at : block->address);
+          break;
+        case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+          answer(!block ? 0 : is_mapped ? block->reserved_bytes : block->bytes);
+          break;
+        case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+          answer(block && block->is_exportable);
+          break;
+        default:
+          reject(CUDA_ERROR_INVALID_VALUE, "this driver lacks the attribute");
       }
     }
   });
@@ -208,9 +253,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
     current();
     if (bytes == 0) return;
     require(to >= from + bytes || from >= to + bytes, "the source and the destination overlap");
-    const auto copy = [=, destination = block_to_copy(to, bytes), source = block_to_copy(from, bytes)] {
-      std::memcpy(destination->reach(to), source->reach(from), bytes);
-    };
-    enqueue(stream_of(stream), {.run = copy, .counter = &knobs.copies});
+    check_copy(to, bytes, true);
+    check_copy(from, bytes, false);
+    enqueue(stream_of(stream), {.run = [=] { copy_now(to, from, bytes); }, .counter = &knobs.copies});
   });
 }

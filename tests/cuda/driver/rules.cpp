@@ -55,6 +55,7 @@ CUresult call(const std::function<void()>& body, std::source_location at) {
         require(!forked, "called in a forked child", CUDA_ERROR_NOT_INITIALIZED);
         require(started, "called before cuInit", CUDA_ERROR_NOT_INITIALIZED);
         const std::lock_guard lock(mutex());
+        ++knobs.calls;
         body();
       },
       at.function_name());

@@ -5,6 +5,7 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
+#include <bit>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -64,7 +65,7 @@ State& lasting() {
 template <class Handle>
 Handle new_handle() {
   static std::uintptr_t last = 0x1000;
-  return reinterpret_cast<Handle>(last += 16);
+  return std::bit_cast<Handle>(last += 16);
 }
 
 }  // namespace test_cuda

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <string>
 #include <thread>
+#include <utility>
 
 #include "capture.h"
 
@@ -22,11 +24,15 @@ struct Streams {
   std::array<std::shared_ptr<Stream>, kGpus> legacy;
   std::map<std::pair<int, std::thread::id>, std::shared_ptr<Stream>> per_thread;
   std::vector<std::weak_ptr<Stream>> all;
+  std::array<std::size_t, kGpus> made{};
+  /// By GPU and hardware queue.
+  std::map<std::pair<int, std::size_t>, std::shared_ptr<Work>> last_work;
 };
 
 std::shared_ptr<Stream> create(Context& context) {
   auto stream = std::make_shared<Stream>();
   stream->context = &context;
+  stream->number = lasting<Streams>().made.at(static_cast<std::size_t>(context.device))++;
   std::erase_if(lasting<Streams>().all, [](const auto& each) { return each.expired(); });
   lasting<Streams>().all.push_back(stream);
   return stream;
@@ -36,10 +42,18 @@ bool are_done(const std::vector<std::shared_ptr<Work>>& works) {
   return std::ranges::all_of(works, &Work::is_done);
 }
 
+// Streams take turns at so many queues, which start their work in order. Zero gives each its own.
+std::size_t hardware_queues() {
+  if (::secure_getenv("TEST_CUDA_OWN_QUEUES") != nullptr) return 0;
+  const char* setting = ::secure_getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  return setting != nullptr ? std::stoul(setting) : 8;
+}
+
+// With the kernel, a copy only brings its plan.
 CUresult perform(const Work& work, bool is_watched) {
   std::this_thread::sleep_until(work.due);
-  if (is_watched) std::this_thread::sleep_for(std::chrono::microseconds(knobs.slow_microseconds));
   if (is_watched && knobs.fault != 0) return static_cast<CUresult>(knobs.fault.load());
+  if (is_watched && !work.signal && knobs.no_compiler != 0) stall_while_hung();
   return work.run ? outcome(work.run, "work on a stream") : CUDA_SUCCESS;
 }
 
@@ -50,15 +64,20 @@ void drain(const std::shared_ptr<Stream>& stream) {
   while (!stream->queue.empty()) {
     Work& work = *stream->queue.front();
     const bool is_watched = stream->is_watched && work.counter != nullptr;
-    changed().wait(lock, [&] { return are_done(work.after) && !(is_watched && knobs.hang != 0); });
-    if (fault == CUDA_SUCCESS) {
-      lock.unlock();
-      const CUresult result = perform(work, is_watched);
-      lock.lock();
-      if (fault == CUDA_SUCCESS) fault = result;
-    }
+    changed().wait(lock, [&] {
+      return are_done(work.after) && (!work.behind || work.behind->has_left_its_queue) &&
+             !(is_watched && knobs.busy != 0);
+    });
+    work.has_left_its_queue = !work.keeps_its_queue;
+    changed().notify_all();
+    const bool runs = fault == CUDA_SUCCESS;
+    lock.unlock();
+    const CUresult result = runs ? perform(work, is_watched) : CUDA_SUCCESS;
     if (is_watched) --knobs.unfinished;
-    work = {.is_done = true};
+    if (runs && result == CUDA_SUCCESS && work.signal) work.signal();
+    lock.lock();
+    if (fault == CUDA_SUCCESS) fault = result;
+    work = {.has_left_its_queue = true, .is_done = true};
     stream->queue.pop_front();
     changed().notify_all();
   }
@@ -117,10 +136,17 @@ std::shared_ptr<Work> enqueue(Stream& stream, Work work) {
     if (work.run && stream.is_watched) invalidate(*stream.capture, "the stream has joined a capture");
     return nullptr;
   }
-  if (stream.is_watched && work.counter != nullptr) {
-    ++*work.counter;
-    ++knobs.unfinished;
+  if (stream.is_watched && work.counter != nullptr) ++*work.counter;
+  if (knobs.instant != 0 && (stream.is_watched || !work.run) && stream.queue.empty()) {
+    mutex().unlock();
+    if (work.signal) {
+      work.run();
+      work.signal();
+    }
+    mutex().lock();
+    return nullptr;
   }
+  if (stream.is_watched && work.counter != nullptr) ++knobs.unfinished;
   std::ranges::copy(predecessors(stream), std::back_inserter(work.after));
   work.due = std::chrono::steady_clock::now() + kLateness;
   if (stream.queue.empty()) {
@@ -131,7 +157,21 @@ std::shared_ptr<Work> enqueue(Stream& stream, Work work) {
       owner.reset();
     }).detach();
   }
-  return stream.queue.emplace_back(std::make_shared<Work>(std::move(work)));
+  const std::shared_ptr<Work>& added = stream.queue.emplace_back(std::make_shared<Work>(std::move(work)));
+  if (const std::size_t queues = hardware_queues())
+    added->behind =
+        std::exchange(lasting<Streams>().last_work[{stream.context->device, stream.number % queues}], added);
+  return added;
+}
+
+void stall_while_hung() {
+  if (knobs.hang != 0) {
+    std::unique_lock lock(mutex());
+    ++knobs.hung;
+    changed().wait(lock, [] { return knobs.hang == 0; });
+    --knobs.hung;
+  }
+  std::this_thread::sleep_for(std::chrono::microseconds(knobs.slow_microseconds));
 }
 
 void wait_for_whole_gpu(const Context& context) {
@@ -183,7 +223,10 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
 
 CUresult cuStreamQuery(CUstream handle) {
   bool is_idle = false;
-  const CUresult result = call([&] { is_idle = awaited_by_host(handle).empty(); });
+  const CUresult result = call([&] {
+    ++knobs.polls;
+    is_idle = awaited_by_host(handle).empty();
+  });
   return result != CUDA_SUCCESS || is_idle ? result : CUDA_ERROR_NOT_READY;
 }
 
@@ -198,6 +241,6 @@ CUresult cuStreamSynchronize(CUstream handle) {
 CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
   return call([&] {
     current();
-    enqueue(stream_of(handle), {.run = [=] { function(argument); }});
+    enqueue(stream_of(handle), {.run = [=] { function(argument); }, .keeps_its_queue = true});
   });
 }

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/safeguard.h"
-#include "transport/permit.h"
+#include "memory/permit.h"
 
 namespace towline {
 

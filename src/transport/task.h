@@ -8,7 +8,7 @@
 #include "base/thread_pool.h"
 #include "transport/endpoint.h"
 
-namespace towline::verbs {
+namespace towline {
 
 /// Work that can block, and that an endpoint has a pool do while it goes on. The endpoint is woken at its
 /// end. The work is skipped if the task is gone before it starts.
@@ -57,4 +57,4 @@ void dispose(Holder& holder) {
   holder = Holder();
 }
 
-}  // namespace towline::verbs
+}  // namespace towline

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <list>
+
+#include "transport/shm/gpu_plan.h"
+#include "transport/stream/reader.h"
+#include "transport/task.h"
+
+namespace towline {
+
+/// The reader's end of a data connection to a neighbour's GPU. It maps what a chunk needs and has the GPU
+/// copy it, both on the pool. The connection carries questions and files, and the chunks of the host's. A
+/// chunk whose way fails is dropped, and so is handed out again for the next.
+class GpuReader final : public StreamReader {
+ public:
+  using StreamReader::StreamReader;
+
+  std::uint64_t room() const override;
+  bool is_idle() const override { return jobs_.empty() && StreamReader::is_idle(); }
+  void post(ChunkRequest chunk) override;
+  Wait poll(Time now) override;
+  bool fence() override;
+
+ private:
+  struct Job {
+    enum class Step : std::uint8_t { kNew, kStaging, kToMap, kSharing, kMapping, kCopying, kOver };
+
+    const GpuPlan& plan() const { return dynamic_cast<const GpuPlan&>(*chunk->plan); }
+
+    ChunkRequest chunk;
+    Reach way;
+    Step step = Step::kNew;
+    std::uint32_t slot = wire::Stage::kDone;
+    wire::RemoteRegion ring{};
+    /// The one that is being mapped, or the ring's.
+    std::shared_ptr<cuda::Mirror> mirror{};
+    Task<> task{};
+  };
+  using Step = Job::Step;
+
+  void on_message(wire::Message&& message) override;
+  /// True if one has ended.
+  bool advance_jobs(Time now);
+  /// These return the next step.
+  Step advance(Job& job);
+  Step stage(Job& job);
+  Step on_staged(Job& job, const wire::Staged& staged);
+  Step map(Job& job);
+  Step on_shared(Job& job, const wire::Shared& shared);
+  Step start_copying(Job& job);
+  static Step finish(Job& job);
+  static Step give_up(Job& job, const Outcome& why);
+  /// Gives back a ring that is not in use. Returns when to look again.
+  Time retire_ring(Time now);
+
+  std::list<Job> jobs_;
+  GpuMappings rings_;
+  /// When a slot was last used; `kNever` while the source has no ring.
+  Time staged_at_ = kNever;
+  bool is_source_short_ = false;
+};
+
+}  // namespace towline

@@ -1,8 +1,10 @@
-"""The doctor and the manual, on a machine with a GPU."""
+"""The commands and the manual, on a machine with a GPU."""
 
 import json
 import pathlib
 import re
+
+import pytest
 
 import towline
 from commands import command
@@ -13,6 +15,20 @@ def test_the_doctor_tries_cuda_ipc():
     (check,) = (check for check in json.loads(result.stdout)["checks"] if check["name"] == "cuda")
     assert (result.returncode, check["state"]) == (0, "ok")
     assert "cuda:0 through CUDA IPC" in check["detail"]
+
+
+@pytest.mark.parametrize("options", [[], ["--push", "--parallel", "3"]], ids=["get", "push"])
+def test_the_bench_moves_gpu_memory(options):
+    result = command("bench", "--json", "--device", " CUDA:0", "--size", "5,3MiB", "--time", "50ms", *options)
+    found = json.loads(result.stdout)
+    assert (result.returncode, found["memory"]) == (0, "gpu"), result.stderr
+    assert [(one["route"], one["intact"]) for one in found["results"]] == [("cuda_ipc", True)] * 2
+
+
+def test_the_bench_names_a_gpu_that_is_not_there():
+    result = command("bench", "--device", "cuda:77")
+    assert result.returncode == 1
+    assert "there is no cuda:77" in result.stderr
 
 
 def test_the_example_of_the_manual(make_node):

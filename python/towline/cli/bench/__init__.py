@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -23,9 +24,10 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "bench",
         help="measure the link to another machine, or this host alone",
-        description="Moves buffers of host memory again and again, checks the bytes, and shows the speed and "
-        "the latency. Run 'towline bench --serve' on one machine and 'towline bench ADDRESS' on the other, "
-        "with the same secret in TOWLINE_TOKEN. Without either, it measures between two processes here.",
+        description="Moves buffers of host or GPU memory again and again, checks the bytes, and shows the "
+        "speed and the latency. Run 'towline bench --serve' on one machine and 'towline bench ADDRESS' "
+        "on the other, with the same secret in TOWLINE_TOKEN. Without either, it measures between two "
+        "processes here.",
         epilog="Exit status: 0 if all arrived intact, or for --serve after SIGTERM or Ctrl-C; 1 if not, or "
         "if the server cannot be used; 2 for a wrong option.",
     )
@@ -63,6 +65,12 @@ def add_parser(subparsers: Any) -> None:
         help="transfers in flight (default: %(default)s)",
     )
     parser.add_argument("--push", action="store_true", help="push to the server, and not get from it")
+    parser.add_argument(
+        "--device",
+        type=_device,
+        default="cpu",
+        help="cuda or cuda:N measures from GPU to GPU; with --serve, it names the GPU (default: %(default)s)",
+    )
     options.add_transport(parser)
     options.add_timeout(parser)
     parser.add_argument(
@@ -77,6 +85,13 @@ def _server(text: str) -> str:
     return address if has_port else _arguments.address((address, _PORT))
 
 
+def _device(text: str) -> str:
+    device = text.strip().lower()
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", device):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    return device
+
+
 def _sizes(text: str) -> list[int]:
     try:
         return [_core.parse_size(printable(size.strip())) for size in text.split(",") if size.strip()] or [0]
@@ -85,15 +100,20 @@ def _sizes(text: str) -> list[int]:
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    on_gpu = arguments.device != "cpu"
+    gpu = arguments.device if on_gpu else "cuda"
+    if on_gpu:
+        _core.check_cuda()
     if arguments.serve:
         for name in ("size", "time", "parallel", "push", "timeout"):
             if getattr(arguments, name) != (_sizes(_SIZES) if name == "size" else parser.get_default(name)):
                 parser.error(f"--{name} is for the client, not for --serve")
-        return _serve(arguments)
+        return _serve(arguments, gpu)
     if arguments.listen is not None:
         parser.error("--listen goes with --serve")
     wanted = [
-        orders.Order(size, arguments.time, arguments.parallel, arguments.push) for size in arguments.size
+        orders.Order(size, arguments.time, arguments.parallel, arguments.push, on_gpu)
+        for size in arguments.size
     ]
     for order in wanted:
         order.check()
@@ -101,9 +121,9 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         address, token = (
             (arguments.address, None)
             if arguments.address is not None
-            else stack.enter_context(server.in_a_child(arguments.transport))
+            else stack.enter_context(server.in_a_child(arguments.transport, gpu))
         )
-        connecting = client.connect(address, token, arguments.transport, arguments.timeout)
+        connecting = client.connect(address, token, arguments.transport, arguments.timeout, gpu)
         if arguments.json:
             return _print_json(address, connecting, wanted)
         from towline.cli.bench import display  # noqa: PLC0415
@@ -122,6 +142,7 @@ def _print_json(
         "ok": False,
         "server": address,
         "operation": operation,
+        "memory": "gpu" if wanted[0].on_gpu else "host",
         "parallel": wanted[0].parallel,
         "results": [],
     }
@@ -142,12 +163,12 @@ def _print_json(
     return 0 if found["ok"] else 1
 
 
-def _serve(arguments: argparse.Namespace) -> int:
+def _serve(arguments: argparse.Namespace, gpu: str) -> int:
     def announce(address: str) -> None:
         hint = f"Serving. On the other machine, with the same TOWLINE_TOKEN, run: towline bench {address}"
         streams.start_serving(json.dumps({"address": address}) if arguments.json else hint)
 
     # TOWLINE_LISTEN and TOWLINE_ADVERTISE are meant for the program that runs beside it.
     with contextlib.suppress(KeyboardInterrupt, SystemExit):
-        server.serve({"listen": arguments.listen or _LISTEN, "transport": arguments.transport}, announce)
+        server.serve({"listen": arguments.listen or _LISTEN, "transport": arguments.transport}, gpu, announce)
     return 0

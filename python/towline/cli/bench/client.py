@@ -31,7 +31,9 @@ class Result(msgspec.Struct):
 
 
 @contextlib.contextmanager
-def connect(address: str, token: str | None, transport: str | None, timeout: float) -> Iterator["Meter"]:
+def connect(
+    address: str, token: str | None, transport: str | None, timeout: float, gpu: str
+) -> Iterator["Meter"]:
     # A transfer would wait for a server that is not there, and say less of why.
     check_server = functools.partial(inspect, address, timeout, token, _CURES)
     check_server()
@@ -44,18 +46,19 @@ def connect(address: str, token: str | None, transport: str | None, timeout: flo
         peer_timeout=children.DIAL_SECONDS,
     )
     try:
-        yield Meter(node, address, timeout, check_server)
+        yield Meter(node, address, timeout, check_server, gpu)
     finally:
         node.close(timeout=0)
 
 
 class Meter:
     def __init__(
-        self, node: towline.Node, address: str, timeout: float, check_server: Callable[[], object]
+        self, node: towline.Node, address: str, timeout: float, check_server: Callable[[], object], gpu: str
     ) -> None:
         self._node = node
         self.address = address
         self._timeout = timeout
+        self._gpu = gpu
         self._check_server = check_server
         self.results: list[Result] = []
         try:
@@ -108,7 +111,7 @@ class Meter:
     def _get(self, order: Order) -> Result:
         node, key = self._node, order.key("data")
         try:
-            destinations = order.destinations()
+            destinations = order.destinations(self._gpu)
             outs, before = itertools.cycle(destinations), orders.routes(node)
             with orders.registered(node, destinations):
                 seconds, times = self._repeat(
@@ -121,7 +124,7 @@ class Meter:
     def _push(self, order: Order) -> Result:
         node, keys = self._node, map(order.key, itertools.count())
         try:
-            source = order.source()
+            source = order.source(self._gpu)
             with orders.registered(node, source):
                 seconds, times = self._repeat(
                     order,

@@ -16,6 +16,7 @@ def follow(meter: Meter, orders: list[Order], *, is_local: bool) -> None:
     server = "a second process" if is_local else meter.address
     console.print(
         f"{'Pushing to' if orders[0].pushes else 'Getting from'} {server}, {orders[0].parallel} at a time"
+        f"{', from GPU to GPU' if orders[0].on_gpu else ''}"
     )
     console.print(Text.assemble("path: ", (meter.transport, "bold"), f" ({printable(meter.reason)})\n"))
     console.print(_ROW.format("Size", "Speed", "Gbit/s", "Median", "p99", "Route") + "Check", style="bold")

@@ -10,11 +10,13 @@ import random
 import secrets
 from collections import Counter
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import msgspec
 
 import towline
 from towline._core import format_size
+from towline.cli import children
 
 GREETING = "towline-bench/1"
 ORDERS = "towline-bench/orders"
@@ -24,6 +26,9 @@ _MOST_PARALLEL = 64
 _MOST_BYTES = 4 << 30
 # No power of two, so that a chunk in the wrong place differs.
 _PATTERN_BYTES = 1_000_003
+_SLOT_SLACK = 64 << 10
+
+Buffer: TypeAlias = bytearray | towline.Tensor
 
 
 class Order(msgspec.Struct):
@@ -31,6 +36,7 @@ class Order(msgspec.Struct):
     seconds: float
     parallel: int
     pushes: bool
+    on_gpu: bool = False
     name: str = msgspec.field(default_factory=lambda: f"towline-bench/{secrets.token_hex(8)}")
 
     def check(self) -> None:
@@ -44,18 +50,32 @@ class Order(msgspec.Struct):
     def key(self, part: object) -> str:
         return f"{self.name}/{part}"
 
-    def source(self) -> bytearray:
+    def source(self, gpu: str) -> Buffer:
         data = bytearray(self._pattern()) * -(-self.size // _PATTERN_BYTES)
         del data[self.size :]
-        return data
+        if not self.on_gpu:
+            return data
+        with self._pool_on(gpu, 1) as node:
+            node.put("data", data, copy=False)
+            tensor: towline.Tensor = node.get(node.address, "data", timeout=PATIENCE_SECONDS)
+            return tensor
 
-    def destinations(self) -> list[bytearray]:
-        return [bytearray(self.size) for _ in range(self.parallel)]
+    def destinations(self, gpu: str) -> list[Buffer]:
+        if not self.on_gpu:
+            return [bytearray(self.size) for _ in range(self.parallel)]
+        with self._pool_on(gpu, self.parallel) as node:
+            return [node.empty(self.size, "uint8") for _ in range(self.parallel)]
 
-    def is_in(self, destinations: list[bytearray]) -> bool:
+    def is_in(self, destinations: list[Buffer]) -> bool:
         pattern = self._pattern()
         starts = range(0, self.size, _PATTERN_BYTES)
-        return all(one.startswith(pattern[: self.size - at], at) for one in destinations for at in starts)
+        copies = (one if isinstance(one, bytearray) else bytes(one) for one in destinations)
+        return all(one.startswith(pattern[: self.size - at], at) for one in copies for at in starts)
+
+    def _pool_on(self, gpu: str, buffers: int) -> towline.Node:
+        """Its tensors outlive it, so the command needs no other library for GPU memory."""
+        room = buffers * (self.size + _SLOT_SLACK)
+        return towline.Node(**children.private(), transport="tcp", device=gpu, pool=room, receive_share=0)
 
     def _pattern(self) -> bytes:
         return random.Random(self.name).randbytes(min(self.size, _PATTERN_BYTES)).replace(b"\0", b"\1")

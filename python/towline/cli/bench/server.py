@@ -21,7 +21,7 @@ _ANY_NUMBER = 2**62
 _TAKES_AHEAD = 256
 
 
-def serve(options: dict[str, Any], on_listening: Callable[[str], None]) -> NoReturn:
+def serve(options: dict[str, Any], gpu: str, on_listening: Callable[[str], None]) -> NoReturn:
     places = threading.Semaphore(_MOST_CLIENTS)
     with towline.Node(**children.on_loopback() | options, pool="16MiB", device="cpu") as node:
         node.put(orders.GREETING, None, readers=_ANY_NUMBER, ttl=math.inf)
@@ -36,13 +36,13 @@ def serve(options: dict[str, Any], on_listening: Callable[[str], None]) -> NoRet
                     continue
             except (towline.Error, msgspec.ValidationError):
                 continue  # Whoever sent that has failed, or is no client.
-            threading.Thread(target=_carry_out, args=(node, order, places), daemon=True).start()
+            threading.Thread(target=_carry_out, args=(node, order, gpu, places), daemon=True).start()
 
 
-def _carry_out(node: towline.Node, order: Order, places: threading.Semaphore) -> None:
+def _carry_out(node: towline.Node, order: Order, gpu: str, places: threading.Semaphore) -> None:
     try:
         order.check()
-        (_take if order.pushes else _offer)(node, order)
+        (_take if order.pushes else _offer)(node, order, gpu)
     except (towline.Error, MemoryError) as error:
         with contextlib.suppress(towline.Error):
             _answer(node, order, "ready", Answer(f"at the server: {str(error) or 'out of memory'}"))
@@ -59,8 +59,8 @@ def _lifetime(order: Order) -> float:
     return order.seconds + 3 * PATIENCE_SECONDS
 
 
-def _offer(node: towline.Node, order: Order) -> None:
-    source = order.source()
+def _offer(node: towline.Node, order: Order, gpu: str) -> None:
+    source = order.source(gpu)
     with orders.registered(node, source):
         offer = node.put(order.key("data"), source, readers=_ANY_NUMBER, ttl=_lifetime(order), copy=False)
         _answer(node, order, "ready", Answer())
@@ -68,8 +68,8 @@ def _offer(node: towline.Node, order: Order) -> None:
             offer.result()
 
 
-def _take(node: towline.Node, order: Order) -> None:
-    destinations = order.destinations()
+def _take(node: towline.Node, order: Order, gpu: str) -> None:
+    destinations = order.destinations(gpu)
     before = orders.routes(node)
     takes = (
         # The client starts a push only once the one that last used its destination has ended.
@@ -94,12 +94,13 @@ def _take(node: towline.Node, order: Order) -> None:
 
 
 @contextlib.contextmanager
-def in_a_child(transport: str | None) -> Iterator[tuple[str, str]]:
+def in_a_child(transport: str | None, gpu: str) -> Iterator[tuple[str, str]]:
     """Yields the address and the token of a server that ends with this process."""
     options = {**children.private(), "transport": transport}
     with contextlib.closing(children.Crew()) as crew:
-        yield crew.ask(crew.start("the server", serve_parent), options, str), options["token"]
+        yield crew.ask(crew.start("the server", serve_parent), (options, gpu), str), options["token"]
 
 
 def serve_parent(parent: children.Parent) -> None:
-    serve(parent.receive(dict[str, Any]), parent.reply)
+    options, gpu = parent.receive(tuple[dict[str, Any], str])
+    serve(options, gpu, parent.reply)

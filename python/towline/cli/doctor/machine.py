@@ -16,7 +16,6 @@ _TRIALS = {
     "shm": Trial({"transport": "shm"}),
     "attach": Trial({"transport": "shm", "attach_limit": "1GiB"}, from_pool=False),
     "rdma": Trial({"transport": "rdma"}),
-    "cuda": Trial({"transport": "shm", "device": "cuda"}),
 }
 
 
@@ -24,9 +23,11 @@ def check_paths() -> list[Finding]:
     settings = {name: value for name, _, value, _ in _core.settings(True)}
     device = settings["device"].strip().lower()
     needs_gpu = device.startswith("cuda")
-    results = trials.run(
-        _TRIALS | ({"cuda": Trial({"transport": "shm", "device": device})} if needs_gpu else {})
-    )
+    on_gpu = {
+        name: Trial({"transport": transport, "device": device if needs_gpu else "cuda"})
+        for name, transport in (("cuda", "shm"), ("gpudirect", "rdma"))
+    }
+    results = trials.run(_TRIALS | on_gpu)
     rdma = results["rdma"]
     return [
         _tcp(results["tcp"]),
@@ -36,6 +37,7 @@ def check_paths() -> list[Finding]:
         *(Finding("nic", "ok", _describe_nic(**nic)) for nic in rdma.source.get("nics", [])),
         _locked_memory(_core.parse_size(settings["pool"]) if not needs_gpu else 0, rdma.could_start),
         _cuda(results["cuda"], needs_gpu),
+        *([_gpudirect(results["gpudirect"])] if rdma.could_start and results["cuda"].could_start else []),
     ]
 
 
@@ -93,7 +95,10 @@ def _locked_memory(pool: int, has_rdma: bool) -> Finding:
         if limit < pool
         else "for the pool and registered memory"
     )
-    cure = "Run 'ulimit -l unlimited', or give the container IPC_LOCK. Memory past the limit is staged."
+    cure = (
+        "Run 'ulimit -l unlimited', or set LimitMEMLOCK=infinity for the container runtime. "
+        "Memory past the limit is staged."
+    )
     return Finding(name, "warning", f"{size}, {need}", cure)
 
 
@@ -117,6 +122,16 @@ def _cuda(result: Result, is_required: bool) -> Finding:
         why = result.source["cuda_problem"] or result.reason
         return Finding("cuda", "warning", f"a pool on {device} works, but not CUDA IPC: {why}")
     return Finding("cuda", "ok", f"a second process reads a pool on {device} through CUDA IPC")
+
+
+def _gpudirect(result: Result) -> Finding:
+    name = "GPUDirect"
+    if result.error:
+        return Finding(name, "warning", result.error)
+    problem, device = result.source["rdma_problem"], result.source["pool_device"]
+    if result.route != "rdma" or problem:
+        return Finding(name, "warning", f"a pool on {device} can be read over RDMA, but: {problem}")
+    return Finding(name, "ok", f"a NIC reads a pool on {device}, and writes to another, without the host")
 
 
 def _lacking(name: str, result: Result, check_device: Callable[[], None], is_required: bool) -> Finding:

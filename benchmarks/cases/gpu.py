@@ -1,170 +1,160 @@
-"""Moves tensors between the GPU memory of two processes, beside a plain copy on the GPU as the limit."""
+"""Moves tensors between the GPU memory of two processes, beside NIXL and Mooncake where they are installed,
+and beside a plain copy on the GPU as the limit. With torch, it does so again on a busy GPU."""
 
 import argparse
-import importlib
+import contextlib
 import sys
 import time
+from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-import towline
-from benchmarks.harness import machine, memory
+from benchmarks.engines.lineup import GPU_NIXL, GPU_ROWS, GPU_TOWLINE, Setup
+from benchmarks.harness import machine, namespace
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.party import Party
-from benchmarks.harness.routes import Options
+from benchmarks.harness.gpu_side import PlainCopy, Side
 from benchmarks.harness.worker import Crew
-from benchmarks.harness.workloads import MIB, PAGE_LISTS, TENSORS, Move
-from gpu_driver import DriverError, Stream, device_name
-from gpu_memory import Allocation, Array
+from benchmarks.harness.workloads import MIB, PAGE_LISTS, TENSOR, TENSORS, Draw, Work
+from gpu_driver import DriverError, device_name
 
-_SOURCE_SEED, _DESTINATION_SEED = 1, 2
-_MAX_CALLS = 128
+LIMIT = "The limit: one contiguous copy in one process"
+_MOST_CALLS = 128
+_PATIENCE_SECONDS = 40
+_INSIDE = "--inside-namespace"
 
 
 class Load(NamedTuple):
-    """One pass: a call for each of `moves`. With `page_bytes`, one call whose bytes are scattered pages."""
-
     label: str
-    moves: list[Move]
-    page_bytes: int = 0
+    work: Work
+    # Of one call.
+    size: int
     is_small: bool = False
+    # The least speeds that Towline is to have, as multiples of those of other rows.
+    targets: tuple[tuple[str, float], ...] = ()
 
     def figure(self, seconds: float) -> str:
-        each = seconds / len(self.moves)
-        return f"{each * 1e6:.1f} us" if self.is_small else f"{self.moves[0].size / 1e9 / each:.2f} GB/s"
+        return f"{seconds * 1e6:.1f} us" if self.is_small else f"{self.size / 1e9 / seconds:.2f} GB/s"
+
+
+class Plan(NamedTuple):
+    memory: int
+    gpus: list[int]
+    rounds: int
+    is_busy: bool = False
 
 
 def loads(memory: int) -> list[Load]:
     """Those that fit. A fifth of the pages are in no list, so that a write which strays can be seen."""
-    found = [
-        Load(each.label, each.moves(memory)[:_MAX_CALLS], is_small=each.is_small)
-        for each in TENSORS
-        if each.size <= memory
-    ]
+    found = []
+    for each in (each for each in TENSORS if each.size <= memory):
+        targets = ((GPU_NIXL, 1.0),) if each.is_small else ((LIMIT, 0.9),) if each is TENSOR else ()
+        found.append(Load(each.label, each.moves(memory)[:_MOST_CALLS], each.size, each.is_small, targets))
     for each in PAGE_LISTS:
-        size = each.size
-        count = min(each.pages, memory // size * 4 // 5)
-        found.append(Load(f"{count:,} x {size >> 10} KiB", [Move(0, 0, count * size)], size))
+        slots = memory // each.size
+        count = min(each.pages, slots * 4 // 5)
+        work = Draw(page_bytes=each.size, slots=slots, listed=count, seed=1)
+        label = f"{count:,} x {each.size >> 10} KiB"
+        found.append(Load(label, work, count * each.size, targets=((LIMIT, 0.7), (GPU_NIXL, 3))))
     return found
 
 
-class _Side(Party):
-    """Its memory is registered, as a KV cache would be."""
-
-    def __init__(self, options: Options, size: int, device: int) -> None:
-        self._memory = Allocation(size, device)
-        # With a stream, each call pays for an event, as it does with a framework's tensor.
-        self._array = Array(self._memory, Stream(device))
-        super().__init__({**options, "pool": 0})
-        self.node.register(self._array)
-
-    def _choose(self, load: Load, seed: int) -> NDArray[np.int64]:
-        slots = self._memory.size // load.page_bytes
-        return np.random.default_rng(seed).permutation(slots)[: load.moves[0].size // load.page_bytes]
-
-    def _tensors(self, load: Load, starts: list[int], seed: int) -> list[object]:
-        if not load.page_bytes:
-            return [self._array[start : start + load.moves[0].size] for start in starts]
-        slots = self._array.view(np.uint8, (self._memory.size // load.page_bytes, load.page_bytes))
-        return [towline.pages(slots, self._choose(load, seed))]
-
-
-class Source(_Side):
-    def __init__(self, options: Options, size: int, device: int) -> None:
-        super().__init__(options, size, device)
-        contents = np.empty(size, np.uint8)
-        memory.fill(contents)
-        self._memory.write(contents)
-
-    def offer(self, load: Load) -> None:
-        tensors = self._tensors(load, [move.source for move in load.moves], _SOURCE_SEED)
-        self.offers = [self.node.put(str(key), each, copy=False) for key, each in enumerate(tensors)]
-
-
-class Destination(_Side):
-    def fetch(self, peer: str, load: Load, route: str) -> float:
-        self._memory.write(np.zeros(self._memory.size, np.uint8))
-        tensors = self._tensors(load, [move.destination for move in load.moves], _DESTINATION_SEED)
-        started = time.perf_counter()
-        for key, out in enumerate(tensors):
-            self.node.get(peer, str(key), out=out, timeout=100)
-        seconds = time.perf_counter() - started
-        self.confirm(route)
-        return seconds
-
-    def check(self, load: Load) -> int:
-        if not load.page_bytes:
-            return memory.check(self._memory.read(), load.moves)
-        pages = self._choose(load, _SOURCE_SEED), self._choose(load, _DESTINATION_SEED)
-        return memory.check_pages(self._memory.read(), load.page_bytes, *pages)
-
-
-class PlainCopy:
-    def __init__(self, size: int, device: int) -> None:
-        self._source, self._destination = (Allocation(size, device).address for _ in range(2))
-        self._stream = Stream(device)
-
-    def time(self, load: Load) -> float:
-        started = time.perf_counter()
-        for move in load.moves:
-            self._stream.copy(self._destination + move.destination, self._source + move.source, move.size)
-            self._stream.synchronize()
-        return time.perf_counter() - started
-
-
-class Row(NamedTuple):
-    label: str
-    options: Options
-    route: str
-
-
-_ROWS = (
-    Row("CUDA IPC", {"transport": "shm"}, "cuda_ipc"),
-    Row("Staged, shared memory", {"transport": "shm", "isolate": True}, "ring"),
-    Row("Staged, TCP", {"transport": "tcp"}, "stream"),
-)
-
-
-def measure(row: Row, memory: int, devices: list[int], rounds: int) -> list[float]:
-    """For each load, the median seconds of a pass of `get`. Every byte of every pass is checked."""
+def measure(setup: Setup, plan: Plan) -> list[float]:
+    """For each load, the median seconds of a call. An untimed pass connects and maps. The destination is
+    then cleared, and in the end each of its bytes is checked."""
     with Crew() as crew:
-        source = crew.start(Source, row.options, memory, devices[0])
-        reader = crew.start(Destination, row.options, memory, devices[1])
-        address = source.address()
+        source, destination = (
+            crew.start(
+                Side,
+                setup,
+                plan.memory,
+                gpu,
+                is_source,
+                variables=setup.variables,
+                patience=_PATIENCE_SECONDS,
+            )
+            for gpu, is_source in zip(plan.gpus, (True, False), strict=True)
+        )
+        source.connect(destination.introduction())
+        destination.connect(source.introduction())
+        if plan.is_busy:
+            destination.start_model()
 
-        def one_pass(load: Load) -> float:
-            source.offer(load)
-            seconds: float = reader.fetch(address, load, row.route)
+        def one_pass(work: Work) -> float:
+            source.offer(work)
+            seconds: float = (source if setup.writes else destination).run(work)
             source.settle()
-            reader.check(load)
+            destination.settle()
             return seconds
 
-        # The first pass connects, maps the source and loads the kernel.
-        return [median([one_pass(load) for _ in range(rounds + 1)][1:]) for load in loads(memory)]
+        def measure_load(load: Load) -> float:
+            one_pass(load.work)
+            destination.reset()
+            seconds = _median_of(lambda: one_pass(load.work), plan.rounds)
+            destination.check(load.work)
+            return seconds
+
+        return list(map(measure_load, loads(plan.memory)))
 
 
-def measure_limit(memory: int, device: int, rounds: int) -> list[float]:
+def _median_of(one_pass: Callable[[], float], rounds: int) -> float:
+    """A slow engine gets fewer rounds, so that the whole run stays within minutes."""
+    deadline, times = time.monotonic() + 0.5, [one_pass()]
+    while len(times) < rounds and time.monotonic() < deadline:
+        times.append(one_pass())
+    return median(times)
+
+
+def measure_limit(plan: Plan) -> list[float]:
     with Crew() as crew:
-        copier = crew.start(PlainCopy, memory, device)
-        return [median([copier.time(load) for _ in range(rounds + 1)][1:]) for load in loads(memory)]
+        copier = crew.start(PlainCopy, plan.memory, plan.gpus[1])
+        if plan.is_busy:
+            copier.start_model()
+        return [
+            median([copier.run(load.size) for _ in range(4 * plan.rounds)]) for load in loads(plan.memory)
+        ]
 
 
-def _report(memory: int, devices: list[int], rounds: int) -> None:
-    gpus = ", ".join(f"cuda:{device} ({device_name(device)})" for device in dict.fromkeys(devices))
-    facts = {"GPU": gpus, **machine.describe()}
-    print("; ".join(f"{name}: {value}" for name, value in facts.items()))
-    columns = loads(memory)
-    print(f"\n| GPU to GPU | {' | '.join(load.label for load in columns)} |\n|---|{'--:|' * len(columns)}")
+def _print_table(plan: Plan, labels: list[str]) -> dict[str, list[float]]:
+    columns, rows = loads(plan.memory), {LIMIT: measure_limit(plan)}
+    title = "The reader's process runs a model" if plan.is_busy else "An idle GPU"
+    print(f"\n| {title} | {' | '.join(load.label for load in columns)} |\n|---|{'--:|' * len(columns)}")
+    for label in LIMIT, *labels:
+        try:
+            if label != LIMIT:
+                rows[label] = list(
+                    map(min, zip(*(measure(one, plan) for one in GPU_ROWS[label]), strict=True))
+                )
+            print(f"| {label} | {' | '.join(map(Load.figure, columns, rows[label]))} |", flush=True)
+        except BenchmarkError as error:
+            if GPU_ROWS[label][0].route:
+                raise
+            print(f"| {label} | {' '.join(str(error).split())} |", flush=True)
+    return rows
 
-    def show(label: str, seconds: list[float]) -> None:
-        print(f"| {label} | {' | '.join(map(Load.figure, columns, seconds))} |", flush=True)
 
-    show("The limit: one contiguous copy in one process", measure_limit(memory, devices[1], rounds))
-    for row in _ROWS:
-        show(row.label, measure(row, memory, devices, rounds))
+def _print_targets(columns: list[Load], rows: dict[str, list[float]]) -> None:
+    print()
+    for at, load in enumerate(columns):
+        for other, least in (target for target in load.targets if target[0] in rows):
+            ratio, name = rows[other][at] / rows[GPU_TOWLINE][at], "the limit" if other == LIMIT else other
+            verdict = "met" if ratio >= least else "missed"
+            print(f"{load.label}: {ratio:.2f} times {name}, for a target of {least}: {verdict}")
+
+
+def _report(plan: Plan, with_peers: bool) -> None:
+    gpus = ", ".join(f"cuda:{gpu} ({device_name(gpu)})" for gpu in dict.fromkeys(plan.gpus))
+    print("; ".join(f"{name}: {value}" for name, value in {"GPU": gpus, **machine.describe()}.items()))
+    labels = [label for label, setups in GPU_ROWS.items() if with_peers or setups[0].route]
+    _print_targets(loads(plan.memory), _print_table(plan, labels))
+    if not with_peers:
+        return
+    try:
+        with Crew() as crew:
+            crew.start(PlainCopy, 1, plan.gpus[1]).start_model()
+    except BenchmarkError as error:
+        print(f"\nA busy GPU needs a torch that can use it: {error}")
+        return
+    _print_table(plan._replace(is_busy=True), [GPU_TOWLINE, GPU_NIXL, "Mooncake, CUDA IPC"])
 
 
 def main() -> int:
@@ -174,11 +164,17 @@ def main() -> int:
     parser.add_argument(
         "--devices", type=int, nargs=2, default=[0, 0], metavar=("FROM", "TO"), help="GPUs (default: 0 0)"
     )
+    parser.add_argument("--no-peers", action="store_true", help="measure only Towline, on an idle GPU")
+    parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if min(options.memory, options.rounds) < 1 or min(options.devices) < 0:
         parser.error("--memory and --rounds must be at least 1, and --devices at least 0")
+    if not options.inside_namespace:
+        # Without one the peers refuse to start, and their rows say so.
+        with contextlib.suppress(BenchmarkError):
+            namespace.reexecute(["-m", __spec__.name, *sys.argv[1:], _INSIDE])
     try:
-        _report(options.memory * MIB, options.devices, options.rounds)
+        _report(Plan(options.memory * MIB, options.devices, options.rounds), not options.no_peers)
     except (BenchmarkError, DriverError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -186,5 +182,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # Imported by its name, under which the workers look for its classes.
-    sys.exit(importlib.import_module(__spec__.name).main())
+    sys.exit(main())

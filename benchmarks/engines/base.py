@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.engines.lineup import Setup
-from benchmarks.harness.memory import Bytes, Pages
+from benchmarks.harness.memory import Pages, ordinary
 from benchmarks.harness.workloads import Move
+from gpu_driver import Stream
+from gpu_memory import ALLOCATORS, Array
 
 Call = Callable[[], object]
 
@@ -17,12 +19,24 @@ Call = Callable[[], object]
 class Engine(ABC):
     """One side of a pair. The side that `drives` makes the calls: the reader, or else the writer."""
 
-    memory: Bytes
+    # Bytes, or an Array on a GPU.
+    memory: Any
 
-    def __init__(self, setup: Setup, size: int, drives: bool) -> None:
+    def __init__(self, setup: Setup, size: int, drives: bool, gpu: int = 0) -> None:
         self.setup = setup
         self.drives = drives
+        self.gpu = gpu
         self.open(size)
+
+    def take_memory(self, size: int) -> None:
+        """Sets `memory`, and `base` to its address."""
+        if not self.setup.gpu_memory:
+            self.memory = ordinary(size)
+            self.base: int = self.memory.ctypes.data
+            return
+        # With a stream, each of Towline's calls pays for an event, as it does with a framework's tensor.
+        self.memory = Array(ALLOCATORS[self.setup.gpu_memory](size, self.gpu), Stream(self.gpu))
+        self.base = self.memory.address
 
     @abstractmethod
     def open(self, size: int) -> None:

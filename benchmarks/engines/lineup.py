@@ -1,7 +1,7 @@
 """The engines, their settings, and which is compared with which."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.engines.limits import HOST, POOL, TCP
@@ -20,6 +20,8 @@ class Setup:
     options: Mapping[str, Any] = field(default_factory=dict)
     # For Towline, the routes that bulk data may take.
     route: str = ""
+    # If the memory lies on a GPU: its kind, of those in gpu_memory.ALLOCATORS.
+    gpu_memory: str = ""
 
     @property
     def has_token(self) -> bool:
@@ -108,3 +110,24 @@ CONTENDERS = (
     Contender("towline-ring", "Towline, shared ring", HOST, _towline("ring", isolate=True)),
     Contender("towline-pool", "Towline, pool to pool", POOL, _towline("mapped", "TowlineInPool")),
 )
+
+
+def _on_gpu(setups: tuple[Setup, ...], memory: str = "allocated") -> tuple[Setup, ...]:
+    return tuple(replace(setup, gpu_memory=memory) for setup in setups)
+
+
+GPU_TOWLINE, GPU_NIXL = "Towline, registered memory", "NIXL"
+# A row for each, which counts at the best of its setups.
+GPU_ROWS = {
+    GPU_TOWLINE: _on_gpu(_towline("cuda_ipc", "RegisteringTowline", pool=0)),
+    GPU_NIXL: _on_gpu(_both_ways("nixl:Nixl", {})),
+    "Towline, driver-mapped memory": _on_gpu(_towline("cuda_ipc", pool=0), "mapped"),
+    "NIXL, driver-mapped memory": _on_gpu(_both_ways("nixl:Nixl", {}), "mapped"),
+    "Drop-in": _on_gpu(_both_ways(_DROP_IN, {}, "cuda_ipc")),
+    "Mooncake, CUDA IPC": _on_gpu(
+        _both_ways("mooncake:Mooncake", {"MC_INTRANODE_NVLINK": "1"}, protocol="nvlink_intra")
+    ),
+    "Towline, staged on the GPU": _on_gpu(_towline("cuda_staged", pool=0)),
+    "Towline, TCP": _on_gpu(_towline("stream", pool=0, transport="tcp")),
+    "NIXL, TCP": _on_gpu(_both_ways("nixl:Nixl", {"UCX_TLS": "tcp,cuda_copy"})),
+}

@@ -15,25 +15,26 @@ class Mooncake(Engine):
     module = "mooncake.engine"
 
     def open(self, size: int) -> None:
-        require_loopback_only()
-        self.memory = memory.ordinary(size)
+        if not self.setup.route:
+            require_loopback_only()
+        self.take_memory(size)
         self._engine = importlib.import_module(self.module).TransferEngine()
-        if status := self._engine.initialize(namespace.HOST, "P2PHANDSHAKE", "tcp", ""):
+        protocol = self.setup.options.get("protocol", "tcp")
+        if status := self._engine.initialize(namespace.HOST, "P2PHANDSHAKE", protocol, ""):
             raise BenchmarkError(f"initialize returned {status}")
-        if status := self._engine.register_memory(self.memory.ctypes.data, size):
+        if status := self._engine.register_memory(self.base, size):
             raise BenchmarkError(f"register_memory returned {status}")
 
     def introduction(self) -> tuple[str, int]:
-        return f"{namespace.HOST}:{self._engine.get_rpc_port()}", self.memory.ctypes.data
+        return f"{namespace.HOST}:{self._engine.get_rpc_port()}", self.base
 
     def connect(self, introduction: tuple[str, int]) -> None:
         self._peer, self._peer_base = introduction
 
     def calls(self, moves: Sequence[Move]) -> list[Call]:
         transfer = self._engine.transfer_sync_write if self.setup.writes else self._engine.transfer_sync_read
-        base = self.memory.ctypes.data
         return [
-            self._call(transfer, base + here, self._peer_base + there, move.size)
+            self._call(transfer, self.base + here, self._peer_base + there, move.size)
             for move, (here, there) in zip(moves, map(self.ends, moves), strict=True)
         ]
 
@@ -41,7 +42,7 @@ class Mooncake(Engine):
         engine = self._engine
         transfer = engine.batch_transfer_sync_write if self.setup.writes else engine.batch_transfer_sync_read
         here, there = self.page_ends(pages)
-        local, remote = (self.memory.ctypes.data + here).tolist(), (self._peer_base + there).tolist()
+        local, remote = (self.base + here).tolist(), (self._peer_base + there).tolist()
         return self._call(transfer, local, remote, [pages.size] * here.size)
 
     def _call(self, transfer: Callable[..., int], local: object, remote: object, size: object) -> Call:

@@ -1,9 +1,9 @@
 """NIXL, with its UCX back end."""
 
+import importlib.util
 from collections.abc import Sequence
 
 import numpy as np
-from nixl_cu12._api import nixl_agent, nixl_agent_config
 from numpy.typing import ArrayLike
 
 from benchmarks.engines.base import Call, Engine
@@ -16,18 +16,20 @@ from loopback import require_loopback_only
 class Nixl(Engine):
     def open(self, size: int) -> None:
         require_loopback_only()
-        self.memory = memory.ordinary(size)
+        api = importlib.import_module(f"nixl_cu{13 if importlib.util.find_spec('nixl_cu13') else 12}._api")
+        self.take_memory(size)
+        self._kind = "VRAM" if self.setup.gpu_memory else "DRAM"
         # The driver makes progress by polling, so a progress thread would only compete with it.
-        config = nixl_agent_config(enable_prog_thread=not self.drives, backends=[])
-        self._agent = nixl_agent("driver" if self.drives else "target", config)
+        config = api.nixl_agent_config(enable_prog_thread=not self.drives, backends=[])
+        self._agent = api.nixl_agent("driver" if self.drives else "target", config)
         self._agent.create_backend("UCX", dict(self.setup.options))
-        self._agent.register_memory([(self.memory.ctypes.data, size, 0, "")], "DRAM")
+        self._agent.register_memory([(self.base, size, self.gpu, "")], self._kind)
 
-    def introduction(self) -> tuple[bytes, int]:
-        return self._agent.get_agent_metadata(), self.memory.ctypes.data
+    def introduction(self) -> tuple[bytes, int, int]:
+        return self._agent.get_agent_metadata(), self.base, self.gpu
 
-    def connect(self, introduction: tuple[bytes, int]) -> None:
-        metadata, self._peer_base = introduction
+    def connect(self, introduction: tuple[bytes, int, int]) -> None:
+        metadata, self._peer_base, self._peer_gpu = introduction
         if self.drives:
             self._peer = self._agent.add_remote_agent(metadata)
 
@@ -37,15 +39,15 @@ class Nixl(Engine):
     def call_for_pages(self, pages: memory.Pages) -> Call:
         return self._call(*self.page_ends(pages), pages.size)
 
-    def _descriptors(self, base: int, offsets: ArrayLike, size: int) -> object:
+    def _descriptors(self, base: int, gpu: int, offsets: ArrayLike, size: int) -> object:
         """Rows of address, length and device, which NIXL takes without converting them."""
         rows = np.zeros((np.size(offsets), 3), dtype=np.uint64)
-        rows[:, 0], rows[:, 1] = base + np.asarray(offsets), size
-        return self._agent.get_xfer_descs(rows, "DRAM")
+        rows[:, 0], rows[:, 1], rows[:, 2] = base + np.asarray(offsets), size, gpu
+        return self._agent.get_xfer_descs(rows, self._kind)
 
     def _call(self, here: ArrayLike, there: ArrayLike, size: int) -> Call:
-        local = self._descriptors(self.memory.ctypes.data, here, size)
-        remote = self._descriptors(self._peer_base, there, size)
+        local = self._descriptors(self.base, self.gpu, here, size)
+        remote = self._descriptors(self._peer_base, self._peer_gpu, there, size)
         request = self._agent.initialize_xfer(
             "WRITE" if self.setup.writes else "READ", local, remote, self._peer
         )

@@ -18,7 +18,7 @@ class Towline(Engine):
 
     def allocate(self, size: int) -> None:
         self._node = towline.Node(**self.setup.options)
-        self.memory = memory.ordinary(size)
+        self.take_memory(size)
 
     def introduction(self) -> str:
         return self._node.address
@@ -56,6 +56,12 @@ class Towline(Engine):
 
     def stats(self) -> Mapping[str, Any]:
         return self._node.stats()
+
+
+class RegisteringTowline(Towline):
+    def allocate(self, size: int) -> None:
+        super().allocate(size)
+        self._node.register(self.memory)
 
 
 class TowlineInPool(Towline):

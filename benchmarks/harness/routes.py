@@ -39,7 +39,7 @@ def confirm(stats: Options, route: str, before: Options | None = None) -> dict[s
         reasons = "; ".join(peer["reason"] for peer in stats["peers"].values())
         raise BenchmarkError(f"bytes moved by {moved}, and not by {route}: {reasons}")
     # `inline` is a route of every transport.
-    transport = {"stream": "tcp", "cuda_ipc": "cuda_ipc"}.get(route, "shm")
+    transport = {"stream": "tcp", "cuda_ipc": "cuda_ipc", "cuda_staged": "cuda_ipc"}.get(route, "shm")
     if received.keys() - {transport}:
         raise BenchmarkError(f"received {received}, and not all over {transport}")
     return moved

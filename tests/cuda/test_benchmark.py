@@ -1,5 +1,6 @@
 """The GPU benchmark at a tiny scale, and the script that runs it. Speed is never asserted."""
 
+import dataclasses
 import os
 import pathlib
 import subprocess
@@ -8,7 +9,9 @@ import sys
 import pytest
 
 from benchmarks.cases import gpu
+from benchmarks.engines.lineup import GPU_ROWS
 from benchmarks.harness.errors import BenchmarkError
+from gpu import needs_knobs
 from support import MIB, PATIENCE
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -20,12 +23,19 @@ def run(*command):
     )
 
 
-def test_every_row_has_every_figure():
-    done = run(sys.executable, "-m", "benchmarks.cases.gpu", "--memory", "19", "--rounds", "1")
+def test_each_of_towlines_rows_has_every_figure():
+    done = run(sys.executable, "-m", "benchmarks.cases.gpu", "--memory", "2", "--rounds", "1", "--no-peers")
     assert done.returncode == 0, done.stderr
     header, _, *rows = (line for line in done.stdout.splitlines() if line.startswith("|"))
-    assert header == "| GPU to GPU | 4 KiB | 18.4 MiB | 486 x 32 KiB | 3,891 x 4 KiB |"
-    assert [(row.count(" us |"), row.count(" GB/s |")) for row in rows] == [(1, 3)] * 4
+    assert header == "| An idle GPU | 4 KiB | 51 x 32 KiB | 409 x 4 KiB |"
+    assert [(row.count(" us |"), row.count(" GB/s |")) for row in rows] == [(1, 2)] * 6
+    assert "times the limit" in done.stdout
+
+
+@needs_knobs
+def test_the_cost_of_a_page_is_measured():
+    done = run(sys.executable, "-m", "benchmarks.cases.launching", "--rounds", "1")
+    assert (done.returncode, done.stdout.count(" + ")) == (0, 6), done.stderr
 
 
 def test_the_full_size_has_the_stated_loads():
@@ -33,15 +43,10 @@ def test_the_full_size_has_the_stated_loads():
     assert labels == ["4 KiB", "18.4 MiB", "256 MiB", "16,384 x 32 KiB", "40,960 x 4 KiB"]
 
 
-def test_missing_bytes_and_another_route_get_no_figure():
-    source, reader = (side({"transport": "tcp"}, MIB, 0) for side in (gpu.Source, gpu.Destination))
-    pages = gpu.loads(MIB)[-1]
-    source.offer(pages)
+def test_another_route_gets_no_figure():
+    (setup,) = GPU_ROWS["Towline, TCP"]
     with pytest.raises(BenchmarkError, match="bytes moved by"):
-        reader.fetch(source.address, pages, "cuda_ipc")
-    assert reader.check(pages) == pages.moves[0].size
-    with pytest.raises(BenchmarkError, match="wrong bytes"):
-        reader.check(gpu.loads(MIB)[0])
+        gpu.measure(dataclasses.replace(setup, route="cuda_ipc"), gpu.Plan(MIB, [0, 0], 1))
 
 
 def test_without_a_gpu_the_script_says_why(monkeypatch, tmp_path):

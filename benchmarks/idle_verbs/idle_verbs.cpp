@@ -24,6 +24,8 @@ std::atomic<std::uint64_t> doorbells = 0;
 std::atomic<std::uint64_t> signalled = 0;
 std::atomic<std::uint64_t> dma_buf_bytes = 0;
 std::atomic<std::uint64_t> refusals = 0;
+std::atomic<std::uint64_t> wrong_keys = 0;
+std::atomic<std::uint32_t> domains = 0;
 std::atomic<bool> moves_everything = false;
 std::atomic<bool> holds_reports = false;
 std::atomic<int> device_file = -1;
@@ -31,8 +33,10 @@ std::atomic<std::uint64_t> longest_registration = ~std::uint64_t{0};
 // It counts the resets that have yet to be reported.
 const int resets = ::eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
 
-ibv_mr* registration_of(std::size_t length) {
-  if (length <= longest_registration) return new ibv_mr{};
+// A domain's number is its keys, and the number of its queue pairs.
+ibv_mr* registration_of(const ibv_pd* domain, std::size_t length) {
+  if (length <= longest_registration)
+    return new ibv_mr{nullptr, nullptr, nullptr, 0, 0, domain->handle, domain->handle};
   ++refusals;
   errno = ENOMEM;
   return nullptr;
@@ -46,6 +50,7 @@ int post(ibv_qp* pair, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
   for (; request != nullptr; request = request->next) {
     if ((request->send_flags & IBV_SEND_SIGNALED) != 0) finished.push_back(request->wr_id);
     const ibv_sge& piece = *request->sg_list;
+    if (piece.lkey != pair->qp_num || request->wr.rdma.rkey != pair->handle) ++wrong_keys;
     const bool is_word = piece.length == sizeof(std::uint64_t) && !moves_everything;
     if (is_word || moves_everything) {
       std::memcpy(reinterpret_cast<void*>(piece.addr), reinterpret_cast<void*>(request->wr.rdma.remote_addr),
@@ -129,12 +134,14 @@ ibv_cq* ibv_create_cq(ibv_context* context, int, void*, ibv_comp_channel*, int) 
 ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   auto* pair = new ibv_qp{};
   pair->context = domain->context;
+  pair->qp_num = domain->handle;
   pair->send_cq = wanted->send_cq;
   return pair;
 }
 
 std::uint64_t idle_verbs_dma_buf_bytes() { return dma_buf_bytes; }
 std::uint64_t idle_verbs_refusals() { return refusals; }
+std::uint64_t idle_verbs_wrong_keys() { return wrong_keys; }
 void idle_verbs_move_everything() { moves_everything = true; }
 void idle_verbs_refuse_above(std::uint32_t length) { longest_registration = length; }
 void idle_verbs_hold_reports(int holds) { holds_reports = holds != 0; }
@@ -153,15 +160,15 @@ int ibv_close_device(ibv_context* context) {
   return destroy(context);
 }
 
-ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, std::uint64_t offset, std::size_t length, std::uint64_t address, int file,
-                          int) {
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, std::uint64_t offset, std::size_t length, std::uint64_t address,
+                          int file, int) {
   struct stat status{};
   errno = EINVAL;
   if (::fstat(file, &status) != 0 || offset + length > static_cast<std::uint64_t>(status.st_size) ||
       (address - offset) % 4096 != 0)
     return nullptr;
   dma_buf_bytes += length;
-  return registration_of(length);
+  return registration_of(domain, length);
 }
 
 void ibv_free_device_list(ibv_device**) {}
@@ -171,15 +178,18 @@ int _ibv_query_gid_ex(ibv_context*, std::uint32_t, std::uint32_t, ibv_gid_entry*
                       std::size_t) {
   return 0;
 }
-ibv_pd* ibv_alloc_pd(ibv_context* context) { return new ibv_pd{context, 0}; }
-ibv_mr* ibv_reg_mr_iova2(ibv_pd*, void*, std::size_t length, std::uint64_t, unsigned) {
-  return registration_of(length);
+ibv_pd* ibv_alloc_pd(ibv_context* context) { return new ibv_pd{context, ++domains}; }
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void*, std::size_t length, std::uint64_t, unsigned) {
+  return registration_of(domain, length);
 }
 void ibv_ack_async_event(ibv_async_event*) {}
 const char* ibv_event_type_str(ibv_event_type) { return "local catastrophic error"; }
 int ibv_query_ece(ibv_qp*, ibv_ece*) { return EOPNOTSUPP; }
 int ibv_set_ece(ibv_qp*, ibv_ece*) { return EOPNOTSUPP; }
-int ibv_modify_qp(ibv_qp*, ibv_qp_attr*, int) { return 0; }
+int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* state, int mask) {
+  if ((mask & IBV_QP_DEST_QPN) != 0) pair->handle = state->dest_qp_num;
+  return 0;
+}
 int ibv_dealloc_pd(ibv_pd* domain) { return destroy(domain); }
 int ibv_dereg_mr(ibv_mr* region) { return destroy(region); }
 int ibv_destroy_cq(ibv_cq* queue) { return destroy(static_cast<Queue*>(queue)); }

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -56,6 +56,9 @@ class Node:
         gid_index: int | None = None,
         traffic_class: int | None = None,
         service_level: int | None = None,
+        ack_timeout: int | None = None,
+        pkey_index: int | None = None,
+        gpu_nics: str | Mapping[int | str, str] | Iterable[str] | None = None,
     ) -> None:
         given = {
             name: value for name, value in locals().copy().items() if name != "self" and value is not None
@@ -279,7 +282,9 @@ def _setting(name: str, value: object) -> str:
         raise InvalidArgument(f"token must be a str, not {type(value).__name__}")
     if name == "ranks":
         return ",".join(_arguments.addresses(value))
-    if name == "device_name" and isinstance(value, Iterable) and not isinstance(value, str):
+    if name == "gpu_nics" and isinstance(value, Mapping):
+        value = [f"{gpu}={nic}" for gpu, nic in value.items()]
+    if name in ("device_name", "gpu_nics") and isinstance(value, Iterable) and not isinstance(value, str):
         value = ",".join(_arguments.text(one, name) for one in value)
     if isinstance(value, tuple) and name in ("listen", "advertise"):
         return _arguments.address(value)

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "memory/cuda/backing.h"
+#include "memory/cursor.h"
 #include "memory/tensor.h"
 
 namespace towline {
@@ -171,6 +172,17 @@ bool Layout::fits_in_a_grant() const {
   // By address there are no names and no lists, which leaves room for more.
   const std::size_t most = entries == extents().size() ? kMaxPieces : kMaxPieces / 2;
   return entries <= most && listed_positions() <= kMaxPositions;
+}
+
+Layout Layout::as_runs(std::uint64_t most) const {
+  if (runs_ > most) return *this;
+  std::vector<Segment> runs;
+  for (Cursor cursor(*this, {0, size_}); cursor.left() > 0; cursor.skip(runs.back().run))
+    runs.push_back(
+        {cursor.peek().address, cursor.peek().length, {}, stretch_at(size_ - cursor.left()).device});
+  Layout spelled(std::move(runs));
+  spelled.backing_ = backing_;
+  return spelled;
 }
 
 Layout Layout::rebased(std::uint64_t from, std::uint64_t to) const {

@@ -102,6 +102,8 @@ class Layout {
   bool lies_within(Range addresses) const { return size_ == 0 || addresses.contains(bounds_); }
   /// For one that was made of pieces: the same, on a GPU.
   Layout on_device(int device) const;
+  /// The same memory with a segment for each run, unless it has more than `most`.
+  Layout as_runs(std::uint64_t most) const;
   /// The same layout with `from` moved to `to`.
   Layout rebased(std::uint64_t from, std::uint64_t to) const;
 

@@ -156,6 +156,13 @@ std::vector<MemoryRegion> RegionTable::outlines(bool only_on_gpus) const {
   return all;
 }
 
+bool RegionTable::has_one_that_starts_in(Range addresses) const {
+  return std::ranges::any_of(groups_, [&](const auto& group) {
+    const auto next = group.second.lower_bound({addresses.offset, 0, 0});
+    return next != group.second.end() && next->second.addresses.offset < addresses.end();
+  });
+}
+
 bool RegionTable::search_exposed(Range range, Right right) const {
   return walk(range, latest_[static_cast<std::size_t>(right)], exposed_for(right),
               [](const MemoryRegion& /*region*/, Range /*part*/) {});
@@ -222,9 +229,12 @@ Coverage RegionTable::cover(const Layout& layout, bool for_mapping, Right right)
   };
   Coverage coverage;
   const MemoryRegion* latest = nullptr;
+  // Each kind of memory has its own NICs.
+  int device = kHost;
   layout.visit({0, layout.size()}, [&](const Layout::Placed& placed) {
     const bool is_covered = found.size() <= kMostExports && walk(placed.extent, latest, fits, note);
-    coverage.stretches.add(placed.payload.length, is_covered ? Reach::kDirect : Reach::kStaged);
+    coverage.stretches.add(placed.payload.length, is_covered ? Reach::kDirect : Reach::kStaged,
+                           std::exchange(device, placed.device) != placed.device);
   });
   if (coverage.stretches.list.size() > Stretches::kMost) return {{}, {{{layout.size(), Reach::kStaged}}}};
   if (!coverage.stretches.has(Reach::kDirect)) return coverage;
@@ -253,7 +263,7 @@ const MemoryRegion& RegionTable::insert(MemoryRegion region) {
   Regions& group = groups_[{region.kind, bits_of(addresses.length)}];
   const MemoryRegion& added = group.emplace(key, std::move(region)).first->second;
   if (added.kind == MemoryRegion::Kind::kExposed) exposed_.emplace(added.id, addresses.offset);
-  if (added.is_callers_gpu_memory()) on_gpus_.emplace(added.id, &added);
+  if (added.device != kHost) on_gpus_.emplace(added.id, &added);
   return added;
 }
 

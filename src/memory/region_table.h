@@ -82,9 +82,10 @@ class RegionTable {
   /// Gives the region of that outline other exports, and leaves its old ones in `renewed`. If it has been
   /// removed, they stay there.
   void renew(MemoryRegion& renewed);
-  /// Of all regions, or of callers' memory on GPUs.
+  /// Of all regions, or of those on GPUs.
   std::vector<MemoryRegion> outlines(bool only_on_gpus) const;
-  bool has_callers_gpu_memory() const { return !on_gpus_.empty(); }
+  bool has_one_that_starts_in(Range addresses) const;
+  bool has_gpu_memory() const { return !on_gpus_.empty(); }
 
   /// True if exposed regions, one or several, give that right to all of `range`.
   bool is_exposed(Range range, Right right) const {

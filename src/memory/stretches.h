@@ -23,8 +23,8 @@ struct Stretches {
     Reach reach = Reach::kDirect;
   };
 
-  void add(std::uint64_t bytes, Reach reach) {
-    if (list.empty() || list.back().reach != reach) list.push_back({size(), reach});
+  void add(std::uint64_t bytes, Reach reach, bool starts_anew = false) {
+    if (list.empty() || starts_anew || list.back().reach != reach) list.push_back({size(), reach});
     list.back().end += bytes;
   }
   std::uint64_t size() const { return list.empty() ? 0 : list.back().end; }

@@ -40,21 +40,24 @@ void Copies::open(protocol::Lease& lease) const {
 // offered in, and the part that is read has to learn them.
 void Copies::inspect(const protocol::Lease& lease) const {
   const auto then = in_a_turn([id = lease.id](const Copies& self, const Outcome& outcome,
-                                              const ExportMap& shareable) {
+                                              const ExportMap& shareable, const Layout& fitted) {
     protocol::Lease* found = self.state_.leases.all.find(id);
     if (found == nullptr || found->stage != protocol::Lease::Stage::kOpen) return;
+    found->layout = fitted;
     if (const Outcome problem = outcome ? outcome : attempt([&] { self.sum_or_grant(*found, shareable); }))
       self.fail_lease(id, *problem);
   });
   const bool shares = lease.abilities.map && !executor_.options_.isolate;
   backend_.offload(lease.name.session, [then, shares, whole = lease.item->layout, part = lease.layout] {
     ExportMap shareable;
+    Layout fitted = part;
     const Outcome problem = attempt([&] {
       cuda::check_backing(part);
       if (whole.backing() != part.backing()) cuda::check_backing(whole);
       if (shares) shareable = cuda::share_backing(part);
+      fitted = cuda::fitted_to(part, shareable);
     });
-    then(problem, shareable);
+    then(problem, shareable, fitted);
   });
 }
 

@@ -43,8 +43,9 @@ Purpose DataConnections::purpose() const {
   return peer_.transport == Transport::kRdma ? Purpose::kRdma : on_one_host_;
 }
 
+// The peer waits for connections that are still being opened, and those get the new fabric anyway.
 void DataConnections::restart() {
-  close(serving_);
+  close_endpoints(serving_);
   queue_ && queue_->has_work() ? start_reading() : close(reading_);
 }
 
@@ -198,10 +199,14 @@ void DataConnections::on_lost(std::uint32_t round, const Error& why) {
 
 void DataConnections::close(Round& round) {
   for (const std::uint64_t attempt : round.attempts) context_.connector.cancel(attempt);
-  for (const auto& endpoint : round.endpoints) {
+  close_endpoints(round);
+  round = {round.number};
+}
+
+void DataConnections::close_endpoints(Round& round) {
+  for (const auto& endpoint : std::exchange(round.endpoints, {})) {
     if (const auto alive = endpoint.lock()) alive->close();
   }
-  round = {round.number};
 }
 
 }  // namespace towline

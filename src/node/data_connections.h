@@ -68,6 +68,7 @@ class DataConnections {
   void add(Round& round, const std::shared_ptr<StreamEndpoint>& endpoint, wire::Purpose purpose);
   void on_lost(std::uint32_t round, const Error& why);
   void close(Round& round);
+  static void close_endpoints(Round& round);
 
   NetworkContext& context_;
   Owner& owner_;

@@ -34,6 +34,10 @@ std::string name_of_caller(const net::Stream& stream, const std::string& told) {
   return name;
 }
 
+void renew_path(Peer& peer, std::shared_ptr<verbs::Fabric> fabric) {
+  peer.rdma = std::make_shared<verbs::Path>(std::move(fabric), peer.name, peer.rdma->is_required());
+}
+
 }  // namespace
 
 Network::Network(const Options& options, std::shared_ptr<Pool> pool, const RegionTable& regions,
@@ -74,7 +78,7 @@ void Network::use_new_fabric() {
     Session* session = sessions_.at_place(place);
     if (session == nullptr) continue;
     Peer& peer = session->peer;
-    if (peer.rdma) peer.rdma = std::make_shared<verbs::Path>(fabric(), peer.name, peer.rdma->is_required());
+    if (peer.rdma) renew_path(peer, fabric());
     if (peer.transport != Transport::kRdma && !session->more_data.contains(wire::Purpose::kRdma)) continue;
     const SessionId id = peer.session;
     if (const Outcome problem = attempt([&] { data_of(*session, wire::Purpose::kRdma).restart(); }))
@@ -272,6 +276,7 @@ Time Network::next_deadline() const {
 }
 
 void Network::on_dialled(Peer peer, net::Connected& connected) {
+  if (peer.rdma && peer.rdma->fabric() != fabric()) renew_path(peer, fabric());
   Session& session = sessions_.add(std::move(peer), connected.stream, context_, *this);
   const SessionId id = session.peer.session;
   wire::Welcome& welcome = connected.welcome;
@@ -474,7 +479,7 @@ void Network::report(Stats& stats) const {
   stats.open_to_anyone = options_.allow_anonymous && options_.token.empty();
   stats.connections_rejected = acceptor_.rejected();
   stats.connections_replaced = context_.connections_replaced;
-  stats.staging_bytes = context_.resources->staging.used();
+  stats.staging_bytes = context_.resources->staging.used() + context_.resources->gpu_staging.used();
 
   // Two nodes that call each other have two sessions. The one that knows most about the path describes it.
   std::map<std::string_view, std::pair<PeerStats, int>> by_name;

@@ -48,7 +48,13 @@ NicKeeper::Opened NicKeeper::open(const Options& options, const LeaseBoard& boar
   opened.problem = attempt([&] {
     verbs::Nics nics = verbs::open_nics(options);
     opened.events = nics.events;
-    opened.fabric = std::make_shared<verbs::Fabric>(std::move(nics), board, options);
+    auto made = std::make_shared<verbs::Fabric>(std::move(nics), board, options);
+    // After it has been replaced, its last user is a worker, which must not wait for a device to close.
+    verbs::Fabric* fabric = made.get();
+    opened.fabric = {fabric, [made = std::move(made)](verbs::Fabric* /*same*/) mutable {
+                       if (made->is_replaced) attempt([&] { release_in_background(std::move(made)); });
+                       made.reset();
+                     }};
   });
   return opened;
 }
@@ -67,7 +73,7 @@ void NicKeeper::on_ready(Time now) {
   for (const verbs::NicEvent& event : events_ ? events_->take() : std::vector<verbs::NicEvent>()) {
     const bool is_in_use = context_.fabric && context_.fabric->has(event.nic);
     if (event.kind != Kind::kPortUp && is_in_use) warn_of_trouble_(cat(event.nic, " reports: ", event.text));
-    if (event.kind == Kind::kDeviceLost) lost_.insert(event.nic);
+    if (event.kind == Kind::kDeviceLost && is_in_use) lost_.insert(event.nic);
     const bool may_gain = event.kind == Kind::kDeviceLost || (event.kind == Kind::kPortUp && !is_in_use);
     if (!may_gain || TOWLINE_WITHOUT(taking_back_a_nic)) continue;
     pause_ = kLeastNicPause;
@@ -99,13 +105,14 @@ void NicKeeper::on_opened(Opened& opened) {
     pause_ = std::min(2 * pause_, kMostNicPause);
     open_at_ = std::min(open_at_, Clock::now() + pause_);
   }
+  if (!gained.empty() || lost_.empty()) watch(opened.events);
   if (gained.empty()) return;
-  watch(opened.events);
+  if (context_.fabric) context_.fabric->is_replaced = true;
   std::swap(context_.fabric, opened.fabric);
   context_.why_no_rdma.clear();
   on_new_fabric_();
-  log_(LogLevel::kWarning,
-       cat(context_.address, " has taken ", gained, " into use, and registers its memory again"));
+  log_(LogLevel::kWarning, cat(context_.address, " has taken ", gained,
+                               " into use, and registers its memory again. Sessions on TCP stay there"));
 }
 
 }  // namespace towline

@@ -19,6 +19,7 @@ bool has_its_buffers(const MemoryRegion& region) {
 // Registering is slow, so all that is stale goes first.
 void check_regions(std::vector<MemoryRegion>& regions, Registrar& registrar,
                    const RegionKeeper::Renew& renew) {
+  registrar.prove_again();
   std::erase_if(regions, [&](const MemoryRegion& region) {
     const bool is_mapped = has_its_buffers(region);
     if (is_mapped && region.nics == registrar.nics()) return true;
@@ -27,7 +28,9 @@ void check_regions(std::vector<MemoryRegion>& regions, Registrar& registrar,
     return (is_mapped || region.buffers) && !renew(bare);
   });
   for (MemoryRegion& region : regions) {
-    if (registrar.export_region(region) && !renew(region)) return;
+    bool is_exported = false;
+    attempt([&] { is_exported = registrar.export_region(region); });
+    if (is_exported && !renew(region)) return;
   }
 }
 

@@ -9,7 +9,8 @@ namespace towline {
 
 /// Keeps the exports of a node's regions true. It drops those of GPU memory that has been unmapped, so that
 /// they keep no old pages, and makes new ones once it is back or the NICs have changed. Meanwhile transfers
-/// check for themselves, and are staged. All calls need the node's lock.
+/// check for themselves, and are staged. It also has failed proofs of GPUDirect repeated. All calls need the
+/// node's lock.
 class RegionKeeper {
  public:
   /// Gives a region the exports of its argument, in a turn that it takes itself. False once the node is
@@ -26,7 +27,7 @@ class RegionKeeper {
   /// Some regions may have keys of other NICs than the registrar's.
   void check_all() { checks_all_ = true; }
   void tick(Time now);
-  Time next_deadline() const { return checks_all_ || regions_.has_callers_gpu_memory() ? next_ : kNever; }
+  Time next_deadline() const { return checks_all_ || regions_.has_gpu_memory() ? next_ : kNever; }
 
  private:
   const RegionTable& regions_;

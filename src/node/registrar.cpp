@@ -41,6 +41,20 @@ void Registrar::set_fabric(std::weak_ptr<const verbs::Fabric> fabric, std::strin
   ++nics_;
 }
 
+void Registrar::prove_again() {
+  const auto fabric = current_fabric();
+  const std::uint64_t mended = fabric ? fabric->prove_again() : 0;
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(mended_proofs_, mended) >= mended) return;
+  rdma_problem_.clear();
+  ++nics_;
+}
+
+std::shared_ptr<const verbs::Fabric> Registrar::current_fabric() {
+  const std::lock_guard lock(mutex_);
+  return fabric_.lock();
+}
+
 std::vector<MemoryRegion> Registrar::regions_of(const std::vector<Tensor>& tensors) const {
   std::vector<MemoryRegion> regions;
   for (const Tensor& tensor : tensors) {
@@ -55,6 +69,8 @@ std::vector<MemoryRegion> Registrar::regions_of(const std::vector<Tensor>& tenso
 
 // The buffers are noted first. Should they change meanwhile, the exports then count as stale.
 bool Registrar::export_region(MemoryRegion& region) {
+  const auto pool = region.kind == MemoryRegion::Kind::kPool ? pool_.lock() : nullptr;
+  if (region.kind == MemoryRegion::Kind::kPool && !pool) return false;
   region.nics = nics_;
   if (region.is_callers_gpu_memory()) {
     cuda::Buffers buffers = cuda::buffers_under(region.addresses, region.device);
@@ -69,9 +85,7 @@ bool Registrar::export_region(MemoryRegion& region) {
 }
 
 void Registrar::export_to_nics(MemoryRegion& region) {
-  std::unique_lock lock(mutex_);
-  const auto fabric = fabric_.lock();
-  lock.unlock();
+  const auto fabric = current_fabric();
   if (!fabric) return;
   const Outcome problem = attempt([&] {
     const auto keys = fabric->register_memory(region.addresses, region.device, !options_.isolate);

@@ -23,7 +23,9 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
 
   /// `fabric` is empty, and `why_no_rdma` is not, if the node has no RDMA.
   void set_fabric(std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
-  /// Grows with each call of that.
+  /// Repeats the proofs of GPUDirect that have failed, if they are due.
+  void prove_again();
+  /// Grows with each new fabric, and whenever such a proof has passed.
   std::uint64_t nics() const { return nics_; }
 
   /// The tensors' memory outside the pool, with its owners and without exports.
@@ -37,6 +39,7 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
   void report(Stats& stats);
 
  private:
+  std::shared_ptr<const verbs::Fabric> current_fabric();
   void prepare_device(int device);
   void export_to_nics(MemoryRegion& region);
   void export_to_neighbours(MemoryRegion& region);
@@ -50,6 +53,7 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
   std::mutex mutex_;
   std::weak_ptr<const verbs::Fabric> fabric_;
   std::string why_no_rdma_;
+  std::uint64_t mended_proofs_ = 0;
   std::set<int> noticed_;
   /// The latest of each kind.
   std::string rdma_problem_;

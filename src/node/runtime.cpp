@@ -229,8 +229,12 @@ void Runtime::end_epoch() {
 
 void Runtime::on_removed(MemoryRegion region) {
   if (region.kind == MemoryRegion::Kind::kExposed) end_epoch();
-  if (region.device != kHost) cuda::let_go_of(region.addresses);
-  if (region.device != kHost && network_) network_->retirements().announce(engine().state().now);
+  if (region.device != kHost) {
+    // A reservation is mapped as a whole, and other regions may still need it.
+    const Range reserved = region.buffers ? region.buffers->front().reservation : Range();
+    if (!engine().regions().has_one_that_starts_in(reserved)) cuda::let_go_of(region.addresses);
+    if (network_) network_->retirements().announce(engine().state().now);
+  }
   release_later(std::make_shared<MemoryRegion>(std::move(region)));
 }
 

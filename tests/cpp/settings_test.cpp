@@ -80,6 +80,16 @@ TEST(Options, AreSetFromText) {
       fails_with(Code::kInvalidArgument, "the settings are listen,", [&] { options.set("pol", "1"); }));
 }
 
+TEST(Options, NameAGpuAsItsToolsDo) {
+  for (const char* entry : {"00000000:3B:00.0=MLX5_0", "3b:00.0 = mlx5_0", "0000:3b:00.0=mlx5_0"}) {
+    EXPECT_EQ(parse_gpu_nic(entry).gpu, "0000:3b:00.0");
+    EXPECT_EQ(parse_gpu_nic(entry).nic, "mlx5_0");
+  }
+  EXPECT_EQ(parse_gpu_nic(" CUDA:1=mlx5_0").gpu, "1");
+  for (const char* entry : {"mlx5_0", "0=", "first=mlx5_0"})
+    EXPECT_TRUE(fails_with(Code::kInvalidArgument, "is not such as", [&] { parse_gpu_nic(entry); }));
+}
+
 TEST(Settings, EachReadsAsItIsShown) {
   const Options unusual{.pool = 1537 * kMiB,
                         .transport = Transport::kRdma,

@@ -7,6 +7,7 @@ import gpu
 import towline
 from agents import OnGpu
 from gpu_driver import on
+from gpu_memory import Array, MappedAllocation, bounce
 from paths import PATHS, routes
 from support import MIB, PATIENCE, pattern, run_script, wait_until
 
@@ -67,6 +68,35 @@ def test_a_copy_passes_a_hardware_queue_that_is_held_up(peer, monkeypatch):
     run_script(script, peer.address)
 
 
+def test_a_copy_gets_its_turn_in_a_queue_that_keeps_moving(monkeypatch):
+    """The model always has two steps of 8 ms queued."""
+    monkeypatch.delenv("TEST_CUDA_OWN_QUEUES", raising=False)
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    script = """
+        import ctypes, threading, towline
+        from gpu_driver import Stream, call, on
+        node, stream, is_over = towline.Node(pool="8MiB", device="cuda"), Stream(), threading.Event()
+        node.put("key", bytes(4096), readers=5)
+        libc, steps_done = ctypes.CDLL(None), (ctypes.c_uint64 * 8)()
+        libc.sem_init(steps_done, 0, 2)
+        def model():
+            while libc.sem_wait(steps_done) == 0 and not is_over.is_set():
+                with on(0):
+                    call("cuLaunchHostFunc", stream.cuda_stream, libc.usleep, 8000)
+                    call("cuLaunchHostFunc", stream.cuda_stream, libc.sem_post, steps_done)
+        thread = threading.Thread(target=model)
+        thread.start()
+        try:
+            for _ in range(5):
+                node.get(node.address, "key", timeout=10)
+        finally:
+            is_over.set()
+            thread.join()
+            stream.synchronize()
+    """
+    run_script(script)
+
+
 @gpu.needs_knobs
 @pytest.mark.parametrize("ending", [towline.Timeout, towline.Cancelled])
 def test_a_launch_that_has_not_started_is_recalled(path, node, peer, place, ending):
@@ -116,6 +146,16 @@ class TestCost:
         (launches, calls), at_the_source = np.min(costs, axis=0)
         assert (launches, *at_the_source) == (1, 0, 1)
         assert calls <= 10
+
+    def test_a_few_pages_of_a_large_cache_touch_only_their_own_buffers(self, node, peer):
+        cache, blocks = MappedAllocation(256 * MIB, buffer_bytes=2 * MIB), [255, 0, 7]
+        for block in blocks:
+            bounce(0).upload(cache.address + block * MIB, pattern(MIB, block))
+        node.put("key", towline.pages(Array(cache).reshape(-1, MIB), blocks), copy=False)
+        peer.start(node.address, "key")
+        assert gpu.holds(peer.contents("key"), np.stack([pattern(MIB, block) for block in blocks]))
+        assert (peer.count("imports"), routes(peer)) == (3, {"cuda_ipc": 3 * MIB})
+        cache.free()
 
     @on_the_gpus
     def test_no_byte_between_gpus_touches_the_host(self, path, node, peer, place):

@@ -26,12 +26,12 @@ class TwoNodes:
         os.environ["TEST_CUDA_PEER_MEMORY"] = options["peer_memory"]
         self.provider = ctypes.CDLL(str(BUILD / "benchmarks/idle_verbs/libibverbs.so.1"))
         self.provider.idle_verbs_move_everything()
-        self.provider.idle_verbs_refuse_above(options.get("longest", 1 << 30))
         gpu.turn("has_dma_buf", options.get("has_dma_buf", False))
         self.logged = []
         logging.getLogger("towline").addFilter(lambda record: self.logged.append(record.getMessage()))
         self.source, self.reader = (towline.Node(transport="rdma", pool=0) for _ in range(2))
         self.sent, self.out = (gpu.canaries(SIZE, memory=options.get("memory")) for _ in range(2))
+        self.provider.idle_verbs_refuse_above(options.get("longest", 1 << 30))
         self.source.register(self.sent)
         self.reader.register(self.out)
 
@@ -61,6 +61,20 @@ class TwoNodes:
         self.out.allocation.wake()
         self.provider.idle_verbs_hold_reports(0)
         op.result(PATIENCE)
+
+    def reset_under_a_read(self):
+        self.sent.allocation.write(pattern(SIZE, 5))
+        self.source.put("key", self.sent, copy=False)
+        self.provider.idle_verbs_hold_reports(1)
+        op = self.reader.get_async(self.source.address, "key", out=self.out)
+        wait_until(lambda: self.out.numpy()[0] == pattern(1, 5)[0] and self.source.stats()["leases"])
+        self.provider.idle_verbs_reset()
+        self.warnings(2)
+        self.provider.idle_verbs_hold_reports(0)
+        assert gpu.holds(op.result(PATIENCE), pattern(SIZE, 5))
+
+    def allow_registrations(self):
+        self.provider.idle_verbs_refuse_above(1 << 30)
 
     def does_a_child_have_the_device(self):
         link = f"/proc/self/fd/{self.ask_provider('device_file')}"
@@ -107,6 +121,14 @@ def test_a_nic_whose_writes_get_lost_fails_the_proof_and_is_not_given_the_gpu(tw
     assert all("did not arrive" in text and "ACS" in text for text in warnings)
 
 
+def test_memory_gets_its_keys_once_a_proof_that_had_failed_passes(two_nodes):
+    nodes = two_nodes(longest=0)
+    nodes.allow_registrations()
+    assert "has failed a trial" in nodes.warnings(1)[0]
+    assert "ACS" not in nodes.warnings(1)[0]
+    wait_until(lambda: nodes.move() == "rdma", pause=0.2)
+
+
 def test_memory_that_does_not_fit_the_bar_is_staged(two_nodes):
     nodes = two_nodes(longest=4 * MIB)
     assert nodes.move() == "rdma_staged"
@@ -139,8 +161,9 @@ def test_a_forked_child_does_not_keep_the_device_open(two_nodes):
 def test_a_device_that_was_reset_is_opened_again(two_nodes):
     nodes = two_nodes()
     nodes.move()
-    nodes.ask_provider("reset")
+    nodes.reset_under_a_read()
     report, recovery = nodes.warnings(2)[:2]
     assert report == "idle0 reports: local catastrophic error"
     assert "has taken idle0 into use" in recovery
     wait_until(lambda: nodes.move(1) == "rdma")
+    assert nodes.ask_provider("wrong_keys") == 0

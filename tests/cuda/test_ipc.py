@@ -127,6 +127,14 @@ class TestMappings:
         read_by(peer, node, DATA, copy=True)
         assert (peer.count("imports"), peer.count("writable_imports")) == (2, 0)
 
+    def test_that_of_a_cache_outlasts_the_unregistering_of_its_neighbour(self, node, peer):
+        whole = gpu.upload(pattern(2 * MIB), memory="mapped")
+        node.register([whole[:MIB], whole[MIB:]])
+        read_by(peer, node, whole[:MIB])
+        for part, imports in (whole[MIB:], 1), (whole[:MIB], 0):
+            node.unregister(part)
+            wait_until(lambda imports=imports: peer.count("imports") == imports)
+
     @pytest.mark.slow
     def test_that_of_idle_memory_closes(self, node, peer):
         read_by(peer, node, gpu.upload(DATA, memory="mapped"))

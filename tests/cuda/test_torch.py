@@ -75,7 +75,8 @@ def test_a_source_waits_for_the_current_stream(torch, path, node, peer):
         with pytest.raises(towline.Pending):
             offer.result(gpu.MOMENT)
     assert gpu.holds(peer.contents("key"), pattern(MIB))
-    assert routes(peer) == {path.gpu_route: MIB}
+    on_the_gpu = "cuda_ipc" if path.registers else "cuda_staged"
+    assert routes(peer) == {on_the_gpu if path.gpu_route.startswith("cuda") else path.gpu_route: MIB}
 
 
 def test_out_waits_for_the_current_stream(torch, node, peer):

@@ -102,7 +102,7 @@ def test_a_wrong_byte_fails(tmp_path, direction):
     damage = """
         from towline.cli.bench.orders import Order
         source = Order.source
-        Order.source = lambda order: source(order)[:-1] + b"\\0"
+        Order.source = lambda order, gpu: source(order, gpu)[:-1] + b"\\0"
     """
     result = command("bench", *QUICK, "--size", "3MiB", *direction, **on_startup(tmp_path, damage))
     assert result.returncode == 1

@@ -203,7 +203,8 @@ def test_a_port_that_was_down_at_the_start_is_taken_into_use(spawn, make_node, p
         exchange(source, reader)
         assert reader.stats()["bytes_by_route"] == {"stream": SMALL}
     wait_until(lambda: f"has taken {cable.near} into use" in caplog.text)
-    wait_until(lambda: exchange(source, reader) or "rdma" in reader.stats()["bytes_by_route"])
+    exchange(spawn(**pod, **far(cable), **AUTO, registers=True), reader)
+    assert "rdma" in next(route for route in reader.stats()["bytes_by_route"] if route != "stream")
 
 
 def start_and_catch(reader, source, cable):

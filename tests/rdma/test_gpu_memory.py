@@ -130,7 +130,7 @@ def test_a_neighbour_that_cannot_map_the_gpu_reads_through_the_nic(spawn_on_gpu)
         source.put("key", OnGpu(SENT[:MIB]), copy=True)
         reader.start(source.address, "key")
         assert same(reader.contents("key"), SENT[:MIB])
-        return "rdma" in reader.stats()["bytes_by_route"]
+        return "rdma_staged" in reader.stats()["bytes_by_route"]
 
     wait_until(read)
 

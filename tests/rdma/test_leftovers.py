@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 
 import pytest
 
@@ -30,6 +31,22 @@ class Forking(Agent):
             ctypes.CDLL(None).exit(0)
         finally:
             os._exit(1)
+
+    def leave_a_child(self):
+        if (child := os.fork()) == 0:
+            signal.pause()
+        return child
+
+
+def test_a_child_does_not_keep_what_its_killed_parent_had(spawn, make_node, cable):
+    unused, parent = resources(cable.far), spawn(kind=Forking, **far(cable))
+    exchange(parent, make_node(**near(cable)))
+    child = parent.leave_a_child()
+    try:
+        parent.kill()
+        wait_until(lambda: resources(cable.far) == unused)
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 @until_caught

@@ -115,6 +115,9 @@ class Scope {
   Scope& operator=(const Scope&) = delete;
   ~Scope();
 
+  /// Whether the context will still be current afterwards.
+  bool stays() const { return !has_pushed_; }
+
  private:
   bool has_pushed_ = false;
   std::optional<CUstreamCaptureMode> mode_;

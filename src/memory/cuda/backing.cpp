@@ -10,6 +10,7 @@ namespace {
 
 // Holding a buffer may retire the reservation that holds the ones before it, which takes another round.
 constexpr int kMostRounds = 3;
+constexpr std::uint64_t kMostSpelledRuns = 65536;
 
 class BufferSearch {
  public:
@@ -31,6 +32,12 @@ class BufferSearch {
     return true;
   }
 
+  /// Whether a segment has fewer runs than there seem to be buffers from its first byte to its last.
+  bool is_sparse(const Layout::Placed& placed) {
+    return placed.strided != nullptr && cover({placed.extent.offset, 1}, placed.device) &&
+           placed.payload.length / placed.strided->run < placed.extent.length / latest_.length;
+  }
+
   Buffers finish() const {
     Buffers all;
     for (const auto& [end, buffer] : by_end_) all.push_back(buffer);
@@ -42,11 +49,12 @@ class BufferSearch {
   Range latest_;
 };
 
-// The strides of a segment may step over addresses that have no pages.
+// The strides of a segment may step over addresses that have no pages, or over most of a large cache.
 Buffers find_buffers(const Layout& layout) {
   BufferSearch search;
   layout.visit({0, layout.size()}, [&](const Layout::Placed& placed) {
-    if (placed.device == kHost || search.cover(placed.extent, placed.device)) return;
+    if (placed.device == kHost || (!search.is_sparse(placed) && search.cover(placed.extent, placed.device)))
+      return;
     for (Cursor cursor(layout, placed.payload); cursor.left() > 0; cursor.skip(cursor.peek().length)) {
       const Range run{cursor.peek().address, cursor.peek().length};
       if (!search.cover(run, placed.device)) throw gpu_memory_gone(run);
@@ -125,6 +133,15 @@ ExportMap share_backing(const Layout& layout) {
   return {};
 }
 
+Layout fitted_to(const Layout& layout, const ExportMap& shared) {
+  bool is_cut = false;
+  layout.visit({0, layout.size()}, [&](const Layout::Placed& placed) {
+    const ExportMap::Entry* entry = placed.strided != nullptr ? shared.find(placed.extent) : nullptr;
+    is_cut = is_cut || (entry != nullptr && !entry->range.contains(placed.extent));
+  });
+  return is_cut ? layout.as_runs(kMostSpelledRuns) : layout;
+}
+
 // Where no mirror can be had, the copy uses the program's own addresses.
 Access::Access(const Layout& layout, Range range, const Until& until) {
   if (layout.backing() == nullptr) return;
@@ -138,8 +155,7 @@ Access::Access(const Layout& layout, Range range, const Until& until) {
     are_fresh_ = false;
     const auto make = [missing] {
       for (const Buffer& buffer : missing) {
-        const std::shared_ptr<Reservation> reservation = hold(buffer);
-        attempt([&] { reservation->mirror(buffer); });
+        hold(buffer)->mirror(buffer);
       }
     };
     run_aside(make, until);
@@ -164,7 +180,7 @@ Buffers Access::find_mirrors() {
     if (mirror && std::all_of(first, last, is_there)) {
       entries.push_back({mirror->original(), mirror->shifts()->entries().front().value});
       mirrors_.push_back(mirror);
-    } else if (first->kind == Buffer::Kind::kMapped) {
+    } else if (first->kind == Buffer::Kind::kMapped && (!holder || holder->can_mirror())) {
       missing.insert(missing.end(), first, last);
     }
     first = last;
@@ -173,8 +189,9 @@ Buffers Access::find_mirrors() {
   return missing;
 }
 
-void Access::check_before() const {
-  if (!are_fresh_ && !TOWLINE_WITHOUT(check_before_a_launch)) std::ranges::for_each(buffers_, check_current);
+void Access::check_before() {
+  if (!std::exchange(are_fresh_, false) && !TOWLINE_WITHOUT(check_before_a_launch))
+    std::ranges::for_each(buffers_, check_current);
 }
 
 void Access::check_after() const {

@@ -32,6 +32,9 @@ bool is_of_same_pages(const Export& exported, const Layout& layout);
 /// The parts of a layout that has been checked, which neighbours can map by file. Waits for the driver.
 ExportMap share_backing(const Layout& layout);
 
+/// The same layout, but with its runs spelled out if `shared` lacks what lies between them.
+Layout fitted_to(const Layout& layout, const ExportMap& shared);
+
 /// Readies a part of a layout for one copy. Mapped buffers are reached through their mirrors, which it keeps.
 class Access {
  public:
@@ -40,7 +43,7 @@ class Access {
 
   const Shifts& shifts() const { return shifts_; }
   /// For a copy that uses the layout's own addresses.
-  void check_before() const;
+  void check_before();
   /// For one that has written through mirrors, whose pages the program may have given up meanwhile.
   void check_after() const;
 

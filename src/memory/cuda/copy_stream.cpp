@@ -20,14 +20,18 @@ constexpr Duration kQueryPeriod = std::chrono::milliseconds(20);
 // Both its buffers have the plan after a head: on the GPU the count of blocks, and on the host the signals.
 class PrivateStream final : public CopyStream {
  public:
-  PrivateStream(CUcontext context, CUfunction kernel)
-      : context_(context), kernel_(kernel), stream_(create_stream()) {
-    if (kernel == nullptr) return;
+  // Nothing is ever given back, so what is likeliest to fail comes first.
+  PrivateStream(CUcontext context, CUfunction kernel) : context_(context), kernel_(kernel) {
     void* pinned = nullptr;
-    check(api().cuMemHostAlloc(&pinned, kHead + CopyPlan::kMostBytes, CU_MEMHOSTALLOC_DEVICEMAP),
-          "cannot allocate pinned memory");
+    if (kernel != nullptr) {
+      check(api().cuMemAlloc(&on_gpu_, kHead + CopyPlan::kMostBytes),
+            "cannot allocate memory for the kernel");
+      check(api().cuMemHostAlloc(&pinned, kHead + CopyPlan::kMostBytes, CU_MEMHOSTALLOC_DEVICEMAP),
+            "cannot allocate pinned memory");
+    }
+    stream_ = create_stream();
+    if (kernel == nullptr) return;
     signals_ = new (pinned) Signals{};
-    check(api().cuMemAlloc(&on_gpu_, kHead + CopyPlan::kMostBytes), "cannot allocate memory for the kernel");
     PrivateStream::copy(std::array{PlainCopy{on_gpu_, reinterpret_cast<std::uint64_t>(pinned), kHead}});
   }
 
@@ -49,6 +53,7 @@ class PrivateStream final : public CopyStream {
                                nullptr),
           kCopyFailed);
     ++launched_;
+    is_current_ = scope.stays();
     query_at_ = Clock::now() + kQueryPeriod;
   }
 
@@ -74,16 +79,18 @@ class PrivateStream final : public CopyStream {
     return !has_started();
   }
 
-  // Polls, as the context's own way of waiting is the host program's choice, and usually spins for ever.
+  void drain() override {
+    const Scope scope(is_current_ ? nullptr : context_);
+    check(await_end(), kCopyFailed);
+  }
+
   void copy(std::span<const PlainCopy> copies) override {
     const Scope scope(context_);
     CUresult issued = CUDA_SUCCESS;
     for (const PlainCopy& one : copies) {
       if (issued == CUDA_SUCCESS) issued = api().cuMemcpyAsync(one.to, one.from, one.bytes, stream_);
     }
-    CUresult ended = CUDA_SUCCESS;
-    for (Backoff backoff; (ended = api().cuStreamQuery(stream_)) == CUDA_ERROR_NOT_READY;) backoff.pause();
-    if (ended != CUDA_SUCCESS) api().cuStreamSynchronize(stream_);
+    const CUresult ended = await_end();
     check(issued != CUDA_SUCCESS ? issued : ended, kCopyFailed);
   }
 
@@ -92,12 +99,22 @@ class PrivateStream final : public CopyStream {
 
   static std::uint64_t read(std::uint64_t& signal) { return std::atomic_ref(signal).load(); }
 
+  // Polls, as the context's own way of waiting is the host program's choice, and usually spins for ever.
+  CUresult await_end() {
+    CUresult ended = CUDA_SUCCESS;
+    for (Backoff backoff; (ended = api().cuStreamQuery(stream_)) == CUDA_ERROR_NOT_READY;) backoff.pause();
+    if (ended != CUDA_SUCCESS) api().cuStreamSynchronize(stream_);
+    return ended;
+  }
+
   CUcontext context_;
   CUfunction kernel_;
-  CUstream stream_;
+  CUstream stream_ = nullptr;
   Signals* signals_ = nullptr;
   CUdeviceptr on_gpu_ = 0;
   std::uint64_t launched_ = 0;
+  /// Whether the thread of the last launch has the context by itself.
+  bool is_current_ = false;
   Time query_at_{};
 };
 

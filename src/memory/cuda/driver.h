@@ -48,6 +48,8 @@ class CopyStream {
   virtual bool has_started() const = 0;
   /// True if the last launch will never touch its ends. Otherwise it may move only a part.
   virtual bool recall() = 0;
+  /// Waits until the driver, too, has seen the launch end that this thread has just made.
+  virtual void drain() = 0;
   /// Uses the copy engines. Whether it returns or throws, nothing that it issued is still running.
   virtual void copy(std::span<const PlainCopy> copies) = 0;
 };

@@ -54,11 +54,8 @@ Allocation allocate_own(int device, std::uint64_t bytes) {
 }
 
 std::optional<Range> own_memory_at(std::uint64_t address) {
-  OwnMemory& all = own_memory();
-  const std::lock_guard lock(all.mutex);
-  const auto next = all.by_end.upper_bound(address);
-  if (next == all.by_end.end() || next->second.addresses.offset > address) return std::nullopt;
-  return next->second.addresses;
+  const std::optional<OwnMemory::One> own = own_memory().at(address);
+  return own ? std::optional(own->addresses) : std::nullopt;
 }
 
 // The bytes of an IPC export are the address at which the allocation starts, and then its handle.

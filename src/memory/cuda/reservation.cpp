@@ -32,7 +32,8 @@ std::optional<Buffer> Reservation::find(std::uint64_t address, std::uint64_t buf
 bool Reservation::can_share(const Buffer& buffer) const {
   const std::lock_guard lock(mutex_);
   const auto found = held_.find(buffer.addresses.end());
-  return found != held_.end() && found->second.buffer.id == buffer.id && found->second.pages->is_shareable;
+  return found != held_.end() && found->second.buffer.id == buffer.id && buffer.device == device &&
+         found->second.pages->is_shareable;
 }
 
 std::shared_ptr<Mirror> Reservation::mirror() const {
@@ -40,10 +41,12 @@ std::shared_ptr<Mirror> Reservation::mirror() const {
   return mirror_;
 }
 
-void Reservation::mirror(const Buffer& buffer) const {
+void Reservation::mirror(const Buffer& buffer) {
   const std::shared_ptr<Mirror> own = mirror();
   const std::optional<Held> held = held_at(buffer.addresses.offset);
-  if (own && held) own->map(held->buffer.addresses, *held->pages, true);
+  if (own && held &&
+      (buffer.device != device || attempt([&] { own->map(buffer.addresses, *held->pages, true); })))
+    can_mirror_ = false;
 }
 
 std::vector<Reservation::File> Reservation::files(std::span<const Range> wanted, std::size_t most) const {

@@ -35,9 +35,12 @@ class Reservation final : public Export {
 
   /// Null once it is retired.
   std::shared_ptr<Mirror> mirror() const;
-  /// These two wait for the driver, and throw kUnavailable.
-  void mirror(const Buffer& buffer) const;
-  /// For at most `most` of the buffers that have a part of `wanted`.
+  /// False once the driver has refused, or if it has buffers of several GPUs.
+  bool can_mirror() const { return can_mirror_; }
+  /// Waits for the driver.
+  void mirror(const Buffer& buffer);
+  /// For at most `most` of the buffers that have a part of `wanted`. Waits for the driver, and throws
+  /// kUnavailable.
   std::vector<File> files(std::span<const Range> wanted, std::size_t most) const;
 
   void note_use() { used_at_ = Clock::now(); }
@@ -59,6 +62,7 @@ class Reservation final : public Export {
   mutable std::mutex mutex_;
   HeldMap held_;
   std::shared_ptr<Mirror> mirror_ = std::make_shared<Mirror>(device, addresses);
+  std::atomic<bool> can_mirror_ = true;
   std::atomic<Time> used_at_ = Clock::now();
 };
 

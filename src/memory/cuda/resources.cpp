@@ -4,6 +4,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <semaphore>
 
 #include "base/backoff.h"
 #include "base/threads.h"
@@ -120,7 +121,11 @@ std::shared_ptr<Event> start_preparing(int device) {
 }
 
 void run_aside(std::function<void()> work, const Until& until) {
-  const WorkAside aside(std::move(work));
+  // Work that is given up goes on, and may be stuck in the driver.
+  static auto* const places = new std::counting_semaphore<kOfEach>(kOfEach);
+  await(until, [] { return places->try_acquire(); });
+  const std::shared_ptr<void> place(nullptr, [](void* /*null*/) { places->release(); });
+  const WorkAside aside([place, work = std::move(work)] { work(); });
   await(until, [&] { return aside.has_fired(); });
 }
 

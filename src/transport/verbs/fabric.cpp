@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::uint64_t kInboxBytes =
     Fabric::kMostPairs * QueuePair::kChains * sizeof(std::uint64_t) + Fabric::kProbeBytes;
-constexpr Duration kProofPause = std::chrono::minutes(1);
+constexpr Duration kFirstProofPause = std::chrono::seconds(2);
 constexpr Duration kRingPause = std::chrono::seconds(10);
 
 // The seven tries of a packet, and time to spare.
@@ -60,6 +60,8 @@ Fabric::Fabric(Nics nics, const LeaseBoard& board, const Options& options, std::
     if (problem) nics.problems.emplace_back(problem->what());
   }
   for (const std::string& problem : nics.problems) problems_ += cat(problems_.empty() ? "" : ". ", problem);
+  name_fabric(ports_.board.bytes, id_);
+  name_fabric(inbox_.bytes, id_);
   if (nics_.empty()) fail(Code::kUnavailable, Reason::kDevice, problems_);
   const unsigned fastest = std::ranges::max(nics_, {}, &Nic::gigabits)->gigabits();
   for (std::size_t at = 0; at < nics_.size(); ++at)
@@ -117,6 +119,8 @@ void Fabric::add_keys(MemoryKeys& keys, const NicChoice& choice, Rights rights) 
     add_key(keys.local_bytes, distances.at(at), made[at].local_key);
     if (rights.lend) add_key(keys.bytes, distances.at(at), made[at].remote_key);
   }
+  name_fabric(keys.local_bytes, id_);
+  if (rights.lend) name_fabric(keys.bytes, id_);
   keys.is_writable = rights.fill;
   keys.registrations = std::move(made);
   if (problem) keys.problem = problem->what();
@@ -130,14 +134,25 @@ NicChoice Fabric::choose_for_gpu(int device) const {
     if (named.gpu == bus_id || named.gpu == cat(device)) gpu.named.push_back(named.nic);
   }
   const std::lock_guard lock(proving_);
-  return nics_for_gpu(places_, gpu, [&](std::size_t nic) {
-    Setback& proof = proofs_[{device, nic}];
-    if (Clock::now() >= proof.retry_at && !TOWLINE_WITHOUT(proving_gpudirect)) {
-      proof.problem = attempt([&] { prove_gpudirect(*nics_[nic], device); });
-      proof.retry_at = proof.problem ? Clock::now() + kProofPause : kNever;
-    }
-    return proof.problem;
-  });
+  return nics_for_gpu(places_, gpu, [&](std::size_t nic) { return prove(device, nic); });
+}
+
+// Most machines that fail will never pass, and each try disturbs the GPU a little.
+Outcome Fabric::prove(int device, std::size_t nic) const {
+  Setback& proof = proofs_[{device, nic}];
+  if (Clock::now() < proof.retry_at || TOWLINE_WITHOUT(proving_gpudirect)) return proof.problem;
+  proof.problem = attempt([&] { prove_gpudirect(*nics_[nic], device); });
+  if (!proof.problem && proof.failures > 0) ++mended_proofs_;
+  proof.retry_at =
+      proof.problem ? Clock::now() + kFirstProofPause * (1 << std::min(proof.failures++, 16U)) : kNever;
+  return proof.problem;
+}
+
+std::uint64_t Fabric::prove_again() const {
+  if (const std::unique_lock lock(proving_, std::try_to_lock); lock && !TOWLINE_WITHOUT(proving_again)) {
+    for (const auto& [pair, proof] : proofs_) prove(pair.first, pair.second);
+  }
+  return mended_proofs_;
 }
 
 // A failure is remembered, or each chunk would try again.

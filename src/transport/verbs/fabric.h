@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/crypto.h"
 #include "base/thread_pool.h"
 #include "towline/stats.h"
 #include "transport/lease_board.h"
@@ -62,8 +63,10 @@ class Fabric {
   /// Where words of peers' boards land: one for each chain of each place, and then a probe's bytes.
   const wire::RemoteRegion& inbox() const { return inbox_; }
 
-  /// These three block, and throw kUnavailable. The first succeeds if one NIC takes the memory.
+  /// These block, and throw kUnavailable. The first succeeds if one NIC takes the memory.
   std::shared_ptr<MemoryKeys> register_memory(Range addresses, int device, bool lend) const;
+  /// Repeats the proofs that have failed and are due. Returns how many have passed so far after a failure.
+  std::uint64_t prove_again() const;
   /// A ring for the bytes of `device`: on that GPU if NICs reach it there, and otherwise on the host.
   StagingRing::Memory make_ring(std::uint64_t bytes, int device, bool on_host, bool lend) const;
   std::shared_ptr<QueuePair> create_pair(std::size_t nic, Nic::Role role) const;
@@ -86,6 +89,7 @@ class Fabric {
   std::array<std::atomic<std::uint64_t>, wire::kMaxNics> bytes_read{};
   std::atomic<std::uint64_t> reads_abandoned = 0;
   std::atomic<std::uint64_t> pairs_fenced = 0;
+  std::atomic<bool> is_replaced = false;
   /// Whether a warning has said that NICs do not reach some GPU memory.
   mutable std::atomic<bool> has_told_of_gpudirect = false;
 
@@ -94,15 +98,19 @@ class Fabric {
   struct Setback {
     Outcome problem{};
     Time retry_at{};
+    unsigned failures = 0;
   };
 
   std::shared_ptr<MemoryKeys> register_with(const NicChoice& choice, Range addresses, int device,
                                             bool lend) const;
   void add_keys(MemoryKeys& keys, const NicChoice& choice, Rights rights) const;
+  /// Needs `proving_`.
+  Outcome prove(int device, std::size_t nic) const;
   NicChoice choose_for_gpu(int device) const;
   StagingRing::Memory make_host_ring(std::uint64_t bytes, int device, bool lend) const;
 
   const std::function<void(LogLevel, const std::string&)> log_;
+  const std::uint64_t id_ = random_id();
   const std::size_t many_pairs_;
   const std::shared_ptr<std::atomic<std::size_t>> pairs_ = std::make_shared<std::atomic<std::size_t>>();
   std::vector<std::shared_ptr<Nic>> nics_;
@@ -112,6 +120,7 @@ class Fabric {
   mutable std::mutex proving_;
   /// By GPU and NIC. A proof that has passed is never repeated.
   mutable std::map<std::pair<int, std::size_t>, Setback> proofs_;
+  mutable std::atomic<std::uint64_t> mended_proofs_ = 0;
   mutable std::mutex mutex_;
   /// By the device that a ring was to lie on.
   mutable std::map<int, Setback> ring_setbacks_;

@@ -32,12 +32,17 @@ std::string random_pattern() {
   return pattern;
 }
 
+[[noreturn]] void fail_in_transit(std::string_view what) {
+  fail(Code::kUnavailable, what,
+       hint("turn off ACS on the PCI switches, or put the IOMMU in passthrough mode"));
+}
+
 /// Two pairs of one NIC that are connected to each other, and memory for them. The pairs go first.
 class Loopback {
  public:
-  Loopback(const Nic& nic, int device)
+  Loopback(const Nic& nic, int device, cuda::Allocation memory)
       : nic_(nic.with_own_queue()),
-        gpu_(cuda::allocate_own(device, kProofBytes)),
+        gpu_(std::move(memory)),
         gpu_keys_(GpuMemory(gpu_.addresses, device).register_with(*nic_, {true, true})),
         host_keys_(nic_->register_memory({host_address(), kProofBytes}, {true, true}, {})),
         reader_(nic_->create_pair(Nic::Role::kReader)),
@@ -64,7 +69,7 @@ class Loopback {
     const Time deadline = Clock::now() + kProofReadTimeout;
     for (Backoff backoff; Clock::now() < deadline; backoff.pause()) {
       for (const Completion& completion : nic_->poll()) {
-        if (completion.failure) throw Error(*completion.failure);
+        if (completion.failure) fail_in_transit(completion.failure->what());
         return;
       }
     }
@@ -89,12 +94,12 @@ void try_both_ways(Loopback& loop, int device) {
   cuda::driver().flush_nic_writes(device);
   std::string found(kProofBytes, '\0');
   gather(on_gpu, {0, kProofBytes}, found.data(), until);
-  if (found != inward) fail(Code::kUnavailable, "what it wrote to the GPU did not arrive");
+  if (found != inward) fail_in_transit("what it wrote to the GPU did not arrive");
 
   const std::string outward = random_pattern();
   scatter(outward.data(), on_gpu, {0, kProofBytes}, until);
   loop.read_from_gpu();
-  if (!std::ranges::equal(loop.host(), outward)) fail(Code::kUnavailable, "it read wrong bytes from the GPU");
+  if (!std::ranges::equal(loop.host(), outward)) fail_in_transit("it read wrong bytes from the GPU");
 }
 
 }  // namespace
@@ -120,12 +125,15 @@ Registration GpuMemory::register_with(Nic& nic, Rights rights) const {
 
 // Giving the memory back may wait for the whole GPU.
 void prove_gpudirect(const Nic& nic, int device) {
-  auto loop = std::make_shared<Loopback>(nic, device);
-  const Outcome problem = attempt([&] { try_both_ways(*loop, device); });
-  release_in_background(std::move(loop));
-  if (!problem) return;
-  fail(Code::kUnavailable, nic.port().name, " has failed a trial of GPUDirect with cuda:", device, ": ",
-       problem->what(), hint("turn off ACS on the PCI switches, or put the IOMMU in passthrough mode"));
+  cuda::Allocation memory = cuda::allocate_own(device, kProofBytes);
+  const Outcome problem = attempt([&] {
+    Loopback loop(nic, device, memory);
+    try_both_ways(loop, device);
+  });
+  release_in_background(std::move(memory.owner));
+  if (problem)
+    fail(Code::kUnavailable, nic.port().name, " has failed a trial of GPUDirect with cuda:", device, ": ",
+         *problem);
 }
 
 }  // namespace towline::verbs

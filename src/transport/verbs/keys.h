@@ -1,5 +1,5 @@
 // The bytes of a verbs export. For each NIC of its node they have a key, and how far that NIC is from the
-// memory.
+// memory. The id of their fabric follows, as keys mean nothing to NICs that have been opened again.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +21,17 @@ using NicDistances = std::array<std::uint8_t, wire::kMaxNics>;
 inline void add_key(std::string& bytes, std::uint8_t distance, std::uint64_t key) {
   bytes += static_cast<char>(distance);
   bytes.append(reinterpret_cast<const char*>(&key), sizeof key);
+}
+
+inline void name_fabric(std::string& bytes, std::uint64_t id) {
+  bytes.append(reinterpret_cast<const char*>(&id), sizeof id);
+}
+
+inline bool are_of_one_fabric(const wire::RemoteRegion& one, const wire::RemoteRegion& other) {
+  const auto id_of = [](std::string_view bytes) {
+    return bytes.substr(bytes.size() - bytes.size() % kBytesPerNic);
+  };
+  return id_of(one.bytes) == id_of(other.bytes);
 }
 
 /// The NIC must have one.
@@ -52,6 +63,11 @@ struct KeyedMemory {
       }
     }
     return greatest;
+  }
+
+  bool is_of_the_fabric_of(const wire::RemoteRegion& other) const {
+    return std::ranges::all_of(keys,
+                               [&](const wire::RemoteRegion& own) { return are_of_one_fabric(own, other); });
   }
 
   Layout layout;

@@ -1,5 +1,6 @@
 #include "transport/verbs/plan.h"
 
+#include "base/safeguard.h"
 #include "memory/cuda/backing.h"
 #include "transport/task.h"
 #include "transport/verbs/endpoints.h"
@@ -49,6 +50,12 @@ const VerbsRoute* Plan::route_at(std::uint64_t offset) const {
 
 void Plan::give_up(const VerbsRoute* failed) const {
   route_ = std::max(route_, static_cast<std::size_t>(failed - kRoutes.data()) + 1);
+}
+
+void Plan::check_fabrics(const wire::RemoteRegion& at_source, const wire::RemoteRegion& here) const {
+  const bool fits = (!source || source->is_of_the_fabric_of(at_source)) &&
+                    (!destination || destination->is_of_the_fabric_of(here));
+  if (!fits && !TOWLINE_WITHOUT(keys_of_one_fabric)) give_up_keys();
 }
 
 void Plan::note_failure(unsigned failures_before) const {

@@ -39,6 +39,8 @@ class Plan final : public TransferPlan {
   void give_up(const VerbsRoute* failed) const;
   /// Goes on to the last.
   void give_up_keys() const { route_ = std::max(route_, kRoutes.size() - 1); }
+  /// Does so unless its keys are of the same fabrics as these regions.
+  void check_fabrics(const wire::RemoteRegion& at_source, const wire::RemoteRegion& here) const;
   /// The tries in a row that have broken a rail. Chunks that began with the same count fail as one.
   unsigned failures() const { return failures_; }
   void note_failure(unsigned failures_before) const;

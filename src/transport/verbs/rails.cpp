@@ -32,7 +32,7 @@ Rails::Rails(Path& path, wire::Ports ports, Endpoint& endpoint, std::uint64_t se
       ports_(std::move(ports)),
       session_(session),
       ask_(std::move(ask)) {
-  if (ports_.ports.size() > wire::kMaxNics || ports_.board.bytes.size() != ports_.ports.size() * kBytesPerNic)
+  if (ports_.ports.size() > wire::kMaxNics || ports_.board.bytes.size() / kBytesPerNic != ports_.ports.size())
     fail(Code::kRefused, Reason::kMalformed, "the peer's list of NICs is malformed");
   rails_ = rails_between(fabric_.ports().ports, ports_.ports);
   if (rails_.empty()) {

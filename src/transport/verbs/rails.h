@@ -40,6 +40,7 @@ class Rails {
   void abandon(const Batch& batch, bool at_once);
   void close_all();
 
+  const wire::RemoteRegion& board() const { return ports_.board; }
   std::size_t count(Rail::State state) const { return std::ranges::count(rails_, state, &Rail::state); }
   bool are_closed() const { return count(Rail::State::kClosed) == rails_.size(); }
   bool are_changing() const { return count(Rail::State::kClosed) + count(Rail::State::kUp) < rails_.size(); }

@@ -172,6 +172,7 @@ VerbsReader::Step VerbsReader::start(Job& job, Time now) {
   if (!rails_->has_hope({}) && path_->is_required() && plan.take_second_chance()) rails_->forgive();
   if (path_->is_unreachable(plan.ends()) && !TOWLINE_WITHOUT(remembering_unreachable_memory))
     plan.give_up_keys();
+  plan.check_fabrics(rails_->board(), path_->fabric()->inbox());
   job.route = plan.route_at(job.chunk->range.offset);
   job.failures = plan.failures();
   if (job.route == nullptr || !rails_->has_hope({})) {

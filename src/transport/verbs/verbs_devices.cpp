@@ -1,7 +1,10 @@
+#include <pthread.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 
 #include "base/fd.h"
 #include "base/safeguard.h"
@@ -18,9 +21,23 @@ std::optional<std::string> prepare_for_forks() {
          "RDMAV_FORK_SAFE=1";
 }
 
+// A provider maps its doorbells and queues at times of its own, and each mapping keeps the device open.
+void withhold_device_mappings() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("/dev/infiniband/uverbs") == std::string::npos) continue;
+    std::size_t digits = 0;
+    const std::uint64_t start = std::stoull(line, &digits, 16);
+    ::madvise(reinterpret_cast<void*>(start), std::stoull(line.substr(digits + 1), nullptr, 16) - start,
+              MADV_DONTFORK);
+  }
+}
+
 // A child that kept the device open would keep all that a killed parent had registered.
 std::shared_ptr<ibv_context> own_device(ibv_context* opened) {
   if (TOWLINE_WITHOUT(closing_verbs_in_a_child)) return owned(opened, ibverbs().close_device, nullptr);
+  [[maybe_unused]] static const int once =
+      ::pthread_atfork([] { attempt(withhold_device_mappings); }, nullptr, nullptr);
   close_in_children(opened->cmd_fd, true);
   close_in_children(opened->async_fd, true);
   const auto close = [](ibv_context* last) {

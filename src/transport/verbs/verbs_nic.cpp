@@ -36,10 +36,11 @@ std::vector<wire::Gid> own_addresses() {
 }
 
 // RoCE v2 can be routed, and an IPv4 address is what most fabrics are set up for. A link-local address exists
-// on every interface, used or not. InfiniBand's first is as good as any.
+// on every interface, used or not. On InfiniBand, one with a routable LID serves every subnet.
 constexpr int kBestMerit = 15;
 int merit_of(const ibv_gid_entry& entry, const std::vector<wire::Gid>& own) {
-  if (entry.gid_type == IBV_GID_TYPE_IB) return kBestMerit;
+  if (entry.gid_type == IBV_GID_TYPE_IB)
+    return kBestMerit - (entry.gid.raw[4] == 0 && entry.gid.raw[5] == 0 ? 1 : 0);
   const auto gid = std::to_array(entry.gid.raw);
   const bool is_ipv4 = std::equal(gid.begin(), gid.begin() + kIpv4Start, kIpv4Prefix.begin());
   const bool is_link_local = is_ipv4 ? gid[12] == 169 && gid[13] == 254 : gid[0] == 0xFE && gid[1] == 0x80;

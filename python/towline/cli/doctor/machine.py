@@ -37,7 +37,11 @@ def check_paths() -> list[Finding]:
         *(Finding("nic", "ok", _describe_nic(**nic)) for nic in rdma.source.get("nics", [])),
         _locked_memory(_core.parse_size(settings["pool"]) if not needs_gpu else 0, rdma.could_start),
         _cuda(results["cuda"], needs_gpu),
-        *([_gpudirect(results["gpudirect"])] if rdma.could_start and results["cuda"].could_start else []),
+        *(
+            [_gpudirect(results["gpudirect"], rdma)]
+            if rdma.could_start and results["cuda"].could_start
+            else []
+        ),
     ]
 
 
@@ -124,13 +128,19 @@ def _cuda(result: Result, is_required: bool) -> Finding:
     return Finding("cuda", "ok", f"a second process reads a pool on {device} through CUDA IPC")
 
 
-def _gpudirect(result: Result) -> Finding:
+def _gpudirect(result: Result, on_host: Result) -> Finding:
     name = "GPUDirect"
     if result.error:
         return Finding(name, "warning", result.error)
-    problem, device = result.source["rdma_problem"], result.source["pool_device"]
+    known, device = on_host.source.get("rdma_problem", ""), result.source["pool_device"]
+    problems = (
+        each.removeprefix(known).lstrip(". ") for each in (result.source["rdma_problem"], result.rdma_problem)
+    )
+    problem = next(filter(None, problems), "")
     if result.route != "rdma" or problem:
-        return Finding(name, "warning", f"a pool on {device} can be read over RDMA, but: {problem}")
+        return Finding(
+            name, "warning", f"a pool on {device} can be read over RDMA, but: {problem or result.reason}"
+        )
     return Finding(name, "ok", f"a NIC reads a pool on {device}, and writes to another, without the host")
 
 

@@ -29,6 +29,8 @@ class Result(msgspec.Struct):
     reason: str = ""
     error: str = ""
     could_start: bool = True
+    rdma_problem: str = ""
+    """The reader's."""
     source: dict[str, Any] = {}
     """The source's statistics."""
 
@@ -102,6 +104,5 @@ def _read(request: _Request) -> Result:
             stats = node.stats()
     except towline.Error as error:
         return Result(error=str(error))
-    return Result(
-        next(iter(stats["bytes_by_route"])), stats["peers"].get(request.address, {}).get("reason", "")
-    )
+    reason = stats["peers"].get(request.address, {}).get("reason", "")
+    return Result(next(iter(stats["bytes_by_route"])), reason, rdma_problem=stats["rdma_problem"])

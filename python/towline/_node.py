@@ -58,7 +58,7 @@ class Node:
         service_level: int | None = None,
         ack_timeout: int | None = None,
         pkey_index: int | None = None,
-        gpu_nics: str | Mapping[int | str, str] | Iterable[str] | None = None,
+        gpu_nics: str | Mapping[int | str, str | list[str]] | Iterable[str] | None = None,
     ) -> None:
         given = {
             name: value for name, value in locals().copy().items() if name != "self" and value is not None
@@ -283,7 +283,8 @@ def _setting(name: str, value: object) -> str:
     if name == "ranks":
         return ",".join(_arguments.addresses(value))
     if name == "gpu_nics" and isinstance(value, Mapping):
-        value = [f"{gpu}={nic}" for gpu, nic in value.items()]
+        lists = {gpu: nics if isinstance(nics, list | tuple) else [nics] for gpu, nics in value.items()}
+        value = [f"{gpu}={_arguments.text(nic, name)}" for gpu, nics in lists.items() for nic in nics]
     if name in ("device_name", "gpu_nics") and isinstance(value, Iterable) and not isinstance(value, str):
         value = ",".join(_arguments.text(one, name) for one in value)
     if isinstance(value, tuple) and name in ("listen", "advertise"):

@@ -79,9 +79,12 @@ GpuNic parse_gpu_nic(std::string_view entry) {
   constexpr std::size_t kAddressLength = std::string_view("0000:3b:00.0").size();
   const bool is_address = gpu.size() >= 7 && gpu[gpu.size() - 2] == '.' && gpu[gpu.size() - 5] == ':';
   if (is_address) gpu = ("0000:" + gpu).substr(gpu.size() + 5 - kAddressLength);
-  if (nic.empty() || (!is_address && !to_integer(gpu))) {
+  const bool is_a_name =
+      !nic.empty() && nic.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-.:") == std::string::npos;
+  if (!is_a_name || (!is_address && !to_integer(gpu))) {
     fail(Code::kInvalidArgument, Reason::kBadSetting, "gpu_nics: ", quote(entry),
-         " is not such as 0=mlx5_0 or 0000:3b:00.0=mlx5_0");
+         " does not name one GPU and one NIC",
+         hint("write 0=mlx5_0 or 0000:3b:00.0=mlx5_0, with commas between the pairs"));
   }
   return {gpu, nic};
 }
@@ -100,7 +103,7 @@ Options resolved(Options options) {
   check_range("traffic_class", options.traffic_class, 0, 255);
   check_range("service_level", options.service_level, 0, 15);
   check_range("ack_timeout", options.ack_timeout, 8, 24);
-  check_range("pkey_index", options.pkey_index, 0, 65535);
+  check_range("pkey_index", options.pkey_index, 0, 255);
   std::ranges::for_each(options.gpu_nics, parse_gpu_nic);
   parse_device(options.device);
   if (const std::string path = std::exchange(options.token_file, {}); !path.empty()) {

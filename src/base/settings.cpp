@@ -80,19 +80,12 @@ constexpr auto kSettings = std::to_array<Setting>({
      "An RDMA packet is sent again after 4.096 microseconds times 2 to this power, six times at most. From 8 "
      "to 24; raise it on a congested fabric"},
     {"pkey_index", &Options::pkey_index,
-     "The InfiniBand partition, by its place in the port's table. Without its own variable it reads "
-     "`NCCL_IB_PKEY`"},
+     "The InfiniBand partition, by its place in the port's table, up to 255. Without its own variable it "
+     "reads `NCCL_IB_PKEY`"},
     {"gpu_nics", &Options::gpu_nics,
      "The NICs that are next to each GPU, where the machine does not show it: `0=mlx5_0,1=mlx5_1`. A GPU is "
-     "its CUDA ordinal or its PCI address"},
+     "its CUDA ordinal or its PCI address, and may come twice. Python also takes a dict"},
 });
-
-// A fabric is set up once for all the programs on it.
-using OthersVariable = std::pair<std::string_view, const char*>;
-constexpr auto kOthersVariables = std::to_array<OthersVariable>({{"device_name", "RDMA_DEVICE_NAME"},
-                                                                 {"traffic_class", "NCCL_IB_TC"},
-                                                                 {"service_level", "NCCL_IB_SL"},
-                                                                 {"pkey_index", "NCCL_IB_PKEY"}});
 
 constexpr std::array<std::string_view, 4> kTransports = {"auto", "shm", "tcp", "rdma"};
 
@@ -197,6 +190,25 @@ std::string_view value_of(const std::string& variable) {
   return value == nullptr ? "" : trim(value);
 }
 
+// A fabric is set up once for all the programs on it.
+struct OthersVariable {
+  /// A number that is out of range, such as NCCL's -1, is another program's business.
+  bool has_a_value() const {
+    unsigned number = 0;
+    return !value_of(name).empty() &&
+           (most == 0 || (!attempt([&] { parse(value_of(name), number); }) && number <= most));
+  }
+
+  std::string_view setting;
+  const char* name;
+  unsigned most = 0;
+};
+
+constexpr auto kOthersVariables = std::to_array<OthersVariable>({{"device_name", "RDMA_DEVICE_NAME"},
+                                                                 {"traffic_class", "NCCL_IB_TC", 255},
+                                                                 {"service_level", "NCCL_IB_SL", 15},
+                                                                 {"pkey_index", "NCCL_IB_PKEY", 255}});
+
 }  // namespace
 
 std::string_view name(Transport transport) { return kTransports.at(static_cast<std::size_t>(transport)); }
@@ -218,13 +230,13 @@ Options Options::from_environment(const std::vector<std::string>& except) {
   Options options;
   for (const Setting& setting : kSettings) {
     if (std::ranges::find(except, meaning(setting.name), meaning) != except.end()) continue;
-    std::string variable = variable_of(setting);
-    // NCCL takes -1 for "not set".
-    const auto* other = std::ranges::find(kOthersVariables, setting.name, &OthersVariable::first);
-    if (other != kOthersVariables.end() && value_of(variable).empty() && value_of(other->second) != "-1")
-      variable = other->second;
-    if (const std::string_view value = value_of(variable); !value.empty())
+    const std::string variable = variable_of(setting);
+    const auto* other = std::ranges::find(kOthersVariables, setting.name, &OthersVariable::setting);
+    if (const std::string_view value = value_of(variable); !value.empty()) {
       assign(options, setting, value, variable);
+    } else if (other != kOthersVariables.end() && other->has_a_value()) {
+      assign(options, setting, value_of(other->name), other->name);
+    }
   }
   return options;
 }

@@ -42,7 +42,7 @@ class Mappings {
     if (first && !cuda::buffers_under(range, first->device).empty()) return {range, true, first->device};
     if (!readable_.covers(range)) {
       fail(Code::kInvalidArgument, describe(range),
-           " are not all host memory of this process, nor all CUDA memory of one GPU");
+           " are not all host memory of this process, nor all CUDA memory of one GPU that has its pages");
     }
     return {range, writable_.covers(range)};
   }

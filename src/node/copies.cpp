@@ -93,13 +93,20 @@ void Copies::grant(protocol::Lease& lease, ExportMap shareable) const {
   state_.try_send(lease.name.session, std::move(grant));
 }
 
+// Host memory may come back, but the pages that a GPU's memory was offered in never do.
 void Copies::fail_lease(Id lease, const Error& why) const {
-  if (protocol::Lease* found = state_.leases.all.find(lease))
-    protocol::offers::deny(
-        state_, *found,
-        why.reason() == Reason::kMemoryGone  // That names its process, which may be the writer's own.
-            ? why
-            : make_error(why.code(), "at the peer, ", why));
+  protocol::Lease* found = state_.leases.all.find(lease);
+  if (found == nullptr) return;
+  if (why.reason() != Reason::kMemoryGone)
+    return protocol::offers::deny(state_, *found, make_error(why.code(), "at the peer, ", why));
+  protocol::Operation* offer = found->offer;
+  // That error names its process, which may be the writer's own.
+  if (offer == nullptr || offer->verb != protocol::Verb::kPut || found->layout.device() == kHost)
+    return protocol::offers::deny(state_, *found, why);
+  protocol::offers::deny(state_, *found,
+                         make_error(Code::kExpired, Reason::kMemoryGone,
+                                    "the source's GPU memory is gone: it was freed or put to sleep"));
+  protocol::offers::withdraw(state_, *offer, why);
 }
 
 void Copies::grow(const protocol::Lease& lease) const {

@@ -235,6 +235,7 @@ void Executor::complete(std::unique_ptr<protocol::Operation> op) {
   op->stream_wait.reset();
   op->transfer.reset();
   op->pull.grant.reset();
+  std::string().swap(op->pull.payload);
   op->remote.list.reset();
   Outcome outcome = op->pool ? attempt([&] { place_result(*op, std::exchange(op->pool, {})); }) : op->outcome;
   const auto completion = std::move(op->completion);

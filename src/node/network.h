@@ -113,7 +113,8 @@ class Network final : public Backend, private DataConnections::Owner {
   NetworkContext context_;
   NicKeeper nic_keeper_;
   Dialer dialer_;
-  Retirements retirements_{std::bind_front(&Network::send, this)};
+  Retirements retirements_{std::bind_front(&Network::send, this),
+                           net::seldom([this](const std::string& text) { log_(LogLevel::kWarning, text); })};
   SessionTable sessions_{progress_};
   /// Those whose large frames are being decoded.
   std::vector<SessionId> decoding_;

@@ -13,7 +13,8 @@ constexpr Duration kUnmappingPeriod = std::chrono::milliseconds(1);
 void Retirements::note_granted(SessionId session, const ExportSet& exports) {
   for (const auto& one : exports) {
     if (!one->is_mapped()) continue;
-    granted_.try_emplace(one->id, Granted{one, one->addresses}).first->second.sessions.insert(session);
+    granted_.try_emplace(one->id, Granted{one, one->addresses, one->kind})
+        .first->second.sessions.insert(session);
     look_again_by(one->is_retired ? Time() : Clock::now() + cuda::kWatchPeriod);
   }
 }
@@ -24,7 +25,7 @@ void Retirements::announce(Time now) {
     const std::shared_ptr<const Export> alive = granted.exported.lock();
     const bool is_retired = (!alive || alive->is_retired) && !TOWLINE_WITHOUT(retiring_mappings);
     for (const SessionId session : is_retired ? granted.sessions : std::set<SessionId>()) {
-      awaited_.push_back({session, region, granted.addresses, now + kPatience});
+      awaited_.push_back({session, region, granted.addresses, granted.kind, now + kPatience});
       send_(session, wire::Retire{region});
       look_again_by(now + kPatience);
     }
@@ -72,7 +73,15 @@ void Retirements::tick(Time now) {
     if (is_closed) send_(one.session, wire::Retired{one.region});
     return is_closed || now >= one.deadline;
   });
-  awaited_.remove_if([&](const Awaited& one) { return now >= one.deadline; });
+  awaited_.remove_if([&](const Awaited& one) {
+    if (now >= one.deadline && one.kind == Export::Kind::kCudaIpc) {
+      warn_(cat(
+          "a reader has not unmapped the GPU memory at ", hex(one.addresses.offset), " in ",
+          format_duration(kPatience),
+          ". It may be frozen, or its GPU busy. Freeing that memory now may ruin the reader's CUDA context"));
+    }
+    return now >= one.deadline;
+  });
   for (auto at = waiters_.begin(); at != waiters_.end();) {
     if (is_awaited(at->first)) {
       ++at;

@@ -20,7 +20,8 @@ class Retirements {
   /// How long a neighbour is waited for. It may be frozen, or its GPU may be busy.
   static constexpr Duration kPatience = std::chrono::seconds(2);
 
-  explicit Retirements(Send send) : send_(std::move(send)) {}
+  Retirements(Send send, std::function<void(const std::string&)> warn)
+      : send_(std::move(send)), warn_(std::move(warn)) {}
 
   void note_granted(SessionId session, const ExportSet& exports);
   /// Tells of those that have been retired since the last time.
@@ -41,12 +42,14 @@ class Retirements {
   struct Granted {
     std::weak_ptr<const Export> exported;
     Range addresses;
+    Export::Kind kind;
     std::set<SessionId> sessions{};
   };
   struct Awaited {
     SessionId session;
     std::uint64_t region;
     Range addresses;
+    Export::Kind kind;
     Time deadline;
   };
   struct Owed {
@@ -60,6 +63,7 @@ class Retirements {
   void look_again_by(Time when) { next_ = std::min(next_, when); }
 
   const Send send_;
+  const std::function<void(const std::string&)> warn_;
   std::map<std::uint64_t, Granted> granted_;
   std::list<Awaited> awaited_;
   std::list<std::pair<Range, std::function<void()>>> waiters_;

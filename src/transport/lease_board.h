@@ -49,6 +49,8 @@ class LeaseBoard {
 /// The reader's side: whether the lease has held through all reads so far.
 bool still_holds(const SharedMemory& board, LeaseWord lease);
 
-inline Error lease_ended() { return {Code::kExpired, "the source ended the lease during the read"}; }
+inline Error lease_ended() {
+  return make_error(Code::kExpired, Reason::kLeaseEnded, "the source ended the lease during the read");
+}
 
 }  // namespace towline

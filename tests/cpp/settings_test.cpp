@@ -86,8 +86,8 @@ TEST(Options, NameAGpuAsItsToolsDo) {
     EXPECT_EQ(parse_gpu_nic(entry).nic, "mlx5_0");
   }
   EXPECT_EQ(parse_gpu_nic(" CUDA:1=mlx5_0").gpu, "1");
-  for (const char* entry : {"mlx5_0", "0=", "first=mlx5_0"})
-    EXPECT_TRUE(fails_with(Code::kInvalidArgument, "is not such as", [&] { parse_gpu_nic(entry); }));
+  for (const char* entry : {"mlx5_0", "0=", "first=mlx5_0", "0=a;1=b"})
+    EXPECT_TRUE(fails_with(Code::kInvalidArgument, "one GPU and one NIC", [&] { parse_gpu_nic(entry); }));
 }
 
 TEST(Settings, EachReadsAsItIsShown) {

@@ -114,13 +114,14 @@ class TestMappings:
         peer.answer()
         assert gpu.count("imports") == 1
 
-    def test_unregister_does_not_wait_long_for_a_frozen_reader(self, node, peer):
+    def test_unregister_does_not_wait_long_for_a_frozen_reader(self, node, peer, caplog):
         source = gpu.upload(DATA)
         node.register(source)
         read_by(peer, node, source)
         peer.freeze()
         node.unregister(source)
         assert peer.address in node.stats()["peers"]
+        wait_until(lambda: "a reader has not unmapped" in caplog.text)
 
     def test_those_of_mapped_memory_are_read_only(self, node, peer):
         read_by(peer, node, gpu.upload(DATA, memory="mapped"))

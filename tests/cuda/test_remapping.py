@@ -74,9 +74,10 @@ def test_an_offer_does_not_outlive_its_pages(node, peer, place, wakes):
     offer = node.put("key", source, copy=False)
     remap(source) if wakes else source.allocation.sleep()
     peer.start(node.address, "key")
-    with pytest.raises(towline.Error, match="is gone"):
+    with pytest.raises(towline.Expired, match="is gone"):
         peer.result("key")
-    offer.cancel()
+    with pytest.raises(towline.InvalidArgument, match="is gone"):
+        offer.result(PATIENCE)
 
 
 def test_sleeping_memory_is_refused_and_harms_no_other(node, peer, place):

@@ -165,6 +165,20 @@ def test_variables_set_what_arguments_do_not(monkeypatch):
         assert node.stats()["pool_bytes"] == 2 * MIB
 
 
+@pytest.mark.parametrize(
+    ("text", "value"), [("0x6a", "106"), (" 7", "7"), ("-1", "0"), ("256", "0"), ("x", "0")]
+)
+def test_nccls_variables_count_where_they_are_in_range(monkeypatch, text, value):
+    monkeypatch.setenv("NCCL_IB_TC", text)
+    assert {name: found for name, _, found, _ in towline._core.settings(True)}["traffic_class"] == value
+
+
+def test_gpu_nics_may_be_a_dict():
+    towline.Node(pool=0, gpu_nics={0: "mlx5_0", "3B:00.0": ["mlx5_1", "mlx5_2:1"]}).close()
+    with pytest.raises(towline.InvalidArgument, match="gpu_nics"):
+        towline.Node(pool=0, gpu_nics={0: None})
+
+
 def test_cancel_needs_to_be_told_what(source):
     with pytest.raises(towline.InvalidArgument, match="a key, a group"):
         source.cancel()

@@ -212,8 +212,8 @@ def test_memory_that_only_its_own_process_can_read_goes_through_the_ring(make_no
     memfd_secret, size = 447, 256 * KIB
     if (descriptor := ctypes.CDLL(None).syscall(memfd_secret, 0)) < 0:
         pytest.skip("this kernel has no secret memory")
-    with os.fdopen(descriptor, "r+b") as file:
-        file.truncate(size)
+    with os.fdopen(descriptor, "r+b", buffering=0):
+        os.ftruncate(descriptor, size)
         secret = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
     secret[:] = pattern(size)
     source, reader = make_node(transport="shm"), spawn(transport="shm")

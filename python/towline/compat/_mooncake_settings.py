@@ -31,7 +31,7 @@ _FABRIC = {
     "gid_index": (255, ["MC_GID_INDEX", "NCCL_IB_GID_INDEX"]),
     "traffic_class": (255, ["MC_IB_TC"]),
     "service_level": (15, ["MC_IB_SL"]),
-    "pkey_index": (65535, ["MC_PKEY_INDEX"]),
+    "pkey_index": (255, ["MC_PKEY_INDEX"]),
 }
 
 

@@ -73,8 +73,8 @@ class TwoNodes:
         self.provider.idle_verbs_hold_reports(0)
         assert gpu.holds(op.result(PATIENCE), pattern(SIZE, 5))
 
-    def allow_registrations(self):
-        self.provider.idle_verbs_refuse_above(1 << 30)
+    def allow_registrations(self, longest=1 << 30):
+        self.provider.idle_verbs_refuse_above(longest)
 
     def does_a_child_have_the_device(self):
         link = f"/proc/self/fd/{self.ask_provider('device_file')}"
@@ -137,6 +137,13 @@ def test_memory_that_does_not_fit_the_bar_is_staged(two_nodes):
     assert nodes.ask_provider("refusals") == refusals
     assert len(warnings := nodes.warnings(2)) == 2, "one for each node"
     assert all("BAR1" in text for text in warnings)
+
+
+def test_old_keys_are_not_used_while_there_are_no_new_ones(two_nodes):
+    nodes = two_nodes(memory="mapped")
+    nodes.move()
+    nodes.allow_registrations(4 * MIB)
+    assert nodes.move(1, remaps=True) == "rdma_staged"
 
 
 def test_memory_with_new_pages_gets_new_keys(two_nodes):

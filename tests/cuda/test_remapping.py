@@ -4,6 +4,7 @@ the exact bytes or fails, and nothing keeps the old pages."""
 import contextlib
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -54,10 +55,10 @@ def test_a_destination_is_written_in_its_new_pages(node, peer, place):
 @pytest.mark.parametrize("replaced", [0, 2])
 def test_one_buffer_of_several_is_replaced(node, peer, place, replaced):
     source = place(OLD)
-    read(peer, node, source[8 * MIB :])
-    source.allocation.sleep([replaced])
-    gpu.wake_with(source, NEW)
-    assert gpu.holds(read(peer, node, source), NEW)
+    for data in OLD, NEW, OLD:
+        source.allocation.sleep([replaced])
+        gpu.wake_with(source, data)
+        assert gpu.holds(read(peer, node, source), data)
 
 
 def test_strides_may_step_over_addresses_without_pages(node, peer):
@@ -158,13 +159,16 @@ class TestUnderACopy:
 
 @gpu.needs_knobs
 class TestOldPages:
-    def test_go_back_though_nothing_is_called(self, node, peer, place):
+    def test_go_back_while_their_neighbours_stay_in_use(self, node, place):
+        def have_gone_back():
+            node.put("neighbour", source[8 * MIB : 8 * MIB + 1]).cancel()
+            return gpu.count("device_bytes") <= taken - 8 * MIB
+
         source = place(OLD)
-        with in_use(node, source):
-            read(peer, node, source)
-            taken = gpu.count("device_bytes")
-            source.allocation.sleep([0, 1])
-            wait_until(lambda: gpu.count("device_bytes") <= taken - 8 * MIB)
+        node.put("all", source).cancel()
+        taken = gpu.count("device_bytes")
+        source.allocation.sleep([0, 1])
+        wait_until(have_gone_back)
 
     def test_are_unmapped_by_the_reader(self, path, node, peer, place):
         if path.gpu_route != "cuda_ipc":
@@ -186,13 +190,15 @@ def in_use(node, array):
 
 
 @gpu.needs_knobs
-def test_allocated_memory_that_is_freed_before_its_copy_fails_the_read_and_not_the_gpu(make_node, spawn):
-    node, peer = make_node(), spawn()
-    peer.put("key", pattern(SIZE), readers=3)
-    out = gpu.upload(OLD, memory="allocated")
-    op = node.get_async(peer.address, "late", out=out)
+@pytest.mark.parametrize("path", ["isolated"], indirect=True)
+def test_allocated_memory_that_is_freed_between_two_chunks_fails_the_read_and_not_the_gpu(node, peer):
+    node.put("key", gpu.upload(OLD), copy=False)
+    peer.turn("hang", 1)
+    peer.start(node.address, "key")
+    wait_until(lambda: peer.count("hung") > 0)
+    time.sleep(4 * gpu.MOMENT)  # For the chunks that are staged ahead.
     gpu.free_all()
-    peer.put("late", OnGpu(NEW), copy=True)
-    with pytest.raises(towline.InvalidArgument, match="is gone"):
-        op.result(PATIENCE)
-    assert gpu.holds(node.get(peer.address, "key"), pattern(SIZE))
+    peer.turn("hang", 0)
+    with pytest.raises(towline.Expired, match="is gone"):
+        peer.result("key")
+    assert gpu.holds(node.keep("content", NEW), NEW)

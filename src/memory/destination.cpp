@@ -17,8 +17,8 @@ namespace {
 // Sorting is slower, and is for pages that lie so far apart that a bit for each would take more room.
 std::optional<std::int64_t> repeated(const std::vector<std::int64_t>& pages) {
   // No page is above this, which takes far less time to find than the highest.
-  const std::uint64_t bound =
-      std::reduce(pages.begin(), pages.end(), std::uint64_t{0}, std::bit_or<std::uint64_t>());
+  const auto bound =
+      static_cast<std::uint64_t>(std::reduce(pages.begin(), pages.end(), std::int64_t{0}, std::bit_or()));
   if (bound / 128 > pages.size()) {
     std::vector<std::int64_t> sorted = pages;
     std::ranges::sort(sorted);

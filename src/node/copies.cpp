@@ -19,7 +19,7 @@ auto Copies::in_a_turn(Event event) const {
 }
 
 template <class Then>
-std::shared_ptr<const CopyJob> Copies::sum_job(const Layout& layout, Then then) const {
+std::shared_ptr<const CopyJob> Copies::sum_job(const Layout& layout, const Then& then) const {
   const auto sum = std::make_shared<Checksum>();
   const auto on_end = in_a_turn(
       [then, sum](const Copies& self, const Outcome& outcome) { then(self, outcome, sum->value()); });

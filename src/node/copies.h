@@ -27,7 +27,7 @@ class Copies {
   template <class Event>
   auto in_a_turn(Event event) const;
   template <class Then>
-  std::shared_ptr<const CopyJob> sum_job(const Layout& layout, Then then) const;
+  std::shared_ptr<const CopyJob> sum_job(const Layout& layout, const Then& then) const;
   void inspect(const protocol::Lease& lease) const;
   void sum_or_grant(protocol::Lease& lease, const ExportMap& shareable) const;
   void grant(protocol::Lease& lease, ExportMap shareable) const;

@@ -32,7 +32,7 @@ class FreeList {
     const auto found =
         std::find_if(free_.rbegin(), free_.rend(), [&](const auto& one) { return suits(*one); });
     if (found == free_.rend()) return nullptr;
-    const std::shared_ptr<Thing> thing = *found;
+    const std::shared_ptr<Thing> thing = std::move(*found);
     free_.erase(std::next(found).base());
     lock.unlock();
     return {thing.get(), [this, thing](Thing* /*same*/) { give_back(thing); }};

@@ -97,6 +97,7 @@ void Fabric::add_keys(MemoryKeys& keys, const NicChoice& choice, Rights rights) 
   std::vector<Registration> made(nics_.size());
   std::vector<Outcome> problems(nics_.size());
   std::vector<std::function<void()>> works;
+  works.reserve(choice.chosen.size());
   for (const NicChoice::Chosen one : choice.chosen) {
     works.emplace_back([&, at = one.nic] {
       problems[at] = attempt([&] {

@@ -18,7 +18,7 @@ std::vector<Chosen> by_distance(std::span<const NicPlace> nics, const Place& mem
     const int extra = nics[nic].is_slow ? kLastResort : 0;
     all.push_back({nic, static_cast<std::uint8_t>(distance(nics[nic].place, memory) + extra)});
   }
-  std::ranges::stable_sort(all, {}, &Chosen::distance);
+  std::ranges::sort(all, {}, [](Chosen one) { return std::pair(one.distance, one.nic); });
   return all;
 }
 

@@ -54,7 +54,8 @@ class Reach {
 
 [[gnu::tls_model("initial-exec")]] thread_local Reach* reach = nullptr;
 
-// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-suspicious-include): these names are CUDA's.
+// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-suspicious-include,readability-identifier-naming)
+// These names are CUDA's.
 struct Index {
   unsigned x = 0;
 };
@@ -74,7 +75,7 @@ unsigned atomicInc(unsigned* count, unsigned most) {
 #define TOWLINE_READ_SIGNAL(signal) std::atomic_ref(signal).load()
 #define TOWLINE_SET_SIGNAL(signal, value) std::atomic_ref(signal).store(value)
 #include "memory/cuda/move.cu"
-// NOLINTEND(bugprone-reserved-identifier,bugprone-suspicious-include)
+// NOLINTEND(bugprone-reserved-identifier,bugprone-suspicious-include,readability-identifier-naming)
 
 using towline::cuda::kThreadsPerBlock;
 using towline::cuda::Launch;

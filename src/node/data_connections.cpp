@@ -2,8 +2,8 @@
 
 #include "base/options.h"
 #include "base/safeguard.h"
-#include "transport/shm/gpu_reader.h"
-#include "transport/shm/gpu_server.h"
+#include "transport/cuda_ipc/gpu_reader.h"
+#include "transport/cuda_ipc/gpu_server.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline {

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
 CPP = ["towline", "base", "memory", "wire", "net", "protocol", "transport", "node", "bindings"]
-TRANSPORTS = {"shm": set(), "stream": set(), "verbs": {"stream"}}
+TRANSPORTS = {"cuda_ipc": {"stream"}, "shm": {"cuda_ipc"}, "stream": set(), "verbs": {"stream"}}
 
 
 def sources(folder):

@@ -11,8 +11,8 @@
 
 #include "protocol/ids.h"
 #include "transport/copy_job.h"
+#include "transport/cuda_ipc/gpu_plan.h"
 #include "transport/lease_board.h"
-#include "transport/shm/gpu_plan.h"
 #include "wire/messages.h"
 
 namespace towline {

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "transport/staging_server.h"
+#include "transport/stream/staging_server.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline::verbs {

@@ -1,4 +1,4 @@
-#include "transport/shm/gpu_server.h"
+#include "transport/cuda_ipc/gpu_server.h"
 
 #include "memory/cuda/own_memory.h"
 

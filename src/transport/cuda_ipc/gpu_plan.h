@@ -4,8 +4,8 @@
 
 #include "memory/until.h"
 #include "transport/chunk_queue.h"
+#include "transport/cuda_ipc/gpu_mappings.h"
 #include "transport/lease_board.h"
-#include "transport/shm/gpu_mappings.h"
 #include "wire/messages.h"
 
 namespace towline {

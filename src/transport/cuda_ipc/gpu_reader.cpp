@@ -1,4 +1,4 @@
-#include "transport/shm/gpu_reader.h"
+#include "transport/cuda_ipc/gpu_reader.h"
 
 #include "memory/cuda/device_copy.h"
 #include "memory/cuda/own_memory.h"

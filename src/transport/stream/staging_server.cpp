@@ -1,4 +1,4 @@
-#include "transport/staging_server.h"
+#include "transport/stream/staging_server.h"
 
 namespace towline {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "memory/cuda/reservation.h"
-#include "transport/staging_server.h"
+#include "transport/stream/staging_server.h"
 
 namespace towline {
 

@@ -1,4 +1,4 @@
-#include "transport/shm/gpu_plan.h"
+#include "transport/cuda_ipc/gpu_plan.h"
 
 #include "memory/copy.h"
 #include "memory/cuda/device_copy.h"

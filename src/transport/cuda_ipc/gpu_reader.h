@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "transport/shm/gpu_plan.h"
+#include "transport/cuda_ipc/gpu_plan.h"
 #include "transport/stream/reader.h"
 #include "transport/task.h"
 

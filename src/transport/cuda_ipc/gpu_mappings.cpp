@@ -1,4 +1,4 @@
-#include "transport/shm/gpu_mappings.h"
+#include "transport/cuda_ipc/gpu_mappings.h"
 
 namespace towline {
 namespace {

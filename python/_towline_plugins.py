@@ -40,3 +40,10 @@ def _create(config: dict[str, Any]) -> object:
     from towline.integrations.omni import TowlineConnector  # noqa: PLC0415
 
     return TowlineConnector(config)
+
+
+def replace_engines() -> None:
+    """vLLM gives its variables to the workers of a Ray cluster only after their Python has started."""
+    import _towline_replace  # noqa: PLC0415
+
+    _towline_replace.install()

@@ -18,14 +18,20 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 VARIABLE = "TOWLINE_REPLACE"
-ENGINES = ("mooncake", "memfabric")
+ENGINES = ("mooncake", "memfabric", "nixl")
 
-# The engine of each replaced module, which is also the name of its replacement in towline.compat.
-_MODULES = {"mooncake.engine": "mooncake", "memfabric_hybrid": "memfabric", "mf_adapter": "memfabric"}
+# The name of each module's replacement in towline.compat, which starts with its engine.
+_MODULES = {
+    "mooncake.engine": "mooncake",
+    "memfabric_hybrid": "memfabric",
+    "mf_adapter": "memfabric",
+    **{name: name for name in ("nixl", "nixl._api", "nixl._bindings", "nixl._utils", "nixl.logging")},
+}
 # The engine of each distribution, and the release whose interface the replacement has.
 _RELEASES = {
     "mooncake-transfer-engine": ("mooncake", "0.3.13.post1"),
     "memfabric-hybrid": ("memfabric", "1.3.0"),
+    "nixl": ("nixl", "1.5.2"),
 }
 
 
@@ -47,12 +53,13 @@ def install() -> None:
         os._exit(2)
     if engines and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder(engines))
+    if "mooncake" in engines:
+        # Its store would otherwise ask for Mooncake's C++ engine, and fail to start.
+        os.environ.setdefault("SGLANG_HICACHE_MOONCAKE_REUSE_TE", "0")
 
 
 def is_replaced(name: str) -> bool:
-    return any(
-        isinstance(finder, _Finder) and _MODULES.get(name) in finder.engines for finder in sys.meta_path
-    )
+    return any(isinstance(finder, _Finder) and _engine_of(name) in finder.engines for finder in sys.meta_path)
 
 
 def original_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -65,6 +72,10 @@ def original_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     return None
 
 
+def _engine_of(name: str) -> str:
+    return _MODULES.get(name, "").partition(".")[0]
+
+
 class _Finder:
     def __init__(self, engines: list[str]) -> None:
         self.engines = engines
@@ -72,11 +83,15 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name == "mooncake" and name in self.engines:
             return original_spec(name, path) or ModuleSpec(name, None, is_package=True)
-        if _MODULES.get(name) not in self.engines:
+        if name == "mooncake.tent" and "mooncake" in self.engines and original_spec(name, path):
+            _complain("mooncake.tent is not replaced, so its transfers have none of Towline's guarantees")
+        if _engine_of(name) not in self.engines:
             return None
         spec = ModuleSpec(name, self, origin=f"towline.compat.{_MODULES[name]}")  # type: ignore[arg-type]
         original = original_spec(name, path)
-        if original is not None:
+        if name == "nixl":
+            spec.submodule_search_locations = []
+        elif original is not None:
             spec.submodule_search_locations = original.submodule_search_locations
         return spec
 

@@ -34,7 +34,12 @@ struct RawOptions {
   std::optional<Stream> stream{};
   /// The peer gets it after the last byte, and not at all if the transfer fails before that.
   std::optional<Note> note{};
+  /// Unless it is zero, nothing moves if the peer's `Stats::incarnation` is another: the call ends in
+  /// kPeerLost.
+  std::uint64_t incarnation = 0;
 };
+
+enum class Direction : std::uint8_t { kRead, kWrite };
 
 /// Pieces that transfers name by their numbers. A peer is sent the list once.
 struct PreparedList;
@@ -44,6 +49,10 @@ struct Chosen {
   std::shared_ptr<const PreparedList> list;
   std::span<const std::uint32_t> indices;
 };
+
+/// The pieces of a read or a write, checked and merged, so that it can be started quickly and again and
+/// again.
+struct PreparedTransfer;
 
 class Runtime;
 
@@ -60,8 +69,9 @@ class Raw {
   /// Undoes one `expose` of the longest region that starts at `address`, or throws kNotFound. Transfers that
   /// need memory which is no longer exposed fail, and have stopped when it returns.
   void withdraw(std::uint64_t address) const { withdraw_async(address).result(); }
-  /// The same, for several at once. They have stopped when the operation has succeeded.
-  [[nodiscard]] Op withdraw_async(std::uint64_t address) const;
+  /// The same, for several at once. They have stopped when the operation has succeeded. A `length` chooses
+  /// among the regions that start there.
+  [[nodiscard]] Op withdraw_async(std::uint64_t address, std::uint64_t length = 0) const;
 
   Op read(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
   /// Does a small read from a peer on this host on the calling thread, without waking that peer. False if it
@@ -74,11 +84,27 @@ class Raw {
   /// The addresses may be of this process or of peers. Throws kInvalidArgument past 2,097,152 pieces.
   std::shared_ptr<const PreparedList> prepare(std::span<const std::uint64_t> addresses,
                                               std::span<const std::uint64_t> lengths) const;
+  /// Each row stands for `counts[i]` pieces that lie `strides[i]` bytes apart, and so takes as many numbers.
+  /// There may be 2^32 in all, as they are worked out only when they are chosen.
+  std::shared_ptr<const PreparedList> prepare(std::span<const std::uint64_t> addresses,
+                                              std::span<const std::uint64_t> lengths,
+                                              std::span<const std::uint64_t> strides,
+                                              std::span<const std::uint64_t> counts) const;
   /// The same transfers between pieces of prepared lists, whose lengths must agree one by one.
   Op read(const std::string& peer, const Chosen& here, const Chosen& there,
           const RawOptions& options = {}) const;
   Op write(const std::string& peer, const Chosen& here, const Chosen& there,
            const RawOptions& options = {}) const;
+
+  /// These two throw what `read` and `write` would of their pieces, but for memory that is not exposed.
+  static std::shared_ptr<const PreparedTransfer> prepare(Direction direction, const Pieces& pieces);
+  static std::shared_ptr<const PreparedTransfer> prepare(Direction direction, const Chosen& here,
+                                                         const Chosen& there);
+  Op start(const std::string& peer, const PreparedTransfer& transfer, const RawOptions& options = {}) const;
+  /// As for pieces. It is also false for a write, and for a peer of another incarnation.
+  [[nodiscard]] bool read_directly(const std::string& peer, const PreparedTransfer& transfer,
+                                   std::uint64_t incarnation) const;
+  static std::uint64_t size_of(const PreparedTransfer& transfer);
 
   /// True if a call to the peer would need no new connection.
   bool is_connected(const std::string& peer) const;

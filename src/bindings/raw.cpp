@@ -1,6 +1,7 @@
 #include "bindings/raw.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include <array>
@@ -22,14 +23,16 @@ namespace {
 using Numbers = std::vector<std::uint64_t>;
 using Text = const std::string&;
 
-// An array of uint64 is copied whole. Anything else is read as a sequence of integers.
-Numbers numbers_of(nb::handle given) {
-  Numbers numbers;
+// An array of that very type is copied whole. Anything else is read as a sequence of integers.
+template <class Number = std::uint64_t>
+std::vector<Number> numbers_of(nb::handle given) {
+  std::vector<Number> numbers;
   Py_buffer view;
   if (PyObject_CheckBuffer(given.ptr()) != 0 &&
       PyObject_GetBuffer(given.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) == 0) {
     const std::string_view format = view.format;
-    const bool fits = view.ndim == 1 && view.itemsize == 8 && (format == "L" || format == "Q");
+    const bool fits = view.ndim == 1 && view.itemsize == sizeof(Number) &&
+                      (format == "I" || format == "L" || format == "Q");
     if (fits && view.len > 0) {
       numbers.resize(static_cast<std::size_t>(view.shape[0]));
       std::memcpy(numbers.data(), view.buf, static_cast<std::size_t>(view.len));
@@ -38,8 +41,50 @@ Numbers numbers_of(nb::handle given) {
     if (fits) return numbers;
   }
   PyErr_Clear();
-  if (auto listed = integers_of<std::uint64_t>(given)) return std::move(*listed);
-  throw nb::type_error("addresses and lengths are integers from 0 to 2**64 - 1");
+  if (auto listed = integers_of<Number>(given)) return std::move(*listed);
+  throw nb::type_error(
+      cat("addresses, lengths and indices are integers from 0 to 2**", 8 * sizeof(Number), " - 1").c_str());
+}
+
+struct PythonList {
+  std::shared_ptr<const PreparedList> list;
+};
+
+struct PythonTransfer {
+  std::shared_ptr<const PreparedTransfer> transfer;
+};
+
+Direction direction_of(bool writes) { return writes ? Direction::kWrite : Direction::kRead; }
+
+PythonList prepare_rows(const Raw& raw, nb::handle addresses, nb::handle lengths, nb::handle strides,
+                        nb::handle counts) {
+  return {raw.prepare(numbers_of(addresses), numbers_of(lengths), numbers_of(strides), numbers_of(counts))};
+}
+
+PythonTransfer prepare_pieces(bool writes, nb::handle here, nb::handle there, nb::handle lengths) {
+  return {Raw::prepare(direction_of(writes), {numbers_of(here), numbers_of(there), numbers_of(lengths)})};
+}
+
+PythonTransfer prepare_chosen(bool writes, const PythonList& here, nb::handle own, const PythonList& there,
+                              nb::handle theirs) {
+  return {Raw::prepare(direction_of(writes), {here.list, numbers_of<std::uint32_t>(own)},
+                       {there.list, numbers_of<std::uint32_t>(theirs)})};
+}
+
+using BinaryNote = std::pair<nb::bytes, nb::bytes>;
+
+// Nothing if it has been done on this thread.
+std::optional<Op> start(const Raw& raw, Text peer, std::uint64_t incarnation, const PythonTransfer& prepared,
+                        const std::optional<BinaryNote>& note, double timeout) {
+  RawOptions options{.timeout = Seconds(timeout), .incarnation = incarnation};
+  if (note)
+    options.note = {{note->first.c_str(), note->first.size()}, {note->second.c_str(), note->second.size()}};
+  const auto read_directly = [&](const Interrupt& /*unused*/) {
+    return raw.read_directly(peer, *prepared.transfer, incarnation);
+  };
+  if (!note && without_gil(read_directly)) return std::nullopt;
+  return start_without_gil(
+      [&](const Interrupt& /*unused*/) { return raw.start(peer, *prepared.transfer, options); });
 }
 
 Op start_transfer(const Raw& raw, bool writes, Text peer, const Pieces& pieces, const RawOptions& options) {
@@ -80,9 +125,10 @@ Op send_note(const Raw& raw, Text peer, Text name, Text text, double timeout) {
 }
 
 nb::list take_notes(const Raw& raw) {
+  const auto as_bytes = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
   nb::list notes;
   for (const Note& note : raw.take_notes())
-    notes.append(nb::make_tuple(lenient_text(note.name), lenient_text(note.text)));
+    notes.append(nb::make_tuple(as_bytes(note.name), as_bytes(note.text)));
   return notes;
 }
 
@@ -111,7 +157,14 @@ void write_memory(std::uint64_t address, const nb::bytes& bytes) {
 }  // namespace
 
 void define_raw(nb::module_& module) {
+  nb::class_<PythonList>(module, "PreparedList");
+  nb::class_<PythonTransfer>(module, "PreparedTransfer")
+      .def_static("of_pieces", prepare_pieces)
+      .def_static("of_chosen", prepare_chosen)
+      .def_prop_ro("nbytes", [](const PythonTransfer& self) { return Raw::size_of(*self.transfer); });
   nb::class_<Raw>(module, "Raw")
+      .def("prepare", prepare_rows)
+      .def("start", start, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("transfer", transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("stream").none() = nb::none())
       .def("transfer_async", transfer_async)

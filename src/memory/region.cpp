@@ -1,12 +1,14 @@
 #include "memory/region.h"
 
 #include <linux/futex.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <utility>
 
 #include "base/error.h"
 #include "memory/copy_guard.h"
@@ -35,22 +37,9 @@ class Mappings {
     }
   }
 
-  Region region(Range range) const {
-    if (range.length == 0) fail(Code::kInvalidArgument, "the region at ", hex(range.offset), " is empty");
-    const auto first =
-        cuda_ != nullptr && range.end() > range.offset ? cuda_->look_up(range.offset) : std::nullopt;
-    if (first && !cuda::buffers_under(range, first->device).empty()) return {range, true, first->device};
-    if (!readable_.covers(range)) {
-      fail(Code::kInvalidArgument, describe(range),
-           " are not all host memory of this process, nor all CUDA memory of one GPU that has its pages");
-    }
-    return {range, writable_.covers(range)};
-  }
-
   bool allows(Range range, bool writing) const { return (writing ? writable_ : readable_).covers(range); }
 
  private:
-  cuda::Driver* cuda_ = cuda::started_driver();
   RangeSet readable_;
   RangeSet writable_;
 };
@@ -67,6 +56,30 @@ bool can_touch(std::uint64_t address, bool writing) {
   return result >= 0 || errno != EFAULT;
 }
 
+// Reading the map takes milliseconds in a large process. So the last one counts for memory that it showed as
+// writable, if the kernel says that all of that is still mapped, and both its ends are writable.
+bool is_still_writable(Range range) {
+  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
+  const std::uint64_t lead = range.offset % page;
+  return was_host_memory(range, true) &&
+         ::msync(reinterpret_cast<void*>(range.offset - lead), lead + range.length, MS_ASYNC) == 0 &&
+         is_accessible(range, true);
+}
+
+Region inspect_one(Range range, bool& has_read_the_map) {
+  if (range.length == 0) fail(Code::kInvalidArgument, "the region at ", hex(range.offset), " is empty");
+  cuda::Driver* driver = range.end() > range.offset ? cuda::started_driver() : nullptr;
+  const auto first = driver != nullptr ? driver->look_up(range.offset) : std::nullopt;
+  if (first && !cuda::buffers_under(range, first->device).empty()) return {range, true, first->device};
+  if (!has_read_the_map && is_still_writable(range)) return {range, true};
+  if (!std::exchange(has_read_the_map, true)) last_mappings.emplace();
+  if (!was_host_memory(range, false)) {
+    fail(Code::kInvalidArgument, describe(range),
+         " are not all host memory of this process, nor all CUDA memory of one GPU that has its pages");
+  }
+  return {range, was_host_memory(range, true)};
+}
+
 }  // namespace
 
 std::optional<Region> host_mapping(std::string_view line) {
@@ -81,9 +94,10 @@ std::optional<Region> host_mapping(std::string_view line) {
 }
 
 std::vector<Region> inspect(const std::vector<Range>& ranges) {
-  const Mappings& mappings = last_mappings.emplace();
+  bool has_read_the_map = false;
   std::vector<Region> regions(ranges.size());
-  std::ranges::transform(ranges, regions.begin(), [&](Range range) { return mappings.region(range); });
+  std::ranges::transform(ranges, regions.begin(),
+                         [&](Range range) { return inspect_one(range, has_read_the_map); });
   guard_copies();
   return regions;
 }

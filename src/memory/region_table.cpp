@@ -106,11 +106,13 @@ std::vector<MemoryRegion> RegionTable::remove_registered(std::span<const Range> 
   fail(Code::kInvalidArgument, "a tensor to unregister is not registered");
 }
 
-MemoryRegion RegionTable::remove_exposed(std::uint64_t address) {
+MemoryRegion RegionTable::remove_exposed(std::uint64_t address, std::uint64_t length) {
   for (auto group = groups_.lower_bound({MemoryRegion::Kind::kRegistered, 0}); group != groups_.begin();) {
     Regions& regions = (--group)->second;
-    const auto after = regions.upper_bound({address, kHighest, kHighest});
-    if (after == regions.begin() || std::prev(after)->second.addresses.offset != address) continue;
+    const auto after = regions.upper_bound({address, length != 0 ? length : kHighest, kHighest});
+    if (after == regions.begin()) continue;
+    const Range found = std::prev(after)->second.addresses;
+    if (found.offset != address || (length != 0 && found.length != length)) continue;
     MemoryRegion removed = take(group, std::prev(after));
     retire_exports(removed);
     return removed;

@@ -75,8 +75,9 @@ class RegionTable {
   const MemoryRegion& add(MemoryRegion region);
   /// One for each range. Throws kInvalidArgument, and then removes none.
   std::vector<MemoryRegion> remove_registered(std::span<const Range> ranges);
-  /// The longest that starts at `address`, as its owner may be about to free it. Throws kNotFound.
-  MemoryRegion remove_exposed(std::uint64_t address);
+  /// Without a `length` the longest that starts at `address`, as its owner may be about to free it. Throws
+  /// kNotFound.
+  MemoryRegion remove_exposed(std::uint64_t address, std::uint64_t length = 0);
   /// Gives up all owners and exports. Exposed regions stay without them, as callers go on to remove those.
   std::vector<MemoryRegion> clear();
   /// Gives the region of that outline other exports, and leaves its old ones in `renewed`. If it has been

@@ -70,19 +70,7 @@ void add_destination(Call& call, std::string_view verb, std::vector<Tensor> out,
 }
 
 // Adjacent pieces merge at each end by themselves, as the two ends share only the order of the bytes.
-Call transfer_of(Verb verb, const std::string& peer, std::vector<Range> here, wire::Pieces there,
-                 const RawOptions& options) {
-  Layout layout = Layout::of_pieces(std::move(here));
-  if (layout.size() == 0) return knock(Verb::kProbe, peer, options);
-  Call call = knock(verb, peer, options);
-  const Seconds allowance(static_cast<double>(layout.size()) / kSlowestBytesPerSecond);
-  call.op->timeout += to_duration(allowance, "timeout");
-  call.op->remote.pieces = std::move(there);
-  call.memory = std::make_unique<protocol::Item>(Kind::kExposed, nullptr, std::move(layout));
-  call.memory->right = verb == Verb::kRead ? Right::kWrite : Right::kRead;
-  call.stream = options.stream;
-  return call;
-}
+Direction direction_of(Verb verb) { return verb == Verb::kRead ? Direction::kRead : Direction::kWrite; }
 
 }  // namespace
 
@@ -167,33 +155,58 @@ Call watch(const std::vector<std::string>* addresses, std::function<void(Event)>
   return call;
 }
 
+PreparedTransfer prepare(Direction direction, const Pieces& pieces) {
+  return {direction,
+          Layout::of_pieces(ranges_of(pieces.here, pieces.lengths)),
+          {merged(ranges_of(pieces.there, pieces.lengths))}};
+}
+
+PreparedTransfer prepare(Direction direction, const Chosen& here, const Chosen& there) {
+  if (!here.list || !there.list) fail(Code::kInvalidArgument, "a list has not been prepared");
+  if (const std::size_t count = std::max(here.indices.size(), there.indices.size()); count > kMaxPieces)
+    fail(Code::kInvalidArgument, Reason::kLimit, "there are ", count, " indices; the limit is ", kMaxPieces);
+  std::vector<Range> own = protocol::prepared::choose(*here.list, here.indices);
+  std::vector<Range> theirs = protocol::prepared::choose(*there.list, there.indices);
+  if (!std::ranges::equal(own, theirs, {}, &Range::length, &Range::length)) {
+    fail(Code::kInvalidArgument, Reason::kMismatch,
+         "the pieces at the two ends differ in their number or their lengths");
+  }
+  Layout layout = Layout::of_pieces(std::move(own));
+  if (!there.list->strides.empty() || theirs.size() == 1)
+    return {direction, std::move(layout), {merged(std::move(theirs))}};
+  return {direction,
+          std::move(layout),
+          {.list = there.list->id, .indices = {there.indices.begin(), there.indices.end()}},
+          there.list};
+}
+
+Call transfer(const std::string& peer, PreparedTransfer transfer, const RawOptions& options) {
+  if (transfer.here.size() == 0) return knock(Verb::kProbe, peer, options);
+  const bool reads = transfer.direction == Direction::kRead;
+  Call call = knock(reads ? Verb::kRead : Verb::kWrite, peer, options);
+  const Seconds allowance(static_cast<double>(transfer.here.size()) / kSlowestBytesPerSecond);
+  call.op->timeout += to_duration(allowance, "timeout");
+  call.op->remote.pieces = std::move(transfer.there);
+  call.op->remote.list = std::move(transfer.list);
+  call.memory = std::make_unique<protocol::Item>(Kind::kExposed, nullptr, std::move(transfer.here));
+  call.memory->right = reads ? Right::kWrite : Right::kRead;
+  call.stream = options.stream;
+  return call;
+}
+
 Call transfer(Verb verb, const std::string& peer, const Pieces& pieces, const RawOptions& options) {
-  std::vector<Range> here = ranges_of(pieces.here, pieces.lengths);
-  return transfer_of(verb, peer, std::move(here), {merged(ranges_of(pieces.there, pieces.lengths))}, options);
+  return transfer(peer, prepare(direction_of(verb), pieces), options);
 }
 
 Call transfer(Verb verb, const std::string& peer, const Chosen& here, const Chosen& there,
               const RawOptions& options) {
-  if (!here.list || !there.list) fail(Code::kInvalidArgument, "a list has not been prepared");
-  if (here.indices.size() > kMaxPieces)
-    fail(Code::kInvalidArgument, Reason::kLimit, "there are ", here.indices.size(), " indices; the limit is ",
-         kMaxPieces);
-  std::vector<Range> own = protocol::prepared::choose(here.list->pieces, here.indices);
-  if (!std::ranges::equal(own, protocol::prepared::choose(there.list->pieces, there.indices), {},
-                          &Range::length, &Range::length)) {
-    fail(Code::kInvalidArgument, Reason::kMismatch,
-         "the pieces at the two ends differ in their number or their lengths");
-  }
-  Call call =
-      transfer_of(verb, peer, std::move(own),
-                  {.list = there.list->id, .indices = {there.indices.begin(), there.indices.end()}}, options);
-  if (call.memory) call.op->remote.list = there.list;
-  return call;
+  return transfer(peer, prepare(direction_of(verb), here, there), options);
 }
 
 Call knock(Verb verb, const std::string& peer, const RawOptions& options) {
   Call call = call_of(verb, options.timeout);
   call.op->address = Address::canonical(peer);
+  call.op->remote.incarnation = options.incarnation;
   if (!options.note) return call;
   if (options.note->name.size() + options.note->text.size() > kLongestNote) {
     fail(Code::kInvalidArgument, Reason::kLimit, "a note has at most ", format_size(kLongestNote));

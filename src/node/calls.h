@@ -20,6 +20,14 @@ struct Call {
   std::optional<Stream> stream{};
 };
 
+struct PreparedTransfer {
+  Direction direction;
+  Layout here;
+  wire::Pieces there;
+  /// The list that `there` names, if it does.
+  std::shared_ptr<const PreparedList> list{};
+};
+
 /// All throw kInvalidArgument.
 namespace calls {
 
@@ -35,7 +43,10 @@ Call cancel_at(const std::vector<std::string>& addresses, protocol::Filter filte
 /// Without addresses, it is of this node.
 Call watch(const std::vector<std::string>* addresses, std::function<void(Event)> on_event);
 
-/// `verb` is kRead or kWrite.
+PreparedTransfer prepare(Direction direction, const Pieces& pieces);
+PreparedTransfer prepare(Direction direction, const Chosen& here, const Chosen& there);
+Call transfer(const std::string& peer, PreparedTransfer transfer, const RawOptions& options);
+/// Both steps at once. `verb` is kRead or kWrite.
 Call transfer(protocol::Verb verb, const std::string& peer, const Pieces& pieces, const RawOptions& options);
 Call transfer(protocol::Verb verb, const std::string& peer, const Chosen& here, const Chosen& there,
               const RawOptions& options);

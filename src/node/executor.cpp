@@ -91,10 +91,10 @@ void Executor::wait_for_streams(protocol::Operation& op, const StreamWait& wait)
   });
 }
 
-Op Executor::withdraw(std::uint64_t address) {
+Op Executor::withdraw(std::uint64_t address, std::uint64_t length) {
   const auto completion = std::make_shared<Completion>(weak_from_this(), false);
   MemoryRegion region;
-  if (const Outcome problem = attempt([&] { region = engine_->regions().remove_exposed(address); })) {
+  if (const Outcome problem = attempt([&] { region = engine_->regions().remove_exposed(address, length); })) {
     metrics_.count_error(problem->code());
     throw blame(protocol::Operation(Verb::kWithdraw), *problem);
   }

@@ -76,7 +76,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   /// Null once the node is closed, when no session and no copy is left.
   void set_backend(Backend* backend);
   /// Ends one exposure of memory, once it has no user. Throws kNotFound.
-  Op withdraw(std::uint64_t address);
+  Op withdraw(std::uint64_t address, std::uint64_t length = 0);
   /// Carries out the actions so far, before the turn ends.
   void settle();
   /// These two happen once the lock is free.

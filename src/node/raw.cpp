@@ -14,14 +14,16 @@ void Raw::expose(Numbers addresses, Numbers lengths) const {
   runtime_->usable().expose(inspect(calls::ranges_of(addresses, lengths)));
 }
 
-Op Raw::withdraw_async(std::uint64_t address) const { return runtime_->usable().withdraw_region(address); }
+Op Raw::withdraw_async(std::uint64_t address, std::uint64_t length) const {
+  return runtime_->usable().withdraw_region({address, length});
+}
 
 Op Raw::read(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   return runtime_->usable().start(calls::transfer(Verb::kRead, peer, pieces, options));
 }
 
 bool Raw::read_directly(const std::string& peer, const Pieces& pieces) const {
-  return runtime_->usable().read_directly(Address::canonical(peer), pieces);
+  return runtime_->usable().read_directly(Address::canonical(peer), pieces, 0);
 }
 
 Op Raw::write(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
@@ -44,6 +46,52 @@ std::shared_ptr<const PreparedList> Raw::prepare(Numbers addresses, Numbers leng
         });
       }};
 }
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it goes with the other kind of list.
+std::shared_ptr<const PreparedList> Raw::prepare(Numbers addresses, Numbers lengths, Numbers strides,
+                                                 Numbers counts) const {
+  constexpr std::uint64_t kMostNumbers = std::uint64_t{1} << 32U;
+  const auto list = std::make_shared<PreparedList>(PreparedList{0, calls::ranges_of(addresses, lengths)});
+  if (strides.size() != lengths.size() || counts.size() != lengths.size())
+    fail(Code::kInvalidArgument, "each row needs one stride and one count");
+  list->strides.assign(strides.begin(), strides.end());
+  for (std::uint64_t total = 0, row = 0; row < counts.size(); ++row) {
+    std::uint64_t last = 0;
+    if (counts[row] > kMostNumbers - total)
+      fail(Code::kInvalidArgument, Reason::kLimit, "the list has more than ", kMostNumbers, " pieces");
+    if (counts[row] == 0 || __builtin_mul_overflow(strides[row], counts[row] - 1, &last) ||
+        __builtin_add_overflow(last, addresses[row], &last)) {
+      fail(Code::kInvalidArgument, "row ", row, " has no piece, or reaches outside any memory");
+    }
+    list->ends.push_back(total += counts[row]);
+  }
+  return list;
+}
+
+std::shared_ptr<const PreparedTransfer> Raw::prepare(Direction direction, const Pieces& pieces) {
+  return std::make_shared<PreparedTransfer>(calls::prepare(direction, pieces));
+}
+
+std::shared_ptr<const PreparedTransfer> Raw::prepare(Direction direction, const Chosen& here,
+                                                     const Chosen& there) {
+  return std::make_shared<PreparedTransfer>(calls::prepare(direction, here, there));
+}
+
+Op Raw::start(const std::string& peer, const PreparedTransfer& transfer, const RawOptions& options) const {
+  return runtime_->usable().start(calls::transfer(peer, transfer, options));
+}
+
+bool Raw::read_directly(const std::string& peer, const PreparedTransfer& transfer,
+                        std::uint64_t incarnation) const {
+  if (transfer.direction != Direction::kRead || !transfer.here.is_one_run() ||
+      transfer.there.ranges.size() != 1)
+    return false;
+  const Range here = transfer.here.bounds();
+  const Pieces piece{{&here.offset, 1}, {&transfer.there.ranges.front().offset, 1}, {&here.length, 1}};
+  return runtime_->usable().read_directly(Address::canonical(peer), piece, incarnation);
+}
+
+std::uint64_t Raw::size_of(const PreparedTransfer& transfer) { return transfer.here.size(); }
 
 Op Raw::read(const std::string& peer, const Chosen& here, const Chosen& there,
              const RawOptions& options) const {

@@ -187,15 +187,15 @@ void Runtime::add_regions(std::vector<MemoryRegion> regions) {
   }
 }
 
-Op Runtime::withdraw_region(std::uint64_t address) {
+Op Runtime::withdraw_region(Range region) {
   const LockedScope turn(*this);
   // A closed node has stopped everything, unless it was left with a stuck thread that no timer would report.
   if (!network_ && !engine().state().items.all(protocol::Item::Kind::kExposed).empty()) engine().check_open();
-  return withdraw(address);
+  return withdraw(region.offset, region.length);
 }
 
 // The kernel's copy may wait for the peer, so it goes to a buffer, and needs neither the lock nor a fence.
-bool Runtime::read_directly(const std::string& address, const Pieces& pieces) {
+bool Runtime::read_directly(const std::string& address, const Pieces& pieces, std::uint64_t incarnation) {
   namespace direct = protocol::direct_reads;
   const std::size_t count = pieces.lengths.size();
   if (count == 0 || count > direct::kMostPieces || pieces.here.size() != count ||
@@ -210,7 +210,7 @@ bool Runtime::read_directly(const std::string& address, const Pieces& pieces) {
   const Time began = Clock::now();
   std::unique_lock lock(mutex_);
   const protocol::Session* session = direct::session_for(engine().state(), address, pieces);
-  if (session == nullptr) return false;
+  if (session == nullptr || (incarnation != 0 && incarnation != session->incarnation)) return false;
   const auto [id, epoch] = std::pair(session->id, session->region_epoch);
   const LocalPeer::RegionReader reader = network_->region_reader(id);
   lock.unlock();

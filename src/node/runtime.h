@@ -39,9 +39,9 @@ class Runtime final : public Executor {
   void register_memory(const std::vector<Tensor>& tensors);
   void unregister_memory(const std::vector<Tensor>& tensors);
   void expose(const std::vector<Region>& regions);
-  Op withdraw_region(std::uint64_t address);
+  Op withdraw_region(Range region);
   /// As `Raw::read_directly`. `address` must be canonical.
-  bool read_directly(const std::string& address, const Pieces& pieces);
+  bool read_directly(const std::string& address, const Pieces& pieces, std::uint64_t incarnation);
 
   void close(Duration timeout, const Interrupt& interrupt);
   void attend(Duration patience, const std::atomic<bool>& one, const std::atomic<bool>& other) override;

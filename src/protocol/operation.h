@@ -17,6 +17,10 @@ struct PreparedList {
   /// Unique in the process.
   std::uint64_t id;
   std::vector<Range> pieces;
+  /// Empty unless each piece is the first of a row. Such a list does not travel.
+  std::vector<std::uint64_t> strides{};
+  /// For each row, the number after that of its last piece.
+  std::vector<std::uint64_t> ends{};
 };
 }  // namespace towline
 
@@ -141,6 +145,8 @@ struct Operation {
     wire::Pieces pieces;
     std::shared_ptr<const PreparedList> list;
     std::vector<Note> notes;
+    /// That of the peer, or zero for any.
+    std::uint64_t incarnation = 0;
   };
 
   /// What only a push, a cancel or a watch has.

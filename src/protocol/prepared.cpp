@@ -1,17 +1,43 @@
 #include "protocol/prepared.h"
 
+#include <algorithm>
+
 #include "base/heap_reserve.h"
 
 namespace towline::protocol::prepared {
+namespace {
+
+[[noreturn]] void fail_for_index(std::uint32_t index, std::uint64_t count) {
+  fail(Code::kInvalidArgument, "index ", index, " is out of range for a list of ", count, " pieces");
+}
+
+}  // namespace
 
 std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::uint32_t> indices) {
   std::vector<Range> pieces;
   pieces.reserve(indices.size());
   for (const std::uint32_t index : indices) {
-    if (index >= list.size())
-      fail(Code::kInvalidArgument, "index ", index, " is out of range for a list of ", list.size(),
-           " pieces");
+    if (index >= list.size()) fail_for_index(index, list.size());
     pieces.push_back(list[index]);
+  }
+  return pieces;
+}
+
+// Indices mostly stay in one row for a while.
+std::vector<Range> choose(const PreparedList& list, std::span<const std::uint32_t> indices) {
+  if (list.ends.empty() || list.ends.back() == list.ends.size()) return choose(list.pieces, indices);
+  std::vector<Range> pieces(indices.size());
+  std::size_t row = 0;
+  Range numbers;
+  for (auto piece = pieces.begin(); const std::uint32_t index : indices) {
+    if (index - numbers.offset >= numbers.length) {
+      row = static_cast<std::size_t>(std::ranges::upper_bound(list.ends, index) - list.ends.begin());
+      if (row == list.ends.size()) fail_for_index(index, list.ends.back());
+      numbers.offset = row == 0 ? 0 : list.ends[row - 1];
+      numbers.length = list.ends[row] - numbers.offset;
+    }
+    *piece++ = {list.pieces[row].offset + (index - numbers.offset) * list.strides[row],
+                list.pieces[row].length};
   }
   return pieces;
 }

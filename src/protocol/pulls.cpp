@@ -8,6 +8,7 @@
 #include "protocol/pushes.h"
 #include "protocol/regions.h"
 #include "protocol/returns.h"
+#include "protocol/sessions.h"
 
 namespace towline::protocol::pulls {
 namespace {
@@ -60,6 +61,7 @@ void ask(State& state, Operation& op, Session& session) {
   if (op.verb == Verb::kGet && !op.waits()) state.timers.set(op, state.now + state.max_lease);
   or_fail(state, op, [&] {
     if (op.verb == Verb::kRead) {
+      if (const Outcome problem = sessions::check_incarnation(op, session)) throw Error(*problem);
       return state.try_send(session.id, wire::Read{op.id, abilities, prepared::pieces_for(state, session, op),
                                                    op.remote.notes});
     }

@@ -149,6 +149,14 @@ void on_unreachable(State& state, const Peer& peer) {
       });
 }
 
+Outcome check_incarnation(const Operation& op, const Session& session) {
+  const std::uint64_t wanted = op.remote.incarnation;
+  if (wanted == 0 || wanted == session.incarnation || TOWLINE_WITHOUT(incarnation_of_a_call))
+    return std::nullopt;
+  return make_error(Code::kPeerLost, Reason::kPeerClosed,
+                    "the peer has ended, and another node has its address");
+}
+
 void count_sent(State& state, SessionId id, std::uint64_t bytes) {
   Session* session = state.open_session(id);
   if (session == nullptr) return;

@@ -19,6 +19,9 @@ void leave(State& state, SessionId id, const Error& here, const Error& there);
 void on_contact(State& state, const Peer& peer);
 void on_unreachable(State& state, const Peer& peer);
 
+/// Why a call by address may not use the session, if its peer is not the one that the call names.
+Outcome check_incarnation(const Operation& op, const Session& session);
+
 void count_sent(State& state, SessionId id, std::uint64_t bytes);
 
 }  // namespace towline::protocol::sessions

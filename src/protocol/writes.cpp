@@ -45,6 +45,7 @@ void start(State& state, Operation& op) {
 void on_connected(State& state, Operation& op) {
   Session* session = op.use.peer->session;
   if (op.session != 0 || session == nullptr) return;
+  if (const Outcome problem = sessions::check_incarnation(op, *session)) return finish(state, op, problem);
   op.session = session->id;
   ++session->wanted_writes;
   send(state, op, *session);

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 import signal
@@ -8,6 +9,7 @@ import pytest
 import towline
 from engines import Engine
 from hosts import Site
+from nixl_agents import NixlAgent
 from processes import Remote
 from support import ALWAYS_ATTACH
 
@@ -54,7 +56,7 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
     for name in set(os.environ) - {"TOWLINE_BUILD_DIR"}:
-        if name.startswith(("TOWLINE_", "MC_")):
+        if name.startswith(("TOWLINE_", "MC_", "NIXL_", "UCX_")):
             monkeypatch.delenv(name)
 
 
@@ -117,3 +119,14 @@ def source(make_node):
 @pytest.fixture
 def reader(make_node):
     return make_node()
+
+
+@pytest.fixture
+def make_agent(request):
+    """The same for agents of NIXL's drop-in."""
+    return _factory(request, lambda **options: NixlAgent(options), NixlAgent.close)
+
+
+@pytest.fixture
+def spawn_agent(request):
+    return _factory(request, functools.partial(Remote, NixlAgent), Remote.kill)

@@ -120,6 +120,7 @@ SAFEGUARDS = {
     "keeping_over_filling_content": (python("test_strangers", "keep_does_not_depend"),),
     "cancel_on_throwing_interrupt": (cpp("Interrupts.*"),),
     "strangers_words_filter": (python("test_monitoring", "strangers_words"),),
+    "incarnation_of_a_call": (python("test_nixl_faults", "successor"),),
     "ring_after_a_fault": (python("test_gone_memory", "only_its_own_process"),),
     "recalling_a_launch": (cuda("test_busy", "recalled"), cuda("test_busy", "behind_the_model")),
     "changing_streams": (cuda("test_busy", "passes_a_hardware_queue"),),

@@ -48,6 +48,7 @@ BOTH = f"{MOONCAKE} {MEMFABRIC}"
 STAND_INS = {
     "mooncake/__init__.py": "from mooncake import store",
     "mooncake/engine.py": "TransferEngine = 'theirs'; SharedSegment = 'segment'",
+    "mooncake/tent.py": "",
     "mooncake/store.py": "Store = 'store'",
     "mooncake_transfer_engine-0.1.dist-info/METADATA": "Name: mooncake-transfer-engine\nVersion: 0.1",
     "memfabric_hybrid/__init__.py": "from memfabric_hybrid.core import TransferEngine\nfrom . import bm",
@@ -85,7 +86,7 @@ def python(tmp_path_factory):
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     for entry in Path(sysconfig.get_path("platlib")).iterdir():
-        if not entry.name.startswith(("mooncake", "memfabric", "mf_adapter")):
+        if not entry.name.startswith(("mooncake", "memfabric", "mf_adapter", "nixl")):
             (packages / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
 
@@ -128,11 +129,47 @@ def test_the_variable_chooses_the_engines(python, value, expected):
     assert output(python, *script("print(replaced())"), TOWLINE_REPLACE=value) == expected
 
 
+def test_nixl_is_replaced_in_all_its_modules(python):
+    code = """
+        import importlib.metadata, nixl, nixl._utils, towline.compat.nixl as ours
+        from nixl._api import nixl_agent, nixlBind
+        from nixl._bindings import nixlNotFoundError
+        from nixl.logging import get_logger
+        assert nixl.nixl_agent is nixl_agent is ours.nixl_agent
+        assert nixlBind.nixlNotFoundError is nixlNotFoundError and not hasattr(nixl._bindings, "nixlAgent")
+        print(importlib.metadata.version("nixl"))
+    """
+    assert output(*RUN, python, *script(code)) == "1.5.2"
+    assert "No module named 'nixl'" in run(python, "-c", "import nixl", TOWLINE_REPLACE="mooncake").stderr
+
+
+def test_tent_is_said_to_bypass_it(python, stand_ins):
+    done = run(python, "-c", "import mooncake.tent", TOWLINE_REPLACE="all", PYTHONPATH=stand_ins)
+    assert (done.returncode, done.stderr.count("mooncake.tent is not replaced")) == (0, 1)
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "0"), ({"SGLANG_HICACHE_MOONCAKE_REUSE_TE": "1"}, "1")])
+def test_sglangs_store_is_told_to_make_its_own_engine(python, given, expected):
+    code = "import os; print(os.environ['SGLANG_HICACHE_MOONCAKE_REUSE_TE'])"
+    assert output(python, "-c", code, TOWLINE_REPLACE="mooncake", **given) == expected
+
+
+def test_a_worker_that_gets_the_variable_late_is_reached_by_vllms_plug_in(python):
+    code = """
+        import os, _towline_plugins
+        os.environ["TOWLINE_REPLACE"] = "mooncake"
+        _towline_plugins.replace_engines()
+        print(replaced())
+    """
+    assert output(python, *script(code)) == MOONCAKE
+
+
 def test_an_unknown_engine_stops_python_and_names_the_choices(python):
-    done = run(python, "-c", "print('ran')", TOWLINE_REPLACE="mooncake,nixl")
+    done = run(python, "-c", "print('ran')", TOWLINE_REPLACE="mooncake,nccl")
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == (
-        "towline: TOWLINE_REPLACE: unknown engine 'nixl'; the choices are mooncake, memfabric, all and none\n"
+        "towline: TOWLINE_REPLACE: unknown engine 'nccl'; "
+        "the choices are mooncake, memfabric, nixl, all and none\n"
     )
 
 
@@ -310,7 +347,7 @@ def test_a_command_that_cannot_run(tmp_path, text, mode, status, reason):
         ((), "give a command"),
         (("--",), "give a command"),
         (("",), "give a command"),
-        (("--replace", "nixl", "true"), "the choices are mooncake, memfabric, all and none"),
+        (("--replace", "nccl", "true"), "the choices are mooncake, memfabric, nixl, all and none"),
     ],
 )
 def test_wrong_usage(arguments, message):

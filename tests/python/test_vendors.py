@@ -1,15 +1,14 @@
-"""The drop-ins beside the packages that they stand for."""
+"""The drop-ins for Mooncake and MemFabric beside the packages that they stand for."""
 
 import inspect
-import json
 import re
-import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from support import PATIENCE, in_namespace, with_helpers
+from commands import run_isolated
+from support import with_helpers
 from towline.compat import memfabric, mooncake
 
 pytestmark = pytest.mark.slow
@@ -25,18 +24,9 @@ DELIBERATE = {
 }
 
 
-def run(*arguments):
-    """The last line that Python prints, as JSON, and all of its log."""
-    done = subprocess.run(
-        [*in_namespace(), sys.executable, *arguments], capture_output=True, text=True, timeout=4 * PATIENCE
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1]), done.stderr
-
-
 def test_the_same_calls_give_the_same_results_and_bytes():
     calls = with_helpers("import same_calls")
-    theirs, ours = (run("-c", calls, name)[0] for name in ("mooncake.engine", mooncake.__name__))
+    theirs, ours = (run_isolated("-c", calls, name)[0] for name in ("mooncake.engine", mooncake.__name__))
     # Whether Mooncake moves the good piece of a failed batch depends on its timing.
     assert theirs.pop("one bad piece")["result"] == -1
     assert ours.pop("one bad piece") == {"result": -1, "bytes": ours["probe"]["bytes"]}
@@ -61,7 +51,7 @@ def test_names_and_signatures_are_the_originals(original, replacement, enums):
         values = {{enum: dict(getattr(module, enum).__members__) for enum in {enums}}}
         print(json.dumps([docs, values], default=int))
     """
-    (docs, values), _ = run("-c", textwrap.dedent(code))
+    (docs, values), _ = run_isolated("-c", textwrap.dedent(code))
     assert len(docs) > 10
     for name, doc in docs.items():
         declared = doc.splitlines()[0].partition(") ->")[0]
@@ -98,7 +88,7 @@ def test_a_real_mooncake_at_the_other_end_is_named_in_the_log():
             time.sleep(0.01)
         print(json.dumps([codes, lines]))
     """
-    (codes, lines), _ = run("-c", textwrap.dedent(code))
+    (codes, lines), _ = run_isolated("-c", textwrap.dedent(code))
     assert codes == [-1] * 3
     assert ["both ends must switch" in line for line in lines] == [True] * 3
 
@@ -119,7 +109,7 @@ def test_an_engine_that_is_handed_over_is_the_real_mooncake():
         overlapping = engine.register_memory(array.ctypes.data, 16)
         print(json.dumps([array.tolist(), overlapping, type(engine).__module__]))
     """
-    result, log = run("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code))
+    result, log = run_isolated("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code))
     assert result == [[1, 1], -7, mooncake.__name__]
     assert log.count("takes over") == 1
 
@@ -138,6 +128,6 @@ def test_an_engine_that_is_handed_over_is_the_real_memfabric(tmp_path):
         codes.append(engine.initialize(*arguments, data_op_type=TransDataOpType.SDMA))
         print(json.dumps(codes), flush=True)
     """
-    result, log = run("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code), tmp_path)
+    result, log = run_isolated("-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code), tmp_path)
     assert result == [0, 0, 0, -1]
     assert log.count("takes over") == 1

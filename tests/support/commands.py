@@ -1,6 +1,7 @@
 """Runs the `towline` command as a user does."""
 
 import contextlib
+import json
 import os
 import pty
 import select
@@ -8,6 +9,8 @@ import subprocess
 import sys
 import textwrap
 import time
+
+from support import in_namespace
 
 COMMAND = [sys.executable, "-m", "towline"]
 PATIENCE = 120
@@ -27,6 +30,15 @@ def command(*arguments, prefix=(), **variables):
         text=True,
         timeout=PATIENCE,
     )
+
+
+def run_isolated(*arguments):
+    """The last line that Python prints, as JSON, and all of its log. It sees only loopback."""
+    done = subprocess.run(
+        [*in_namespace(), sys.executable, *arguments], capture_output=True, text=True, timeout=2 * PATIENCE
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
 
 def assert_one_line_error(result, status, *words):

@@ -1,4 +1,4 @@
-"""`towline run`: becomes a command in which Towline has the place of Mooncake's and MemFabric's engines."""
+"""`towline run`: becomes a command in which Towline has the place of NIXL and of the other engines."""
 
 import argparse
 import errno
@@ -20,10 +20,10 @@ _STARTUP = str(Path(towline.__file__).resolve().with_name("_startup"))
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
-        help="run a command with Towline in the place of Mooncake's and MemFabric's engines",
+        help="run a command with Towline in the place of NIXL, Mooncake's engine and MemFabric's",
         usage="%(prog)s [-h] [--replace ENGINES] [--] COMMAND [ARGUMENT ...]",
-        description="Runs a command. In it and in all its children, mooncake.engine and memfabric_hybrid are "
-        "Towline's. Both ends of a transfer must switch.",
+        description="Runs a command. In it and in all its children, nixl, mooncake.engine and "
+        "memfabric_hybrid are Towline's. Both ends of a transfer must switch.",
         epilog="Exit status: that of the command, 127 if it is not found, 126 if it cannot be run, "
         "2 for a wrong option.",
     )
@@ -32,7 +32,7 @@ def add_parser(subparsers: Any) -> None:
         type=_engines,
         default="",
         metavar="ENGINES",
-        help=f"mooncake, memfabric, both with a comma, all or none (default: {VARIABLE}, or else all)",
+        help=f"nixl, mooncake or memfabric, with commas; all or none (default: {VARIABLE}, or else all)",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its own arguments")
     parser.set_defaults(run=lambda arguments: _run(parser, arguments))

@@ -36,7 +36,7 @@ class Buffers:
         # The caller may have registered the buffer again, or unregistered it.
         try:
             while True:
-                self._engine_node.raw.withdraw(address).result(None, False)
+                self._engine_node.raw.withdraw(address, 0).result(None, False)
         except towline.Unfenced as error:
             self._engine_node.complain(error)
             self._mappings[address] = mapping

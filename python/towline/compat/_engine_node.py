@@ -3,15 +3,17 @@
 import errno
 import ipaddress
 import logging
+import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import towline
 from towline import _arguments, _core
-from towline._adapting import ip_address, open_node, split_host
+from towline._adapting import ip_address, open_node, split_host, warn_once
 from towline._errors import about
+from towline._text import printable
 from towline._variables import variable
 from towline.compat._replace import announce
 
@@ -40,7 +42,7 @@ class EngineNode:
         self.close()
 
         def listen(ports: object) -> towline.Node:
-            return open_node(listen=_listen(host, ports), pool=0, device="cpu", **options)
+            return open_node(listen=listen_address(host, ports), pool=0, device="cpu", **options)
 
         try:
             node = listen(port or spare_ports)
@@ -78,7 +80,7 @@ class EngineNode:
         fences, errors = [], []
         for address in addresses:
             try:
-                fences.append(self.raw.withdraw(address))
+                fences.append(self.raw.withdraw(address, 0))
             except towline.Error as error:
                 errors.append(error)
         for fence in fences:
@@ -107,10 +109,21 @@ class EngineNode:
         return True
 
 
+def warn_of_ignored(prefixes: tuple[str, ...], known: Iterable[str]) -> None:
+    """`known` are the vendor's variables that have an effect, or their prefixes."""
+    ignored = sorted(
+        name for name in os.environ if name.startswith(prefixes) and not name.startswith((*known,))
+    )
+    if ignored:
+        warn_once(
+            f"Towline ignores {printable(', '.join(ignored))}; its own settings start with TOWLINE_", log
+        )
+
+
 def is_crowded(name: str, spare_ports: str) -> bool:
     """Whether `start` would choose among `spare_ports`, and each of them is in use."""
     try:
-        host, first, last = _core.parse_listen(_listen(split_host(name)[0], spare_ports))
+        host, first, last = _core.parse_listen(listen_address(split_host(name)[0], spare_ports))
     except towline.Error:
         return False
     return f"{first}-{last}" == spare_ports and all(_is_in_use(host, port) for port in range(first, last + 1))
@@ -126,7 +139,7 @@ def _is_in_use(host: str, port: int) -> bool:
     return False
 
 
-def _listen(host: str, ports: object) -> str:
+def listen_address(host: str, ports: object) -> str:
     """TOWLINE_LISTEN has the last word, and on the port too if it names one."""
     given = variable("TOWLINE_LISTEN")
     if not given:

@@ -8,7 +8,8 @@ import towline
 from towline._adapting import warn_once
 from towline._arguments import whole_number
 from towline._variables import is_set, variable
-from towline.compat._engine_node import log
+from towline.compat import _vendors
+from towline.compat._engine_node import log, warn_of_ignored
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
 _DEFAULT_PORTS = 15000, 17000
@@ -33,6 +34,32 @@ _FABRIC = {
     "service_level": (15, ["MC_IB_SL"]),
     "pkey_index": (255, ["MC_PKEY_INDEX"]),
 }
+
+
+# These have an effect here, or belong to Mooncake's store.
+_KNOWN = (
+    *(name for _, names in _FABRIC.values() for name in names),
+    *(f"MC_{end}_{spelling}_PORT" for end in ("MIN", "MAX") for spelling in ("RPC", "PRC")),
+    *(
+        "MC_FORCE_MNNVL",
+        "MC_FORCE_TCP",
+        "MC_INTRANODE_NVLINK",
+        "MC_STORE_",
+        "MC_TE_FILTERS",
+        "MC_TRANSFER_TIMEOUT",
+    ),
+)
+
+
+def implied_hardware() -> tuple[str, str] | None:
+    """Mooncake's users choose these without a protocol."""
+    if "MC_FORCE_MNNVL" in os.environ:
+        return FOREIGN_HARDWARE["nvlink"]
+    return FOREIGN_HARDWARE["hip"] if _vendors.is_rocm() else None
+
+
+def check_variables() -> None:
+    warn_of_ignored(("MC_",), _KNOWN)
 
 
 def timeout() -> float:
@@ -60,7 +87,10 @@ def node_options(device_name: str) -> dict[str, Any]:
 def ports() -> str:
     """A bound that is left out gives way to the other."""
     lowest, highest = _DEFAULT_PORTS
-    low, high = int(_number("MC_MIN_RPC_PORT", 0)), int(_number("MC_MAX_RPC_PORT", 0))
+    # Mooncake still reads its older spelling.
+    low, high = (
+        int(_number(f"MC_{end}_RPC_PORT", 0) or _number(f"MC_{end}_PRC_PORT", 0)) for end in ("MIN", "MAX")
+    )
     high = high or (highest if low <= highest else min(low + highest - lowest, 65535))
     low = low or (lowest if lowest <= high else max(high - highest + lowest, 1))
     if not 1 <= low <= high <= 65535:

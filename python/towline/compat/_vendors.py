@@ -2,6 +2,7 @@
 
 import enum
 import pathlib
+import sys
 from collections.abc import Callable
 from dataclasses import astuple, is_dataclass
 from types import ModuleType
@@ -25,6 +26,18 @@ def memfabric() -> ModuleType | None:
         return original("memfabric_hybrid") if has_ascend() else None
     except ImportError:
         return None  # The engine's `initialize` says why.
+
+
+def is_rocm() -> bool:
+    """Whether this process runs on AMD's GPUs."""
+    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+
+
+def is_installed(module_name: str) -> bool:
+    try:
+        return original(module_name) is not None
+    except ImportError:
+        return True  # Handing over says why it does not load.
 
 
 def hand_over(engine: object, module_name: str, hardware: str, package: str) -> None:

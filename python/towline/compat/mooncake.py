@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import towline
+from towline._adapting import warn_once
 from towline.compat import _mooncake_settings as settings
 from towline.compat import _topology, _vendors
 from towline.compat._batches import Batches
@@ -70,11 +71,12 @@ class TransferEngine:
     ) -> int:
         wanted = protocol.strip().lower()
         try:
-            if wanted in settings.FOREIGN_HARDWARE:
-                _vendors.hand_over(self, "mooncake.engine", *settings.FOREIGN_HARDWARE[wanted])
+            if hardware := settings.FOREIGN_HARDWARE.get(wanted) or _implied_hardware():
+                _vendors.hand_over(self, "mooncake.engine", *hardware)
                 self._engine_node.close()
                 return int(getattr(self, method)(name, metadata_server, wanted, device_name, *rest))
             settings.check_metadata_server(metadata_server)
+            settings.check_variables()
             options = settings.node_options(device_name or "")
             self._engine_node.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
         except towline.Error as error:
@@ -339,11 +341,8 @@ class TransferEngine:
         return self._probe(segment_name) or 0
 
     def get_notifies(self) -> list[TransferNotify]:
-        return (
-            [TransferNotify(*note) for note in self._engine_node.raw.take_notes()]
-            if self._engine_node.port
-            else []
-        )
+        notes = self._engine_node.raw.take_notes() if self._engine_node.port else []
+        return [TransferNotify(*(part.decode(errors="backslashreplace") for part in note)) for note in notes]
 
     def get_local_topology(self, device_name: str | None = None) -> str:
         """For the memory of each NUMA node, the usable NICs that are near it and the others."""
@@ -355,8 +354,9 @@ class TransferEngine:
 
     def get_engine(self) -> NoReturn:
         raise towline.Unavailable(
-            "Towline has no Mooncake C++ engine to share. Let mooncake.store or mooncake.pg make its own by "
-            "leaving out its engine argument, or run this process without towline run and TOWLINE_REPLACE"
+            "Towline has no Mooncake C++ engine to share. Let mooncake.store make its own: in SGLang set "
+            "SGLANG_HICACHE_MOONCAKE_REUSE_TE=0, and in vLLM turn reuse_pd_transfer_engine off. For "
+            "mooncake.pg, run this process without towline run and TOWLINE_REPLACE"
         )
 
     get_engine_ptr = get_engine
@@ -373,6 +373,17 @@ class TransferEngine:
             self._engine_node.raw.send_note(peer, notify.name, notify.msg, self._timeout).result(None, False)
         except towline.Error as error:
             log.warning("the transfer has succeeded, but its notification has failed: %s", error)
+
+
+def _implied_hardware() -> tuple[str, str] | None:
+    """Without Mooncake the engine stays, as host memory and the NICs may still do."""
+    hardware = settings.implied_hardware()
+    if hardware is None or _vendors.is_installed("mooncake.engine"):
+        return hardware
+    warn_once(
+        f"Towline does not drive {hardware[0]}, and goes on without; install {hardware[1]}, which does", log
+    )
+    return None
 
 
 def _code(succeeded: bool) -> int:

@@ -1,0 +1,96 @@
+"""Hands an agent over to NIXL itself, for the back ends that Towline does not drive."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from towline._adapting import warn_once
+from towline.compat import _vendors
+from towline.compat._engine_node import log
+from towline.compat.nixl import _bindings, _descs
+from towline.compat.nixl._errors import logged, nixlNotFoundError
+
+
+@functools.cache
+def _package() -> ModuleType | None:
+    """`nixl` only chooses between these, which are not replaced."""
+    names = ("nixl_rocm",) if _vendors.is_rocm() else ("nixl_cu13", "nixl_cu12")
+    for name in filter(importlib.util.find_spec, names):
+        try:
+            return importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            warn_once(f"{name} is installed, but does not load: {error}", log)
+    return None
+
+
+@functools.cache
+def plugins() -> tuple[str, ...]:
+    package = _package()
+    if package is None:
+        return ()
+    return tuple(package.nixl_agent("towline", package.nixl_agent_config(backends=[])).get_plugin_list())
+
+
+def ask(method: str, backend: str) -> Any:
+    """For what NIXL says of one of `plugins()`."""
+    package = _package()
+    assert package is not None
+    return getattr(package.nixl_agent("towline", package.nixl_agent_config(backends=[])), method)(backend)
+
+
+def is_needed_for_gpus() -> bool:
+    """Without NIXL the agent stays, as it still moves host memory."""
+    if not _vendors.is_rocm():
+        return False
+    if _package() is None:
+        warn_once(
+            "Towline does not drive AMD's GPUs, and goes on without; install nixl_rocm, which does", log
+        )
+    return _package() is not None
+
+
+def check_has(backend: str) -> None:
+    if backend not in plugins():
+        lack = "the installed NIXL has no such plug-in" if _package() else "NIXL is not installed"
+        raise logged(
+            nixlNotFoundError, f"Towline stands in only for UCX and does not drive {backend!r}, and {lack}"
+        )
+
+
+def hand_over(agent: Any, config: Any, hardware: str) -> None:
+    """Makes each method of `agent` that of a new agent of NIXL's, which has no back end yet."""
+    package = _package()
+    assert package is not None
+    warn_once(
+        f"Towline does not drive {hardware}, so NIXL takes over this agent, without Towline's guarantees", log
+    )
+    mode = config.sync_mode and package.nixl_thread_sync_t[config.sync_mode.name]
+    options = config.enable_pthread, config.enable_listen, config.port, config.capture_telemetry
+    theirs = package.nixl_agent(agent.name, package.nixl_agent_config(*options, config.num_threads, [], mode))
+    for name in (name for name in dir(theirs) if not name.startswith("_")):
+        value = getattr(theirs, name)
+        setattr(agent, name, _translating(value, package._bindings) if callable(value) else value)
+
+
+def _translating(method: Callable[..., Any], bindings: ModuleType) -> Callable[..., Any]:
+    """The caller has imported its lists and exceptions from Towline."""
+
+    def translate(value: Any) -> object:
+        if not isinstance(value, _descs.DescList):
+            return value
+        return getattr(bindings, type(value).__name__)(getattr(bindings, value.getType().name), list(value))
+
+    def call(*arguments: object, **keywords: object) -> Any:
+        try:
+            return method(
+                *map(translate, arguments), **{name: translate(one) for name, one in keywords.items()}
+            )
+        except Exception as error:
+            if type(error).__name__ not in _bindings.__all__:
+                raise
+            raise getattr(_bindings, type(error).__name__)(*error.args) from error
+
+    return call

@@ -39,6 +39,22 @@ def notified(call, *arguments):
     return status, [(note.name, note.msg) for note in notes]
 
 
+def drained(ticket):
+    status = ticket.drain(60_000)
+    return status.name, int(status), ticket.status == status, ticket.drained
+
+
+def pages(own, theirs, *fields, way="write", most=0, to=None):
+    call = getattr(engine, f"batch_transfer_sync_{way}_pages")
+    return call(to or name, np.int64(own), np.int64(theirs), np.int64(fields), most)
+
+
+def one_range(capacity, own, theirs, lengths, to=None):
+    return drained(
+        engine.submit_scatter_write(to or name, [a], [capacity], [b], [64], [own], [theirs], [lengths])
+    )
+
+
 def managed():
     here, there = engine.allocate_managed_buffer(100), peer.allocate_managed_buffer(100)
     fresh = start()[1]  # Mooncake's first engine still has the peer's old list of regions.
@@ -119,12 +135,60 @@ CALLS = {
     "one bad piece": lambda: engine.batch_transfer_sync_write(name, [a, a], [b, c], [8, 8]),
 }
 
+ARRAYS = name, *map(np.int64, MANY[1:])
+FIELDS = [a + 1, 4096, b + 2, 8192, 4000], [a + half, 10, b + half, 20, 7]
+RANGES = (
+    name,
+    [a, a + MIB],
+    [99, MIB],
+    [b + half, b],
+    [50, MIB],
+    [[90, 0], [1]],
+    [[0, 41], [7]],
+    [[9, 9], [70_000]],
+)
+
+BULK_CALLS = {
+    "NIC hint": lambda: engine.transfer_sync_write(*ONE, nic_hint="absent_0"),
+    "write arrays": lambda: engine.batch_transfer_sync_write_arrays(*ARRAYS),
+    "read arrays": lambda: engine.batch_transfer_sync_read_arrays(*ARRAYS),
+    "async write arrays": lambda: waited(engine.batch_transfer_async_write_arrays(*ARRAYS)),
+    "async read arrays": lambda: waited(engine.batch_transfer_async_read_arrays(*ARRAYS)),
+    "lists for arrays": lambda: engine.batch_transfer_sync_read_arrays(*MANY),
+    "narrow array": lambda: engine.batch_transfer_sync_read_arrays(*ARRAYS[:3], np.int32([1, 1, 1])),
+    "unequal arrays": lambda: engine.batch_transfer_sync_read_arrays(*ARRAYS[:3], np.int64([1])),
+    "negative array": lambda: engine.batch_transfer_sync_read_arrays(*ARRAYS[:3], -ARRAYS[3]),
+    "write pages": lambda: pages([3, 0, 9], [1, 7, 2], *FIELDS),
+    "read pages": lambda: pages([3, 0, 9], [1, 7, 2], *FIELDS, way="read", most=2),
+    "no pages": lambda: pages([], [], *FIELDS, to=NOBODY),
+    "unequal pages": lambda: pages([1], [1, 2], *FIELDS),
+    "negative page": lambda: pages([-1], [1], *FIELDS),
+    "empty field": lambda: pages([1], [1], [a, 8, b, 8, 0]),
+    "short field": lambda: pages([1], [1], [a, 8, b, 8]),
+    "pages of nobody": lambda: pages([1], [1], *FIELDS, to=NOBODY),
+    "page that wraps around": lambda: pages([2**62], [1], [a, 4, b, 8, 8]),
+    "submit write": lambda: drained(engine.submit_scatter_write(*RANGES)),
+    "submit read": lambda: drained(engine.submit_scatter_read(*RANGES)),
+    "scatter write": lambda: engine.scatter_transfer_sync_write_with_ticket(*RANGES).status.name,
+    "scatter read": lambda: engine.scatter_transfer_sync_read_with_ticket(*RANGES).drained,
+    "no ranges": lambda: drained(engine.submit_scatter_read(NOBODY, *[[]] * 7)),
+    "unequal ranges": lambda: drained(engine.submit_scatter_read(*RANGES[:-1], [])),
+    "empty fragment": lambda: one_range(8, [8], [0], [0], to=NOBODY),
+    "unequal fragments": lambda: one_range(8, [0, 1], [0], [1]),
+    "fragment outside": lambda: (one_range(8, [7], [0], [2]), one_range(8, [0], [63], [2])),
+    "negative offset": lambda: one_range(8, [-1], [0], [1]),
+    "range of nobody": lambda: one_range(8, [0], [0], [1], to=NOBODY),
+    "register for no peer": lambda: start()[1].register_memory(c, 8, remote_accessible=False),
+}
+
 results = {}
-for label, call in CALLS.items():
+for label, call in (BULK_CALLS | CALLS).items():
     mine[:], theirs[:] = pattern(SIZE, 1), pattern(SIZE, 2)
     try:
         result = call()
     except TypeError:
         result = "TypeError"
+    except ValueError:
+        result = "ValueError"
     results[label] = {"result": result, "bytes": [zlib.crc32(mine), zlib.crc32(theirs)]}
 print(json.dumps(results), flush=True)

@@ -77,6 +77,25 @@ def test_bad_input_is_logged(caplog):
         assert cause in message
 
 
+@pytest.mark.parametrize("protocol", ["sdma", "device_rdma", "device_urma"])
+@pytest.mark.parametrize(
+    ("transport", "nics", "path"),
+    [
+        ("", [], "shared memory or CUDA IPC on this host, and between hosts TCP"),
+        ("auto", ["a"], "and between hosts RDMA where a probe of it works, else TCP"),
+        ("tcp", ["a"], "only tcp, as TOWLINE_TRANSPORT says"),
+    ],
+)
+def test_the_path_that_stands_in_is_logged_once(monkeypatch, caplog, protocol, transport, nics, path):
+    monkeypatch.setenv("TOWLINE_TRANSPORT", transport)
+    monkeypatch.setattr(TransferEngine, "stats", lambda _: {"nics": nics})
+    for _ in range(2):
+        assert TransferEngine().initialize("", HOST, "Decode", 0, TransDataOpType[protocol.upper()]) == 0
+    (message,) = caplog.messages
+    assert message.startswith(f"{protocol} needs an Ascend device")
+    assert message.endswith(path)
+
+
 class TestTheProcessWideEngine:
     @pytest.fixture
     def bound(self):
@@ -86,19 +105,21 @@ class TestTheProcessWideEngine:
         engine.close()
 
     def test_its_role_may_be_repeated_but_not_changed(self, bound):
-        bound.configure("Decode", 0, " SDMA ")
+        bound.configure("Decode", 0, " SDMA ", store_server_role="Prefill")
+        with pytest.raises(RuntimeError, match=r"store_server_role=Prefill, not .*store_server_role=Decode"):
+            bound.configure("Decode", 0, store_server_role="Decode")
         with pytest.raises(
-            RuntimeError, match=r"role=Decode.*sdma, not role=Prefill, device_id=1.*device_urma"
+            RuntimeError, match=r"role=Decode.*sdma.*, not role=Prefill, device_id=1.*device_urma"
         ):
             bound.configure("Prefill", 1, "Device_URMA")
 
     @pytest.mark.parametrize("protocol", ["device_rdma", " Device_URMA "])
-    def test_each_protocol_gives_an_engine_that_reads(self, bound, request, protocol):
+    def test_each_protocol_gives_an_engine_that_reads_and_writes(self, bound, request, protocol):
         other, source, copy = GlobalMemfabricTE(), pattern(100), pattern(100) * 0
         request.addfinalizer(other.close)
         for spelling in (protocol, protocol.strip().upper()):
             other.configure("Prefill", 3, spelling)
-        with pytest.raises(RuntimeError, match=f"{protocol.strip().lower()}, not .*sdma"):
+        with pytest.raises(RuntimeError, match=f"{protocol.strip().lower()}.*, not .*sdma"):
             other.configure("Prefill", 3)
         for side, array in ((bound, source), (other, copy)):
             engine = side.get_transfer_engine(HOST)
@@ -108,8 +129,13 @@ class TestTheProcessWideEngine:
             == 0
         )
         assert bytes(copy) == bytes(source)
+        lists = [copy.ctypes.data], [source.ctypes.data + 50], [50]
+        assert engine.batch_transfer_sync_write(bound.unique_id, *lists) == 0
+        assert bytes(source) == bytes(copy[:50]) * 2
 
-    @pytest.mark.parametrize("bad", [("Both", 0), ("Decode", -1), ("Decode", 0, "tcp")])
+    @pytest.mark.parametrize(
+        "bad", [("Both", 0), ("Decode", -1), ("Decode", 0, "tcp"), ("Decode", 0, None, "Both")]
+    )
     def test_bad_settings_bind_nothing(self, bad):
         engine = GlobalMemfabricTE()
         with pytest.raises(ValueError, match="not"):
@@ -129,7 +155,8 @@ class TestTheProcessWideEngine:
     @pytest.mark.parametrize(("host", "written"), [("localhost", "localhost"), ("::1", "[::1]")])
     def test_it_reads_by_name_and_over_ipv6(self, host, written):
         code = """
-            import sys, numpy
+            import logging, sys, numpy
+            logging.disable(logging.WARNING)
             from towline.compat.memfabric import GlobalMemfabricTE, global_memfabric_te as decode
             prefill, source, copy = GlobalMemfabricTE(), numpy.arange(9), numpy.zeros(9, int)
             for side, role, array in ((prefill, "Prefill", source), (decode, "Decode", copy)):
@@ -156,8 +183,11 @@ class TestTheProcessWideEngine:
         assert engine.unregister_memory(start) == 0
         assert engine.stats()["registered_bytes"] == 20
 
-    def test_a_failed_read_logs_its_cause(self, bound, caplog):
-        assert bound.get_transfer_engine(HOST).batch_transfer_sync_read(f"{HOST}:1", [], [], []) == -1
+    @pytest.mark.parametrize("way", ["read", "write"])
+    def test_a_failed_transfer_logs_its_cause(self, bound, caplog, way):
+        transfer = getattr(bound.get_transfer_engine(HOST), f"batch_transfer_sync_{way}")
+        caplog.clear()
+        assert transfer(f"{HOST}:1", [], [], []) == -1
         assert ["nobody listens" in message for message in caplog.messages] == [True]
 
     def test_closing_frees_the_port_and_the_role(self, bound):
@@ -215,7 +245,11 @@ class TestForeignHardware:
                 calls.append(arguments)
                 return 0
 
-        monkeypatch.setattr(_vendors, "original", lambda name: types.SimpleNamespace(TransferEngine=Theirs))
+            def batch_transfer_sync_write(self, *arguments):
+                return -2000
+
+        vendor = types.SimpleNamespace(TransferEngine=Theirs, set_conf_store_tls=lambda *_: 0)
+        monkeypatch.setattr(_vendors, "original", lambda name: vendor)
         return calls
 
     @pytest.mark.parametrize("protocol", ["ascend", "ascend_direct", "efa", "nvlink"])
@@ -234,7 +268,15 @@ class TestForeignHardware:
         (devices / "davinci0").touch()
         assert TransferEngine().initialize("url", HOST, "Decode", 0, TransDataOpType.SDMA) == 0
         assert calls == [("url", HOST, "Decode", 0, "their SDMA")]
-        assert "takes over" in caplog.text
+        assert ["takes over" in message for message in caplog.messages] == [True]
+
+    def test_the_process_wide_engine_passes_on_the_stores_role_and_a_write(self, calls, devices, caplog):
+        (devices / "davinci0").touch()
+        bound = GlobalMemfabricTE()
+        bound.configure("Prefill", 2, store_server_role="Decode")
+        assert bound.get_transfer_engine(HOST).batch_transfer_sync_write("peer", [8], [8], [8]) == -1
+        assert calls == [(f"tcp://{HOST}", HOST, "Prefill", 2, "their SDMA", "Decode")]
+        assert "write to 'peer' has failed with the code -2000" in caplog.text
 
     def test_without_the_vendor_it_says_what_is_missing(self, monkeypatch, devices, caplog):
         monkeypatch.setattr(_vendors, "original", lambda name: None)

@@ -262,9 +262,18 @@ class TestBadInput:
     def test_what_cannot_be_imitated_says_what_to_do(self, make_engine, caplog):
         assert TransferEngine().initialize("127.0.0.1", "etcd://127.0.0.1:2379", "tcp", "") == -1
         assert "pass 'P2PHANDSHAKE'" in caplog.text
-        for method in (make_engine().get_engine, make_engine().get_engine_ptr):
+        engine = make_engine()
+        for name in ("get_engine", "get_engine_ptr"):
             with pytest.raises(towline.Unavailable, match="make its own"):
-                method()
+                getattr(engine, name)()
+        assert not hasattr(engine, "get_engine_ptr")
+
+    def test_memory_that_peers_must_not_reach_is_not_registered(self, pair, caplog):
+        private = pattern(8)
+        assert pair.peer.register_memory(private.ctypes.data, 8, remote_accessible=False) == -1
+        assert "remote_accessible is False" in caplog.text
+        assert pair.engine.transfer_sync_read(pair.name, pair.a, private.ctypes.data, 8) == -1
+        assert pair.peer.register_memory(private.ctypes.data, 8, "*", True) == 0
 
     def test_unregistering_as_python_exits_is_no_error(self):
         code = """

@@ -110,9 +110,13 @@ class EngineNode:
 
 
 def warn_of_ignored(prefixes: tuple[str, ...], known: Iterable[str]) -> None:
-    """`known` are the vendor's variables that have an effect, or their prefixes."""
+    """`known` are the vendor's variables that need no warning. One that ends in "_" is a prefix."""
+    names = set(known)
+    families = tuple(name for name in names if name.endswith("_"))
     ignored = sorted(
-        name for name in os.environ if name.startswith(prefixes) and not name.startswith((*known,))
+        name
+        for name in set(os.environ) - names
+        if name.startswith(prefixes) and not name.startswith(families)
     )
     if ignored:
         warn_once(

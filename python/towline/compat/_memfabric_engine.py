@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import towline
-from towline._adapting import split_host
+from towline._adapting import split_host, warn_once
+from towline._variables import variable
 from towline.compat import _topology, _vendors
-from towline.compat._engine_node import EngineNode
+from towline.compat._engine_node import EngineNode, log
 from towline.compat._opcode import TransferOpcode
 
 ROLES = ("Prefill", "Decode")
@@ -81,6 +82,9 @@ class TransferEngine:
             self._engine_node.complain(error)
             return _FAILED
         self._release_port()
+        if not is_host_rdma:
+            asked = str(getattr(data_op_type, "name", data_op_type)).lower()
+            warn_once(f"{asked} needs an Ascend device; in its place Towline uses {self._paths()}", log)
         return 0
 
     def register_memory(self, buffer_addr: int, capacity: int) -> int:
@@ -193,6 +197,12 @@ class TransferEngine:
             if self._engine_node.transfer(writes, peer, here, there, lengths, _TIMEOUT)
             else _TRANSFER_FAILED
         )
+
+    def _paths(self) -> str:
+        if (forced := variable("TOWLINE_TRANSPORT").lower()) not in ("", "auto"):
+            return f"only {forced}, as TOWLINE_TRANSPORT says"
+        between = "RDMA where a probe of it works, else TCP" if self.stats()["nics"] else "TCP"
+        return f"shared memory or CUDA IPC on this host, and between hosts {between}"
 
     def _release_port(self) -> None:
         if self._reserved is not None:

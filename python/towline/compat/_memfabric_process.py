@@ -9,7 +9,7 @@ from towline import _arguments
 from towline._adapting import split_host
 from towline.compat import _vendors
 from towline.compat._engine_node import log
-from towline.compat._memfabric_engine import TransDataOpType, TransferEngine, check_role
+from towline.compat._memfabric_engine import ROLES, TransDataOpType, TransferEngine, check_role
 
 _PROTOCOLS = ("sdma", "device_rdma", "device_urma")
 
@@ -18,6 +18,7 @@ class _Binding(NamedTuple):
     role: str
     device_id: int
     transfer_protocol: str
+    store_server_role: str
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._asdict().items())
@@ -43,9 +44,17 @@ class MemfabricBackend:
         length_list: Sequence[int],
     ) -> int:
         code = self.engine.batch_transfer_sync_read(session_id, local_buffers, peer_buffers, length_list)
-        if code and _vendors.memfabric():  # Towline's own engine has logged the cause.
-            log.error("MemFabric's read from %r has failed with the code %d", session_id, code)
-        return -1 if code else 0
+        return _result(code, f"read from {session_id!r}")
+
+    def batch_transfer_sync_write(
+        self,
+        session_id: str,
+        local_buffers: Sequence[int],
+        peer_buffers: Sequence[int],
+        length_list: Sequence[int],
+    ) -> int:
+        code = self.engine.batch_transfer_sync_write(session_id, local_buffers, peer_buffers, length_list)
+        return _result(code, f"write to {session_id!r}")
 
 
 class GlobalMemfabricTE:
@@ -58,7 +67,13 @@ class GlobalMemfabricTE:
         self._hostname = ""
         self._buffers: set[tuple[int, int]] = set()
 
-    def configure(self, role: str, device_id: int, transfer_protocol: str | None = None) -> None:
+    def configure(
+        self,
+        role: str,
+        device_id: int,
+        transfer_protocol: str | None = None,
+        store_server_role: str = "Prefill",
+    ) -> None:
         """May be repeated, but not changed."""
         check_role(role, device_id)
         protocol = (transfer_protocol or "").strip().lower() or _PROTOCOLS[0]
@@ -66,7 +81,10 @@ class GlobalMemfabricTE:
             raise towline.InvalidArgument(
                 f"transfer_protocol is {transfer_protocol!r}, not one of {_PROTOCOLS}"
             )
-        wanted = _Binding(role.strip().capitalize(), device_id, protocol)
+        store_role = store_server_role.strip().capitalize()
+        if store_role not in ROLES:
+            raise towline.InvalidArgument(f"store_server_role is {store_server_role!r}, not one of {ROLES}")
+        wanted = _Binding(role.strip().capitalize(), device_id, protocol, store_role)
         with self._lock:
             if self._binding not in (None, wanted):
                 raise RuntimeError(f"the engine is already configured with {self._binding}, not {wanted}")
@@ -118,14 +136,20 @@ class GlobalMemfabricTE:
     def _build(self, hostname: str) -> MemfabricBackend:
         if self._binding is None:
             raise RuntimeError("the engine must be configured first; call configure")
-        role, device_id, protocol = self._binding
+        role, device_id, protocol, store_role = self._binding
         if vendor := _vendors.memfabric():
             vendor.set_conf_store_tls(False, "")  # Its default is on, which needs certificates.
         engine = TransferEngine()
         kind = TransDataOpType[protocol.upper()]
-        if code := engine.initialize(f"tcp://{hostname}", hostname, role, device_id, kind, "Prefill"):
+        if code := engine.initialize(f"tcp://{hostname}", hostname, role, device_id, kind, store_role):
             raise RuntimeError(f"the engine cannot start on {hostname!r}: {_cause(engine, code)}")
         return MemfabricBackend(engine)
+
+
+def _result(code: int, transfer: str) -> int:
+    if code and _vendors.memfabric():  # Towline's own engine has logged the cause.
+        log.error("MemFabric's %s has failed with the code %d", transfer, code)
+    return -1 if code else 0
 
 
 def _cause(engine: TransferEngine, code: int) -> str:

@@ -8,24 +8,10 @@ import towline
 from towline._adapting import warn_once
 from towline._arguments import whole_number
 from towline._variables import is_set, variable
-from towline.compat import _vendors
 from towline.compat._engine_node import log, warn_of_ignored
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
 _DEFAULT_PORTS = 15000, 17000
-
-# By protocol: the hardware, and the build of Mooncake that drives it.
-_ASCEND = "Ascend devices", "mooncake-transfer-engine-npu"
-FOREIGN_HARDWARE = {
-    "ascend": _ASCEND,
-    "ascend_direct": _ASCEND,
-    "efa": ("EFA", "a build of mooncake-transfer-engine with EFA"),
-    "cxi": ("Slingshot", "a build of mooncake-transfer-engine with CXI"),
-    "hip": ("AMD GPUs", "a build of mooncake-transfer-engine with ROCm"),
-    "xgmi": ("AMD GPUs", "a build of mooncake-transfer-engine with ROCm"),
-    "musa": ("Moore Threads GPUs", "mooncake-transfer-engine-musa"),
-    "nvlink": ("NVLink between hosts", "mooncake-transfer-engine"),
-}
 
 # By setting: its highest value, and Mooncake's variables in the order in which it reads them.
 _FABRIC = {
@@ -35,27 +21,14 @@ _FABRIC = {
     "pkey_index": (255, ["MC_PKEY_INDEX"]),
 }
 
-
-# These have an effect here, or belong to Mooncake's store.
+# These have an effect here, ask for what Towline does anyway, or belong to Mooncake's store.
 _KNOWN = (
     *(name for _, names in _FABRIC.values() for name in names),
     *(f"MC_{end}_{spelling}_PORT" for end in ("MIN", "MAX") for spelling in ("RPC", "PRC")),
-    *(
-        "MC_FORCE_MNNVL",
-        "MC_FORCE_TCP",
-        "MC_INTRANODE_NVLINK",
-        "MC_STORE_",
-        "MC_TE_FILTERS",
-        "MC_TRANSFER_TIMEOUT",
-    ),
+    *("MC_FORCE_MNNVL", "MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "MC_TE_FILTERS", "MC_TRANSFER_TIMEOUT"),
+    *("MC_LEGACY_RPC_PORT_BINDING", "MC_USE_IPV6"),
+    *("MC_MS_", "MC_STORE_"),
 )
-
-
-def implied_hardware() -> tuple[str, str] | None:
-    """Mooncake's users choose these without a protocol."""
-    if "MC_FORCE_MNNVL" in os.environ:
-        return FOREIGN_HARDWARE["nvlink"]
-    return FOREIGN_HARDWARE["hip"] if _vendors.is_rocm() else None
 
 
 def check_variables() -> None:
@@ -84,20 +57,21 @@ def node_options(device_name: str) -> dict[str, Any]:
     return options
 
 
+def port_variables() -> list[str]:
+    """Those of the lowest and the highest port. Mooncake falls back on an older spelling of each."""
+    spellings = ((f"MC_{end}_RPC_PORT", f"MC_{end}_PRC_PORT") for end in ("MIN", "MAX"))
+    return [next(filter(is_set, names), names[0]) for names in spellings]
+
+
 def ports() -> str:
     """A bound that is left out gives way to the other."""
     lowest, highest = _DEFAULT_PORTS
-    # Mooncake still reads its older spelling.
-    low, high = (
-        int(_number(f"MC_{end}_RPC_PORT", 0) or _number(f"MC_{end}_PRC_PORT", 0)) for end in ("MIN", "MAX")
-    )
+    low_name, high_name = port_variables()
+    low, high = int(_number(low_name, 0)), int(_number(high_name, 0))
     high = high or (highest if low <= highest else min(low + highest - lowest, 65535))
     low = low or (lowest if lowest <= high else max(high - highest + lowest, 1))
     if not 1 <= low <= high <= 65535:
-        warn_once(
-            f"MC_MIN_RPC_PORT={low} and MC_MAX_RPC_PORT={high} are no range; using {lowest} to {highest}",
-            log,
-        )
+        warn_once(f"{low_name}={low} and {high_name}={high} are no range; using {lowest} to {highest}", log)
         low, high = _DEFAULT_PORTS
     return f"{low}-{high}"
 

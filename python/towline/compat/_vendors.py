@@ -3,7 +3,7 @@
 import enum
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, is_dataclass
 from types import ModuleType
 from typing import Any
@@ -11,13 +11,34 @@ from typing import Any
 import towline
 from towline._adapting import warn_once
 from towline.compat._engine_node import log
-from towline.compat._replace import original
+from towline.compat._replace import original as original
+from towline.compat._tickets import VendorTicket
 
 DEVICES = pathlib.Path("/dev")
 
 
+class _Missing(towline.Unavailable, AttributeError):
+    pass
+
+
+class Absent:
+    """A method that `hasattr` does not find, and whose use says why. Handing over may still set it."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __get__(self, engine: object, owner: type | None = None) -> Any:
+        if engine is None:
+            return self  # For tools that go through a class's members.
+        raise _Missing(self._why)
+
+
+def has_device(pattern: str) -> bool:
+    return any(DEVICES.glob(pattern))
+
+
 def has_ascend() -> bool:
-    return any(DEVICES.glob("davinci*"))
+    return has_device("davinci*")
 
 
 def memfabric() -> ModuleType | None:
@@ -33,15 +54,13 @@ def is_rocm() -> bool:
     return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
 
 
-def is_installed(module_name: str) -> bool:
-    try:
-        return original(module_name) is not None
-    except ImportError:
-        return True  # Handing over says why it does not load.
+def hand_over(
+    engine: object, module_name: str, hardware: str, package: str, optional: Iterable[str] = ()
+) -> None:
+    """Makes each method of `engine` that of a new engine of the vendor's. Raises if there is none.
 
-
-def hand_over(engine: object, module_name: str, hardware: str, package: str) -> None:
-    """Makes each method of `engine` that of a new engine of the vendor's. Raises if there is none."""
+    `engine` loses those of the `optional` methods that the vendor's lacks, as callers look for them.
+    """
     try:
         module = original(module_name)
     except ImportError as error:
@@ -58,10 +77,18 @@ def hand_over(engine: object, module_name: str, hardware: str, package: str) -> 
         method = getattr(theirs, name)
         if not name.startswith("_") and not isinstance(method, type):
             setattr(engine, name, _translating(method, module))
+    absent = {
+        name: Absent(f"{module_name} has taken over this engine, and its build has no {name}")
+        for name in optional
+        if not hasattr(theirs, name)
+    }
+    if absent:
+        kind = type(engine)
+        engine.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__, **absent})
 
 
 def _translating(method: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
-    """The caller imported its opcodes and notifications from Towline, and the vendor takes only its own."""
+    """The caller imported its opcodes, notifications and statuses from Towline; the vendor has its own."""
 
     def translate(value: Any) -> object:
         kind = type(value).__name__
@@ -70,6 +97,8 @@ def _translating(method: Callable[..., Any], module: ModuleType) -> Callable[...
         return getattr(module, kind)(*astuple(value)) if is_dataclass(type(value)) else value
 
     def call(*arguments: object, **keywords: object) -> Any:
-        return method(*map(translate, arguments), **{name: translate(one) for name, one in keywords.items()})
+        named = {name: translate(one) for name, one in keywords.items()}
+        result = method(*map(translate, arguments), **named)
+        return VendorTicket(result) if type(result).__name__ == "ScatterTransferTicket" else result
 
     return call

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import towline
-from towline._adapting import warn_once
+from towline.compat import _mooncake_hardware, _topology, _vendors
 from towline.compat import _mooncake_settings as settings
-from towline.compat import _topology, _vendors
 from towline.compat._batches import Batches
 from towline.compat._buffers import Buffers
 from towline.compat._engine_node import EngineNode, is_crowded, log
+from towline.compat._mooncake_bulk import BulkTransfers
 from towline.compat._opcode import TransferOpcode
+from towline.compat._tickets import ScatterTransferCompletionStatus, ScatterTransferTicket
 
 __all__ = [
     "SUPPORT_CUDA",
@@ -20,8 +21,11 @@ __all__ = [
     "SUPPORT_HIP",
     "SUPPORT_INTRA_NVLINK",
     "SUPPORT_MNNVL",
+    "SUPPORT_MULTI_PROTOCOL",
     "SUPPORT_MUSA",
     "Read",
+    "ScatterTransferCompletionStatus",
+    "ScatterTransferTicket",
     "TransferEngine",
     "TransferNotify",
     "TransferOpcode",
@@ -30,10 +34,27 @@ __all__ = [
 
 # As with Mooncake, these describe the package and not the machine.
 SUPPORT_CUDA = SUPPORT_INTRA_NVLINK = True
-SUPPORT_EFA = SUPPORT_HIP = SUPPORT_MNNVL = SUPPORT_MUSA = False
+SUPPORT_EFA = SUPPORT_HIP = SUPPORT_MNNVL = SUPPORT_MULTI_PROTOCOL = SUPPORT_MUSA = False
 
 _FAILED = -1
 _NOT_REGISTERED = -3
+
+_NO_INNER_ENGINE = (
+    "Towline has no Mooncake C++ engine to share. Let mooncake.store make its own: in SGLang set "
+    "SGLANG_HICACHE_MOONCAKE_REUSE_TE=0, and in vLLM turn reuse_pd_transfer_engine off. For "
+    "mooncake.pg, run this process without towline run and TOWLINE_REPLACE"
+)
+# These need Towline's node, and not every build of Mooncake has them.
+_NOT_IN_EVERY_BUILD = [
+    form.format(way)
+    for form in (
+        "submit_scatter_{}",
+        "scatter_transfer_sync_{}_with_ticket",
+        "transfer_{}_on_cuda",
+        "batch_transfer_{}_on_cuda",
+    )
+    for way in ("read", "write")
+]
 
 Read, Write = TransferOpcode
 _Opcode = TransferOpcode
@@ -45,8 +66,11 @@ class TransferNotify:
     msg: str = ""
 
 
-class TransferEngine:
-    """Mooncake's engine for host and CUDA memory. The local addresses come first, for reads too."""
+class TransferEngine(BulkTransfers):
+    """Mooncake's engine for host and CUDA memory. The local addresses come first, for reads too.
+
+    Towline chooses the path and the NICs itself, so `transport_hint` and `nic_hint` have no effect.
+    """
 
     TransferOpcode = _Opcode
 
@@ -71,8 +95,8 @@ class TransferEngine:
     ) -> int:
         wanted = protocol.strip().lower()
         try:
-            if hardware := settings.FOREIGN_HARDWARE.get(wanted) or _implied_hardware():
-                _vendors.hand_over(self, "mooncake.engine", *hardware)
+            if hardware := _mooncake_hardware.foreign(wanted):
+                _vendors.hand_over(self, "mooncake.engine", *hardware, optional=_NOT_IN_EVERY_BUILD)
                 self._engine_node.close()
                 return int(getattr(self, method)(name, metadata_server, wanted, device_name, *rest))
             settings.check_metadata_server(metadata_server)
@@ -81,7 +105,7 @@ class TransferEngine:
             self._engine_node.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
         except towline.Error as error:
             lacks_port = isinstance(error, towline.Unavailable) and is_crowded(name, settings.ports())
-            cure = ". MC_MIN_RPC_PORT and MC_MAX_RPC_PORT set the range" if lacks_port else ""
+            cure = f". {' and '.join(settings.port_variables())} set the range" if lacks_port else ""
             self._engine_node.complain(type(error)(f"{error}{cure}"))
             return _FAILED
         return 0
@@ -95,7 +119,15 @@ class TransferEngine:
 
     # Memory.
 
-    def register_memory(self, buffer_addr: int, capacity: int, location: str = "*") -> int:
+    def register_memory(
+        self, buffer_addr: int, capacity: int, location: str = "*", remote_accessible: bool = True
+    ) -> int:
+        if not remote_accessible:
+            self._engine_node.complain(
+                "register: remote_accessible is False, but every peer that Towline admits can reach "
+                "registered memory. Pass True, and let TOWLINE_TOKEN decide who is a peer"
+            )
+            return _FAILED
         return self.batch_register_memory([buffer_addr], [capacity], location)
 
     def batch_register_memory(
@@ -137,6 +169,7 @@ class TransferEngine:
         peer_buffer_address: int,
         length: int,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self._transfer(True, target_hostname, [buffer], [peer_buffer_address], [length])
 
@@ -147,6 +180,7 @@ class TransferEngine:
         peer_buffer_address: int,
         length: int,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self._transfer(False, target_hostname, [buffer], [peer_buffer_address], [length])
 
@@ -159,6 +193,7 @@ class TransferEngine:
         opcode: _Opcode,
         notify: TransferNotify | None = None,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self.batch_transfer_sync(
             target_hostname, [buffer], [peer_buffer_address], [length], opcode, notify
@@ -171,19 +206,9 @@ class TransferEngine:
         peer_buffer_addresses: Sequence[int],
         lengths: Sequence[int],
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
-
-    def batch_transfer_sync_write_arrays(
-        self,
-        target_hostname: str,
-        buffers: Any,
-        peer_buffer_addresses: Any,
-        lengths: Any,
-        transport_hint: str = "",
-    ) -> int:
-        """Every batch call takes uint64 arrays, and without converting their elements."""
-        return self.batch_transfer_sync_write(target_hostname, buffers, peer_buffer_addresses, lengths)
 
     def batch_transfer_sync_read(
         self,
@@ -192,6 +217,7 @@ class TransferEngine:
         peer_buffer_addresses: Sequence[int],
         lengths: Sequence[int],
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
 
@@ -204,6 +230,7 @@ class TransferEngine:
         opcode: _Opcode,
         notify: TransferNotify | None = None,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         code = self._transfer(_writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths)
         if code == 0 and notify is not None:
@@ -226,6 +253,7 @@ class TransferEngine:
         length: int,
         stream_ptr: int = 0,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> None:
         self._on_cuda(True, target_hostname, [buffer], [peer_buffer_address], [length], stream_ptr)
 
@@ -237,6 +265,7 @@ class TransferEngine:
         length: int,
         stream_ptr: int = 0,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> None:
         self._on_cuda(False, target_hostname, [buffer], [peer_buffer_address], [length], stream_ptr)
 
@@ -248,6 +277,7 @@ class TransferEngine:
         lengths: Sequence[int],
         stream_ptr: int = 0,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> None:
         self._on_cuda(True, target_hostname, buffers, peer_buffer_addresses, lengths, stream_ptr)
 
@@ -259,6 +289,7 @@ class TransferEngine:
         lengths: Sequence[int],
         stream_ptr: int = 0,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> None:
         self._on_cuda(False, target_hostname, buffers, peer_buffer_addresses, lengths, stream_ptr)
 
@@ -288,6 +319,7 @@ class TransferEngine:
         peer_buffer_address: int,
         length: int,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self.batch_transfer_async(target_hostname, [buffer], [peer_buffer_address], [length], Write)
 
@@ -298,6 +330,7 @@ class TransferEngine:
         peer_buffer_addresses: Sequence[int],
         lengths: Sequence[int],
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
 
@@ -308,6 +341,7 @@ class TransferEngine:
         peer_buffer_addresses: Sequence[int],
         lengths: Sequence[int],
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
 
@@ -319,6 +353,7 @@ class TransferEngine:
         lengths: Sequence[int],
         opcode: _Opcode,
         transport_hint: str = "",
+        nic_hint: str = "",
     ) -> int:
         return self._batches.submit(
             _writes(opcode), target_hostname, buffers, peer_buffer_addresses, lengths, self._timeout
@@ -353,13 +388,10 @@ class TransferEngine:
         return 0
 
     def get_engine(self) -> NoReturn:
-        raise towline.Unavailable(
-            "Towline has no Mooncake C++ engine to share. Let mooncake.store make its own: in SGLang set "
-            "SGLANG_HICACHE_MOONCAKE_REUSE_TE=0, and in vLLM turn reuse_pd_transfer_engine off. For "
-            "mooncake.pg, run this process without towline run and TOWLINE_REPLACE"
-        )
+        raise towline.Unavailable(_NO_INNER_ENGINE)
 
-    get_engine_ptr = get_engine
+    # Absent rather than failing: mooncake.reshard calls it if it is there, and otherwise does without.
+    get_engine_ptr = _vendors.Absent(_NO_INNER_ENGINE)
 
     def _probe(self, peer: str) -> int | None:
         try:
@@ -373,17 +405,6 @@ class TransferEngine:
             self._engine_node.raw.send_note(peer, notify.name, notify.msg, self._timeout).result(None, False)
         except towline.Error as error:
             log.warning("the transfer has succeeded, but its notification has failed: %s", error)
-
-
-def _implied_hardware() -> tuple[str, str] | None:
-    """Without Mooncake the engine stays, as host memory and the NICs may still do."""
-    hardware = settings.implied_hardware()
-    if hardware is None or _vendors.is_installed("mooncake.engine"):
-        return hardware
-    warn_once(
-        f"Towline does not drive {hardware[0]}, and goes on without; install {hardware[1]}, which does", log
-    )
-    return None
 
 
 def _code(succeeded: bool) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import sys
 import threading
 import traceback
@@ -97,6 +98,46 @@ def test_mooncakes_settings_come_from_the_url_and_then_from_vllms_file(tmp_path,
     )
     url = f"mooncake://{NOBODY}?device_name=mlx5_0&local_hostname=me"
     assert arguments(url) == ["me", "m", 1 << 30, 0, "rdma", "mlx5_0", NOBODY, "t"]
+
+
+class TestMooncakesNicsPerGpu:
+    @pytest.fixture
+    def nics(self, tmp_path, monkeypatch):
+        def nics(visible, current, query="", **in_file):
+            (tmp_path / "file").write_text(json.dumps({"device_name_per_gpu": ["a", "b", "c,d"], **in_file}))
+            monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(tmp_path / "file"))
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+            monkeypatch.setattr(torch.cuda, "is_initialized", lambda: current is not None)
+            monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+            settings = _mooncake_settings.Settings(_url.parse(f"mooncake://{NOBODY}{query}"))
+            return settings.setup_arguments(0)["rdma_devices"]
+
+        return nics
+
+    def test_the_gpus_number_in_the_machine_chooses(self, nics):
+        assert [nics("", 1), nics("1, 2", 1), nics("2,0", 1), nics("1,2", None)] == ["b", "c,d", "a", "b"]
+        assert nics("", 7, "?device_name=e") == "e"
+        assert nics("", 0, device_name="f", device_name_per_gpu=None) == "f"
+
+    def test_vllm_finds_the_number_of_a_uuid(self, nics, monkeypatch):
+        platform = types.SimpleNamespace(visible_device_id_to_physical_device_id={1: 2}.get)
+        monkeypatch.setitem(sys.modules, "vllm.platforms", types.SimpleNamespace(current_platform=platform))
+        assert nics("GPU-ab,GPU-cd", 1) == "c,d"
+
+    @pytest.mark.parametrize(
+        ("visible", "in_file", "cause"),
+        [
+            ("3", {}, "has 3 entries, and so none for GPU 3"),
+            ("GPU-ab", {}, "needs the GPU's number"),
+            ("", {"device_name": "a"}, "together with device_name"),
+            ("", {"device_name_per_gpu": "a"}, "must be a list"),
+            ("", {"device_name_per_gpu": ["a", " "]}, "must be a list"),
+            ("", {"device_name_per_gpu": []}, "has 0 entries"),
+        ],
+    )
+    def test_a_list_that_gives_none_is_refused(self, nics, visible, in_file, cause):
+        with pytest.raises(towline.InvalidArgument, match=f"device_name_per_gpu .*{cause}"):
+            nics(visible, 0, **in_file)
 
 
 def test_wrong_entries_are_dropped_or_missed_and_spoil_no_other(store):

@@ -3,10 +3,14 @@
 import json
 import re
 import socket
+import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from towline import InvalidArgument
+from towline._arguments import whole_number
 from towline._variables import variable
 from towline.integrations._settings import size
 from towline.integrations.stores._url import Url, parse
@@ -27,7 +31,11 @@ class Settings:
     def __init__(self, url: Url) -> None:
         url.allow_only_an_address()
         url.allow_only(_DEFAULTS)
-        given = {**_from_file(), **_from_environment(), **url.query}
+        in_file = _from_file()
+        # Now, as the current GPU is that of the caller's thread.
+        if in_file.get("device_name_per_gpu") is not None and "device_name" not in url.query:
+            in_file["device_name"] = _nics_of_this_gpu(in_file)
+        given = {**in_file, **_from_environment(), **url.query}
         self._values = {
             **_DEFAULTS,
             **{name: str(one).strip() for name, one in given.items() if one is not None},
@@ -66,6 +74,41 @@ class Settings:
         with socket.socket(family, kind) as route:
             route.connect(address)  # It sends nothing.
             return str(route.getsockname()[0])
+
+
+def _nics_of_this_gpu(in_file: dict[str, Any]) -> str:
+    listed = in_file["device_name_per_gpu"]
+    if in_file.get("device_name"):
+        raise _bad_list("cannot be set together with device_name")
+    if not isinstance(listed, list) or not all(isinstance(one, str) and one.strip() for one in listed):
+        raise _bad_list(f"must be a list with the NICs of each GPU, not {listed!r}")
+    gpu = _physical_gpu()
+    if gpu >= len(listed):
+        raise _bad_list(f"has {len(listed)} entries, and so none for GPU {gpu}")
+    return str(listed[gpu])
+
+
+def _physical_gpu() -> int:
+    """The current GPU's number in the machine. A process that has not started CUDA has its first one."""
+    cuda: Any = torch.cuda  # Parts of it have no types.
+    ordinal: int = cuda.current_device() if cuda.is_initialized() else 0
+    visible = variable("CUDA_VISIBLE_DEVICES")
+    if not visible:
+        return ordinal
+    entry = "".join(visible.split(",")[ordinal : ordinal + 1]).strip()
+    if (number := whole_number(entry)) is not None:
+        return number
+    if entry.startswith(("GPU-", "MIG-")) and (platforms := sys.modules.get("vllm.platforms")):
+        return int(platforms.current_platform.visible_device_id_to_physical_device_id(ordinal))
+    raise _bad_list(f"needs the GPU's number, which CUDA_VISIBLE_DEVICES={visible!r} does not give")
+
+
+def _bad_list(cause: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"device_name_per_gpu in MOONCAKE_CONFIG_PATH {cause}",
+        reason="bad_setting",
+        hint="device_name in the store's URL wins over the file",
+    )
 
 
 def _from_environment() -> dict[str, str]:

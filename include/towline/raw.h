@@ -85,7 +85,8 @@ class Raw {
   std::shared_ptr<const PreparedList> prepare(std::span<const std::uint64_t> addresses,
                                               std::span<const std::uint64_t> lengths) const;
   /// Each row stands for `counts[i]` pieces that lie `strides[i]` bytes apart, and so takes as many numbers.
-  /// There may be 2^32 in all, as they are worked out only when they are chosen.
+  /// There may be 2^32 in all, as they are worked out only when they are chosen. What lies between the pieces
+  /// that a transfer takes from one row must be exposed too.
   std::shared_ptr<const PreparedList> prepare(std::span<const std::uint64_t> addresses,
                                               std::span<const std::uint64_t> lengths,
                                               std::span<const std::uint64_t> strides,

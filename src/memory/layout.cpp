@@ -97,6 +97,11 @@ Layout Layout::of_run(Range addresses, int device) {
 }
 
 Layout Layout::on_device(int device) const {
+  if (!stored_segments().empty()) {
+    std::vector<Segment> moved = segments();
+    for (Segment& segment : moved) segment.device = device;
+    return Layout(std::move(moved));
+  }
   Layout layout = *this;
   layout.device_ = device;
   layout.backing_ = std::make_shared<cuda::Backing>();

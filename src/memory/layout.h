@@ -100,7 +100,7 @@ class Layout {
   /// none.
   bool fits_in_a_grant() const;
   bool lies_within(Range addresses) const { return size_ == 0 || addresses.contains(bounds_); }
-  /// For one that was made of pieces: the same, on a GPU.
+  /// The same addresses, on a GPU.
   Layout on_device(int device) const;
   /// The same memory with a segment for each run, unless it has more than `most`.
   Layout as_runs(std::uint64_t most) const;

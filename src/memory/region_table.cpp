@@ -189,10 +189,9 @@ bool RegionTable::is_stranded(const Layout& pieces, Right right, Range removed) 
 // Pieces that were merged may span several regions, and so several kinds of memory.
 std::optional<Layout> RegionTable::located(const Layout& pieces) const {
   if (on_gpus_.empty() || pieces.size() == 0) return std::nullopt;
-  const auto visit_parts = [&](const auto& visit) {
-    const MemoryRegion* latest = latest_[static_cast<std::size_t>(Right::kRead)];
-    return std::ranges::all_of(
-        pieces.extents(), [&](Range piece) { return walk(piece, latest, exposed_for(Right::kRead), visit); });
+  const MemoryRegion* latest = latest_[static_cast<std::size_t>(Right::kRead)];
+  const auto visit_parts = [&](Range extent, const auto& visit) {
+    return walk(extent, latest, exposed_for(Right::kRead), visit);
   };
   std::optional<int> device;
   bool is_mixed = false;
@@ -200,11 +199,18 @@ std::optional<Layout> RegionTable::located(const Layout& pieces) const {
     is_mixed = is_mixed || device.value_or(region.device) != region.device;
     device = region.device;
   };
-  if (!visit_parts(note_device)) return std::nullopt;
+  if (!std::ranges::all_of(pieces.extents(), [&](Range extent) { return visit_parts(extent, note_device); }))
+    return std::nullopt;
   if (!is_mixed) return device == kHost ? std::nullopt : std::optional(pieces.on_device(device.value()));
   std::vector<Segment> segments;
-  visit_parts([&](const MemoryRegion& region, Range part) {
-    segments.push_back({part.offset, part.length, {}, region.device});
+  pieces.visit({0, pieces.size()}, [&](const Layout::Placed& placed) {
+    const std::size_t first = segments.size();
+    visit_parts(placed.extent, [&](const MemoryRegion& region, Range part) {
+      if (placed.strided == nullptr) return segments.push_back({part.offset, part.length, {}, region.device});
+      if (segments.size() == first) segments.emplace_back(*placed.strided).device = region.device;
+      if (segments.back().device != region.device)
+        fail(Code::kInvalidArgument, "a row of pages lies in two kinds of memory: ", describe(placed.extent));
+    });
   });
   return Layout(std::move(segments));
 }

@@ -69,8 +69,17 @@ void add_destination(Call& call, std::string_view verb, std::vector<Tensor> out,
         occupy({verb, call.op->tag.key, true, destination.manifest, destination.layout}, destination.tensors);
 }
 
-// Adjacent pieces merge at each end by themselves, as the two ends share only the order of the bytes.
 Direction direction_of(Verb verb) { return verb == Verb::kRead ? Direction::kRead : Direction::kWrite; }
+
+// For each stretch of pages of one length, that length and their number.
+std::vector<std::pair<std::uint64_t, std::uint64_t>> lengths_of(const std::vector<Segment>& pages) {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> lengths;
+  for (const Segment& segment : pages) {
+    if (lengths.empty() || lengths.back().first != segment.run) lengths.emplace_back(segment.run, 0);
+    lengths.back().second += segment.axes.front().count;
+  }
+  return lengths;
+}
 
 }  // namespace
 
@@ -155,6 +164,7 @@ Call watch(const std::vector<std::string>* addresses, std::function<void(Event)>
   return call;
 }
 
+// Adjacent pieces merge at each end by themselves, as the two ends share only the order of the bytes.
 PreparedTransfer prepare(Direction direction, const Pieces& pieces) {
   return {direction,
           Layout::of_pieces(ranges_of(pieces.here, pieces.lengths)),
@@ -165,6 +175,11 @@ PreparedTransfer prepare(Direction direction, const Chosen& here, const Chosen& 
   if (!here.list || !there.list) fail(Code::kInvalidArgument, "a list has not been prepared");
   if (const std::size_t count = std::max(here.indices.size(), there.indices.size()); count > kMaxPieces)
     fail(Code::kInvalidArgument, Reason::kLimit, "there are ", count, " indices; the limit is ", kMaxPieces);
+  if (auto own = protocol::prepared::choose_pages(*here.list, here.indices)) {
+    auto theirs = protocol::prepared::choose_pages(*there.list, there.indices);
+    if (theirs && lengths_of(*own) == lengths_of(*theirs))
+      return {direction, Layout(std::move(*own)), {.pages = Layout(std::move(*theirs))}};
+  }
   std::vector<Range> own = protocol::prepared::choose(*here.list, here.indices);
   std::vector<Range> theirs = protocol::prepared::choose(*there.list, there.indices);
   if (!std::ranges::equal(own, theirs, {}, &Range::length, &Range::length)) {

@@ -47,13 +47,14 @@ std::shared_ptr<const PreparedList> Raw::prepare(Numbers addresses, Numbers leng
       }};
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it goes with the other kind of list.
 std::shared_ptr<const PreparedList> Raw::prepare(Numbers addresses, Numbers lengths, Numbers strides,
                                                  Numbers counts) const {
   constexpr std::uint64_t kMostNumbers = std::uint64_t{1} << 32U;
-  const auto list = std::make_shared<PreparedList>(PreparedList{0, calls::ranges_of(addresses, lengths)});
   if (strides.size() != lengths.size() || counts.size() != lengths.size())
     fail(Code::kInvalidArgument, "each row needs one stride and one count");
+  if (counts.size() <= kMaxPieces && std::ranges::all_of(counts, [](std::uint64_t n) { return n == 1; }))
+    return prepare(addresses, lengths);
+  const auto list = std::make_shared<PreparedList>(PreparedList{0, calls::ranges_of(addresses, lengths)});
   list->strides.assign(strides.begin(), strides.end());
   for (std::uint64_t total = 0, row = 0; row < counts.size(); ++row) {
     std::uint64_t last = 0;

@@ -11,6 +11,26 @@ namespace {
   fail(Code::kInvalidArgument, "index ", index, " is out of range for a list of ", count, " pieces");
 }
 
+// Indices in a row that name pieces of one row, whose first piece has that number.
+struct RowPart {
+  Range first;
+  std::uint64_t stride;
+  std::uint32_t number;
+  std::span<const std::uint32_t> indices;
+};
+
+RowPart take_row(const PreparedList& list, std::span<const std::uint32_t>& indices) {
+  const auto end = std::ranges::upper_bound(list.ends, indices.front());
+  if (end == list.ends.end()) fail_for_index(indices.front(), list.ends.back());
+  const auto row = static_cast<std::size_t>(end - list.ends.begin());
+  const std::uint64_t number = row == 0 ? 0 : end[-1];
+  const auto other = std::ranges::find_if(
+      indices, [number, count = *end - number](std::uint32_t index) { return index - number >= count; });
+  const std::span taken(indices.begin(), other);
+  indices = indices.subspan(taken.size());
+  return {list.pieces[row], list.strides[row], static_cast<std::uint32_t>(number), taken};
+}
+
 }  // namespace
 
 std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::uint32_t> indices) {
@@ -23,23 +43,36 @@ std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::u
   return pieces;
 }
 
-// Indices mostly stay in one row for a while.
 std::vector<Range> choose(const PreparedList& list, std::span<const std::uint32_t> indices) {
-  if (list.ends.empty() || list.ends.back() == list.ends.size()) return choose(list.pieces, indices);
-  std::vector<Range> pieces(indices.size());
-  std::size_t row = 0;
-  Range numbers;
-  for (auto piece = pieces.begin(); const std::uint32_t index : indices) {
-    if (index - numbers.offset >= numbers.length) {
-      row = static_cast<std::size_t>(std::ranges::upper_bound(list.ends, index) - list.ends.begin());
-      if (row == list.ends.size()) fail_for_index(index, list.ends.back());
-      numbers.offset = row == 0 ? 0 : list.ends[row - 1];
-      numbers.length = list.ends[row] - numbers.offset;
-    }
-    *piece++ = {list.pieces[row].offset + (index - numbers.offset) * list.strides[row],
-                list.pieces[row].length};
+  if (list.ends.empty()) return choose(list.pieces, indices);
+  std::vector<Range> pieces;
+  pieces.reserve(indices.size());
+  while (!indices.empty()) {
+    const RowPart part = take_row(list, indices);
+    for (const std::uint32_t index : part.indices)
+      pieces.push_back({part.first.offset + (index - part.number) * part.stride, part.first.length});
   }
   return pieces;
+}
+
+std::optional<std::vector<Segment>> choose_pages(const PreparedList& list,
+                                                 std::span<const std::uint32_t> indices) {
+  constexpr std::size_t kFewestPages = 8;  // In the mean, as a segment costs far more than a piece.
+  const std::size_t most = list.ends.empty() ? 0 : std::min(indices.size() / kFewestPages, kMaxTensors);
+  if (most == 0) return std::nullopt;
+  std::vector<Segment> segments;
+  std::shared_ptr<const Positions> latest;
+  for (std::vector<std::uint32_t> pages; !indices.empty();) {
+    const RowPart part = take_row(list, indices);
+    if (segments.size() == most || part.first.length == 0) return std::nullopt;
+    pages.resize(part.indices.size());
+    std::ranges::transform(part.indices, pages.begin(), [&](std::uint32_t at) { return at - part.number; });
+    // The layers of a cache have the same pages.
+    if (!latest || latest->values != pages) latest = std::make_shared<Positions>(pages);
+    const Axis axis{pages.size(), static_cast<std::int64_t>(part.stride), latest};
+    segments.push_back({part.first.offset, part.first.length, {axis}});
+  }
+  return segments;
 }
 
 wire::Pieces pieces_for(State& state, Session& session, const Operation& op) {
@@ -78,6 +111,7 @@ void on_prepare(Session& session, wire::Prepare& prepare) {
 }
 
 Layout layout_of(const Session& session, wire::Pieces& pieces) {
+  if (pieces.pages.size() > 0) return std::move(pieces.pages);
   if (pieces.layout.size() > 0) return std::move(pieces.layout);
   if (pieces.list == 0) return Layout::of_pieces(std::move(pieces.ranges));
   const auto list = session.lists.find(pieces.list);

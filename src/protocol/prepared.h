@@ -13,6 +13,9 @@ constexpr std::size_t kMaxListedPieces = 4 * kMaxPieces;
 /// Throws kInvalidArgument if an index is out of range.
 std::vector<Range> choose(const std::vector<Range>& list, std::span<const std::uint32_t> indices);
 std::vector<Range> choose(const PreparedList& list, std::span<const std::uint32_t> indices);
+/// The same as lists of pages, each along one axis. Nothing unless the indices stay in each row for a while.
+std::optional<std::vector<Segment>> choose_pages(const PreparedList& list,
+                                                 std::span<const std::uint32_t> indices);
 
 /// The peer's end of a read or a write, as it is to travel. Sends its list first, if the session lacks that.
 wire::Pieces pieces_for(State& state, Session& session, const Operation& op);

@@ -85,6 +85,7 @@ class Writer {
     pieces.layout.size() > 0 ? write_plain(pieces.layout.extents()) : write(pieces.ranges);
     write(pieces.list);
     write(pieces.indices);
+    write(pieces.pages);
   }
 
   void write(Layout& layout) {

@@ -144,18 +144,19 @@ struct Payload {
   const Layout* source = nullptr;
 };
 
-/// Addresses in the acceptor's exposed memory: `ranges`, or those at `indices` of a prepared `list`.
+/// Addresses in the acceptor's exposed memory: `ranges`, those at `indices` of a prepared `list`, or `pages`.
 struct Pieces {
   std::vector<Range> ranges{};
   std::uint64_t list = 0;
   std::vector<std::uint32_t> indices{};
+  Layout pages{};
   /// It does not travel. Many ranges move into it while they are decoded, which may be without a lock.
   Layout layout{};
   /// If it is set, that is encoded in the place of these, which saves a copy.
   const Pieces* source = nullptr;
 
-  bool empty() const { return ranges.empty() && indices.empty() && layout.size() == 0; }
-  auto fields() { return std::tie(ranges, list, indices); }
+  bool empty() const { return ranges.empty() && indices.empty() && pages.size() == 0 && layout.size() == 0; }
+  auto fields() { return std::tie(ranges, list, indices, pages); }
 };
 
 struct Get {

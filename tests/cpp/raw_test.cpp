@@ -222,6 +222,14 @@ TEST_F(RawTest, PiecesFromTheWireAreChecked) {
       EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kInvalidArgument));
     }
   }
+  for (const std::int64_t stride : {-1, 0x100}) {
+    const auto positions = std::make_shared<Positions>(std::vector<std::uint32_t>{0, 1});
+    const wire::Pieces pages{.pages = Layout({{region.offset, 1, {{2, stride, positions}}}})};
+    node->receive(kFirst, wire::Read{1, {}, pages});
+    EXPECT_TRUE(is_error(sent<wire::Deny>().at(0).why, Code::kInvalidArgument));
+    node->receive(kFirst, wire::Write{.request = 1, .pieces = pages});
+    EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kInvalidArgument));
+  }
   EXPECT_TRUE(node->leases.empty() && node->frames.empty());
 }
 

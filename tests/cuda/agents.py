@@ -9,6 +9,7 @@ import numpy as np
 import gpu
 import towline
 from engines import Engine
+from nixl_agents import NixlAgent
 from processes import Agent
 from support import PATIENCE
 
@@ -138,5 +139,21 @@ class GpuEngine(Engine, Knobs):
 
     def contents(self, address):
         # Shows ThreadSanitizer that a peer's write has ended, which it cannot learn through another process.
+        self.stats()
+        return gpu.download(self.arrays[address])
+
+
+class GpuNixlAgent(NixlAgent, Knobs):
+    def __init__(self, options):
+        gpu.usual_memory = options.pop("memory", gpu.usual_memory)
+        super().__init__(options)
+
+    def hold_on_gpu(self, array):
+        held = gpu.upload(array)
+        self.arrays[held.address] = held
+        self.register_memory([(held.address, held.nbytes, 0, "")], "VRAM")
+        return held.address
+
+    def contents(self, address):
         self.stats()
         return gpu.download(self.arrays[address])

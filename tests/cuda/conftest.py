@@ -11,7 +11,7 @@ import pytest
 
 import gpu
 import towline
-from agents import GpuAgent, GpuEngine
+from agents import GpuAgent, GpuEngine, GpuNixlAgent
 from gpu_driver import Stream, device_count
 from paths import PATHS
 from processes import Remote
@@ -40,7 +40,7 @@ def mistakes(tmp_path_factory):
     file.touch()
     with pytest.MonkeyPatch.context() as patch:
         for name in set(os.environ) - {"TOWLINE_BUILD_DIR"}:
-            if name.startswith(("TOWLINE_", "MC_")):
+            if name.startswith(("TOWLINE_", "MC_", "NIXL_", "UCX_")):
                 patch.delenv(name)
         _prepend(patch, "PYTHONPATH", ROOT / "tests/cuda", ROOT / "tests/support")
         if not gpu.IS_REAL:
@@ -117,6 +117,16 @@ def make_engine(request):
 @pytest.fixture
 def spawn_engine(request, _path):
     return _factory(request, Remote, Remote.kill, kind=GpuEngine, memory=_path.memory)
+
+
+@pytest.fixture
+def make_agent(request):
+    return _factory(request, lambda **options: GpuNixlAgent(options), GpuNixlAgent.close)
+
+
+@pytest.fixture
+def spawn_agent(request, _path):
+    return _factory(request, Remote, Remote.kill, kind=GpuNixlAgent, memory=_path.memory)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Mooncake's engine with device pointers."""
+"""Mooncake's engine and NIXL's agent with device pointers."""
 
 import concurrent.futures
 
@@ -60,6 +60,31 @@ def test_a_batch_of_pages_in_several_regions(path, engine, target):
         assert gpu.holds(target.contents(base), layer[order])
     if not gpu.IS_REAL:
         assert target.count("launches") + target.count("copies") <= 32
+
+
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+@pytest.mark.parametrize("last_layer", ["gpu", "host"])
+def test_nixls_strided_lists_move_blocks(path, make_agent, spawn_agent, operation, last_layer):
+    agent, peer = make_agent(), spawn_agent(name="peer")
+    cache, rng = pattern(300 * 4 * KIB).reshape(3, 100, 4 * KIB), np.random.default_rng(1)
+    source, destination = (peer, agent) if operation == "READ" else (agent, peer)
+    bases, blocks = {}, {side: rng.permutation(100)[:60] for side in (agent, peer)}
+    for side, layers in (source, cache), (destination, gpu.host_canaries(cache.shape)):
+        holds = [side.hold_on_gpu] * 2 + [side.hold_on_gpu if last_layer == "gpu" else side.hold]
+        bases[side] = [hold_there(layer.copy()) for hold_there, layer in zip(holds, layers, strict=True)]
+    agent.meet(peer)
+    ends = []
+    for side, name in (agent, ""), (peer, "peer"):
+        rows = np.array([(base, 4 * KIB, 0, 4 * KIB, 100) for base in bases[side]], np.uint64)
+        ends += agent.prep_xfer_dlist(name, rows, "VRAM"), np.add.outer([0, 100, 200], blocks[side]).ravel()
+    agent.run(agent.make_prepped_xfer(operation, *ends))
+
+    for base, layer in zip(bases[destination], cache, strict=True):
+        found = destination.contents(base)
+        assert gpu.holds(found[blocks[destination]], layer[blocks[source]])
+        assert gpu.is_untouched(np.delete(found, blocks[destination], axis=0))
+    if last_layer == "gpu":
+        assert routes(destination) == {path.gpu_route: 180 * 4 * KIB}
 
 
 def test_a_batch_may_mix_host_and_gpu(path, engine, target):

@@ -302,7 +302,7 @@ def engine_names(data):
         if _adapting.ip_address(parts[0]) and "%" not in parts[0]:
             assert _adapting.split_host(_arguments.address(parts)) == parts
     with variables({"TOWLINE_LISTEN": text_of(data)}):
-        assert _engine_node._listen("localhost", 5)
+        assert _engine_node.listen_address("localhost", 5)
 
 
 MOONCAKE_VARIABLES = """MC_TRANSFER_TIMEOUT MC_MIN_RPC_PORT MC_MAX_RPC_PORT MC_GID_INDEX MC_IB_TC MC_IB_SL

@@ -8,6 +8,7 @@ namespace towline::fuzz {
 
 inline void check_pieces(const wire::Pieces& pieces) {
   check_pieces(pieces.ranges);
+  check_layout(pieces.pages);
   require(pieces.layout.size() == 0 || pieces.ranges.empty(), "pieces are decoded in one form");
 }
 

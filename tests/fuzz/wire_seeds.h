@@ -41,6 +41,7 @@ inline Seeds frames() {
            wire::BytesRead{4},
            wire::Deny{1, error(Code::kNotFound)},
            wire::Progress{1, 2, wire::Step::kFailed, error(Code::kPoolFull)},
+           wire::Read{1, {}, {.pages = Layout(segments)}},
            wire::Write{1, 2, {{{8, 2}}}, {{"name", "text"}}, {"ab"}},
            wire::Roster{{"a:1", "b:2"}},
            wire::Ports{{{"nic", true, {1, 2}}}, keys[0], 3},
@@ -140,6 +141,7 @@ inline Seeds scripts() {
           from(0, wire::Release{1, true}) + from(0, wire::Write{2, ever, chosen, notes}) + granted(0, 1) +
           from(0, wire::RegionLease{{8, 4}, 2}) + from(0, wire::BytesRead{4}) + from(0, wire::Prepare{3}) +
           from(0, wire::Read{3, {}, chosen}),
+      from(0, wire::Read{1, {}, {.pages = Layout({{64, 4, {{3, 8}}}})}}) + from(0, wire::Release{1, true}),
       from(0, wire::Write{1, ever, {{{64, 2}}}, {}, {"ab"}}) + from(0, wire::Revoke{1}) +
           from(0, wire::Write{2, 7, {}, notes}),
   };

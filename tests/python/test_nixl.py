@@ -77,6 +77,38 @@ def test_strided_and_plain_lists_are_chosen_from_by_index(path, agent, peer, ope
     assert telemetry.xferDuration >= telemetry.postDuration > 0
 
 
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+@pytest.mark.parametrize("blocks", [3, 40])
+def test_blocks_move_between_two_strided_caches(path, agent, peer, operation, blocks):
+    """Many blocks of each layer travel as lists of pages, and a few as pieces. The last layer has others."""
+    sides = [(agent, "", 1), (peer, "there", 2)]
+    layers = [[side.hold_pattern(100 * PAGE, 9 * halves + n) for n in range(3)] for side, _, halves in sides]
+    agent.meet(peer)
+    lists, indices, caches = [], [], []
+    for (side, name, halves), bases in zip(sides, layers, strict=True):
+        rows = [(base, PAGE, 0, halves * PAGE, 100 // halves) for base in bases]
+        lists.append(agent.prep_xfer_dlist(name, np.array(rows, np.uint64), "DRAM"))
+        chosen = [np.random.default_rng(halves + n // 2).permutation(50)[:blocks] for n in range(3)]
+        indices.append(np.concatenate([n * 100 // halves + each for n, each in enumerate(chosen)]))
+        caches.append(np.concatenate([side.contents(base) for base in bases]).reshape(-1, halves, PAGE))
+    agent.run(agent.make_prepped_xfer(operation, lists[0], indices[0], lists[1], indices[1]))
+
+    to, source = (0, 1) if operation == "READ" else (1, 0)
+    caches[to][indices[to], 0] = caches[source][indices[source], 0]
+    for (side, _, _), bases, expected in zip(sides, layers, caches, strict=True):
+        assert same(np.concatenate([side.contents(base) for base in bases]), expected.reshape(-1))
+
+
+def test_pages_of_unequal_lengths_are_refused(agent):
+    address = agent.hold_pattern(100 * PAGE)
+    local, remote = (
+        agent.prep_xfer_dlist(name, np.array([(address, n, 0, PAGE, 50) for n in lengths], np.uint64), "DRAM")
+        for name, lengths in (("", (8, 16)), ("here", (16, 8)))
+    )
+    with pytest.raises(bindings.nixlInvalidParamError, match="lengths"):
+        agent.make_prepped_xfer("READ", local, np.arange(100), remote, np.arange(100))
+
+
 def test_a_strided_list_may_stand_for_far_more_pieces_than_a_transfer_has(agent):
     address, rows = agent.hold_pattern(2 * MIB), 2000
     every_byte = np.array([(address, 1, 0, 1, 2 * MIB)] * rows, np.uint64)

@@ -29,7 +29,7 @@ _MODULES = {
 }
 # The engine of each distribution, and the release whose interface the replacement has.
 _RELEASES = {
-    "mooncake-transfer-engine": ("mooncake", "0.3.13.post1"),
+    "mooncake-transfer-engine": ("mooncake", "0.3.14"),
     "memfabric-hybrid": ("memfabric", "1.3.0"),
     "nixl": ("nixl", "1.5.2"),
 }

@@ -83,7 +83,7 @@ def tables(speed: Record) -> Iterator[Table]:
     def cpu(ours: Contender, workload: Workload, record: Record) -> str:
         cost = figure(speed["engines"], ours.key, workload.key)["cpu_seconds_per_gb"]
         outcome = judge(ours, workload, record["cpu_ratio"] < 1, record["has_all_peers"])
-        suffix = "" if workload.pause or ours.target == "tls" else f": {outcome}"
+        suffix = "" if workload.pause or ours.setups[0].has_token else f": {outcome}"
         return f"{cost:.2f} / {record['lowest_cpu_seconds_per_gb']:.2f} ({record['cpu_ratio']:.2f}{suffix})"
 
     def native(ours: Contender, workload: Workload, record: Record) -> str:

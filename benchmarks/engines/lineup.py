@@ -83,10 +83,17 @@ _DROP_IN, _FORCE_TCP = "mooncake:DropIn", {"MC_FORCE_TCP": "1"}
 # A token turns TLS on. Nothing else can reach the benchmark's namespace.
 _TOKEN = "benchmark"
 
+
+def _for_nixl(key: str, label: str, path: str, target: str, **variables: str) -> Contender:
+    setups = _both_ways("nixl:DropIn", variables, "stream" if path == TCP else ONE_HOST)
+    return Contender(f"for-nixl-{key}", f"Drop-in for NIXL, {label}", path, setups, target)
+
+
 # Those with the closest targets come first in each arena, as only so many may fit in memory together.
 CONTENDERS = (
     Contender("towline-tcp", "Towline, TCP", TCP, _towline("stream", transport="tcp"), "tcp", "drop-in-tcp"),
     Contender("drop-in-tcp", "Drop-in, TCP", TCP, _both_ways(_DROP_IN, _FORCE_TCP, "stream"), "tcp"),
+    _for_nixl("tcp", "TCP", TCP, "nixl", TOWLINE_TRANSPORT="tcp"),
     Contender("nixl-tcp", "NIXL, TCP", TCP, _both_ways("nixl:Nixl", {"UCX_TLS": "tcp"})),
     Contender("towline-tls", "Towline, TLS", TCP, _towline("stream", transport="tcp", token=_TOKEN), "tls"),
     Contender(
@@ -96,9 +103,11 @@ CONTENDERS = (
         _both_ways(_DROP_IN, {**_FORCE_TCP, "TOWLINE_TOKEN": _TOKEN}, "stream"),
         "tls",
     ),
+    _for_nixl("tls", "TLS", TCP, "", TOWLINE_TRANSPORT="tcp", TOWLINE_TOKEN=_TOKEN),
     Contender("mooncake", "Mooncake, TCP, tuned", TCP, _both_ways("mooncake:Mooncake", _MOONCAKE_TUNED)),
     Contender("towline-host", "Towline, one host", HOST, _towline(ONE_HOST), "host", "drop-in-host"),
     Contender("drop-in-host", "Drop-in, one host", HOST, _both_ways(_DROP_IN, {}, ONE_HOST), "host"),
+    _for_nixl("host", "one host", HOST, "nixl"),
     Contender("nixl-host", "NIXL, one host", HOST, _both_ways("nixl:Nixl", {})),
     # Freed from reporting a peer's failure, UCX can choose faster paths within a host.
     Contender(
@@ -124,6 +133,7 @@ GPU_ROWS = {
     "Towline, driver-mapped memory": _on_gpu(_towline("cuda_ipc", pool=0), "mapped"),
     "NIXL, driver-mapped memory": _on_gpu(_both_ways("nixl:Nixl", {}), "mapped"),
     "Drop-in": _on_gpu(_both_ways(_DROP_IN, {}, "cuda_ipc")),
+    "Drop-in for NIXL": _on_gpu(_both_ways("nixl:DropIn", {}, "cuda_ipc")),
     "Mooncake, CUDA IPC": _on_gpu(
         _both_ways("mooncake:Mooncake", {"MC_INTRANODE_NVLINK": "1"}, protocol="nvlink_intra")
     ),

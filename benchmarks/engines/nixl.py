@@ -1,7 +1,9 @@
-"""NIXL, with its UCX back end."""
+"""NIXL with its UCX back end, and Towline's drop-in for it."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,10 +15,15 @@ from benchmarks.harness.workloads import Move
 from loopback import require_loopback_only
 
 
+def import_api(is_ours: bool) -> ModuleType:
+    require_loopback_only()
+    theirs = f"nixl_cu{13 if importlib.util.find_spec('nixl_cu13') else 12}"
+    return importlib.import_module(f"{'towline.compat.nixl' if is_ours else theirs}._api")
+
+
 class Nixl(Engine):
     def open(self, size: int) -> None:
-        require_loopback_only()
-        api = importlib.import_module(f"nixl_cu{13 if importlib.util.find_spec('nixl_cu13') else 12}._api")
+        api = import_api(bool(self.setup.route))
         self.take_memory(size)
         self._kind = "VRAM" if self.setup.gpu_memory else "DRAM"
         # The driver makes progress by polling, so a progress thread would only compete with it.
@@ -61,3 +68,8 @@ class Nixl(Engine):
                 raise BenchmarkError(f"a transfer ended in the state {state}")
 
         return call
+
+
+class DropIn(Nixl):
+    def stats(self) -> Mapping[str, Any]:
+        return dict(self._agent.stats())

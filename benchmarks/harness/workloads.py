@@ -37,6 +37,8 @@ class Targets(NamedTuple):
     tcp: float = 0
     # Against peers that do not encrypt.
     tls: float = 0
+    # For the drop-in for NIXL, on one host and over TCP.
+    nixl: float = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def count_calls(work: Work) -> int:
     return 1 if isinstance(work, Draw) else len(work)
 
 
-SMALL = Workload("4KiB", "4 KiB", 4096, Targets(1, 1))
+SMALL = Workload("4KiB", "4 KiB", 4096, Targets(1, 1, nixl=1))
 # Servers seldom call back to back. A write must then wake its target, so it has no target of speed.
 SPACED = (
     Workload(
@@ -86,11 +88,11 @@ SPACED = (
     Workload("4KiB-spaced-writes", "4 KiB writes, 1 ms apart", 4096, Targets(), pause=1e-3, writes=(True,)),
 )
 # The embedding of a 1080p image in Qwen2.5-VL-7B: 2,691 tokens of 3,584 two-byte values.
-EMBEDDING = Workload("18.4MiB", "18.4 MiB", 2691 * 3584 * 2, Targets(2, 2.5, 1.2))
-TENSOR = Workload("256MiB", "256 MiB", 256 * MIB, Targets(2, 2.5, 1.2))
+EMBEDDING = Workload("18.4MiB", "18.4 MiB", 2691 * 3584 * 2, Targets(2, 2.5, 1.2, 2))
+TENSOR = Workload("256MiB", "256 MiB", 256 * MIB, Targets(2, 2.5, 1.2, 2))
 TENSORS = (SMALL, EMBEDDING, TENSOR)
 PAGE_LISTS = (
-    Workload("32KiB-pages", "16,384 x 32 KiB", 32 << 10, Targets(3, 4, 2), pages=16_384),
-    Workload("4KiB-pages", "40,960 x 4 KiB", 4 << 10, Targets(7, 8, 4), pages=40_960),
+    Workload("32KiB-pages", "16,384 x 32 KiB", 32 << 10, Targets(3, 4, 2, 3), pages=16_384),
+    Workload("4KiB-pages", "40,960 x 4 KiB", 4 << 10, Targets(7, 8, 4, 6), pages=40_960),
 )
 WORKLOADS = (SMALL, *SPACED, EMBEDDING, TENSOR, *PAGE_LISTS)

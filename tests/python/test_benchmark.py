@@ -33,7 +33,7 @@ SIZES = {
     "4KiB-pages": 20 << 20,
 }
 PEERS = {"mooncake", "nixl-tcp", "nixl-host", "nixl-tuned"}
-DROP_INS = {"drop-in-tcp", "drop-in-tls", "drop-in-host"}
+DROP_INS = {f"{kind}-{path}" for kind in ("drop-in", "for-nixl") for path in ("tcp", "tls", "host")}
 OURS = {"towline-tcp", "towline-tls", "towline-host", "towline-pool", "towline-ring", *DROP_INS}
 
 FAULTY_ENGINES = """

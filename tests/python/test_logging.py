@@ -80,7 +80,8 @@ def test_a_programs_own_set_up_decides(set_up, expected):
     ids=["run", "variable", "vllm", "basicConfig"],
 )
 def test_a_process_says_once_that_its_engine_is_towlines(code, module, how):
-    ports, (line,) = lines(code, **how)
+    ports, (line, *others) = lines(code, **how)
+    assert ["in its place" in other for other in others] == [True] * (MEMFABRIC in code)
     assert "INFO" in line
     assert line.endswith(
         f"Towline {towline.__version__} replaces {module}, and listens on 127.0.0.1:{ports[0]}"

@@ -184,7 +184,7 @@ def test_probes_find_absent_engines_without_loading_towline(python):
         print(metadata.version("Mooncake_Transfer_Engine"), metadata.version("memfabric-hybrid"))
         assert "towline" not in sys.modules
     """
-    assert output(python, *script(code), TOWLINE_REPLACE="all") == "0.3.13.post1 1.3.0"
+    assert output(python, *script(code), TOWLINE_REPLACE="all") == "0.3.14 1.3.0"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import json
 import sys
 
+from harness import HOST
+
 # The variable would override the platform plug-in. Several instances share few cores.
 _ENVIRONMENT = ["env", "--unset=VLLM_TARGET_DEVICE", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1"]
 _SMALL = {
@@ -29,3 +31,16 @@ def vllm_serve(model, **options):
 def stock_proxy(source, script, *arguments):
     """One of the proxies in vLLM's source distribution."""
     return [sys.executable, source / "examples" / "disaggregated" / script, *map(str, arguments)]
+
+
+def toy_proxy(source, prefill_port, decode_port):
+    """The proxy of vLLM's own tests, which speaks NIXL's fields."""
+    script = source / "tests" / "v1" / "kv_connector" / "nixl_integration" / "toy_proxy_server.py"
+    hosts = ["--prefiller-hosts", HOST, "--decoder-hosts", HOST]
+    return [
+        sys.executable,
+        script,
+        *hosts,
+        f"--prefiller-ports={prefill_port}",
+        f"--decoder-ports={decode_port}",
+    ]

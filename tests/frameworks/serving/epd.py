@@ -1,4 +1,4 @@
-"""Encoder, decoder and proxy on TowlineECConnector, against a single instance."""
+"""Two and three stages on TowlineECConnector, behind vLLM's proxy, against a single instance."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 import towline
 from harness import HOST, fresh_port, wait_for
 from serving.commands import stock_proxy, vllm_serve
+from serving.pairs import CONNECTORS, Pair
 from serving.verdict import judge, took_route
 
 PROXY = "disaggregated_encoder/disagg_epd_proxy.py"
@@ -47,16 +48,20 @@ def encodings(server):
     return server.log.read_text().count("ENCODED")
 
 
-def check(fleet, model, source):
+def encoder_transfer(role, port, **extra):
+    return {
+        "ec_connector": "TowlineECConnector",
+        "ec_role": role,
+        "ec_port": port,
+        "ec_connector_extra_config": extra,
+    }
+
+
+def two_stages(fleet, model, source, expected):
     store_address, decoder_port, metrics_port = f"{HOST}:{fresh_port()}", fresh_port(), fresh_port()
 
     def side(name, role, port, **extra):
-        transfer = {
-            "ec_connector": "TowlineECConnector",
-            "ec_role": role,
-            "ec_port": port,
-            "ec_connector_extra_config": extra,
-        }
+        transfer = encoder_transfer(role, port, **extra)
         variables = {"VLLM_SERVER_DEV_MODE": "1"}  # For /pause.
         if role == "ec_consumer":
             variables["TOWLINE_METRICS_LISTEN"] = f"{HOST}:{metrics_port}"
@@ -89,13 +94,10 @@ def check(fleet, model, source):
         subprocess.Popen(["towline", "store", "--listen", store_address, "--pool", "256MiB"])
     )
     fleet.callback(store.terminate)
-    single = fleet.start("single", vllm_serve(model, **VISION))
     first = side("encoder", "ec_producer", fresh_port(), store=store_address)
     decoder = side("decoder", "ec_consumer", decoder_port)
-    for server in (single, first, decoder):
+    for server in (first, decoder):
         server.wait()
-    expected = {picture: ask(single, model, picture) for picture in PICTURES}
-    single.stop()
     push = ["--ec-consumer-zmq-addrs", f"tcp://{HOST}:{decoder_port}"]
     pushing, pulling = proxy("proxy", first, *push), proxy("pulling-proxy", first)
 
@@ -126,9 +128,50 @@ def check(fleet, model, source):
         )
     )
     results.append(took_route(metrics_port, {"mapped"}))
+    for server in (first, second, decoder):
+        server.stop()
+    return all(results)
+
+
+def three_stages(fleet, model, source, expected, name):
+    """The prefiller pulls the encoder's outputs, and hands the KV cache to the decoder."""
+    producing = vllm_serve(model, **VISION, ec_transfer_config=encoder_transfer("ec_producer", fresh_port()))
+    encoder = fleet.start(f"{name}-encoder", producing)
+    consuming = {**VISION, "ec_transfer_config": encoder_transfer("ec_consumer", fresh_port())}
+    pair = Pair(fleet, name, CONNECTORS[name], model, prefill=consuming, decode=VISION)
+    encoder.wait()
+    pair.wait()
+    stages = {"encode": encoder, "prefill": pair.prefill, "decode": pair.decode}
+    routes = [f"--{stage}-servers-urls={server.url}" for stage, server in stages.items()]
+    proxy = fleet.start(f"{name}-proxy", stock_proxy(source, PROXY, *routes, "--no-rewrite"))
+    proxy.wait()
+    same = [ask(proxy, model, picture)[0] == tokens for picture, (tokens, _) in expected.items()]
+    runs = [encodings(server) for server in stages.values()]
+    asked, moved = pair.decode.metric("vllm:prompt_tokens_total"), pair.transferred_tokens()
+    print(
+        f"{sum(same)} of {len(same)} answers are the single instance's. The stages encoded {runs} times. "
+        f"{moved:.0f} of the decoder's {asked:.0f} prompt tokens came by external_kv_transfer",
+        flush=True,
+    )
+    passed = took_route(pair.metrics_port, {"attach", "ring"}) and all(same) and moved == asked > 0
+    for server in stages.values():
+        server.stop()
+    return passed and runs == [len(same), 0, 0]
+
+
+def check(fleet, model, source, names):
+    single = fleet.start("single", vllm_serve(model, **VISION))
+    single.wait()
+    expected = {picture: ask(single, model, picture) for picture in PICTURES}
+    single.stop()
     # The answers would be as good with any encoding, if they did not depend on the picture.
-    return all(results) and len({text for _, text in expected.values()}) == len(PICTURES)
+    results = [len({text for _, text in expected.values()}) == len(PICTURES)]
+    for name in names:
+        print(f"{name}:", flush=True)
+        arguments = fleet, model, source, expected
+        results.append(two_stages(*arguments) if name == "two-stages" else three_stages(*arguments, name))
+    return all(results)
 
 
 if __name__ == "__main__":
-    judge(check, __doc__)
+    judge(check, __doc__, ["two-stages", "nixl"])

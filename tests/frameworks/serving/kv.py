@@ -1,13 +1,11 @@
-"""Prefill and decode through vLLM's unchanged MooncakeConnector, against a single instance."""
+"""Prefill and decode through each KV connector, against a single instance."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import HOST, fresh_port
-from serving.commands import stock_proxy, vllm_serve
+from serving.commands import vllm_serve
+from serving.pairs import CONNECTORS, Pair
 from serving.verdict import judge, took_route
 
-PROXY = "mooncake_connector/mooncake_connector_proxy.py"
-METRICS_PORT = fresh_port()
 LOG = " ".join(f"Barge {number} carries {number * 37 % 101} sacks of grain." for number in range(1, 41))
 # The last fills several blocks of the cache, and its answer lies in the first of them.
 PROMPTS = [
@@ -15,28 +13,6 @@ PROMPTS = [
     "Once upon a time a horse pulled a barge along a canal, until one morning",
     f"{LOG} To repeat: Barge 1 carries",
 ]
-
-
-def launch(fleet, model, source):
-    def side(name, role, **environment):
-        transfer = {
-            "kv_connector": "MooncakeConnector",
-            "kv_role": role,
-            "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
-        }
-        command = ["towline", "run", *vllm_serve(model, kv_transfer_config=transfer)]
-        return fleet.start(name, command, **environment)
-
-    bootstrap = str(fresh_port())
-    single = fleet.start("single", vllm_serve(model))
-    prefill = side("prefill", "kv_producer", VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap)
-    decode = side("decode", "kv_consumer", TOWLINE_METRICS_LISTEN=f"{HOST}:{METRICS_PORT}")
-    for server in (prefill, decode, single):
-        server.wait()
-    routes = ["--prefill", prefill.url, bootstrap, "--decode", decode.url]
-    proxy = fleet.start("proxy", stock_proxy(source, PROXY, *routes))
-    proxy.wait_for_log("All prefiller instances are ready")
-    return single, decode, proxy
 
 
 def complete(server, model):
@@ -56,23 +32,34 @@ def complete(server, model):
         return list(pool.map(ask, PROMPTS))
 
 
-def compare(single, decode, proxy, model):
+def compare(pair, proxy, model, expected):
     """Prints the findings, and tells whether all are as they should be."""
-    expected, answers = complete(single, model), complete(proxy, model)
     passed = True
-    for reference, answer in zip(expected, answers, strict=True):
+    for reference, answer in zip(expected, complete(proxy, model), strict=True):
         same = bool(answer["token_ids"]) and answer["token_ids"] == reference["token_ids"]
         verdict = "as the single instance" if same else f"but the single instance gave {reference['text']!r}"
         print(f"{len(answer['prompt_token_ids']):4} prompt tokens gave {answer['text']!r}, {verdict}")
         passed &= same
 
-    # Without this the tokens prove nothing, as a decoder that receives no cache can compute its own.
-    asked = sum(len(answer["prompt_token_ids"]) for answer in expected)
-    moved = decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+    asked, moved = sum(len(answer["prompt_token_ids"]) for answer in expected), pair.transferred_tokens()
     print(f"{moved:4.0f} of the decoder's {asked} prompt tokens came by external_kv_transfer")
     # The cache is vLLM's own memory, which a neighbour reads by these two.
-    return took_route(METRICS_PORT, {"attach", "ring"}) and passed and moved == asked
+    return took_route(pair.metrics_port, {"attach", "ring"}) and passed and moved == asked
+
+
+def check(fleet, model, source, names):
+    single = fleet.start("single", vllm_serve(model))
+    single.wait()
+    expected = complete(single, model)
+    single.stop()
+    results = []
+    for name in names:
+        print(f"{name}:", flush=True)
+        pair = Pair(fleet, name, CONNECTORS[name], model)
+        results.append(compare(pair, pair.start_proxy(source), model, expected))
+        pair.stop()
+    return all(results)
 
 
 if __name__ == "__main__":
-    judge(lambda fleet, model, source: compare(*launch(fleet, model, source), model), __doc__)
+    judge(check, __doc__, CONNECTORS)

@@ -23,18 +23,21 @@ def took_route(metrics_port, expected):
     return bool(routes) and routes.keys() <= expected
 
 
-def judge(check, description):
-    """Runs `check(fleet, model, source)`, which tells whether all is well, and exits."""
+def judge(check, description, names):
+    """Runs `check(fleet, model, source, chosen_names)`, which tells whether all is well, and exits."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model")
     parser.add_argument("source", type=pathlib.Path, help="vLLM's unpacked source distribution")
     parser.add_argument("logs", type=pathlib.Path)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all")
     arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(names)}")
 
     print(f"Starting instances of {arguments.model}, which log to {arguments.logs}...", flush=True)
     try:
         with Fleet(arguments.logs) as fleet:
-            passed = check(fleet, arguments.model, arguments.source)
+            passed = check(fleet, arguments.model, arguments.source, arguments.names or list(names))
     except (OSError, http.client.HTTPException) as error:
         sys.exit(f"FAIL: {error}")
     print("PASS" if passed else "FAIL")

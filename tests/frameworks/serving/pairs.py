@@ -1,0 +1,79 @@
+"""A prefiller and a decoder on one of vLLM's KV connectors, and the proxy in front of them."""
+
+from dataclasses import dataclass, field
+
+from harness import HOST, fresh_port
+from serving.commands import stock_proxy, toy_proxy, vllm_serve
+
+
+@dataclass(frozen=True)
+class Connector:
+    name: str
+    settings: dict = field(default_factory=dict)
+    prefix: tuple = ("towline", "run")
+
+
+CONNECTORS = {
+    "mooncake": Connector("MooncakeConnector", {"mooncake_protocol": "tcp"}),
+    "nixl": Connector("NixlConnector"),
+    "nixl-push": Connector("NixlPushConnector"),
+}
+
+
+class Pair:
+    """Starts both servers, and returns at once. `prefill` and `decode` are further options of each."""
+
+    def __init__(self, fleet, label, connector, model, prefill=(), decode=()):
+        self.metrics_port = fresh_port()
+        self._fleet, self._label, self._connector, self._model = fleet, label, connector, model
+        self._bootstrap = str(fresh_port())
+        self.prefill = self._start("prefill", "kv_producer", prefill)
+        self.decode = self._start(
+            "decode", "kv_consumer", decode, TOWLINE_METRICS_LISTEN=f"{HOST}:{self.metrics_port}"
+        )
+
+    def wait(self):
+        self.prefill.wait()
+        self.decode.wait()
+
+    def start_proxy(self, source):
+        self.wait()
+        name = f"{self._label}-proxy"
+        if self._connector.name != "MooncakeConnector":
+            proxy = self._fleet.start(name, toy_proxy(source, self.prefill.port, self.decode.port))
+            proxy.wait("/healthcheck")
+            return proxy
+        routes = ["--prefill", self.prefill.url, self._bootstrap, "--decode", self.decode.url]
+        proxy = self._fleet.start(
+            name, stock_proxy(source, "mooncake_connector/mooncake_connector_proxy.py", *routes)
+        )
+        proxy.wait_for_log("All prefiller instances are ready")
+        return proxy
+
+    def transferred_tokens(self):
+        """Equal tokens prove nothing without this, as a decoder that receives no cache computes its own."""
+        return self.decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+
+    def stop(self):
+        self.prefill.stop()
+        self.decode.stop()
+
+    def _start(self, side, role, options, **variables):
+        transfer = {
+            "kv_connector": self._connector.name,
+            "kv_role": role,
+            "kv_buffer_device": "cpu",
+            "kv_connector_extra_config": self._connector.settings,
+        }
+        command = [
+            *self._connector.prefix,
+            *vllm_serve(self._model, kv_transfer_config=transfer, **dict(options)),
+        ]
+        return self._fleet.start(
+            f"{self._label}-{side}",
+            command,
+            VLLM_MOONCAKE_BOOTSTRAP_PORT=self._bootstrap,
+            VLLM_NIXL_SIDE_CHANNEL_HOST=HOST,
+            VLLM_NIXL_SIDE_CHANNEL_PORT=str(fresh_port()),
+            **variables,
+        )

@@ -227,8 +227,8 @@ class Claims:
         self._node.close(timeout=0)
 
     def _on_receipt(self, receipt: towline.Op, encoder: str, lease: Lease) -> None:
-        if _succeeded(receipt):
-            self._read(encoder, _renewal(lease.key))
+        if _succeeded(receipt):  # The encoder may be about to offer it again, after an earlier renewal.
+            self._read(encoder, _renewal(lease.key), lease.seconds)
 
     def _renew(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
@@ -240,9 +240,9 @@ class Claims:
             for encoder, lease in due:
                 self._read(encoder, _renewal(lease.key))
 
-    def _read(self, encoder: str, key: str) -> towline.Op | None:
+    def _read(self, encoder: str, key: str, timeout: float = 0) -> towline.Op | None:
         """A failure needs no report here: the fetch meets it too, and the encoder sees the lease expire."""
         try:
-            return self._node.get_async(encoder, key, timeout=0)
+            return self._node.get_async(encoder, key, timeout=timeout)
         except towline.Error:
             return None

@@ -118,7 +118,7 @@ need_peers() {
   uv pip install --quiet --no-deps nixl-cu12==1.5.1
 }
 
-# vLLM and vllm-omni are installed there, with Towline and without Mooncake.
+# The frameworks are installed there, with Towline and without Mooncake.
 frameworks=$PWD/build/frameworks
 # Each version of vLLM has an environment of its own.
 vllm_version=${VLLM_VERSION:-0.36.0}
@@ -133,17 +133,26 @@ need_wheel() {
 }
 
 # Makes an environment with the wheel of need_wheel: need_framework NAME REQUIREMENT...
+# $excluded names another list of the packages to leave out.
 need_framework() {
   local environment=$frameworks/$1
   echo "Installing ${*:2}..." >&2
   [[ -x $environment/bin/python ]] || uv venv --quiet --clear --python .venv/bin/python "$environment"
-  uv pip install --quiet --python "$environment" --excludes tests/frameworks/excluded.txt \
+  uv pip install --quiet --python "$environment" --excludes "${excluded:-tests/frameworks/excluded.txt}" \
     --reinstall-package towline "$frameworks"/wheel/*.whl pytest pytest-timeout "${@:2}"
 }
 
 # They cannot share an environment, as vllm-omni needs an older vLLM and an older transformers.
 need_vllm() { need_framework "$vllm" "vllm==$vllm_version" transformers==5.25.1; }
 need_omni() { need_framework omni vllm-omni==0.30.0 vllm==0.30.0; }
+# With a vLLM of its own, as vLLM would load Ray in the other tests too. uv links the files that the two share.
+need_ray() { need_framework ray ray==2.61.0 "vllm==$vllm_version" transformers==5.25.1; }
+
+# Installs SGLang so that it runs models on the CPU, with nothing compiled.
+need_sglang() {
+  excluded=tests/frameworks/sglang_cpu/excluded.txt need_framework sglang sglang==1.0.1
+  cp tests/frameworks/sglang_cpu/sgl_kernel.py "$frameworks"/sglang/lib/python*/site-packages/
+}
 
 # Unpacks a source distribution into sources/PACKAGE-VERSION: need_source PACKAGE VERSION
 need_source() {
@@ -163,10 +172,11 @@ need_source() {
   rm "$target.tar.gz"
 }
 
-# Downloads a model's configuration and tokenizer, and any other files given. Follows need_vllm.
+# Downloads a model's configuration and tokenizer, and any other files given.
+# It takes the tool from the environment that $downloader names, or else from that of need_vllm.
 need_model() {
   local patterns=('*.json' '*.txt' '*.jinja' "${@:2}")
-  "$frameworks/$vllm/bin/hf" download --quiet "$1" "${patterns[@]/#/--include=}" --exclude='*/*' >/dev/null
+  "$frameworks/${downloader:-$vllm}/bin/hf" download --quiet "$1" "${patterns[@]/#/--include=}" --exclude='*/*' >/dev/null
 }
 
 # Installs vLLM so that it runs models on the CPU, which its wheel alone does not.

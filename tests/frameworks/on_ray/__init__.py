@@ -1,0 +1,1 @@
+"""Ray, under a name that does not hide it."""

@@ -90,6 +90,8 @@ struct PutOptions {
   /// If set, the item grows: only so many bytes of its payload are written, until `Op::set_ready` says more.
   /// Readers copy each part as it becomes ready. It needs `copy` to be false.
   std::optional<std::uint64_t> ready{};
+  /// If false, the first read that fails or is given up ends the offer in kExpired.
+  bool retries = true;
 };
 
 struct GetOptions {
@@ -104,6 +106,8 @@ struct GetOptions {
   /// If not empty, the item becomes resident under this id, as pushed content does. It cannot go with `out`,
   /// or with a `select` of a part.
   std::string content{};
+  /// If not empty, only these tensors are read. A name also stands for those that go on from it with a "/".
+  std::vector<std::string> only{};
 };
 
 struct PushOptions {

@@ -118,6 +118,21 @@ def integer(value: Any, name: str) -> int:
     return number
 
 
+def size(value: Any, name: str) -> int:
+    if (number := integer(value, name)) < 0:
+        raise InvalidArgument(f"{name} must be 0 or more bytes, not {number}")
+    return number
+
+
+def paths(value: Any) -> list[str]:
+    if not isinstance(value, Iterable):
+        raise InvalidArgument(f"only must be a path or a list of paths, not {type(value).__name__}")
+    found = [value] if isinstance(value, str) else listed(value, _limits.TENSORS, "paths in only")
+    if not found:
+        raise InvalidArgument("only is empty", hint="leave it out to read the whole item")
+    return [text(path, "each path in only") for path in found]
+
+
 def shape(value: Any) -> list[int]:
     _frameworks.check("shape", value)
     try:

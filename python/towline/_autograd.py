@@ -28,10 +28,10 @@ def received(out: _nesting.Flat, receive: Callable[..., Any], *arguments: object
             _mark_changed(out)
 
 
-def receiving(node: object, core: _core.Op, out: _nesting.Flat | None) -> Op:
+def receiving(node: object, core: _core.Op, out: _nesting.Flat | None, join: _nesting.Join) -> Op:
     if out is None or not out.torch_tensors:
-        return Op(node, core, receives=True, out=out)
-    return _OpIntoTorch(node, core, out)
+        return Op(node, core, join=join, out=out)
+    return _OpIntoTorch(node, core, out, join)
 
 
 class _OpIntoTorch(Op):
@@ -40,8 +40,8 @@ class _OpIntoTorch(Op):
     Any later would spoil a forward pass that has used the new values.
     """
 
-    def __init__(self, node: object, core: _core.Op, out: _nesting.Flat) -> None:
-        super().__init__(node, core, receives=True, out=out)
+    def __init__(self, node: object, core: _core.Op, out: _nesting.Flat, join: _nesting.Join) -> None:
+        super().__init__(node, core, join=join, out=out)
         self._unmarked: _nesting.Flat | None = out
         _mark_changed(out)
 

@@ -4,8 +4,8 @@ The description is the item's metadata, and docs/wire-format.md specifies it. De
 only, so nothing from a peer is executed.
 """
 
-from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec.msgpack import Ext
@@ -210,7 +210,15 @@ def _step(key: object) -> str:
     return key.translate(_ESCAPES) if isinstance(key, str) else f"[{key}]"
 
 
-def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
+Join: TypeAlias = Callable[[bytes, Mapping[str, Any], Flat | None], Any]
+
+
+def join_part(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
+    """For a read of only some tensors."""
+    return join(metadata, tensors, out, is_part=True)
+
+
+def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None, is_part: bool = False) -> Any:
     """The data that the sender put. With `out`, that object itself, holding the sender's plain values."""
     if out is not None and not metadata:
         return out.data
@@ -219,6 +227,8 @@ def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None) -> Any:
     if metadata.startswith(_PREFIX):
         try:
             tree = _decode(memoryview(metadata)[len(_PREFIX) :])
+            if is_part:
+                _prune(tree, tensors, _limits.DEPTH)
             data = _build(tree, dict(tensors), out is None, _limits.DEPTH)
         except (msgspec.DecodeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise Refused(
@@ -237,6 +247,23 @@ def _decode(packed: memoryview) -> object:
     # The decoder allocates a list for the length that it claims, so first see that its elements are there.
     msgspec.msgpack.decode(packed, type=msgspec.Raw)
     return msgspec.msgpack.decode(packed)
+
+
+def _prune(tree: object, tensors: Mapping[str, Any], depth: int) -> bool:
+    """Whether only absent tensors are under `tree`. Such entries leave a dict, and become None in a list."""
+    if isinstance(tree, Ext):
+        return tree.code != _TUPLE and bytes(tree.data).decode() not in tensors
+    if not isinstance(tree, dict | list) or depth == 0:
+        return False
+    entries = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    absent = [place for place, part in entries if _prune(part, tensors, depth - 1)]
+    is_gone = 0 < len(absent) == len(tree) - (isinstance(tree, list) and tree[:1] == [_TUPLE_MARK])
+    for place in absent:
+        if isinstance(tree, dict):
+            del tree[place]
+        else:
+            tree[place] = None
+    return is_gone
 
 
 def _build(tree: object, unused: dict[str, Any], restore_bytes: bool, depth: int) -> object:

@@ -96,11 +96,15 @@ class Node:
         copy: bool = True,
         timeout: float = 30,
         group: str | None = None,
+        ready: int | None = None,
+        retries: bool = True,
     ) -> Op:
         """Offers `data` until `readers` reads have completed, or nobody has come for `ttl` seconds.
 
         With `copy`, it returns once the data is in the pool, and waits up to `timeout` for room there.
         Without, readers copy from `data` itself, which must not change until the operation ends.
+        With `ready`, only so many of its bytes are written yet, until `Op.set_ready` says more.
+        Without `retries`, the first read that fails or is given up ends the offer.
         """
         key = _arguments.text(key, "key")
         options = (
@@ -109,8 +113,10 @@ class Node:
             bool(copy),
             _arguments.seconds(timeout, "timeout"),
             _arguments.optional(group, "group"),
+            -1 if ready is None else _arguments.size(ready, "ready"),
+            bool(retries),
         )
-        flat = _nesting.Flat(data, borrowed=False)  # Last, as it may copy.
+        flat = _nesting.Flat(data, borrowed=ready is not None)  # Last, as it may copy.
         return Op(self, self._core.put(key, flat.metadata(), flat.leaves, *options))
 
     def get(
@@ -123,18 +129,21 @@ class Node:
         select: object = None,
         group: str | None = None,
         content: str | None = None,
+        only: str | Iterable[str] | None = None,
     ) -> Any:
         """Reads `key` from the node at `address`, waiting for that node and for the key until `timeout`.
 
         Returns a `Tensor` in the pool, or the sender's nesting of them; or `out`, filled. `select` is a
         NumPy-style index for each tensor. With `timeout=0`, a key that is not there raises `NotFound`.
         With `content`, the item becomes resident under that id, as pushed content does.
+        With `only`, just the tensors at or under those paths are read.
         """
         flat = _destination(out)
-        address, key, call = _get_arguments(address, key, timeout, flat, select, group, content)
+        address, key, call = _get_arguments(address, key, timeout, flat, select, group, content, only)
+        join = _nesting.join if only is None else _nesting.join_part
         if flat is not None and flat.torch_tensors:
-            return _autograd.received(flat, self._core.get, address, key, call, _nesting.join, flat)
-        return self._core.get(address, key, call, _nesting.join, flat)
+            return _autograd.received(flat, self._core.get, address, key, call, join, flat)
+        return self._core.get(address, key, call, join, flat)
 
     def get_async(
         self,
@@ -146,11 +155,14 @@ class Node:
         select: object = None,
         group: str | None = None,
         content: str | None = None,
+        only: str | Iterable[str] | None = None,
     ) -> Op:
         """Starts a `get` and returns at once."""
         flat = _destination(out)
-        core = self._core.get_async(*_get_arguments(address, key, timeout, flat, select, group, content))
-        return _autograd.receiving(self, core, flat)
+        core = self._core.get_async(
+            *_get_arguments(address, key, timeout, flat, select, group, content, only)
+        )
+        return _autograd.receiving(self, core, flat, _nesting.join if only is None else _nesting.join_part)
 
     def push(
         self,
@@ -204,7 +216,7 @@ class Node:
         """
         flat = _destination(out)
         core = self._core.take_async(*_take_arguments(key, timeout, flat, content, bool(exclusive)))
-        return _autograd.receiving(self, core, flat)
+        return _autograd.receiving(self, core, flat, _nesting.join)
 
     def lookup(self, content: str) -> Any:
         """The resident item, or None. It is not evicted while its tensors live."""
@@ -241,12 +253,21 @@ class Node:
 
         Returns their number. Matching pushes that arrive there within the next hour are refused.
         """
-        names = _arguments.optional(key, "key") or None, _arguments.optional(group, "group") or None
         if at is None:
-            return self._core.cancel(*names)
-        core = self._core.cancel_at(_arguments.addresses(at), *names, _arguments.seconds(timeout, "timeout"))
+            return self._core.cancel(*_filter(key, group))
+        core = self._cancel_at(key, group, at, timeout)
         core.result(None, False)
         return core.cancelled_count()
+
+    def cancel_async(
+        self, key: str | None = None, *, group: str | None = None, at: Addresses, timeout: float = 30
+    ) -> Op:
+        """Starts a `cancel` at other nodes and returns at once."""
+        return Op(self, self._cancel_at(key, group, at, timeout))
+
+    def _cancel_at(self, key: str | None, group: str | None, at: Addresses, timeout: float) -> _core.Op:
+        seconds = _arguments.seconds(timeout, "timeout")
+        return self._core.cancel_at(_arguments.addresses(at), *_filter(key, group), seconds)
 
     def register(self, tensors: object) -> None:
         """Holds long-lived memory until it is unregistered as often.
@@ -292,6 +313,10 @@ def _setting(name: str, value: object) -> str:
     return _arguments.text(str(value), name)
 
 
+def _filter(key: str | None, group: str | None) -> tuple[str | None, str | None]:
+    return _arguments.optional(key, "key") or None, _arguments.optional(group, "group") or None
+
+
 def _destination(out: object) -> _nesting.Flat | None:
     return None if out is None else _nesting.Flat(out, borrowed=True, is_out=True)
 
@@ -304,6 +329,7 @@ def _get_arguments(
     select: object,
     group: str | None,
     content: str | None,
+    only: object,
 ) -> tuple[str, str, tuple[object, ...]]:
     seconds = _arguments.seconds(timeout, "timeout")
     call = (
@@ -312,6 +338,7 @@ def _get_arguments(
         "" if group is None else _arguments.optional(group, "group"),
         [] if select is None else _pages.selection(select),
         "" if content is None else _arguments.optional(content, "content"),
+        None if only is None else _arguments.paths(only),
     )
     return _arguments.address(address), _arguments.text(key, "key"), call
 

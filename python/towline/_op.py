@@ -16,11 +16,16 @@ class Op(Coroutine[Any, Any, Any]):
     """
 
     def __init__(
-        self, node: object, core: _core.Op, *, receives: bool = False, out: _nesting.Flat | None = None
+        self,
+        node: object,
+        core: _core.Op,
+        *,
+        join: _nesting.Join | None = None,
+        out: _nesting.Flat | None = None,
     ) -> None:
         self._node = node  # An operation keeps its node open.
         self._core: _core.Op | None = core  # None once the value is here, so that `out` is no longer pinned.
-        self._receives = receives
+        self._join = join  # None unless it receives an item.
         self._out = out
         self._value: object = None
         self._is_given_back = False
@@ -48,9 +53,7 @@ class Op(Coroutine[Any, Any, Any]):
                     core.result(0, False)  # Another thread was quicker, so this raises.
                 if self._core is not None:
                     self._value = (
-                        _nesting.join(metadata, tensors, self._out)
-                        if self._receives
-                        else core.ranks() or None
+                        self._join(metadata, tensors, self._out) if self._join else core.ranks() or None
                     )
                 self._core = None
         except BaseException as error:
@@ -65,12 +68,22 @@ class Op(Coroutine[Any, Any, Any]):
         core = self._core
         if core is not None:
             return core.ranks()
-        return self._value if isinstance(self._value, dict) and not self._receives else {}
+        return self._value if isinstance(self._value, dict) and not self._join else {}
 
     def cancel(self) -> bool:
         """Ends the operation, and returns once it has ended. False if it ended in another way."""
         core = self._core
         return core is not None and core.cancel()
+
+    def cancel_async(self) -> None:
+        """Starts that and returns at once. The buffers are free only when the operation is done."""
+        if (core := self._core) is not None:
+            core.cancel_async()
+
+    def set_ready(self, size: int) -> None:
+        """For a put with `ready`: the first `size` bytes of its tensors are written, and will not change."""
+        if (core := self._core) is not None:
+            core.set_ready(_arguments.size(size, "size"))
 
     def on_done(self, callback: Callable[[], object]) -> None:
         """Calls `callback` once the operation has ended, on another thread or this one. It must not block."""
@@ -110,7 +123,7 @@ class Op(Coroutine[Any, Any, Any]):
 
     def _give_back(self) -> None:
         """If an item has arrived and nobody has been given it, leaves it for the next get or take."""
-        if not self._receives:
+        if not self._join:
             return
         core = self._core
         with contextlib.suppress(Unavailable):  # In a forked child.

@@ -86,6 +86,7 @@ void define_module(nb::module_& module) {
       .def("cancel", cancel_op)
       .def("give_back", give_back, nb::arg().none())
       .def("cancel_async", &Op::cancel_async)
+      .def("set_ready", &Op::set_ready)
       .def("on_done", call_when_done);
   nb::class_<Watch>(module, "Watch")
       .def("poll", poll)

@@ -27,6 +27,7 @@ namespace {
 
 using Text = const std::string&;
 using MaybeText = const std::optional<std::string>&;
+using Names = std::vector<std::string>;
 using Addresses = const std::vector<std::string>&;
 
 // Closing waits for threads and unmaps the pool, which must not stop the rest of Python.
@@ -49,13 +50,14 @@ std::optional<std::vector<Tensor>> out_of(nb::handle leaves) {
   return leaves.is_none() ? std::nullopt : std::optional(import_tensors(nb::borrow<nb::list>(leaves), true));
 }
 
-// `call` is (timeout, out, group, select, content).
+// `call` is (timeout, out, group, select, content, only).
 GetOptions get_options(const nb::tuple& call) {
   return {.timeout = Seconds(nb::cast<double>(call[0])),
           .out = out_of(call[1]),
           .select = import_selection(nb::borrow<nb::list>(call[3])),
           .group = nb::cast<std::string>(call[2]),
-          .content = nb::cast<std::string>(call[4])};
+          .content = nb::cast<std::string>(call[4]),
+          .only = call[5].is_none() ? Names() : nb::cast<Names>(call[5])};
 }
 
 // `call` is (timeout, out, content, exclusive).
@@ -124,10 +126,12 @@ nb::object empty(PythonNode& node, const Shape& shape, std::string_view dtype, d
 }
 
 Op put(PythonNode& node, Text key, const nb::bytes& metadata, const nb::list& leaves, std::int64_t readers,
-       double ttl, bool copy, double timeout, Text group) {
+       double ttl, bool copy, double timeout, Text group, std::int64_t ready, bool retries) {
   const Item item = item_of(metadata, leaves);
+  const auto written = ready < 0 ? std::nullopt : std::optional<std::uint64_t>(ready);
   return start_without_gil([&](const Interrupt& interrupt) {
-    return node.put(key, item, {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt});
+    return node.put(key, item,
+                    {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt, written, retries});
   });
 }
 

@@ -42,6 +42,15 @@ bool selects_all(const Index& index) {
           index.stop == Index::kOpen && index.step == 1);
 }
 
+void check_paths(const std::vector<std::string>& paths) {
+  std::uint64_t bytes = 0;
+  for (const std::string& path : paths) bytes += path.size();
+  if (paths.size() > kMaxTensors || bytes > kMaxManifestBytes) {
+    fail(Code::kInvalidArgument, Reason::kLimit, "only has at most ", kMaxTensors, " names, of ",
+         format_size(kMaxManifestBytes), " in all");
+  }
+}
+
 protocol::Item& add_tensors(Call& call, std::vector<Tensor> tensors, std::string metadata) {
   auto manifest = std::make_shared<Manifest>(Manifest::of(tensors, std::move(metadata)));
   call.memory = std::make_unique<protocol::Item>(Kind::kTensors, std::move(manifest), Layout::of(tensors));
@@ -97,6 +106,7 @@ Call put(const std::string& key, Item item, const PutOptions& options) {
   Call call = call_of(Verb::kPut, key, options.group, options.timeout);
   call.op->offer.readers = static_cast<std::uint64_t>(options.readers);
   call.op->offer.ttl = to_duration(options.ttl, "ttl");
+  call.op->offer.retries = options.retries;
   add_source(call, "put", std::move(item), options.copy);
   const std::uint64_t size = call.memory->layout.size();
   call.memory->unwritten = size - std::min(options.ready.value_or(size), size);
@@ -107,7 +117,9 @@ Call get(const std::string& address, const std::string& key, GetOptions options)
   if (!options.select.empty()) check_selection(options.select);
   if (options.out && !options.content.empty())
     fail(Code::kInvalidArgument, "content is cached in the pool, so it cannot go with out");
-  if (!options.content.empty() && !std::ranges::all_of(options.select, selects_all)) {
+  check_paths(options.only);
+  if (!options.content.empty() &&
+      !(options.only.empty() && std::ranges::all_of(options.select, selects_all))) {
     fail(Code::kInvalidArgument, "content names a whole item, so it cannot go with a select of a part",
          hint("get the part without it, and keep() that under an id of its own"));
   }
@@ -115,6 +127,7 @@ Call get(const std::string& address, const std::string& key, GetOptions options)
   Call call = call_of(Verb::kGet, key, options.group, options.timeout);
   call.op->address = std::move(peer);
   if (!options.select.empty()) call.op->pull.select = std::move(options.select);
+  call.op->pull.only = std::move(options.only);
   if (!options.content.empty()) call.op->content = checked_name("content", options.content);
   if (options.out) add_destination(call, "get", std::move(*options.out), true);
   return call;

@@ -111,9 +111,10 @@ void Copies::fail_lease(Id lease, const Error& why) const {
 
 void Copies::grow(const protocol::Lease& lease) const {
   if (!lease.memory || lease.stage != protocol::Lease::Stage::kOpen) return;
-  const std::uint64_t ready = lease.layout.size() - lease.item->unwritten;
+  const std::uint64_t unwritten = lease.unwritten();
+  const std::uint64_t ready = lease.layout.size() - unwritten;
   if (lease.memory->ready.exchange(ready) != ready)
-    state_.send(lease.name.session, wire::Ready{lease.name.request, lease.item->unwritten});
+    state_.send(lease.name.session, wire::Ready{lease.name.request, unwritten});
 }
 
 void Copies::close(protocol::Lease& lease) const {

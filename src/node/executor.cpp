@@ -200,7 +200,9 @@ void Executor::report(protocol::Operation& op) {
 
 void Executor::finish(protocol::Operation& op) {
   protocol::State& state = engine_->state();
-  if (op.outcome && op.completion) metrics_.count_error(op.outcome->code());
+  // An offer for anybody has no other way to end.
+  const bool is_withdrawn = op.offer.is_for_anybody && op.outcome && op.outcome->code() == Code::kCancelled;
+  if (op.outcome && op.completion && !is_withdrawn) metrics_.count_error(op.outcome->code());
   if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, state.now)) {
     if (protocol::Session* session = state.peers.session(op.session)) session->bytes_received += received;
   }

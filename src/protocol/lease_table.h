@@ -29,6 +29,7 @@ struct Lease {
   std::string key;
   wire::Abilities abilities;
   Selection select;
+  std::vector<std::string> only;
   /// They are queued once the reader has the last byte.
   std::vector<Note> notes;
 
@@ -40,6 +41,8 @@ struct Lease {
   Layout layout;
   std::uint64_t checksum = 0;
   bool needs_sum = false;
+  /// If it is a part of an item that grows: for each of its tensors, where that ends in the item and here.
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> ends;
 
   // The executor's.
   std::shared_ptr<LeasedMemory> memory;
@@ -47,6 +50,9 @@ struct Lease {
 
   /// Among those that wait for its key, or those of its offer.
   List<Lease>::Link link{this};
+
+  /// The bytes of its layout that cannot be read yet.
+  std::uint64_t unwritten() const;
 };
 
 /// The leases that a node gives, and the keys that readers ask for.

@@ -3,6 +3,7 @@
 #include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "memory/checksum.h"
+#include "protocol/parts.h"
 #include "protocol/regions.h"
 #include "protocol/sessions.h"
 
@@ -51,31 +52,17 @@ void end(State& state, Operation& op, const Outcome& outcome) {
   finish_if_quiet(state, op);
 }
 
-Layout choose_part(State& state, Lease& lease) {
-  const Item& item = *lease.item;
-  lease.manifest = item.manifest;
-  lease.checksum = item.checksum;
-  if (lease.select.empty()) return item.layout;
-  const std::vector<View> views = views_of(state.items.tensors_of(item), lease.select);
-  const auto part = std::make_shared<Manifest>(*item.manifest);
-  for (std::size_t index = 0; index < views.size(); ++index)
-    part->tensors[index].shape = views[index].shape();
-  lease.manifest = part;
-  lease.checksum = 0;
-  return state.items.pool()->locate(Layout::of_views(views));
-}
-
-// A selection and a checksum both need the whole item.
+// A checksum needs the whole item.
 bool must_wait(const State& state, const Lease& lease) {
-  const bool needs_all = state.verifies || lease.abilities.verify || !lease.select.empty();
+  const bool needs_all = state.verifies || lease.abilities.verify;
   return (lease.offer != nullptr && lease.offer->awaits_streams) || (needs_all && lease.item->unwritten > 0);
 }
 
 // Returns whether the lease has ended with its grant, as nobody counts its readers.
 bool send_or_open(State& state, Lease& lease) {
-  lease.layout = choose_part(state, lease);
+  parts::choose(state, lease);
   state.peers.session(lease.name.session)->bytes_leased += lease.layout.size();
-  const bool is_small = state.is_small(lease.layout) && lease.item->unwritten == 0;
+  const bool is_small = state.is_small(lease.layout) && lease.unwritten() == 0;
   lease.needs_sum = lease.checksum == 0 && (state.verifies || lease.abilities.verify);
   if (is_small && std::exchange(lease.needs_sum, false)) lease.checksum = Checksum::of(lease.layout);
   if (!is_small || (lease.layout.size() > 0 && !state.outbox->has_room(lease.name.session))) {
@@ -200,6 +187,7 @@ void on_get(State& state, Session& session, wire::Get& get) {
   Lease* lease = add_lease(state, session, get.request, get.abilities);
   if (lease == nullptr) return;
   lease->select = std::move(get.select);
+  lease->only = std::move(get.only);
   if (get.push != 0) {
     Operation* op = state.ops.find(get.push);
     const bool is_open =
@@ -250,7 +238,7 @@ void lend(State& state, Lease& lease, Item& item) {
 wire::Grant grant_of(const Lease& lease) {
   return {.request = lease.name.request,
           .manifest = lease.manifest,
-          .unwritten = lease.item->unwritten,
+          .unwritten = lease.unwritten(),
           .checksum = lease.checksum,
           .is_for_anybody = lease.offer != nullptr && lease.offer->offer.is_for_anybody};
 }
@@ -296,6 +284,11 @@ void end_lease(State& state, Lease& lease, bool is_consumed) {
   --op->offer.lease_count;
   if (op->is_ending()) return finish_if_quiet(state, *op);
   if (is_consumed && --op->offer.readers == 0) return end(state, *op, std::nullopt);
+  if (!is_consumed && !op->offer.retries) {
+    return withdraw(
+        state, *op,
+        make_error(Code::kExpired, Reason::kLeaseEnded, "a reader gave up, was lost or was too slow"));
+  }
   if (op->stage == Stage::kRetired && op->offer.leases.empty()) return end(state, *op, op->outcome);
   if (state.leases.waiting > 0) state.sweep({}, nullptr, [&state, id = op->id] { serve(state, id); });
 }

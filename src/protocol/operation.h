@@ -98,6 +98,7 @@ struct Operation {
   /// Of a copy into this node.
   struct Pull {
     Selection select;
+    std::vector<std::string> only;
     /// If not zero, the sender's id of the push or the write to read.
     std::uint64_t push = 0;
     /// Kept while the copy cannot be done at once, with the bytes of an inline payload.
@@ -131,6 +132,7 @@ struct Operation {
   struct Offer {
     std::uint64_t readers = 1;
     Duration ttl{};
+    bool retries = true;
     bool is_for_anybody = false;
     /// The caller's source has been copied into the pool.
     bool is_staged = false;

@@ -66,7 +66,7 @@ void ask(State& state, Operation& op, Session& session) {
                                                    op.remote.notes});
     }
     state.try_send(session.id, wire::Get{op.id, op.tag.key, op.verb == Verb::kGet && op.waits(), abilities,
-                                         op.pull.select, op.pull.push});
+                                         op.pull.select, op.pull.push, op.pull.only});
   });
 }
 

@@ -17,7 +17,7 @@ bool suits(const Operation& returned, const Operation& get) {
   const Session* session = get.use.peer->session;
   return returned.address == get.address && returned.content == get.content &&
          (session == nullptr || session->incarnation == returned.pull.incarnation) &&
-         is_same_part(returned.pull.select, get.pull.select) &&
+         is_same_part(returned.pull.select, get.pull.select) && returned.pull.only == get.pull.only &&
          (get.item == nullptr || !attempt([&] { returned.item->manifest->check_fit(*get.item->manifest); }));
 }
 
@@ -34,6 +34,7 @@ void keep(State& state, const Operation& received, Item& item) {
   op.address = received.address;
   op.content = received.content;
   op.pull.select = received.pull.select;
+  op.pull.only = received.pull.only;
   op.pull.incarnation = received.pull.incarnation;
   op.result.metadata = received.result.metadata;
   state.ops.set_role(op, Role::kReturned);

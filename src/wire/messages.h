@@ -167,7 +167,9 @@ struct Get {
   Selection select{};
   /// If not zero, the push to read, in the place of `key`.
   std::uint64_t push = 0;
+  std::vector<std::string> only{};
   auto fields() { return std::tie(request, key, wait, abilities, select, push); }
+  auto extras() { return std::tie(only); }
 };
 
 enum class Route : std::uint8_t {

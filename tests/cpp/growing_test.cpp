@@ -83,14 +83,14 @@ TEST_P(Nodes, ReadersOfAGrowingItemMayComeAtAnyTime) {
   EXPECT_FALSE(end_of(put.op));
 }
 
-TEST_P(Nodes, ASelectionOfAGrowingItemWaitsForAllOfIt) {
+TEST_P(Nodes, ASelectionOfAGrowingTensorWaitsForAllOfThat) {
   GrowingPut put(source, kMiB);
   put.write_up_to(kMiB / 2);
-  const Op get = reader.get_async(source.address(), "key", {.select = {Index::slice(kMiB - 9, kMiB)}});
+  const Op get = reader.get_async(source.address(), "key", {.select = {Index::slice(9)}});
   ASSERT_TRUE(becomes_true([&] { return source.stats().leases == 1; }));
   EXPECT_TRUE(fails_with(Code::kPending, "", [&] { get.result(Seconds(0.05)); }));
   put.write_up_to(kMiB);
-  EXPECT_TRUE(std::ranges::equal(bytes_in(get.result().tensors.at(0)), std::span(put.whole).last(9)));
+  EXPECT_TRUE(std::ranges::equal(bytes_in(get.result().tensors.at(0)), std::span(put.whole).subspan(9)));
 }
 
 TEST_P(Nodes, AChecksumOfAGrowingItemIsThatOfItsFinalBytes) {

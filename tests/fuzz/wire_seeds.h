@@ -104,6 +104,8 @@ inline Seeds scripts() {
           from(0, wire::Release{1, true}),
       move(Move::kPut, 32) + from(0, wire::Get{1, "a"}) + move(Move::kGrow, 40) + move(Move::kGrow, 100) +
           from(0, wire::Release{1, true}),
+      move(Move::kPut, 32) + from(0, wire::Get{.request = 1, .key = "a", .only = {""}}) +
+          move(Move::kGrow, 100),
       move(Move::kPut, 16) + from(0, wire::Get{1, "a", true, {.verify = true}, {Index::slice(1)}}),
       move(Move::kGet) + dial + granted(kPeer, 1),
       move(Move::kGet, 16) + dial +

@@ -1,0 +1,113 @@
+"""Reading only some tensors of an item, items that grow, and offers that end with a failed read."""
+
+import numpy as np
+import pytest
+
+import towline
+from support import MIB, PATIENCE, pattern, same, wait_for_stats, wait_until
+
+pytestmark = pytest.mark.usefixtures("path")
+
+
+def nested():
+    blocks = [{"fc": pattern(MIB, 1), "proj": pattern(50, 2)}, (pattern(9, 3), 4)]
+    return {"blocks": blocks, "block": pattern(5, 4), "head": {"weight": pattern(7, 5)}, "step": 12}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_only_gives_the_tensors_under_its_paths_and_all_plain_values(source, reader, is_async):
+    source.put("key", nested(), readers=9)
+
+    def get(only):
+        found = (reader.get_async if is_async else reader.get)(source.address, "key", only=only)
+        return found.result() if is_async else found
+
+    part = get(["blocks/[0]/fc", "head"])
+    assert (list(part), list(part["blocks"][0]), part["blocks"][1]) == (
+        ["blocks", "head", "step"],
+        ["fc"],
+        (None, 4),
+    )
+    assert same(part["blocks"][0]["fc"], pattern(MIB, 1))
+    assert same(part["head"]["weight"], pattern(7, 5))
+    assert sum(reader.stats()["bytes_received"].values()) == MIB + 7
+    part = get("block")
+    assert part["blocks"] == [None, (None, 4)]
+    assert same(part["block"], pattern(5, 4))
+
+
+def test_only_goes_with_select_and_out(source, reader):
+    tied = pattern(MIB)
+    source.put("key", {"a": pattern(3), "b": tied, "c": tied}, copy=False)
+    out = dict.fromkeys("bc", np.zeros(MIB // 2, np.uint8))
+    reader.get(source.address, "key", only=iter("cb"), select=np.s_[::2], out=out)
+    assert same(out["b"], tied[::2])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"only": ["head", "bloc"]}, "no tensor at or under .bloc."),
+        ({"only": []}, "only is empty"),
+        ({"only": 3}, "a path or a list"),
+        ({"only": [3]}, "each path in only"),
+        ({"only": "head", "content": "id"}, "content names a whole item"),
+    ],
+)
+def test_a_wrong_only_leaves_the_offer(source, reader, options, words):
+    source.put("key", nested())
+    with pytest.raises(towline.InvalidArgument, match=words):
+        reader.get(source.address, "key", **options)
+    assert reader.get(source.address, "key")["step"] == 12
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"select": np.s_[1:]}, {"only": ["[0]", "[2]"]}], ids=["all", "select", "only"]
+)
+def test_each_tensor_of_a_growing_item_lands_once_it_is_ready(source, reader, options):
+    layers = [np.ones(MIB, np.uint8) for _ in range(3)]
+    put = source.put("key", layers, copy=False, ready=0)
+    out = [np.zeros(MIB - ("select" in options), np.uint8) for _ in layers]
+    if "only" in options:
+        out[1] = None
+    get = reader.get_async(source.address, "key", out=out, **options)
+    for number, layer in enumerate(layers):
+        assert not get.done()
+        assert not any(later.any() for later in out[number:] if later is not None)
+        layer.fill(7 + number)
+        put.set_ready((number + 1) * MIB)
+        if out[number] is not None:
+            wait_until(lambda: (out[number] == 7 + number).all())  # noqa: B023
+    get.result(PATIENCE)
+    put.result(PATIENCE)
+
+
+def test_an_item_that_would_be_copied_cannot_grow(source):
+    with pytest.raises(towline.InvalidArgument, match="cannot be copied"):
+        source.put("key", pattern(9), ready=0)
+    with pytest.raises(towline.InvalidArgument, match="0 or more"):
+        source.put("key", pattern(9), copy=False, ready=-1)
+
+
+@pytest.mark.parametrize("retries", [False, True])
+def test_without_retries_a_read_that_is_given_up_ends_the_offer(source, reader, retries):
+    put = source.put("key", pattern(9), copy=False, ready=0, retries=retries)
+    get = reader.get_async(source.address, "key")
+    wait_for_stats(source, leases=1)
+    get.cancel_async()
+    wait_for_stats(source, leases=0)
+    put.set_ready(9)
+    if retries:
+        assert same(reader.get(source.address, "key"), pattern(9))
+    else:
+        with pytest.raises(towline.Expired, match="a reader gave up"):
+            put.result(PATIENCE)
+
+
+@pytest.mark.parametrize(("readers", "errors"), [(1, 1), (1000, 0)])
+def test_an_offer_for_anybody_is_cancelled_without_counting_as_a_failure(source, reader, readers, errors):
+    put = source.put("key", pattern(9), readers=readers)
+    assert reader.cancel_async("key", at=source.address).result(PATIENCE) is None
+    with pytest.raises(towline.Cancelled):
+        put.result(PATIENCE)
+    assert sum(source.stats()["errors"].values()) == errors

@@ -19,9 +19,15 @@ def register_with_vllm() -> None:
         module.ECConnectorFactory.register_connector(
             "TowlineECConnector", "towline.integrations.vllm", "TowlineECConnector"
         )
+    with contextlib.suppress(ImportError, ValueError):
+        module = importlib.import_module("vllm.distributed.kv_transfer.kv_connector.factory")
+        module.KVConnectorFactory.register_connector(
+            "TowlineKVConnector", "towline.integrations.vllm", "TowlineKVConnector"
+        )
 
 
 def register_with_omni() -> None:
+    replace_engines()  # vllm-omni imports Mooncake's engine with its connectors.
     if importlib.util.find_spec("vllm_omni") is None:
         return
     try:

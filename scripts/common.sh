@@ -116,6 +116,9 @@ need_peers() {
   uv pip install --quiet numpy memfabric-hybrid==1.3.0
   # It asks for torch, which host memory does not need.
   uv pip install --quiet --no-deps nixl-cu12==1.5.1
+  # Mooncake's newest release comes only for CUDA. The tests load it on the test driver.
+  need_packages ibverbs-providers
+  uv pip install --quiet --no-deps --target build/mooncake-cuda mooncake-transfer-engine==0.3.14
 }
 
 # The frameworks are installed there, with Towline and without Mooncake.
@@ -152,6 +155,13 @@ need_ray() { need_framework ray ray==2.61.0 "vllm==$vllm_version" transformers==
 need_sglang() {
   excluded=tests/frameworks/sglang_cpu/excluded.txt need_framework sglang sglang==1.0.1
   cp tests/frameworks/sglang_cpu/sgl_kernel.py "$frameworks"/sglang/lib/python*/site-packages/
+}
+
+# The real engines for vLLM, each in a folder under $PEERS, as the tests prove that its environment has neither.
+need_vllms_peers() {
+  export PEERS=$frameworks/peers
+  need_mooncake --no-deps --target "$PEERS/mooncake"
+  uv pip install --quiet --no-deps --target "$PEERS/nixl" nixl==1.5.1 nixl-cu12==1.5.1 nixl-cu13==1.5.1
 }
 
 # Unpacks a source distribution into sources/PACKAGE-VERSION: need_source PACKAGE VERSION

@@ -1,4 +1,4 @@
-"""What passes in this environment passes on Towline, and cannot have run on Mooncake."""
+"""What passes in this environment passes on Towline, and cannot have run on Mooncake or NIXL."""
 
 import importlib.metadata
 import os
@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 
-def test_mooncake_is_not_installed():
+def test_neither_engine_is_installed():
     names = [distribution.name.lower() for distribution in importlib.metadata.distributions()]
     assert "vllm" in names
-    assert [name for name in names if "mooncake" in name] == []
+    assert [name for name in names if "mooncake" in name or "nixl" in name] == []
 
 
 def test_the_engine_is_towlines():

@@ -1,10 +1,12 @@
 """The command lines of vLLM on a small machine."""
 
 import json
+import pathlib
 import sys
 
 from harness import HOST
 
+EXAMPLES = pathlib.Path(__file__).parents[3] / "examples" / "vllm"
 # The variable would override the platform plug-in. Several instances share few cores.
 _ENVIRONMENT = ["env", "--unset=VLLM_TARGET_DEVICE", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1"]
 _SMALL = {
@@ -19,11 +21,16 @@ _SMALL = {
 
 
 def vllm_serve(model, **options):
-    """Each option is a flag's name with `_` for `-`, and true, a value or a dictionary for JSON."""
-    command = [*_ENVIRONMENT, "vllm", "serve", model]
+    return small_machine(["vllm", "serve", model], **options)
+
+
+def small_machine(command, **options):
+    """Each option is a flag's name with `_` for `-`, and true, a value, a dictionary for JSON, or None."""
+    command = [*_ENVIRONMENT, *command]
     for name, value in (_SMALL | options).items():
-        command.append("--" + name.replace("_", "-"))
-        if value is not True:
+        if value is not None:
+            command.append("--" + name.replace("_", "-"))
+        if value is not None and value is not True:
             command.append(json.dumps(value) if isinstance(value, dict) else str(value))
     return command
 

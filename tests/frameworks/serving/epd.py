@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 import towline
 from harness import HOST, fresh_port, wait_for
 from serving.commands import stock_proxy, vllm_serve
+from serving.kv import ROUTES
 from serving.pairs import CONNECTORS, Pair
 from serving.verdict import judge, took_route
 
@@ -147,13 +148,14 @@ def three_stages(fleet, model, source, expected, name):
     proxy.wait()
     same = [ask(proxy, model, picture)[0] == tokens for picture, (tokens, _) in expected.items()]
     runs = [encodings(server) for server in stages.values()]
-    asked, moved = pair.decode.metric("vllm:prompt_tokens_total"), pair.transferred_tokens()
+    asked, moved = pair.decode.metric("vllm:prompt_tokens_total"), pair.decode.transferred_tokens()
     print(
         f"{sum(same)} of {len(same)} answers are the single instance's. The stages encoded {runs} times. "
         f"{moved:.0f} of the decoder's {asked:.0f} prompt tokens came by external_kv_transfer",
         flush=True,
     )
-    passed = took_route(pair.metrics_port, {"attach", "ring"}) and all(same) and moved == asked > 0
+    passed = took_route(pair.metrics_port, ROUTES) and all(same)
+    passed &= moved == asked - pair.connector.computed * len(same) > 0
     for server in stages.values():
         server.stop()
     return passed and runs == [len(same), 0, 0]
@@ -174,4 +176,4 @@ def check(fleet, model, source, names):
 
 
 if __name__ == "__main__":
-    judge(check, __doc__, ["two-stages", "nixl"])
+    judge(check, __doc__, ["two-stages", "towline", "nixl"])

@@ -11,9 +11,13 @@ class Connector:
     name: str
     settings: dict = field(default_factory=dict)
     prefix: tuple = ("towline", "run")
+    # The tokens at the end of a prompt that it does not move, as the decoder computes them anyway.
+    computed: int = 0
+    variables: dict = field(default_factory=dict)
 
 
 CONNECTORS = {
+    "towline": Connector("TowlineKVConnector", prefix=(), computed=1),
     "mooncake": Connector("MooncakeConnector", {"mooncake_protocol": "tcp"}),
     "nixl": Connector("NixlConnector"),
     "nixl-push": Connector("NixlPushConnector"),
@@ -25,7 +29,7 @@ class Pair:
 
     def __init__(self, fleet, label, connector, model, prefill=(), decode=()):
         self.metrics_port = fresh_port()
-        self._fleet, self._label, self._connector, self._model = fleet, label, connector, model
+        self._fleet, self._label, self.connector, self._model = fleet, label, connector, model
         self._bootstrap = str(fresh_port())
         self.prefill = self._start("prefill", "kv_producer", prefill)
         self.decode = self._start(
@@ -39,7 +43,7 @@ class Pair:
     def start_proxy(self, source):
         self.wait()
         name = f"{self._label}-proxy"
-        if self._connector.name != "MooncakeConnector":
+        if self.connector.name != "MooncakeConnector":
             proxy = self._fleet.start(name, toy_proxy(source, self.prefill.port, self.decode.port))
             proxy.wait("/healthcheck")
             return proxy
@@ -50,23 +54,20 @@ class Pair:
         proxy.wait_for_log("All prefiller instances are ready")
         return proxy
 
-    def transferred_tokens(self):
-        """Equal tokens prove nothing without this, as a decoder that receives no cache computes its own."""
-        return self.decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
-
     def stop(self):
         self.prefill.stop()
         self.decode.stop()
 
     def _start(self, side, role, options, **variables):
         transfer = {
-            "kv_connector": self._connector.name,
+            "kv_connector": self.connector.name,
             "kv_role": role,
             "kv_buffer_device": "cpu",
-            "kv_connector_extra_config": self._connector.settings,
+            "kv_port": fresh_port(),
+            "kv_connector_extra_config": self.connector.settings,
         }
         command = [
-            *self._connector.prefix,
+            *self.connector.prefix,
             *vllm_serve(self._model, kv_transfer_config=transfer, **dict(options)),
         ]
         return self._fleet.start(
@@ -75,5 +76,6 @@ class Pair:
             VLLM_MOONCAKE_BOOTSTRAP_PORT=self._bootstrap,
             VLLM_NIXL_SIDE_CHANNEL_HOST=HOST,
             VLLM_NIXL_SIDE_CHANNEL_PORT=str(fresh_port()),
+            **self.connector.variables,
             **variables,
         )

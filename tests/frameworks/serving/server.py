@@ -19,14 +19,41 @@ from loopback import require_loopback_only
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class Server:
-    """Runs a command that takes `--host` and `--port`. All its runs write to one log."""
+class Endpoint:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://{HOST}:{port}"
 
-    def __init__(self, command, log, environment):
-        self.port = fresh_port()
-        self.url = f"http://{HOST}:{self.port}"
+    def get(self, route):
+        with _HTTP.open(self.url + route, timeout=PATIENCE) as answer:
+            return answer.read().decode()
+
+    def post(self, route, body):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        with _HTTP.open(request, timeout=PATIENCE) as answer:
+            return json.load(answer)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics"))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def transferred_tokens(self):
+        """Equal answers prove nothing without this, as a decoder that receives no cache computes its own."""
+        return self.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+
+
+class Server(Endpoint):
+    """Runs a command that takes `--host` and `--port`, unless its `port` is known. Its runs share one log."""
+
+    def __init__(self, command, log, environment, port=None):
+        super().__init__(port or fresh_port())
         self.log = log
-        self._command = [*command, "--host", HOST, "--port", str(self.port)]
+        self._command = command if port else [*command, "--host", HOST, "--port", str(self.port)]
         self._environment = {**os.environ, "PYTHONUNBUFFERED": "1", **environment}
         self._process = None
         log.write_text("")
@@ -59,6 +86,19 @@ class Server:
             self._process.wait()
             self._process = None
 
+    def freeze(self):
+        os.killpg(self._process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        os.killpg(self._process.pid, signal.SIGCONT)
+
+    def listening_ports(self):
+        leader = psutil.Process(self._process.pid)
+        sockets = (
+            one for process in [leader, *leader.children(True)] for one in process.net_connections("tcp")
+        )
+        return {one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN}
+
     def stop(self):
         """Asks the server to end before it kills what is left."""
         if self._process:
@@ -66,25 +106,6 @@ class Server:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(30)
         self.kill()
-
-    def get(self, route):
-        with _HTTP.open(self.url + route, timeout=PATIENCE) as answer:
-            return answer.read().decode()
-
-    def post(self, route, body):
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
-        with _HTTP.open(request, timeout=PATIENCE) as answer:
-            return json.load(answer)
-
-    def metric(self, name, **labels):
-        """The sum of the samples that have these labels."""
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.get("/metrics"))
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
 
     def _connect(self):
         socket.create_connection((HOST, self.port), PATIENCE).close()
@@ -110,8 +131,8 @@ class Fleet(contextlib.ExitStack):
         for number in (signal.SIGTERM, signal.SIGHUP):
             self.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
 
-    def start(self, name, command, **environment):
-        server = Server(command, self._logs / f"{name}.log", environment)
+    def start(self, name, command, port=None, **environment):
+        server = Server(command, self._logs / f"{name}.log", environment, port)
         self.callback(server.stop)
         server.start()
         return server

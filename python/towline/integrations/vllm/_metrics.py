@@ -61,16 +61,29 @@ class Sampler:
         return changes
 
 
-class Metrics(ECConnectorPromMetrics):  # type: ignore[misc]
+class Relay:
     """The end in an API server. vLLM's prefix makes vLLM unregister these along with its own."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    connector: str
+    prefix: str
+    # Those that show as 0 before anything is counted.
+    counts: tuple[str, ...] = ()
+    # From vLLM's base class.
+    _counter_cls: type
+    _gauge_cls: type
+    _histogram_cls: type
+    _labelnames: list[str]
+    per_engine_labelvalues: dict[int, list[object]]
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self._metrics: dict[str, Any] = {}
+        for engine in self.per_engine_labelvalues:
+            self.observe({"counts": dict.fromkeys(self.counts, 0), "changes": []}, engine)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, count in transfer_stats_data["counts"].items():
-            text = f"TowlineECConnector's count of {name}"
+            text = f"{self.connector}'s count of {name}"
             self._series(self._counter_cls, f"towline_connector_{name}", text, engine_idx, {}).inc(count)
         for kind, name, text, labels, value in transfer_stats_data["changes"]:
             identity = name, text, engine_idx, labels
@@ -90,8 +103,13 @@ class Metrics(ECConnectorPromMetrics):  # type: ignore[misc]
     ) -> Any:
         if name not in self._metrics:
             names = [*self._labelnames, *labels]
-            self._metrics[name] = kind(name=f"vllm:{name}", documentation=text, labelnames=names, **options)
+            shown = f"vllm:{self.prefix}{name.removeprefix('towline_')}"
+            self._metrics[name] = kind(name=shown, documentation=text, labelnames=names, **options)
         return self._metrics[name].labels(*self.per_engine_labelvalues[engine], *labels.values())
+
+
+class Metrics(Relay, ECConnectorPromMetrics):  # type: ignore[misc]
+    connector, prefix = "TowlineECConnector", "towline_"
 
 
 def _observations(total: float, buckets: Sequence[tuple[float, float]]) -> list[float]:

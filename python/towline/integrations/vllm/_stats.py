@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorStats
 
@@ -10,19 +10,24 @@ from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorStats
 Change: TypeAlias = tuple[str, str, str, dict[str, str], Any]
 
 
-class Stats(ECConnectorStats):  # type: ignore[misc]
-    """The log shows only the counts."""
+_Counts = TypeVar("_Counts", bound="Counts")
+
+
+class Counts:
+    """The methods of either connector's statistics. The log shows only the counts."""
 
     data: dict[str, Any]
 
     @classmethod
-    def of(cls, counts: dict[str, int], changes: list[Change]) -> "Stats":
-        return cls({"counts": counts, "changes": changes})
+    def of(cls: "type[_Counts]", counts: dict[str, int], changes: list[Change]) -> "_Counts":
+        made = cls()
+        made.data = {"counts": counts, "changes": changes}
+        return made
 
     def reset(self) -> None:
         self.data = {"counts": {}, "changes": []}
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "Counts") -> "Counts":
         counts = collections.Counter(self.data["counts"]) + collections.Counter(other.data["counts"])
         self.data = {"counts": dict(counts), "changes": self.data["changes"] + other.data["changes"]}
         return self
@@ -32,6 +37,9 @@ class Stats(ECConnectorStats):  # type: ignore[misc]
 
     def is_empty(self) -> bool:
         return not any(self.data.values())
+
+
+class Stats(Counts, ECConnectorStats): ...  # type: ignore[misc]
 
 
 class Tally:

@@ -13,6 +13,7 @@ from towline.integrations._settings import pool_set_by
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Report, log
 from towline.integrations.vllm._metrics import Sampler
+from towline.integrations.vllm._ranks import gathered
 from towline.integrations.vllm._receiver import Receiver
 from towline.integrations.vllm._sender import Sender
 from towline.integrations.vllm._stats import Tally
@@ -38,11 +39,11 @@ class Worker:
             self._node = open_node(listen=(host, port), store=sends, ranks_later=leads, **options)
         self.sampler = Sampler(self._node)
         if config.consumes:
-            addresses = _gathered(self._node.address, groups)
+            addresses = gathered(self._node.address, groups)
             if leads:
                 self._node.ranks = addresses
         self._receiver = Receiver(self._node, rank, config, tally)
-        self._weights = Weights(functools.partial(_gathered, groups=groups)) if config.produces else None
+        self._weights = Weights(functools.partial(gathered, groups=groups)) if config.produces else None
         self._sender = Sender(self._node, config, tally, self._weights) if sends and self._weights else None
         self._plan = Plan()
         level = logging.DEBUG if port else logging.INFO  # Only the log tells a port that was chosen freely.
@@ -106,13 +107,3 @@ def _groups(config: Config) -> list[Any]:
         (parallel.prefill_context_parallel_size, parallel_state.get_pcp_group),
     ]
     return [group() for size, group in groups if size > 1]
-
-
-def _gathered(value: Any, groups: list[Any]) -> list[Any]:
-    """The values of all ranks, which may be on several hosts."""
-    values = [value]
-    for group in groups:
-        lists: list[Any] = [None] * group.world_size
-        torch.distributed.all_gather_object(lists, values, group=group.cpu_group)
-        values = [one for known in lists for one in known]
-    return values

@@ -1,0 +1,3 @@
+"""KV connectors under vLLM's scheduler."""
+
+INSTANCE = "kv.instance:Instance"

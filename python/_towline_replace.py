@@ -27,6 +27,8 @@ _MODULES = {
     "mf_adapter": "memfabric",
     **{name: name for name in ("nixl", "nixl._api", "nixl._bindings", "nixl._utils", "nixl.logging")},
 }
+# Modules through which a program reaches a vendor's engine all the same. Each is warned of once.
+bypasses = {"mooncake.tent", "nixl_cu12", "nixl_cu13"}
 # The engine of each distribution, and the release whose interface the replacement has.
 _RELEASES = {
     "mooncake-transfer-engine": ("mooncake", "0.3.14"),
@@ -83,8 +85,9 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name == "mooncake" and name in self.engines:
             return original_spec(name, path) or ModuleSpec(name, None, is_package=True)
-        if name == "mooncake.tent" and "mooncake" in self.engines and original_spec(name, path):
-            _complain("mooncake.tent is not replaced, so its transfers have none of Towline's guarantees")
+        if name in bypasses and name.startswith((*self.engines,)) and original_spec(name, path):
+            bypasses.discard(name)
+            _complain(f"{name} is not replaced, so its transfers have none of Towline's guarantees")
         if _engine_of(name) not in self.engines:
             return None
         spec = ModuleSpec(name, self, origin=f"towline.compat.{_MODULES[name]}")  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -72,6 +73,12 @@ class Raw {
   /// The same, for several at once. They have stopped when the operation has succeeded. A `length` chooses
   /// among the regions that start there.
   [[nodiscard]] Op withdraw_async(std::uint64_t address, std::uint64_t length = 0) const;
+
+  /// The address and the length of each exposed region, in no set order.
+  std::vector<std::array<std::uint64_t, 2>> exposed() const;
+  /// The index of the first piece that does not lie in exposed memory. An empty one always does.
+  std::optional<std::size_t> first_unexposed(std::span<const std::uint64_t> addresses,
+                                             std::span<const std::uint64_t> lengths) const;
 
   Op read(const std::string& peer, const Pieces& pieces, const RawOptions& options = {}) const;
   /// Does a small read from a peer on this host on the calling thread, without waking that peer. False if it

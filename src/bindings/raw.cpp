@@ -71,6 +71,15 @@ PythonTransfer prepare_chosen(bool writes, const PythonList& here, nb::handle ow
                        {there.list, numbers_of<std::uint32_t>(theirs)})};
 }
 
+nb::bytes exposed(const Raw& raw) {
+  const auto rows = raw.exposed();
+  return nb::bytes(rows.data(), rows.size() * sizeof rows.front());
+}
+
+std::optional<std::size_t> first_unexposed(const Raw& raw, nb::handle addresses, nb::handle lengths) {
+  return raw.first_unexposed(numbers_of(addresses), numbers_of(lengths));
+}
+
 using BinaryNote = std::pair<nb::bytes, nb::bytes>;
 
 // Nothing if it has been done on this thread.
@@ -169,6 +178,8 @@ void define_raw(nb::module_& module) {
            nb::arg("stream").none() = nb::none())
       .def("transfer_async", transfer_async)
       .def("expose", expose)
+      .def("exposed", exposed)
+      .def("first_unexposed", first_unexposed)
       .def("withdraw", &Raw::withdraw_async)
       .def("is_connected", &Raw::is_connected)
       .def("probe", probe)

@@ -158,6 +158,16 @@ std::vector<MemoryRegion> RegionTable::outlines(bool only_on_gpus) const {
   return all;
 }
 
+std::vector<Range> RegionTable::all_exposed() const {
+  std::vector<Range> all;
+  all.reserve(exposed_.size());
+  for (auto group = groups_.begin(); group != groups_.lower_bound({MemoryRegion::Kind::kRegistered, 0});
+       ++group) {
+    for (const auto& [key, region] : group->second) all.push_back(region.addresses);
+  }
+  return all;
+}
+
 bool RegionTable::has_one_that_starts_in(Range addresses) const {
   return std::ranges::any_of(groups_, [&](const auto& group) {
     const auto next = group.second.lower_bound({addresses.offset, 0, 0});

@@ -105,6 +105,7 @@ class RegionTable {
   /// Exposed pieces, each marked with the GPU that has it. Nothing if no GPU has any, as the pieces are then
   /// right as they are.
   std::optional<Layout> located(const Layout& pieces) const;
+  std::vector<Range> all_exposed() const;
   /// The start of the oldest exposed region, or zero.
   std::uint64_t oldest_exposed() const { return exposed_.empty() ? 0 : exposed_.begin()->second; }
 

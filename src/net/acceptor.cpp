@@ -167,7 +167,7 @@ void Acceptor::warn_of(const PendingConnection& pending, const Error& why) const
   const std::string host =
       stream.is_local() ? "this host" : SocketAddress::far_end(stream.fd()).address().host;
   if (pending.is_mooncake) {
-    warn_of_mooncake_(cat("what looks like a Mooncake engine at ", host, " called ", address(),
+    warn_of_mooncake_(cat("what looks like Mooncake or NIXL at ", host, " called ", address(),
                           ", which runs Towline; both ends must switch to Towline"));
   } else {
     warn_of_mismatch_(cat(address(), " has refused a node at ", host,

@@ -64,7 +64,7 @@ void ClientHandshake::hear_challenge() {
   } catch (const Error& error) {
     if (error.code() == Code::kUnavailable || hello_.local || hello_.ticket != 0) throw;
     fail(error.code(), Reason::kForeignPeer, error, ", before any answer to Towline's handshake",
-         hint("if the peer runs Mooncake or MemFabric, both ends must switch to Towline"));
+         hint("if the peer runs NIXL, Mooncake or MemFabric, both ends must switch to Towline"));
   }
   if (auto* goodbye = std::get_if<wire::Goodbye>(&answer)) {
     // Version 1 gives no reason.

@@ -200,8 +200,7 @@ PreparedTransfer prepare(Direction direction, const Chosen& here, const Chosen& 
          "the pieces at the two ends differ in their number or their lengths");
   }
   Layout layout = Layout::of_pieces(std::move(own));
-  if (!there.list->strides.empty() || theirs.size() == 1)
-    return {direction, std::move(layout), {merged(std::move(theirs))}};
+  if (!there.list->strides.empty()) return {direction, std::move(layout), {merged(std::move(theirs))}};
   return {direction,
           std::move(layout),
           {.list = there.list->id, .indices = {there.indices.begin(), there.indices.end()}},

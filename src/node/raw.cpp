@@ -18,6 +18,30 @@ Op Raw::withdraw_async(std::uint64_t address, std::uint64_t length) const {
   return runtime_->usable().withdraw_region({address, length});
 }
 
+std::vector<std::array<std::uint64_t, 2>> Raw::exposed() const {
+  std::vector<std::array<std::uint64_t, 2>> rows;
+  const auto list = [](const protocol::State& state) { return state.regions.all_exposed(); };
+  for (const Range region : runtime_->usable().with_state(list))
+    rows.push_back({region.offset, region.length});
+  return rows;
+}
+
+std::optional<std::size_t> Raw::first_unexposed(Numbers addresses, Numbers lengths) const {
+  constexpr std::ptrdiff_t kPerTurn = 4096;
+  const std::vector<Range> pieces = calls::ranges_of(addresses, lengths);
+  for (auto from = pieces.begin(); from != pieces.end();) {
+    const auto end = from + std::min(kPerTurn, pieces.end() - from);
+    from = runtime_->usable().with_state([&](const protocol::State& state) {
+      return std::find_if(from, end, [&](Range piece) {
+        return piece.length > 0 &&
+               (piece.end() < piece.offset || !state.regions.is_exposed(piece, Right::kRead));
+      });
+    });
+    if (from != end) return from - pieces.begin();
+  }
+  return std::nullopt;
+}
+
 Op Raw::read(const std::string& peer, const Pieces& pieces, const RawOptions& options) const {
   return runtime_->usable().start(calls::transfer(Verb::kRead, peer, pieces, options));
 }
@@ -84,11 +108,13 @@ Op Raw::start(const std::string& peer, const PreparedTransfer& transfer, const R
 
 bool Raw::read_directly(const std::string& peer, const PreparedTransfer& transfer,
                         std::uint64_t incarnation) const {
+  const wire::Pieces& pieces = transfer.there;
   if (transfer.direction != Direction::kRead || !transfer.here.is_one_run() ||
-      transfer.there.ranges.size() != 1)
+      pieces.ranges.size() + pieces.indices.size() != 1)
     return false;
   const Range here = transfer.here.bounds();
-  const Pieces piece{{&here.offset, 1}, {&transfer.there.ranges.front().offset, 1}, {&here.length, 1}};
+  const Range there = transfer.list ? transfer.list->pieces[pieces.indices.front()] : pieces.ranges.front();
+  const Pieces piece{{&here.offset, 1}, {&there.offset, 1}, {&here.length, 1}};
   return runtime_->usable().read_directly(Address::canonical(peer), piece, incarnation);
 }
 

@@ -58,6 +58,8 @@ struct Session {
   PeerClock clock{0, {}};
   Time lapses{};
   std::size_t wanted_writes = 0;
+  // A Revoke has had no answer. Renewals would have each further one wait out a permit of its own.
+  bool is_revoking = false;
   // The peer's. The executor makes `permit` for the threads that land them.
   Time permitted_until = Time::min();
   std::shared_ptr<Permit> permit{};

@@ -52,6 +52,7 @@ void on_connected(State& state, Operation& op) {
 }
 
 void on_written(State& state, Session& session, const wire::Written& written) {
+  if (std::exchange(session.is_revoking, false)) sessions::schedule(state, session);
   Operation* op = state.ops.find(written.request);
   if (op == nullptr || op->role != Role::kWrite || op->session != session.id || op->is_ending()) return;
   if (op->stage == Stage::kRevoked) return finish(state, *op, op->outcome);
@@ -81,12 +82,13 @@ void fail(State& state, Operation& op, const Error& why) {
   if (session == nullptr || op.item == nullptr) return finish(state, op, why);
   op.stage = Stage::kRevoked;
   op.outcome = why;
+  session->is_revoking = true;
   state.send(op.session, wire::Revoke{op.id});
   state.timers.set(op, TOWLINE_WITHOUT(waiting_for_lapse) ? state.now : session->lapses + kGrace);
 }
 
 Time next_renewal(const Session& session) {
-  return session.wanted_writes > 0 ? session.lapses - kPermit * 3 / 4 : kNever;
+  return session.wanted_writes > 0 && !session.is_revoking ? session.lapses - kPermit * 3 / 4 : kNever;
 }
 
 std::uint64_t renew(const State& state, Session& session) {

@@ -90,13 +90,19 @@ TEST_F(RawTest, TheTargetsWordEndsTheWaitEarly) {
   EXPECT_TRUE(is_error(outcome_of(op), Code::kCancelled, "by the caller"));
 }
 
-TEST_F(RawTest, OtherWritesDoNotKeepAFailedOneWaiting) {
+TEST_F(RawTest, WritesToASilentTargetWaitOutOnePermitTogether) {
+  const Op later = write(30s);
   write(30s);
   const Op failing = write(1s);
   const Time started = now;
   EXPECT_TRUE(is_error(ends(failing), Code::kTimeout));
-  EXPECT_LE(now - started, 1s + writes::kPermit + writes::kGrace);
-  EXPECT_GT(permit(), target_clock());
+  later.cancel_async();
+  EXPECT_TRUE(is_error(ends(later), Code::kCancelled));
+  EXPECT_LE(now - started, 1s + writes::kPermit + 2 * writes::kGrace);
+  EXPECT_GT(target_clock(), permit());
+  node->receive(kFirst, wire::Written{id_of(failing), permit_lapsed()});
+  pass(100ms);
+  EXPECT_GT(permit(), target_clock()) << "the target has answered, and a write is still wanted";
 }
 
 TEST_F(RawTest, NoRenewalFollowsARevokeThatFoundNoMemory) {
@@ -222,7 +228,7 @@ TEST_F(RawTest, PiecesFromTheWireAreChecked) {
       EXPECT_TRUE(is_error(sent<wire::Written>().at(0).why, Code::kInvalidArgument));
     }
   }
-  for (const std::int64_t stride : {-1, 0x100}) {
+  for (const std::int64_t stride : {std::int64_t{-1}, static_cast<std::int64_t>(region.length)}) {
     const auto positions = std::make_shared<Positions>(std::vector<std::uint32_t>{0, 1});
     const wire::Pieces pages{.pages = Layout({{region.offset, 1, {{2, stride, positions}}}})};
     node->receive(kFirst, wire::Read{1, {}, pages});

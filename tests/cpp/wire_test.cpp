@@ -147,7 +147,7 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
     }
     const Overloaded extras{[](const wire::Hello&) { return 4U; }, [](const wire::Goodbye&) { return 2U; },
                             [](const wire::Grant&) { return 2U; }, [](const wire::Fetch&) { return 1U; },
-                            [](const auto&) { return 0U; }};
+                            [](const wire::Get&) { return 1U; },   [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }

@@ -135,6 +135,50 @@ def test_notifications_keep_their_order_from_the_first_on(agent, peer):
     assert agent.notifs == {"here": []}
 
 
+def test_a_source_that_never_takes_its_notifications_goes_on_serving(agent, make_agent):
+    """As in Ray. Each round has more than half of what may wait."""
+    source = make_agent(name="source")
+    ours, theirs = agent.hold_zeros(8), source.hold_pattern(8)
+    handle = agent.request("READ", ours, agent.meet(source), theirs, 8)
+    for number in range(200):
+        agent.run(handle, bytes([number]) * (MIB // 2))
+        if number % 100 == 99:
+            source.check_remote_metadata("here")
+    wait_until(lambda: source.update_notifs()["here"][-1][0] == 199)
+    kept = [message[0] for message in source.notifs["here"]]
+    assert kept == list(range(kept[0], 200))
+    assert 70 <= kept[0] <= 72
+
+
+def test_a_notification_outlives_an_agent_that_is_dropped_at_once(make_agent, peer):
+    agent = make_agent(name="brief")
+    agent.send_notif(agent.meet(peer), b"farewell")
+    agent.close()
+    assert peer.await_notifs(1) == {"brief": [b"farewell"]}
+
+
+def test_empty_memory_can_be_registered_and_named(agent, make_agent):
+    other, ours = make_agent(name="other"), agent.hold_zeros(PAGE)
+    theirs = other.hold_pattern(PAGE)
+    empty = agent.register_memory([(0, 0, 0, ""), (ours, 0, 0, "")], "DRAM")
+    lists = (
+        agent.get_xfer_descs([(at, PAGE, 0), (at + PAGE, 0, 0), (0, 0, 0)], "DRAM") for at in (ours, theirs)
+    )
+    handle = agent.initialize_xfer("READ", *lists, agent.meet(other))
+    agent.deregister_memory(empty)
+    agent.run(handle)
+    assert same(agent.contents(ours), pattern(PAGE))
+
+
+def test_a_fetch_gives_what_the_listener_has_registered_before(agent, make_agent):
+    port = free_port()
+    listener = make_agent(name="listener", config={"enable_listen_thread": True, "listen_port": port})
+    for _ in range(5):
+        newest = agent.get_xfer_descs([(listener.hold_zeros(PAGE), PAGE, 0)], "DRAM")
+        agent.fetch_remote_metadata("listener", "127.0.0.1", port)
+        wait_until(lambda: agent.check_remote_metadata("listener", newest))  # noqa: B023
+
+
 def test_partial_metadata_adds_up(agent, make_agent):
     other = make_agent(name="other")
     parts = [other.get_reg_descs([(other.hold_zeros(PAGE + at), PAGE, 0, "")], "DRAM") for at in range(2)]

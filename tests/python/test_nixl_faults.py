@@ -1,12 +1,16 @@
 """The promise, in NIXL's terms."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+import towline
 from flight import CANARY, Missed, until_caught
 from support import KIB, MIB, pattern, same, wait_until
 from towline.compat.nixl import _bindings as bindings
+from towline.compat.nixl import _errors
 
 SIZE = 96 * MIB
 ENDINGS = {
@@ -80,7 +84,7 @@ def test_a_notification_to_a_dead_peer_has_it_forgotten(make_agent, spawn_agent,
     peer.kill()
     agent.send_notif(name, b"heartbeat")
     wait_until(lambda: not agent.check_remote_metadata(name))
-    assert "a notification was not delivered" in caplog.text
+    assert "was not delivered" in caplog.text
 
 
 @pytest.mark.parametrize("operation", ["READ", "WRITE"])
@@ -101,3 +105,44 @@ def test_old_metadata_opens_nothing_in_a_successor(path, make_agent, operation):
         spare = agent.hold_zeros(array.size)
         agent.run(agent.request("READ", spare, agent.meet(successor), theirs, array.size))
         assert same(agent.contents(spare), array)
+
+
+@pytest.mark.parametrize("is_polled", [False, True])
+def test_no_release_succeeds_for_a_copy_that_could_not_be_stopped(make_agent, is_polled):
+    agent = make_agent()
+    address = agent.hold_zeros(KIB)
+    handle = agent.request("WRITE", address, agent.name, address + 8, 8)
+    handle._op = mock.Mock(**{"result.side_effect": towline.Unfenced("the device is stuck")})
+    for call in [agent.check_xfer_state] * is_polled + [agent.release_xfer_handle] * 2:
+        with pytest.raises(bindings.nixlBackendError):
+            call(handle)
+
+
+def test_no_thread_sees_a_failed_transfer_as_done(make_agent):
+    agent, peer = make_agent(), make_agent()
+    ours, theirs = agent.hold_zeros(KIB), peer.hold_zeros(KIB)
+    name = agent.meet(peer)
+    peer.deregister_memory(peer.get_reg_descs([(theirs, KIB, 0, "")], "DRAM"))
+
+    def poll(handle):
+        with pytest.raises(bindings.nixlNotFoundError):
+            wait_until(lambda: agent.check_xfer_state(handle) != "PROC", pause=0)
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(200):
+            agent.transfer(handle := agent.request("WRITE", ours, name, theirs, KIB))
+            list(pool.map(poll, [handle] * 3))
+
+
+def test_failures_are_logged_without_a_further_call_and_without_a_flood(make_agent, caplog):
+    agent, peer = make_agent(), make_agent(name="departed")
+    name = agent.meet(peer)
+    handle = agent.request("READ", agent.hold_zeros(KIB), agent.name, agent.hold_zeros(KIB), 8)
+    peer.close()
+    agent.send_notif(name, b"anybody?")
+    wait_until(lambda: "a notification to 'departed' was not delivered" in caplog.text)
+    for _ in range(1000):
+        with pytest.raises(bindings.nixlNotPostedError):
+            agent.check_xfer_state(handle)
+    assert caplog.text.count("has not been posted") < 100
+    _errors._repeats.cache_clear()

@@ -32,7 +32,8 @@ def test_nixls_methods_have_the_originals_parameters():
         def parameters(package):
             methods = {"config": package.nixl_agent_config.__init__, **vars(package.nixl_agent)}
             public = (name for name in methods if name == "__init__" or name[0] != "_")
-            return {name: list(inspect.signature(methods[name]).parameters) for name in public}
+            calls = (name for name in public if callable(methods[name]))
+            return {name: list(inspect.signature(methods[name]).parameters) for name in calls}
         print(json.dumps([parameters(theirs), parameters(ours)]))
     """
     (theirs, ours), _ = run_isolated("-c", textwrap.dedent(code))
@@ -97,3 +98,30 @@ def test_an_agent_beside_amds_gpus_is_nixls_if_that_is_installed(is_installed, w
     result, log = run_isolated("-c", textwrap.dedent(code))
     assert result == [["UCX"], is_installed]
     assert words in log
+
+
+def test_a_low_level_agent_is_nixls_and_becomes_that_of_the_agent_that_is_handed_over():
+    """SGLang's HiCache starts its storage so."""
+    code = """
+        import json, os
+        from nixl._api import nixl_agent, nixl_agent_config, nixlBind
+        agent, config = nixl_agent("cache", nixl_agent_config(backends=[])), nixlBind.nixlAgentConfig()
+        config.syncMode = nixlBind.NIXL_THREAD_SYNC_RW
+        inner = agent.agent = nixlBind.nixlAgent("cache", config)
+        agent.plugin_list = inner.getAvailPlugins()
+        agent.create_backend("POSIX", {})
+        _, memory = inner.getBackendParams(agent.backends["POSIX"])
+        print(json.dumps([agent.agent is inner, memory]), flush=True)
+        os._exit(0)
+    """
+    (is_inner, memory), log = run_isolated(
+        "-m", "towline", "run", sys.executable, "-c", textwrap.dedent(code)
+    )
+    assert is_inner
+    assert "FILE_SEG" in memory
+    assert "is not replaced" not in log
+
+
+def test_a_program_that_imports_nixls_own_build_is_warned():
+    _, log = run_isolated("-m", "towline", "run", sys.executable, "-c", "import nixl_cu12; print(0)")
+    assert log.count("nixl_cu12 is not replaced") == 1

@@ -15,7 +15,7 @@ CURES = {
     "(TOWLINE_LISTEN) is such as :7000.",
     "unreachable": "Check the host and the route to it, and open the port in any firewall or network policy.",
     "silent": "The port is open, but nothing answers. The process may be frozen, or be another program.",
-    "foreign": "Another program has that port. If it is Mooncake or MemFabric, start it with 'towline run'.",
+    "foreign": "Another program has that port. If it is NIXL or Mooncake, start it with 'towline run'.",
     "version": "Upgrade Towline at the older end.",
     "token": "Give the node and this command the same TOWLINE_TOKEN. With none at either, run this as "
     "the node's user on the node's host.",

@@ -46,7 +46,7 @@ def forward(module: ModuleType, replacement_name: str) -> None:
             return getattr(replacement, name)
         # NIXL's modules enter themselves under the replaced names, and its objects do not mix with these.
         if module.__name__.partition(".")[0] == "nixl":
-            raise AttributeError(missing)
+            return getattr(replacement, name)
         try:
             vendor = original(module.__name__)
         except ImportError as error:

@@ -6,6 +6,7 @@ import logging
 import random
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import prometheus_client
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -95,9 +96,29 @@ class Instance:
         self._under_way.append((plan, self._execute(plan)))
         getattr(self, action)(name)
 
+    def submit_after_a_failed_load(self, name, prompt, params):
+        """As beside another connector, whose load of two blocks fails in the request's first step."""
+        self.submit(name, prompt, params)
+        with mock.patch.object(
+            self._scheduler.connector, "get_num_new_matched_tokens", return_value=(32, False)
+        ):
+            plan = self._scheduler.schedule()
+        output, (blocks,) = self._execute(plan), self._scheduler.kv_cache_manager.get_block_ids(name)
+        time.sleep(0.5)  # A decoder that was offered these blocks would read them now.
+        output.kv_connector_output.invalid_block_ids = set(blocks[:2])
+        self._update(plan, output)
+
     def preempt(self, name):
         self._scheduler.running.remove(self._requests[name])
-        self._scheduler._preempt_request(self._requests[name], time.monotonic())
+        self._scheduler._preempt_request(
+            self._requests[name], time.monotonic(), drop_stale_output=self._scheduler.requires_kv_delivery
+        )
+
+    def keep_claims_of_samples(self, seconds):
+        """Also those that are kept already."""
+        mock.patch("towline.integrations.vllm.kv._claims._SECONDS_FOR_SAMPLES", seconds).start()
+        kept = self._scheduler.connector._claims._lingering
+        kept.extend((time.monotonic() + seconds, *kept.popleft()[1:]) for _ in range(len(kept)))
 
     def pause(self, is_paused=True):
         self._scheduler.set_pause_state(PauseState.PAUSED_ALL if is_paused else PauseState.UNPAUSED)

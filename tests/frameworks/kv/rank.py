@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
+import towline
 from harness import HOST, wait_for
 
 _PARENT_DEATH_SIGNAL = 1
@@ -95,10 +96,16 @@ class Rank:
 
     def act_as_on_a_gpu(self):
         """Takes the connector's branch for CUDA, with events that have always passed."""
+        for name in "Event", "set_device":
+            mock.patch(f"torch.cuda.{name}").start()
         with mock.patch("towline.integrations.vllm.kv._sender.is_cuda", return_value=True):
             sender = self._connector._worker.sender
             sender.__init__(sender._node, sender._cache, sender._config, sender._tally, sender._is_first)
-        mock.patch("torch.cuda.Event").start()
+
+    def fail_to_stop_copies(self):
+        mock.patch(
+            "towline._autograd._OpIntoTorch.result", side_effect=towline.Unfenced("the device is stuck")
+        ).start()
 
     def node_stats(self):
         return self._connector._worker._node.stats()

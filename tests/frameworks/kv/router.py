@@ -47,7 +47,7 @@ def at_once(prefiller):
 
 
 def assert_loaded(outcome, computed=1):
-    assert (outcome.finish, outcome.is_right, outcome.computed) == ("length", True, computed)
+    assert (outcome.finish, outcome.is_right, outcome.computed) == ("length", True, computed), outcome
 
 
 def await_idle(*instances):

@@ -147,6 +147,29 @@ def test_samples_of_one_prompt_share_a_reference(instance):
     await_idle(prefiller)
 
 
+def test_a_sample_may_come_after_the_first_has_its_cache(pair):
+    prefiller, decoder = pair
+    params = prefill(prefiller, prompt := prompt_of(50))
+    decoder.keep_claims_of_samples(3600)
+    for name in "0_completion", "1_completion":
+        decoder.submit(name, prompt, params)
+        assert_loaded(await_outcome(decoder, name))
+    decoder.keep_claims_of_samples(0)
+    await_idle(prefiller, decoder)
+
+
+def test_prompts_that_are_sent_at_once_may_share_an_id_and_be_served_in_any_order(instance):
+    """Each end has room for only one."""
+    prefiller, decoder = (instance(role, num_gpu_blocks_override=70) for role in ("producer", "consumer"))
+    prompts, (for_prefill, for_decode) = [prompt_of(700), prompt_of(700)], at_once(prefiller)
+    prefiller.ready()
+    names = [submit(decoder, prompt, for_decode) for prompt in prompts]
+    for prompt, name in zip(prompts[::-1], names[::-1], strict=True):
+        ask(prefiller, prompt, for_prefill)
+        assert_loaded(await_outcome(decoder, name))
+    await_idle(prefiller, decoder)
+
+
 def test_a_prefill_that_goes_on_keeps_the_window_of_its_prompt(instance):
     model = {"attention": "sliding", "num_gpu_blocks_override": 70}
     prefiller, decoder = instance("producer", **model), instance("consumer", **model)
@@ -170,8 +193,8 @@ def test_layers_travel_while_prefill_runs(instance, tmp_path, ranks, on_gpu):
     prefiller.on_each_rank("halt_after_layer", 2, tmp_path / "go")
     prompt, (for_prefill, for_decode) = prompt_of(500), at_once(prefiller)
     name = submit(decoder, prompt, for_decode)
-    wait_for(lambda: decoder.status(name) == "WAITING_FOR_REMOTE_KVS", "the load")
     submit(prefiller, prompt, for_prefill)
+    wait_for(lambda: decoder.status(name) == "WAITING_FOR_REMOTE_KVS", "the load")
     wait_for(lambda: decoder.layers_loaded(name) == 3, "the first layers")
     assert decoder.outcome(name) is None
     (tmp_path / "go").touch()

@@ -168,6 +168,29 @@ def test_preemption_at_either_end(instance):
     await_idle(prefiller, decoder)
 
 
+@pytest.mark.parametrize("is_early", [False, True])
+def test_blocks_that_vllm_finds_wrong_are_never_read(instance, is_early):
+    prefiller, decoder = (
+        instance("producer", transfer={"kv_load_failure_policy": "recompute"}),
+        instance("consumer"),
+    )
+    prompt, (for_prefill, for_decode) = prompt_of(100), at_once(prefiller)
+    prefiller.ready()
+    name = is_early and submit(decoder, prompt, for_decode)
+    prefiller.submit_after_a_failed_load("prefill", prompt, for_prefill if is_early else FOR_PREFILL)
+    params = await_outcome(prefiller, "prefill").params
+    assert_loaded(await_outcome(decoder, name or submit(decoder, prompt, params)))
+    await_idle(prefiller, decoder)
+
+
+def test_a_copy_that_cannot_be_stopped_fails_its_request_and_keeps_its_blocks(pair):
+    prefiller, decoder = pair
+    decoder.on_each_rank("fail_to_stop_copies")
+    assert_fails(decoder, prompt := prompt_of(50), prefill(prefiller, prompt), "stay out of use")
+    await_idle(prefiller)
+    assert decoder.used_blocks() == 4
+
+
 def test_wrong_params_fail_only_their_request(pair):
     prefiller, decoder = pair
     good = prefill(prefiller, prompt := prompt_of(50))

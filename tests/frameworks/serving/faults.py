@@ -4,6 +4,7 @@ docs/vllm-kv.md has the method and the results. It fails only if Towline's own c
 """
 
 import dataclasses
+import math
 import os
 import re
 import subprocess
@@ -14,13 +15,16 @@ from serving.load import Load
 from serving.pairs import Connector, Pair
 from serving.verdict import judge
 
-# Every connector's lease is cut to this, so that the faults can outlast it.
+# Each prefiller keeps blocks that no decoder asks for only so long, so that the faults can outlast that.
 LEASE = 10
 LONGEST_RECOVERY = 10
 _GIVE_UP_AFTER = 40
 _OPTIONS = {"block_size": 32, "max_model_len": 256, "max_num_seqs": 8, "kv_cache_memory_bytes": 128 << 20}
 # All go over TCP, as between hosts, so that there is a link to cut.
 _TOWLINE_TCP = {"TOWLINE_TRANSPORT": "tcp"}
+_TOWLINE = Connector(
+    "TowlineKVConnector", {"claim_timeout": LEASE, "prefill_timeout": LEASE}, (), variables=_TOWLINE_TCP
+)
 _NIXL = Connector("NixlConnector", {"kv_lease_duration": LEASE})
 _MOONCAKE = Connector("MooncakeConnector", {"mooncake_protocol": "tcp", "kv_lease_duration": LEASE})
 # The least that Mooncake takes for a transfer's deadline, and the lease for a pull's.
@@ -34,7 +38,8 @@ def _real(connector, folder, **variables):
 
 def contenders():
     return {
-        "towline": Connector("TowlineKVConnector", {"claim_timeout": LEASE}, (), variables=_TOWLINE_TCP),
+        "towline": _TOWLINE,
+        "towline-at-once": dataclasses.replace(_TOWLINE, is_early=True),
         "nixl": _real(_NIXL, "nixl", UCX_TLS="tcp"),
         "nixl-on-towline": dataclasses.replace(_NIXL, variables=_TOWLINE_TCP),
         "mooncake": _real(
@@ -49,7 +54,8 @@ class Result(NamedTuple):
     wrong: int
     failed: int
     hung: int
-    leaked: int
+    # NaN if an engine no longer answers.
+    leaked: float
     # From the end of the fault until a new request has its right answer. None if none had.
     recovery: float | None
 
@@ -75,7 +81,7 @@ class Trial:
         counts, deadline = self.load.take_counts(), time.monotonic() + 2 * LEASE
         leaked = sum(self._count_leaks(server, deadline) for server in (self.pair.prefill, self.pair.decode))
         result = Result(counts.total(), counts["wrong"], counts["failed"], counts["hung"], leaked, recovery)
-        if recovery is None:
+        if recovery is None or math.isnan(leaked):
             self.restart(self.pair.prefill, self.pair.decode)
         return result
 
@@ -99,14 +105,14 @@ class Trial:
         while (used := self._used_blocks(server)) > earlier and time.monotonic() < deadline:
             time.sleep(1)
         self._leaked[server] = used
-        return max(used - earlier, 0)
+        return used if math.isnan(used) else max(used - earlier, 0)
 
     def _used_blocks(self, server):
         try:
             self.load.ask_directly(server)  # An idle engine shows the figure of its last step.
             return round(server.metric("vllm:kv_cache_usage_perc") * (_block_count(server) - 1))
-        except OSError:  # Its engine has died.
-            return 0
+        except OSError:
+            return math.nan
 
 
 def _block_count(server):
@@ -159,12 +165,13 @@ def check(fleet, model, source, names):
         for title, fault in FAULTS.items():
             *counts, recovery = result = trial.run(fault)
             shown = f"over {_GIVE_UP_AFTER}" if recovery is None else f"{recovery:.1f}"
-            print(f"| {name} | {title} | {' | '.join(map(str, counts))} | {shown} |", flush=True)
+            cells = " | ".join(map(str, counts)).replace("nan", "no answer")
+            print(f"| {name} | {title} | {cells} | {shown} |", flush=True)
             is_sound = (
                 not (result.wrong or result.hung or result.leaked)
                 and (recovery or _GIVE_UP_AFTER) <= LONGEST_RECOVERY
             )
-            passed &= is_sound or name != "towline"
+            passed &= is_sound or not name.startswith("towline")
         for server in trial.pair.prefill, trial.pair.decode, *trial.proxies:
             server.kill()
     return passed

@@ -121,6 +121,8 @@ def on_random_model(fleet, source, name):
     model = fleet.enter_context(tempfile.TemporaryDirectory())
     random_models.make(name, model)
     options = {"skip_tokenizer_init": True, "block_size": 16 if name == "mla" else 32}
+    # With vLLM's own CPU kernels, a single instance's answers for MLA depend on what else is in the batch.
+    options["compilation_config"] = {"custom_ops": ["none"]}
     pair = Pair(fleet, name, CONNECTORS["towline"], model, options, options)
     proxy = pair.start_proxy(source)
     # They differ only in their earlier tokens, so different answers show that those count.

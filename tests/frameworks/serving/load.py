@@ -12,8 +12,8 @@ import time
 from harness import HOST
 
 INTERVAL = 1.0
-# A request that has no end by then is hung. No fault lasts half as long.
-DEADLINE = 45
+# A request that has no end by then is hung. The longest timeout of any connector here is 70 s.
+DEADLINE = 80
 _WORDS = "anchor barge canal donkey ferry harbour lantern meadow otter pebble rope willow".split()  # noqa: SIM905
 
 

@@ -1,9 +1,10 @@
 """A prefiller and a decoder on one of vLLM's KV connectors, and the proxy in front of them."""
 
+import sys
 from dataclasses import dataclass, field
 
 from harness import HOST, fresh_port
-from serving.commands import stock_proxy, toy_proxy, vllm_serve
+from serving.commands import EXAMPLES, stock_proxy, toy_proxy, vllm_serve
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Connector:
     # The tokens at the end of a prompt that it does not move, as the decoder computes them anyway.
     computed: int = 0
     variables: dict = field(default_factory=dict)
+    # Behind the example proxy, which asks both ends at once.
+    is_early: bool = False
 
 
 CONNECTORS = {
@@ -30,7 +33,7 @@ class Pair:
     def __init__(self, fleet, label, connector, model, prefill=(), decode=()):
         self.metrics_port = fresh_port()
         self._fleet, self._label, self.connector, self._model = fleet, label, connector, model
-        self._bootstrap = str(fresh_port())
+        self._bootstrap, self._kv_port = str(fresh_port()), fresh_port()
         self.prefill = self._start("prefill", "kv_producer", prefill)
         self.decode = self._start(
             "decode", "kv_consumer", decode, TOWLINE_METRICS_LISTEN=f"{HOST}:{self.metrics_port}"
@@ -43,6 +46,17 @@ class Pair:
     def start_proxy(self, source):
         self.wait()
         name = f"{self._label}-proxy"
+        if self.connector.is_early:
+            routes = [
+                "--prefill",
+                self.prefill.url,
+                "--decode",
+                self.decode.url,
+                f"--kv-port={self._kv_port}",
+            ]
+            proxy = self._fleet.start(name, [sys.executable, EXAMPLES / "proxy.py", *routes])
+            proxy.wait()
+            return proxy
         if self.connector.name != "MooncakeConnector":
             proxy = self._fleet.start(name, toy_proxy(source, self.prefill.port, self.decode.port))
             proxy.wait("/healthcheck")
@@ -63,7 +77,7 @@ class Pair:
             "kv_connector": self.connector.name,
             "kv_role": role,
             "kv_buffer_device": "cpu",
-            "kv_port": fresh_port(),
+            "kv_port": self._kv_port,
             "kv_connector_extra_config": self.connector.settings,
         }
         command = [

@@ -1,6 +1,7 @@
 """The names of `nixl._api`."""
 
 import enum
+import functools
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,6 @@ from towline.compat.nixl._errors import (
     nixlNotSupportedError,
 )
 from towline.compat.nixl._handles import (
-    check_registered,
     indices_of,
     nixl_prepped_dlist_handle,
     nixl_xfer_handle,
@@ -100,20 +100,24 @@ class nixl_agent:
         # vLLM sets the first by itself.
         warn_of_ignored(("NIXL_", "UCX_"), ("UCX_RCACHE_MAX_UNRELEASED", "NIXL_TELEMETRY_ENABLE"))
         self._directory = Directory(self.name, config.port if config.enable_listen else None)
-        self._close = weakref.finalize(self, self._directory.node.close, 0)
+        self._close = weakref.finalize(self, self._directory.close)
         self._close.atexit = False
         if _vendor.is_needed_for_gpus():
             self._close()
             _vendor.hand_over(self, config, "AMD's GPUs")
         for backend in self.get_plugin_list() if instantiate_all and not nixl_conf else config.backends:
             if backend == _UCX or backend in _vendor.plugins():
-                self.create_backend(backend)
+                self.create_backend(backend, _vendor.parameters(backend, config.num_threads))
             else:
                 log.warning(
                     "the agent %r goes without %r, which needs NIXL itself with that plug-in",
                     self.name,
                     backend,
                 )
+
+    @functools.cached_property
+    def plugin_list(self) -> list[str]:
+        return self.get_plugin_list()
 
     def stats(self) -> dict[str, Any]:
         """Towline's addition: the node's statistics, with the path to each peer."""
@@ -222,7 +226,7 @@ class nixl_agent:
         peer = self._directory.find(_text(agent))
         if peer is None or descs is None:
             return peer is not None
-        return peer.regions.first_outside(descs.rows[:, 0], descs.rows[:, 1]) is None
+        return self._directory.first_unregistered(peer, descs.rows[:, 0], descs.rows[:, 1]) is None
 
     def make_connection(self, remote_agent: Name, backends: Backends = ()) -> None:
         self._check(backends)
@@ -310,8 +314,8 @@ class nixl_agent:
             raise logged(
                 nixlInvalidParamError, "the two lists are empty, or differ in their number or their lengths"
             )
-        check_registered(directory.own(), own[0], own[1])
-        check_registered(peer, theirs[0], theirs[1])
+        directory.check_registered(directory.own(), own[0], own[1])
+        directory.check_registered(peer, theirs[0], theirs[1])
         try:
             transfer = _core.PreparedTransfer.of_pieces(writes, own[0], theirs[0], own[1])
         except towline.Error as error:

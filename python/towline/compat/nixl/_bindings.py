@@ -1,8 +1,9 @@
-"""The names of `nixl._bindings`, but for its low-level agent."""
+"""The names of `nixl._bindings`, but its low-level agent is NIXL's own."""
 
 import enum
 from dataclasses import dataclass
 
+from towline.compat.nixl import _vendor
 from towline.compat.nixl._descs import nixl_mem_t, nixlRegDList, nixlXferDList
 from towline.compat.nixl._errors import (
     nixlBackendError,
@@ -72,3 +73,9 @@ class nixlXferTelemetry:
     xferDuration: int = 0
     totalBytes: int = 0
     descCount: int = 0
+
+
+def __getattr__(name: str) -> object:
+    if name in ("nixlAgent", "nixlAgentConfig") or name.startswith("NIXL_THREAD_SYNC_"):
+        return _vendor.low_level(name)
+    raise AttributeError(f"Towline's nixl._bindings has no attribute {name!r}")

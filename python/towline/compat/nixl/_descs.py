@@ -188,7 +188,7 @@ class _Serialized(msgspec.Struct, tag="towline-nixl-list/1"):
 
 def serialize(descs: DescList) -> bytes:
     if not isinstance(descs, DescList):
-        raise TypeError(f"only a list of descriptors can be serialized, not a {type(descs).__name__}")
+        raise TypeError(f"pass what get_xfer_descs or get_reg_descs gives, not a {type(descs).__name__}")
     return msgspec.msgpack.encode(
         _Serialized(descs.width, descs.getType(), descs.rows.tobytes(), descs._infos)
     )

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import math
+import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +14,12 @@ import numpy as np
 import towline
 from towline import _arguments, _core
 from towline._adapting import open_node
-from towline.compat._engine_node import listen_address, log
+from towline.compat._engine_node import listen_address
 from towline.compat._replace import announce
 from towline.compat.nixl import _errors, _metadata
 from towline.compat.nixl._descs import Rows
 from towline.compat.nixl._errors import logged, nixlBackendError, nixlInvalidParamError, nixlNotFoundError
+from towline.compat.nixl._inbox import Inbox
 from towline.compat.nixl._metadata import Peer, Regions
 
 TIMEOUT_SECONDS = 60
@@ -24,10 +27,11 @@ TIMEOUT_SECONDS = 60
 NOTIFICATION, _METADATA, _INVALIDATION = b"n", b"m", b"i"
 _METADATA_KEY = "nixl/metadata"
 _NOTHING = _core.PreparedTransfer.of_pieces(True, [], [], [])
+_TICK_SECONDS, _FAREWELL_SECONDS = 0.1, 1
 
 
 class Directory:
-    """Any thread may use it. What peers have sent takes effect in the next call that could tell."""
+    """Any thread may use it. None waits for a lock, as finalisers call it under locks of their own."""
 
     def __init__(self, name: str, listen_port: int | None) -> None:
         try:
@@ -36,72 +40,87 @@ class Directory:
             raise logged(nixlBackendError, error) from None
         announce("nixl", self.node.address)
         self.name, self.raw = name, self.node._core.raw()
-        self.is_in_use = False
+        self.is_in_use = self._is_closed = False
         self._is_listening = listen_port is not None
-        self._lock = threading.RLock()
-        self._registered: collections.Counter[tuple[int, int]] = collections.Counter()
-        self._incarnation: int = self.node.stats()["incarnation"]
-        self._own: Peer | None = None
+        # The core knows its regions.
+        self._own = Peer(name, self.node.address, self.node.stats()["incarnation"], None)
         self._peers: dict[str, Peer] = {}
-        self._notifications: dict[str, list[bytes]] = {}
+        self._inbox = Inbox()
         self._notes: collections.deque[tuple[_core.Op, Peer | None]] = collections.deque()
         self._fetches: list[towline.Op] = []
+        self._catching_up = threading.Lock()
+        self._published: towline.Op | None = None
+        self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._on_change()
+        threading.Thread(target=self._attend, name="towline-nixl", daemon=True).start()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        with contextlib.suppress(towline.Unavailable):  # In a forked child.
+            while self._notes and time.monotonic() < deadline and not self._is_closed:
+                self._catch_up()
+                time.sleep(0.001)
+        self._is_closed = True
+        self.node.close(0)
 
     def register(self, rows: Rows) -> None:
+        rows = rows[rows[:, 1] > 0]
         try:
             self.raw.expose(rows[:, 0].tolist(), rows[:, 1].tolist())
         except towline.Error as error:
             raise logged(nixlBackendError, error) from None
-        with self._lock:
-            self.is_in_use = True
-            self._registered.update(map(tuple, rows[:, :2].tolist()))
-            self._on_change()
+        self.is_in_use = True
+        self._on_change()
 
     def deregister(self, rows: Rows) -> None:
-        """All or nothing. Once it has returned, no transfer touches that memory."""
-        wanted = collections.Counter(map(tuple, rows[:, :2].tolist()))
-        with self._lock:
-            for (address, length), count in wanted.items():
-                if self._registered[address, length] < count:
-                    raise logged(nixlNotFoundError, f"{length} bytes at {address:#x} are not registered")
-            for region, count in wanted.items():
-                self._registered[region] -= count
-                if not self._registered[region]:
-                    del self._registered[region]
-            self._on_change()
-        try:
-            for fence in [self.raw.withdraw(*region) for region in wanted.elements()]:
+        """Once it has returned or raised, no transfer touches those rows that were registered."""
+        fences, errors = [], []
+        for address, length in rows[rows[:, 1] > 0, :2].tolist():
+            try:
+                fences.append(self.raw.withdraw(address, length))
+            except towline.Error as error:
+                errors.append(error)
+        self._on_change()
+        for fence in fences:
+            try:
                 fence.result(None, False)
-        except towline.Error as error:
-            raise logged(nixlBackendError, error) from None
+            except towline.Error as error:
+                errors.insert(0, error)
+        if errors:
+            is_absent = isinstance(errors[0], towline.NotFound)
+            raise logged(nixlNotFoundError if is_absent else nixlBackendError, errors[0])
+
+    def first_unregistered(self, peer: Peer, addresses: Rows, lengths: Rows) -> int | None:
+        if peer.regions is None:
+            return self.raw.first_unexposed(np.ascontiguousarray(addresses), np.ascontiguousarray(lengths))
+        return peer.regions.first_outside(addresses, lengths)
+
+    def check_registered(self, peer: Peer, addresses: Rows, lengths: Rows) -> None:
+        if (at := self.first_unregistered(peer, addresses, lengths)) is not None:
+            piece = f"descriptor {at} ({lengths[at]} bytes at {addresses[at]:#x})"
+            raise logged(nixlNotFoundError, f"{piece} is not in the registered memory of {peer.name!r}")
 
     def own(self) -> Peer:
-        with self._lock:
-            if self._own is None:
-                self._own = self._with(np.array(list(self._registered), np.uint64).reshape(-1, 2))
-            return self._own
+        return self._own
 
     def metadata(self, rows: Rows | None = None) -> bytes:
         """Of those rows, or else of all that is registered."""
-        if rows is not None and (missing := self.own().regions.first_outside(rows[:, 0], rows[:, 1])):
-            raise logged(nixlNotFoundError, f"{missing} is not registered")
+        if rows is not None:
+            self.check_registered(self._own, rows[:, 0], rows[:, 1])
         self.is_in_use = True
-        return _metadata.encode(self.own() if rows is None else self._with(rows))
+        return self._encode(rows)
 
     def add(self, metadata: bytes) -> Peer:
         peer = _metadata.decode(metadata)
         if peer.name == self.name:
-            raise logged(
-                nixlInvalidParamError, f"the metadata is that of {self.name!r}, which is this agent's name"
-            )
-        with self._lock:
-            self.is_in_use = True
-            known = self._peers.get(peer.name)
-            if known is not None and known.incarnation == peer.incarnation:
-                known.regions |= peer.regions
-                return known
+            cause = f"the metadata is that of {self.name!r}, which is this agent's name"
+            raise logged(nixlInvalidParamError, cause)
+        self.is_in_use = True
+        known = self._peers.setdefault(peer.name, peer)
+        if known.incarnation != peer.incarnation:
             self._peers[peer.name] = peer
+        elif known is not peer:
+            known.learn(peer)
         return peer
 
     def remove(self, name: str) -> None:
@@ -109,23 +128,21 @@ class Directory:
 
     def forget(self, peer: Peer) -> None:
         """Unless its successor has been added since."""
-        with self._lock:
-            if self._is_current(peer):
-                self.remove(peer.name)
+        if self._is_current(peer):
+            self.remove(peer.name)
 
     def find(self, name: str) -> Peer | None:
         self._catch_up()
-        return self.own() if name == self.name else self._peers.get(name)
+        return self._own if name == self.name else self._peers.get(name)
 
     def peer(self, name: str) -> Peer:
         if (found := self.find(name)) is None:
-            raise logged(
-                nixlNotFoundError, f"the agent {name!r} has not been added, or has been lost or removed"
-            )
+            cause = f"the agent {name!r} has not been added, or has been lost or removed"
+            raise logged(nixlNotFoundError, cause)
         return found
 
     def check_current(self, peer: Peer) -> None:
-        if not self._is_current(peer) and peer.incarnation != self._incarnation:
+        if peer is not self._own and not self._is_current(peer):
             raise logged(nixlNotFoundError, f"the agent {peer.name!r} has been lost, removed or replaced")
 
     def notify(self, peer: Peer, message: bytes | None) -> None:
@@ -133,33 +150,54 @@ class Directory:
         self._send(peer.address, NOTIFICATION, message, peer)
 
     def take_notifications(self) -> dict[str, list[bytes]]:
-        with self._lock:
-            self._catch_up()
-            taken, self._notifications = self._notifications, {}
-        return taken
+        self._inbox.was_asked = True
+        self._catch_up(takes_notes=True)
+        return self._inbox.take()
 
     def send_metadata(self, host: str, port: int, metadata: bytes | None) -> None:
         """None has the listener there forget this agent."""
-        self._send(
-            _arguments.address((host, port)), _METADATA if metadata else _INVALIDATION, metadata or b"", None
-        )
+        kind = _METADATA if metadata else _INVALIDATION
+        self._send(_arguments.address((host, port)), kind, metadata or b"", None)
 
     def fetch_metadata(self, host: str, port: int) -> None:
-        with self._lock:
+        try:
             self._fetches.append(self.node.get_async((host, port), _METADATA_KEY, timeout=TIMEOUT_SECONDS))
+        except towline.Error as error:
+            raise _errors.translated(error) from None
 
-    def _with(self, rows: Rows) -> Peer:
-        return Peer(self.name, self.node.address, self._incarnation, Regions(rows))
+    def _encode(self, rows: Rows | None) -> bytes:
+        if rows is None:
+            rows = np.frombuffer(self.raw.exposed(), np.uint64).reshape(-1, 2)
+        return _metadata.encode(self._own, Regions(rows))
 
     def _is_current(self, peer: Peer) -> bool:
         known = self._peers.get(peer.name)
         return known is not None and known.incarnation == peer.incarnation
 
     def _on_change(self) -> None:
-        self._own = None
+        """A fetch waits until the listener's metadata is up to date."""
         if self._is_listening:
-            # Text is a plain value, and so needs no pool.
-            self.node.put(_METADATA_KEY, _metadata.encode(self.own()).hex(), readers=2**62, ttl=math.inf)
+            self._changes.put(None)
+            if published := self._published:
+                published.cancel_async()
+
+    def _attend(self) -> None:
+        """What has to happen although the program makes no call."""
+        with contextlib.suppress(towline.Unavailable):  # The node has been closed.
+            while not self._is_closed:
+                with contextlib.suppress(queue.Empty):
+                    self._changes.get(timeout=_TICK_SECONDS)
+                    self._publish()
+                self._catch_up()
+
+    def _publish(self) -> None:
+        while not self._changes.empty():
+            self._changes.get()
+        # Text is a plain value, and so needs no pool.
+        text = self._encode(None).hex()
+        if self._changes.empty():
+            self._published = self.node.put(_METADATA_KEY, text, readers=2**62, ttl=math.inf)
+        time.sleep(_TICK_SECONDS / 10)  # A program that registers for each request has many changes.
 
     def _send(self, address: str, kind: bytes, text: bytes | None, peer: Peer | None) -> None:
         note = None if text is None else (kind + self.name.encode(), text)
@@ -170,27 +208,37 @@ class Directory:
         assert sent is not None
         self._notes.append((sent, peer))
 
-    def _catch_up(self) -> None:
-        with self._lock:
+    def _catch_up(self, takes_notes: bool = False) -> None:
+        if not self._catching_up.acquire(blocking=False):
+            return
+        try:
             while self._notes and self._notes[0][0].done():
                 sent, peer = self._notes.popleft()
-                self._finish("a notification was not delivered", peer, sent.result, None, False)
+                failure = f"a notification to {peer.name!r} was" if peer else "metadata was"
+                self._finish(f"{failure} not delivered", peer, sent.result, None, False)
             for fetch in [fetch for fetch in self._fetches if fetch.done()]:
                 self._fetches.remove(fetch)
                 if found := self._finish("metadata was not fetched", None, fetch.result):
                     self._add_if_sound(bytes.fromhex(found))
-            for name, text in self.raw.take_notes():
-                kind, sender = name[:1], name[1:].decode(errors="backslashreplace")
-                if kind == NOTIFICATION:
-                    self._notifications.setdefault(sender, []).append(text)
-                elif self._is_listening:
-                    self._add_if_sound(text) if kind == _METADATA else self.remove(sender)
+            # For a program that takes them they stay in the core, whose bound refuses senders and loses none.
+            if takes_notes or self._is_listening or not self._inbox.was_asked:
+                self._take_notes()
+        finally:
+            self._catching_up.release()
+
+    def _take_notes(self) -> None:
+        for name, text in self.raw.take_notes():
+            kind, sender = name[:1], name[1:].decode(errors="backslashreplace")
+            if kind == NOTIFICATION:
+                self._inbox.add(sender, text)
+            elif self._is_listening:
+                self._add_if_sound(text) if kind == _METADATA else self.remove(sender)
 
     def _finish(self, failure: str, peer: Peer | None, result: Callable[..., Any], *arguments: object) -> Any:
         try:
             return result(*arguments)
         except towline.Error as error:
-            log.error("%s: %s", failure, error)
+            _errors.complain(f"{failure}: {error}")
             if peer is not None and _errors.is_disconnect(error):
                 self.forget(peer)
             return None

@@ -1,6 +1,8 @@
 """Prepared lists, and transfers."""
 
+import contextlib
 import os
+import threading
 import time
 
 import numpy as np
@@ -8,17 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 import towline
 from towline import _core
+from towline._adapting import warn_once
+from towline.compat._engine_node import log
 from towline.compat.nixl import _errors
 from towline.compat.nixl._bindings import nixlXferTelemetry
 from towline.compat.nixl._descs import Rows
 from towline.compat.nixl._directory import NOTIFICATION, TIMEOUT_SECONDS, Directory
 from towline.compat.nixl._errors import logged, nixlInvalidParamError, nixlNotFoundError
 from towline.compat.nixl._metadata import Peer
-
-
-def check_registered(peer: Peer, addresses: Rows, lengths: Rows) -> None:
-    if missing := peer.regions.first_outside(addresses, lengths):
-        raise logged(nixlNotFoundError, f"{missing} is not in the registered memory of {peer.name!r}")
 
 
 class nixl_prepped_dlist_handle:
@@ -35,7 +34,7 @@ class nixl_prepped_dlist_handle:
             self._list: _core.PreparedList | None = directory.raw.prepare(addresses, lengths, strides, counts)
         except towline.Error as error:
             raise _errors.translated(error) from None
-        check_registered(peer, addresses, strides * (counts - np.uint64(1)) + lengths)
+        directory.check_registered(peer, addresses, strides * (counts - np.uint64(1)) + lengths)
 
     def release(self) -> None:
         self._list = None
@@ -67,6 +66,8 @@ class nixl_xfer_handle:
         "_directory",
         "_ended",
         "_error",
+        "_is_unfenced",
+        "_lock",
         "_note",
         "_op",
         "_peer",
@@ -79,6 +80,7 @@ class nixl_xfer_handle:
         self, directory: Directory, peer: Peer, transfer: _core.PreparedTransfer, count: int, message: bytes
     ) -> None:
         self._op: _core.Op | None = None
+        self._lock, self._is_unfenced = threading.RLock(), False
         self._directory, self._peer, self._count = directory, peer, count
         self._transfer: _core.PreparedTransfer | None = transfer
         self._note = (NOTIFICATION + directory.name.encode(), message) if message else None
@@ -86,63 +88,71 @@ class nixl_xfer_handle:
         self._started = self._posted = self._ended = 0
 
     def release(self) -> None:
-        op, self._transfer = self._op, None
-        if op is None:
-            return
-        op.cancel()
-        self._op = None
-        try:
-            op.result(None, False)
-        except towline.Unfenced as error:
-            raise logged(_errors.nixlBackendError, error) from None
-        except towline.Error:
-            pass
+        """It raises, each time, if a copy could not be stopped, so that callers keep their memory."""
+        with self._lock:
+            self._transfer = None
+            if (op := self._op) is not None:
+                op.cancel()
+                try:
+                    op.result(None, False)
+                except towline.Error as error:
+                    self._is_unfenced = isinstance(error, towline.Unfenced)
+                self._op = None
+            if self._is_unfenced:
+                raise logged(
+                    _errors.nixlBackendError, "a copy could not be stopped, so its memory is not free"
+                )
 
     def __del__(self) -> None:
         # In a forked child the transfer is the parent's.
-        if self._op is not None:
-            try:
+        with contextlib.suppress(towline.Error, _errors.nixlBackendError):
+            if self._op is not None and not self._op.done():
+                warn_once(
+                    "A transfer was stopped, as its handle was dropped. Keep each until it is DONE", log
+                )
                 self.release()
-            except (towline.Error, _errors.nixlBackendError):
-                return
 
     def _post(self, message: bytes) -> str:
-        transfer, peer, directory = self._transfer, self._peer, self._directory
-        if transfer is None:
-            raise logged(nixlInvalidParamError, "the handle has been released")
-        if self._op is not None and self._poll() == "PROC":
-            raise logged(_errors.nixlRepostActiveError, "the handle's transfer has not ended")
-        directory.check_current(peer)
-        if message:
-            self._note = NOTIFICATION + directory.name.encode(), message
-        self._error, self._ended, self._started = None, 0, time.monotonic_ns()
-        try:
-            self._op = directory.raw.start(
-                peer.address, peer.incarnation, transfer, self._note, TIMEOUT_SECONDS
-            )
-        except towline.Error as error:
-            raise self._failure(error) from None
-        finally:
-            self._posted = time.monotonic_ns()
-        if self._op is not None:
-            return "PROC"
-        self._ended = self._posted
-        return "DONE"
+        with self._lock:
+            transfer, peer, directory = self._transfer, self._peer, self._directory
+            if transfer is None:
+                raise logged(nixlInvalidParamError, "the handle has been released")
+            if self._is_unfenced or (self._op is not None and self._poll() == "PROC"):
+                raise logged(_errors.nixlRepostActiveError, "the handle's transfer has not ended")
+            directory.check_current(peer)
+            if message:
+                self._note = NOTIFICATION + directory.name.encode(), message
+            self._error, self._ended, self._started = None, 0, time.monotonic_ns()
+            try:
+                self._op = directory.raw.start(
+                    peer.address, peer.incarnation, transfer, self._note, TIMEOUT_SECONDS
+                )
+            except towline.Error as error:
+                raise self._failure(error) from None
+            finally:
+                self._posted = time.monotonic_ns()
+            if self._op is not None:
+                return "PROC"
+            self._ended = self._posted
+            return "DONE"
 
     def _poll(self) -> str:
         op = self._op
-        if op is None:
-            return self._last_state()
-        if not op.done():
+        if op is not None and not op.done():
             # Callers spin on this, and would keep a core from the threads that do the work.
             os.sched_yield()
             return "PROC"
-        self._op, self._ended = None, time.monotonic_ns()
-        try:
-            op.result(None, False)
-        except towline.Error as error:
-            raise self._failure(error) from None
-        return "DONE"
+        with self._lock:
+            if self._op is not op:
+                return self._poll()
+            if op is None:
+                return self._last_state()
+            try:
+                op.result(None, False)
+            except towline.Error as error:
+                raise self._failure(error) from None
+            self._op, self._ended = None, time.monotonic_ns()
+            return "DONE"
 
     def _last_state(self) -> str:
         if self._transfer is None:
@@ -156,7 +166,8 @@ class nixl_xfer_handle:
     def _failure(self, error: towline.Error) -> Exception:
         if _errors.is_disconnect(error):
             self._directory.forget(self._peer)
-        self._error = _errors.translated(error)
+        self._is_unfenced = isinstance(error, towline.Unfenced)
+        self._error, self._op = _errors.translated(error, self._peer.name), None
         # One that has been raised would keep this handle alive through its traceback.
         return type(self._error)(*self._error.args)
 

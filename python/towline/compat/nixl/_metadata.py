@@ -27,19 +27,24 @@ class Regions:
     def rows(self) -> Rows:
         return np.stack([self._starts, self._ends[1:] - self._starts], axis=1)
 
-    def first_outside(self, addresses: Rows, lengths: Rows) -> str | None:
-        """Describes the first of these ranges that it does not have whole."""
+    def first_outside(self, addresses: Rows, lengths: Rows) -> int | None:
+        """The index of the first of these ranges that it does not have whole."""
         ends = self._ends[self._starts.searchsorted(addresses, "right")]
-        is_outside = (addresses >= ends) | (lengths > ends - addresses)
-        if not is_outside.any():
-            return None
-        at = is_outside.argmax()
-        return f"descriptor {at} ({lengths[at]} bytes at {addresses[at]:#x})"
+        is_outside = (lengths > 0) & ((addresses >= ends) | (lengths > ends - addresses))
+        return int(is_outside.argmax()) if is_outside.any() else None
 
 
 class Peer:
-    def __init__(self, name: str, address: str, incarnation: int, regions: Regions) -> None:
+    def __init__(self, name: str, address: str, incarnation: int, regions: Regions | None) -> None:
         self.name, self.address, self.incarnation, self.regions = name, address, incarnation, regions
+
+    def learn(self, more: "Peer") -> None:
+        """Starts again if another thread has done the same meanwhile."""
+        while (known := self.regions) is not None and more.regions is not None:
+            merged = known | more.regions
+            if self.regions is known:
+                self.regions = merged
+                return
 
 
 class _Metadata(msgspec.Struct, tag="towline-nixl/1"):
@@ -49,9 +54,9 @@ class _Metadata(msgspec.Struct, tag="towline-nixl/1"):
     regions: bytes
 
 
-def encode(peer: Peer) -> bytes:
+def encode(peer: Peer, regions: Regions) -> bytes:
     return msgspec.msgpack.encode(
-        _Metadata(peer.name, peer.address, peer.incarnation, peer.regions.rows.tobytes())
+        _Metadata(peer.name, peer.address, peer.incarnation, regions.rows.tobytes())
     )
 
 

@@ -3,21 +3,26 @@
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import _towline_replace
 from towline._adapting import warn_once
 from towline.compat import _vendors
 from towline.compat._engine_node import log
-from towline.compat.nixl import _bindings, _descs
+from towline.compat.nixl import _descs, _errors
 from towline.compat.nixl._errors import logged, nixlNotFoundError
 
 
 @functools.cache
 def _package() -> ModuleType | None:
     """`nixl` only chooses between these, which are not replaced."""
-    names = ("nixl_rocm",) if _vendors.is_rocm() else ("nixl_cu13", "nixl_cu12")
+    cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
+    builds = sorted(("nixl_cu13", "nixl_cu12"), key=lambda name: not cuda.startswith(f"{name[-2:]}."))
+    names = ["nixl_rocm"] if _vendors.is_rocm() else builds
+    _towline_replace.bypasses.difference_update(names)
     for name in filter(importlib.util.find_spec, names):
         try:
             return importlib.import_module(name)
@@ -32,6 +37,24 @@ def plugins() -> tuple[str, ...]:
     if package is None:
         return ()
     return tuple(package.nixl_agent("towline", package.nixl_agent_config(backends=[])).get_plugin_list())
+
+
+def low_level(name: str) -> Any:
+    """SGLang builds the inner agent for its storage by itself."""
+    if (package := _package()) is None:
+        raise AttributeError(f"Towline has no nixl._bindings.{name}, and NIXL, which has, is not installed")
+    warn_once("Towline does not stand in for NIXL's low-level agent, which has none of its guarantees", log)
+    return getattr(package._bindings, name)
+
+
+def parameters(backend: str, threads: int) -> dict[str, str]:
+    """What NIXL gives a back end that is named in the agent's configuration."""
+    names = {
+        "GDS_MT": "thread_count",
+        "UCCL": "num_cpus",
+        **dict.fromkeys(["UCX", "OBJ", "LIBFABRIC"], "num_threads"),
+    }
+    return {names[backend]: str(threads)} if threads > 0 and backend in names else {}
 
 
 def ask(method: str, backend: str) -> Any:
@@ -70,6 +93,7 @@ def hand_over(agent: Any, config: Any, hardware: str) -> None:
     mode = config.sync_mode and package.nixl_thread_sync_t[config.sync_mode.name]
     options = config.enable_pthread, config.enable_listen, config.port, config.capture_telemetry
     theirs = package.nixl_agent(agent.name, package.nixl_agent_config(*options, config.num_threads, [], mode))
+    theirs.agent = vars(agent).get("agent", theirs.agent)
     for name in (name for name in dir(theirs) if not name.startswith("_")):
         value = getattr(theirs, name)
         setattr(agent, name, _translating(value, package._bindings) if callable(value) else value)
@@ -89,8 +113,8 @@ def _translating(method: Callable[..., Any], bindings: ModuleType) -> Callable[.
                 *map(translate, arguments), **{name: translate(one) for name, one in keywords.items()}
             )
         except Exception as error:
-            if type(error).__name__ not in _bindings.__all__:
+            if not hasattr(_errors, type(error).__name__):
                 raise
-            raise getattr(_bindings, type(error).__name__)(*error.args) from error
+            raise getattr(_errors, type(error).__name__)(*error.args) from error
 
     return call

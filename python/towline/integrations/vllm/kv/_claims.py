@@ -5,6 +5,8 @@ A claim is a read of an item that never becomes ready. So it needs no renewal, a
 
 import collections
 import math
+import re
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +23,8 @@ from towline.integrations.vllm.kv._geometry import Geometry, check_fit
 from towline.integrations.vllm.kv._messages import Load, Plan, Span
 
 _REMEMBERED_PREFILLERS = 1024
+# vLLM makes a request of each of a completion's `n` samples. They share a reference, and arrive one by one.
+_SAMPLE, _SECONDS_FOR_SAMPLES = re.compile(r"\d+_"), 1
 
 
 @dataclass
@@ -35,6 +39,9 @@ class _Wish:
     """What a request wants of a prefiller."""
 
     reference: _params.Reference | None = None
+    offer_id: str = ""
+    # An early request gets no blocks until the prefiller has its own, or each could wait for the other.
+    start: towline.Op | None = None
     # The prefiller's geometry: the read of it, and then itself, or why the load must fail.
     geometry: towline.Op | bytes | towline.Error = b""
     local_tokens: int = 0
@@ -51,6 +58,12 @@ class Claims:
         # By the engine's id, those that fit this instance.
         self._geometries: collections.OrderedDict[str | None, bytes] = collections.OrderedDict()
         self._plan = Plan()
+        # Samples that have let go, each with the time at which its claim may end.
+        self._lingering: collections.deque[tuple[float, str, _Wish]] = collections.deque()
+
+    @property
+    def needs_steps(self) -> bool:
+        return bool(self._lingering)
 
     def on_new_request(self, request: Any) -> None:
         if not _params.flag(request, "do_remote_prefill"):
@@ -60,29 +73,42 @@ class Claims:
             if self._node is None:
                 raise towline.InvalidArgument("it has do_remote_prefill, but the kv_role is kv_producer")
             reference = _params.reference_of(request)
-            address = reference.address
-            if (address, reference.id) not in self._claims:
-                timeout, key = math.inf if reference.is_early else 0, _params.claim_key(reference.id)
+            address, offer_id = reference.address, _params.offer_id_of(request, reference)
+            if (address, offer_id) not in self._claims:
+                timeout, key = math.inf if reference.is_early else 0, _params.claim_key(offer_id)
                 op = self._node.get_async(address, key, timeout=timeout, out=bytearray(1))
-                self._claims[address, reference.id] = _Claim(op)
-            self._claims[address, reference.id].requests.add(request.request_id)
-            wish.reference = reference
+                self._claims[address, offer_id] = _Claim(op)
+            self._claims[address, offer_id].requests.add(request.request_id)
+            wish.reference, wish.offer_id = reference, offer_id
             known = self._geometries.get(reference.remote_engine_id)
             wish.geometry = known or self._node.get_async(address, _params.GEOMETRY_KEY, timeout=0)
+            if reference.is_early:
+                timeout = self._config.prefill_timeout
+                wish.start = self._node.get_async(address, _params.start_key(offer_id), timeout=timeout)
         except towline.Error as error:
             wish.geometry = error
 
-    def count_tokens(self, request: Any, local_tokens: int) -> int | None:
-        """Those to load, or None while it is not known whether the prefiller fits."""
-        wish = self._wishes.get(request.request_id)
-        if wish is None or wish.is_loading or local_tokens >= _params.tokens_to_move(request):
+    def count_tokens(self, request: Any, local_tokens: int, own: Geometry) -> int | None:
+        """Those to load, or None while it is not known whether the prefiller fits and has begun."""
+        wish, tokens = (
+            self._wishes.get(request.request_id),
+            self._config.tokens_to_move(request) - local_tokens,
+        )
+        if wish is None or wish.is_loading or tokens <= 0:
             return 0
-        if isinstance(wish.geometry, towline.Op) and not wish.geometry.done():
+        if isinstance(wish.geometry, towline.Op) and wish.reference:
+            if not wish.geometry.done():
+                return None
+            try:
+                wish.geometry = self._accept(wish.geometry, wish.reference, own)
+            except towline.Error as error:
+                wish.geometry = error.with_traceback(None)
+        if wish.start and not wish.start.done() and isinstance(wish.geometry, bytes):
             return None
         wish.local_tokens = local_tokens
-        return _params.tokens_to_move(request) - local_tokens
+        return tokens
 
-    def on_allocated(self, request: Any, blocks: Any, tokens: int, own: Geometry) -> None:
+    def on_allocated(self, request: Any, blocks: Any, tokens: int) -> None:
         wish = self._wishes.get(request.request_id)
         if wish is None or wish.is_loading:
             return
@@ -92,7 +118,7 @@ class Claims:
             return self.release(request.request_id)
         wish.is_loading = True
         try:
-            self._plan.loads.append(self._load(request, wish, blocks.blocks, tokens, own))
+            self._plan.loads.append(self._load(request, wish, blocks.blocks, tokens))
         except towline.Error as error:
             log.error(
                 "The KV cache of %s cannot be loaded: %s",
@@ -117,35 +143,45 @@ class Claims:
         self.release(name)
 
     def take_plan(self) -> Plan:
+        while self._lingering and self._lingering[0][0] <= time.monotonic():
+            self._end_claim(*self._lingering.popleft()[1:])
         plan, self._plan = self._plan, Plan()
         return plan
 
     def release(self, name: str) -> None:
-        wish = self._wishes.pop(name, None)
-        if wish is None or wish.reference is None or self._node is None:
+        if (wish := self._wishes.pop(name, None)) is None:
             return
-        address, offer_id = wish.reference.address, wish.reference.id
-        claim = self._claims[address, offer_id]
-        claim.requests.remove(name)
-        if not claim.requests:
-            del self._claims[address, offer_id]
-            # If the claim ended first, the prefiller would count this decoder as lost.
-            told = self._node.cancel_async(_params.claim_key(offer_id), at=address, timeout=0)
-            told.on_done(claim.op.cancel_async)
+        if wish.start:
+            wish.start.cancel_async()
+        if _SAMPLE.match(name):
+            self._lingering.append((time.monotonic() + _SECONDS_FOR_SAMPLES, name, wish))
+        else:
+            self._end_claim(name, wish)
 
     def close(self) -> None:
         if self._node:
             self._node.close(timeout=0)
 
-    def _load(self, request: Any, wish: _Wish, all_blocks: Any, tokens: int, own: Geometry) -> Load:
+    def _end_claim(self, name: str, wish: _Wish) -> None:
+        address = wish.reference.address if wish.reference else ""
+        if self._node is None or (claim := self._claims.get((address, wish.offer_id))) is None:
+            return
+        claim.requests.discard(name)
+        if not claim.requests:
+            del self._claims[address, wish.offer_id]
+            # If the claim ended first, the prefiller would count this decoder as lost.
+            told = self._node.cancel_async(_params.claim_key(wish.offer_id), at=address, timeout=0)
+            told.on_done(claim.op.cancel_async)
+
+    def _load(self, request: Any, wish: _Wish, all_blocks: Any, tokens: int) -> Load:
         if isinstance(wish.geometry, towline.Error):
             raise wish.geometry
-        reference = wish.reference
+        reference, geometry = wish.reference, wish.geometry
         assert reference is not None
-        geometry = wish.geometry
-        if isinstance(geometry, towline.Op):
-            geometry = self._accept(geometry, reference, own)
-        if (claim := self._claims[reference.address, reference.id].op).done():
+        assert isinstance(geometry, bytes)
+        if wish.start:
+            wish.start.result()
+        if (claim := self._claims[reference.address, wish.offer_id].op).done():
             try:
                 claim.result()
             except towline.Error as error:
@@ -157,11 +193,12 @@ class Claims:
         for index, group in zip(cache.transfer_group_ids, cache.transfer_groups, strict=True):
             size = group.block_size
             end, offered_end = (
-                -(-last // size) for last in (wish.local_tokens + tokens, _params.tokens_to_move(request))
+                -(-last // size)
+                for last in (wish.local_tokens + tokens, self._config.tokens_to_move(request))
             )
             blocks = all_blocks[index][wish.local_tokens // size : end]
             spans.append(Span([block.block_id for block in blocks if not block.is_null], offered_end - end))
-        key = _params.blocks_key(request, reference.id)
+        key = _params.blocks_key(request, wish.offer_id)
         return Load(request.request_id, key, geometry, spans, reference.is_early)
 
     def _accept(self, read: towline.Op, reference: _params.Reference, own: Geometry) -> bytes:

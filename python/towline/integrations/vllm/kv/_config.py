@@ -51,6 +51,14 @@ class Config:
             {**{name: extra[name] for name in NODE_OPTIONS if name in extra}, "pool": 0, "device": "cpu"},
         )
 
+    @property
+    def tokens_left_out(self) -> int:
+        """The decoder computes a prompt's last token, and those whose KV a drafter has yet to settle."""
+        return 1 + int(self.vllm.num_reprefillable_tokens)
+
+    def tokens_to_move(self, request: Any) -> int:
+        return max(int(request.num_prompt_tokens) - self.tokens_left_out, 0)
+
 
 def _not_covered(parallel: Any, cache: Any) -> str | None:
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:

@@ -128,8 +128,10 @@ class TowlineKVConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return self._worker.receiver.poll() if self._worker else base.KVConnectorTransferResults()
 
     def build_connector_worker_meta(self) -> Report | None:
-        ended = self._worker.sender.take_ended() if self._worker else None
-        return Report(ended) if ended else None
+        if self._worker is None:
+            return None
+        report = Report(self._worker.sender.take_ended(), self._worker.receiver.take_unfenced())
+        return report if report.ended or report.unfenced else None
 
     # The scheduler.
 
@@ -145,26 +147,29 @@ class TowlineKVConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._claims.on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._claims.count_tokens(request, num_computed_tokens)
+        tokens = self._claims.count_tokens(request, num_computed_tokens, self._geometry)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(self._config.cache.transfer_group_ids)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._claims.on_allocated(request, blocks, num_external_tokens, self._geometry)
+        self._claims.on_allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
         plan = self._claims.take_plan()
-        self._holds.add_to(plan, scheduler_output.num_scheduled_tokens)
+        self._holds.add_to(plan, scheduler_output)
         return plan
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._claims.on_loads_ended(
             connector_output.finished_recving or set(), connector_output.failed_recving
         )
-        for offer_id in getattr(connector_output.kv_connector_worker_meta, "ended", ()):
+        report = connector_output.kv_connector_worker_meta or Report([], [])
+        for offer_id in report.ended:
             self._holds.release(offer_id)
+        for request in report.unfenced:
+            self._holds.keep_for_good(request)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._claims.on_finished(request)
@@ -173,4 +178,4 @@ class TowlineKVConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        return self._holds.needs_steps
+        return self._holds.needs_steps or self._claims.needs_steps

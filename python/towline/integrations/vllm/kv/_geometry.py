@@ -40,6 +40,7 @@ class Geometry(msgspec.Struct, frozen=True, tag="towline-kv/1"):
     # Each start of an instance has its own.
     engine: str
     model: str
+    tokens_left_out: int
     stages: list[Stage]
 
     @property
@@ -61,6 +62,8 @@ def check_fit(own: Geometry, theirs: Geometry) -> None:
     if own.model != theirs.model:
         hint = "if these are the same weights, give both ends the same model_identity"
         raise _mismatch("model", own.model, theirs.model, hint)
+    if own.tokens_left_out != theirs.tokens_left_out:
+        raise _mismatch("lookahead of speculative decoding", own.tokens_left_out, theirs.tokens_left_out)
     offered = {name: (part, stage) for stage in theirs.stages for name, part in stage.parts.items()}
     for stage in own.stages:
         for name, part in stage.parts.items():

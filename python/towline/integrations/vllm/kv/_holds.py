@@ -1,15 +1,17 @@
-"""The prefiller's scheduler: it has blocks offered, and keeps them from reuse until their offer ends.
+"""The scheduler's hold on blocks: it has a prefill's blocks offered, and keeps them until that ends.
 
 An offer is made in the step that completes the prompt, and so stands before the answer leaves. It holds its
-blocks by references of its own, which outlast a preemption, a moving window and the request itself.
+blocks by references of its own, which outlast a moving window and the request itself.
 """
 
 import uuid
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from towline._adapting import warn_once
+from towline._text import printable
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
@@ -20,16 +22,27 @@ from towline.integrations.vllm.kv._messages import Offer, Plan
 _ANSWERED = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
 
 
+@dataclass
+class _Prefill:
+    """A request that has not ended."""
+
+    request: Any
+    offer: Offer | None = None
+    is_offered: bool = False
+    preemptions: int = 0
+
+
 class Holds:
     def __init__(self, config: Config, tally: Tally) -> None:
         self.manager: Any = None
         self.block_count = 0
         self._config, self._tally = config, tally
-        # By their ids: the requests that have yet to be offered, and the offers of those that have not ended.
-        self._prefilling: dict[str, Any] = {}
-        self._offer_ids: dict[str, str] = {}
+        self._prefills: dict[str, _Prefill] = {}
         self._blocks: dict[str, list[Any]] = {}
+        self._offers: list[Offer] = []
         self._withdrawals: list[str] = []
+        # Another connector's load may turn out to have failed once the step that used it has run.
+        self._doubts_steps = False
 
     @property
     def needs_steps(self) -> bool:
@@ -39,25 +52,39 @@ class Holds:
         if not _params.flag(request, "do_remote_decode"):
             return
         if self._config.produces:
-            self._prefilling[request.request_id] = request
+            self._prefills[request.request_id] = _Prefill(request)
         else:
             warn_once("A request has do_remote_decode, but this instance's kv_role is kv_consumer", log)
 
-    def add_to(self, plan: Plan, scheduled_tokens: dict[str, int]) -> None:
-        plan.withdrawals, self._withdrawals = self._withdrawals, []
-        for name, tokens in scheduled_tokens.items() if self._prefilling else ():
-            request = self._prefilling.get(name)
-            if request and request.num_computed_tokens + tokens >= request.num_prompt_tokens:
-                plan.offers.append(self._hold(self._prefilling.pop(name)))
+    def add_to(self, plan: Plan, step: Any) -> None:
+        self._doubts_steps |= step.has_sync_kv_loads
+        # vLLM also preempts a request whose blocks are wrong.
+        for name in step.preempted_req_ids or ():
+            self._undo_if_preempted(self._prefills.get(name))
+        for name, tokens in step.num_scheduled_tokens.items() if self._prefills else ():
+            self._undo_if_preempted(prefill := self._prefills.get(name))
+            if prefill is None or prefill.offer:
+                continue
+            if prefill.request.num_computed_tokens + tokens >= prefill.request.num_prompt_tokens:
+                prefill.offer, prefill.preemptions = (
+                    self._hold(prefill.request),
+                    prefill.request.num_preemptions,
+                )
+                # An early decoder would read before the answer confirms the step.
+                if not (prefill.offer.is_early and self._doubts_steps):
+                    self._offer(prefill)
+        plan.offers = [offer for offer in self._offers if offer.id in self._blocks]
+        plan.withdrawals, self._withdrawals, self._offers = self._withdrawals, [], []
 
     def on_finished(self, request: Any, geometry: Geometry) -> dict[str, Any] | None:
-        self._prefilling.pop(request.request_id, None)
-        if (offer_id := self._offer_ids.pop(request.request_id, None)) is None:
+        self._undo_if_preempted(prefill := self._prefills.pop(request.request_id, None))
+        if prefill is None or prefill.offer is None:
             return None
-        if request.status in _ANSWERED:
-            return _params.answer(geometry.address, geometry.engine, offer_id)
-        self.release(offer_id)
-        return None
+        if request.status not in _ANSWERED:
+            self.release(prefill.offer.id)
+            return None
+        self._offer(prefill)
+        return _params.answer(geometry.address, geometry.engine, prefill.offer.id)
 
     def release(self, offer_id: str) -> None:
         """The workers withdraw the offer before any step can write to these blocks."""
@@ -66,11 +93,27 @@ class Holds:
             self.block_count -= len(blocks)
             self._withdrawals.append(offer_id)
 
+    def keep_for_good(self, request: str) -> None:
+        log.critical("A copy could not be stopped, so the blocks of %s stay out of use", printable(request))
+        for blocks in self.manager.get_blocks(request).blocks:
+            self.manager.block_pool.touch(blocks)
+
+    def _offer(self, prefill: _Prefill) -> None:
+        if prefill.offer and not prefill.is_offered:
+            prefill.is_offered = True
+            self._offers.append(prefill.offer)
+            self._tally.add(offered=1)
+
+    def _undo_if_preempted(self, prefill: _Prefill | None) -> None:
+        if prefill and prefill.offer and prefill.preemptions != prefill.request.num_preemptions:
+            self.release(prefill.offer.id)
+            prefill.offer, prefill.is_offered = None, False
+
     def _hold(self, request: Any) -> Offer:
         early_id = _params.early_id_of(request)
         offer_id = early_id if early_id and early_id not in self._blocks else uuid.uuid4().hex
         tokens, all_blocks = (
-            _params.tokens_to_move(request),
+            self._config.tokens_to_move(request),
             self.manager.get_blocks(request.request_id).blocks,
         )
         groups = []
@@ -84,7 +127,5 @@ class Holds:
         held = self._blocks[offer_id] = [block for blocks in groups for block in blocks]
         self.manager.block_pool.touch(held)
         self.block_count += len(held)
-        self._offer_ids[request.request_id] = offer_id
-        self._tally.add(offered=1)
         ids = [[block.block_id for block in blocks] for blocks in groups]
         return Offer(offer_id, _params.blocks_key(request, offer_id), ids, offer_id == early_id)

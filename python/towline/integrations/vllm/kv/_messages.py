@@ -46,12 +46,13 @@ class Plan(base.KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class Report(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """The ids of offers that no decoder will read any more."""
-
+    # The ids of offers that no decoder will read any more.
     ended: list[str]
+    # Requests into whose blocks a copy may still land.
+    unfenced: list[str]
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.ended + other.ended)
+        return Report(self.ended + other.ended, self.unfenced + other.unfenced)
 
 
 @dataclass

@@ -29,10 +29,6 @@ class Reference(msgspec.Struct, frozen=True):
         return _arguments.address((self.remote_host, self.remote_port))
 
     @property
-    def id(self) -> str:
-        return self.remote_request_id or self.transfer_id or ""
-
-    @property
     def is_early(self) -> bool:
         """Whether the prefiller may not have offered its blocks yet."""
         return self.remote_request_id is None
@@ -51,21 +47,24 @@ def reference_of(request: Any) -> Reference:
         reference = msgspec.convert(request.kv_transfer_params, Reference, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise towline.InvalidArgument(f"kv_transfer_params is wrong: {error}", hint=hint) from None
-    if not reference.id:
+    if not (reference.remote_request_id or reference.transfer_id):
         raise towline.InvalidArgument("kv_transfer_params has no remote_request_id or transfer_id", hint=hint)
     return reference
+
+
+def offer_id_of(request: Any, reference: Reference) -> str:
+    return reference.remote_request_id or _early_id(request, reference.transfer_id)
 
 
 def early_id_of(request: Any) -> str | None:
     """The id under which a decoder may already wait. Routers that wait for the answer send NIXL's fields."""
     params = request.kv_transfer_params
     try:
-        return (
-            None
-            if "remote_block_ids" in params
-            else _arguments.text(msgspec.convert(params.get("transfer_id"), _Id), "id")
+        transfer_id = (
+            None if "remote_block_ids" in params else msgspec.convert(params.get("transfer_id"), _Id)
         )
-    except (msgspec.ValidationError, UnicodeError, towline.Error):
+        return transfer_id and _early_id(request, transfer_id)
+    except (msgspec.ValidationError, UnicodeError):
         return None
 
 
@@ -81,17 +80,28 @@ def answer(address: str, engine: str, offer_id: str) -> dict[str, Any]:
     }
 
 
-def tokens_to_move(request: Any) -> int:
-    """The decoder computes the last token itself, and for that needs the window of the one before."""
-    return int(request.num_prompt_tokens) - 1
-
-
 def claim_key(offer_id: str) -> str:
     return f"kv/claim/{offer_id}"
 
 
+def start_key(offer_id: str) -> str:
+    """An empty item, which tells an early decoder that the blocks are being written."""
+    return f"kv/start/{offer_id}"
+
+
 def blocks_key(request: Any, offer_id: str) -> str:
     """Each end works it out from its own prompt, so that a reference opens nothing for another."""
-    digest = hashlib.sha256(array.array("q", request.all_token_ids[: request.num_prompt_tokens]))
-    digest.update(request.lora_request.lora_name.encode() if request.lora_request else b"")
-    return f"kv/{offer_id}/{digest.hexdigest()[:32]}"
+    return f"kv/{offer_id}/{_digest(request, None)}"
+
+
+def _early_id(request: Any, transfer_id: str | None) -> str:
+    """All prompts of one completion have the same `transfer_id`."""
+    return _digest(request, transfer_id)
+
+
+def _digest(request: Any, salt: str | None) -> str:
+    digest = hashlib.sha256(
+        msgspec.msgpack.encode([salt, request.lora_request and request.lora_request.lora_name])
+    )
+    digest.update(array.array("q", request.all_token_ids[: request.num_prompt_tokens]))
+    return digest.hexdigest()[:32]

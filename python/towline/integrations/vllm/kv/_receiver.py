@@ -38,6 +38,7 @@ class Receiver:
     def __init__(self, node: towline.Node, cache: Cache, config: Config, rank: int) -> None:
         self._node, self._cache, self._config, self._rank = node, cache, config, rank
         self._loads: dict[str, _Loading] = {}
+        self._unfenced: list[str] = []
         self._reads_from = functools.lru_cache(256)(self._plan_reads)
 
     def start(self, load: Load) -> None:
@@ -60,21 +61,20 @@ class Receiver:
             for op in [op for op in loading.ops if op.done()]:
                 try:
                     op.result()
-                except towline.Unfenced as error:
-                    log.critical(
-                        "The blocks of %s stay out of use until a restart: %s", printable(request), error
-                    )
-                    self.abort(request)
-                    del self._loads[request]
-                    break
                 except towline.Error as error:
                     self._fail(request, error)
+                    if isinstance(error, towline.Unfenced):
+                        self._unfenced.append(request)
                 loading.ops.remove(op)
             if not loading.ops:
                 results.finished_recving.add(request)
                 if self._loads.pop(request).has_failed:
                     results.failed_recving.add(request)
         return results
+
+    def take_unfenced(self) -> list[str]:
+        taken, self._unfenced = self._unfenced, []
+        return taken
 
     def _fail(self, request: str, error: towline.Error) -> None:
         if not self._loads[request].has_failed:

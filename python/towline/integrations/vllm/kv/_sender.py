@@ -1,6 +1,7 @@
 """A prefiller's worker: it offers blocks in place, and lets each layer be read once that is written."""
 
 import collections
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import torch
 
 import towline
 from towline._adapting import warn_once
-from towline.integrations._devices import is_cuda
+from towline.integrations._devices import current_gpu, is_cuda
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
@@ -50,7 +51,9 @@ class Sender:
         # Micro-batches pass each layer in turn, so its first pass does not complete it.
         self._follows_layers = not config.vllm.parallel_config.use_ubatching
         on_gpu = is_cuda(config.vllm.device_config.device_type)
-        self._waiter = ThreadPoolExecutor(1, "towline-layers") if on_gpu else None
+        # A new thread would otherwise make a context on the first GPU.
+        choose_gpu = functools.partial(torch.cuda.set_device, current_gpu()) if on_gpu else None
+        self._waiter = ThreadPoolExecutor(1, "towline-layers", choose_gpu) if on_gpu else None
 
     def withdraw(self, offer_ids: list[str]) -> None:
         """Waits for no reader. One that is still under way fails."""
@@ -72,6 +75,12 @@ class Sender:
                     growth.layers.append(
                         (self._cache.views[name].layer, len(blocks) * tensor.nbytes // len(tensor))
                     )
+            if offer.is_early and self._is_first:
+                ops.append(
+                    self._node.put(
+                        _params.start_key(offer.id), None, readers=ANY_READERS, ttl=math.inf, copy=False
+                    )
+                )
         self._new += offers
 
     def on_layer_written(self, layer: str) -> None:
@@ -138,7 +147,13 @@ class Sender:
 
 
 def _set_ready(marks: dict[towline.Op, int], written: torch.cuda.Event | None) -> None:
-    if written is not None:
-        written.synchronize()
+    try:
+        if written is not None:
+            written.synchronize()
+    except RuntimeError as error:
+        log.error("Blocks cannot be offered, as the GPU has failed: %s", error)
+        for op in marks:
+            op.cancel_async()
+        return
     for op, size in marks.items():
         op.set_ready(size)

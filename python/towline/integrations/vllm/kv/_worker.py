@@ -40,7 +40,7 @@ class Worker:
         own = Stage(
             gathered(self._node.address, across), {name: one.part for name, one in cache.views.items()}
         )
-        self.geometry = Geometry(uuid.uuid4().hex, config.model, gathered(own, along))
+        self.geometry = Geometry(uuid.uuid4().hex, config.model, config.tokens_left_out, gathered(own, along))
         if config.produces and rank == stage == 0:
             described = msgspec.to_builtins(self.geometry)
             self._node.put(GEOMETRY_KEY, described, readers=ANY_READERS, ttl=math.inf, copy=False)

@@ -26,7 +26,9 @@ _GEOMETRY = {
     "head_dim": 128,
     "hidden_size": 4096,
 }
-_TOKEN_BYTES, _BLOCK = 128 << 10, 16
+_TOKEN_BYTES = 128 << 10
+# The least that NIXL's connector takes on the CPU.
+_BLOCK = 32
 
 
 class _Setup(NamedTuple):
@@ -62,6 +64,7 @@ def _start(setup: _Setup, role: str, tokens: int) -> Any:
     }
     options = {
         "layout": "LBHNC",
+        "block_size": _BLOCK,
         "hf_overrides": _GEOMETRY,
         **dict.fromkeys(["max_model_len", "max_num_batched_tokens"], tokens + _BLOCK),
         "num_gpu_blocks_override": tokens // _BLOCK * 5 // 4 + 4,

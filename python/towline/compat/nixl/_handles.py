@@ -1,7 +1,6 @@
 """Prepared lists, and transfers."""
 
 import contextlib
-import os
 import threading
 import time
 
@@ -18,6 +17,8 @@ from towline.compat.nixl._descs import Rows
 from towline.compat.nixl._directory import NOTIFICATION, TIMEOUT_SECONDS, Directory
 from towline.compat.nixl._errors import logged, nixlInvalidParamError, nixlNotFoundError
 from towline.compat.nixl._metadata import Peer
+
+_SPINNING_NANOSECONDS, _HELPING_SECONDS = 20_000, 0.001
 
 
 class nixl_prepped_dlist_handle:
@@ -71,6 +72,7 @@ class nixl_xfer_handle:
         "_note",
         "_op",
         "_peer",
+        "_polled",
         "_posted",
         "_started",
         "_transfer",
@@ -85,7 +87,7 @@ class nixl_xfer_handle:
         self._transfer: _core.PreparedTransfer | None = transfer
         self._note = (NOTIFICATION + directory.name.encode(), message) if message else None
         self._error: Exception | None = None
-        self._started = self._posted = self._ended = 0
+        self._started = self._polled = self._posted = self._ended = 0
 
     def release(self) -> None:
         """It raises, each time, if a copy could not be stopped, so that callers keep their memory."""
@@ -130,7 +132,7 @@ class nixl_xfer_handle:
             except towline.Error as error:
                 raise self._failure(error) from None
             finally:
-                self._posted = time.monotonic_ns()
+                self._polled = self._posted = time.monotonic_ns()
             if self._op is not None:
                 return "PROC"
             self._ended = self._posted
@@ -138,9 +140,7 @@ class nixl_xfer_handle:
 
     def _poll(self) -> str:
         op = self._op
-        if op is not None and not op.done():
-            # Callers spin on this, and would keep a core from the threads that do the work.
-            os.sched_yield()
+        if op is not None and not op.done() and not self._ends_soon(op):
             return "PROC"
         with self._lock:
             if self._op is not op:
@@ -153,6 +153,14 @@ class nixl_xfer_handle:
                 raise self._failure(error) from None
             self._op, self._ended = None, time.monotonic_ns()
             return "DONE"
+
+    def _ends_soon(self, op: _core.Op) -> bool:
+        """A caller that spins would keep a core from the copy, so it helps with that for a moment instead."""
+        if time.monotonic_ns() - self._polled < _SPINNING_NANOSECONDS:
+            with contextlib.suppress(towline.Error):
+                op.result(_HELPING_SECONDS, False)
+        self._polled = time.monotonic_ns()
+        return op.done()
 
     def _last_state(self) -> str:
         if self._transfer is None:

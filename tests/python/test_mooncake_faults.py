@@ -43,7 +43,7 @@ class TestNothingLandsAfterAFailure:
     def test_of_a_write_that_the_network_delivers_late_and_without_its_revoke(self, make_engine, is_late):
         write, written = 24, 27
         target, destination = make_engine(), np.zeros(4, np.uint8)
-        piece = struct.pack("<IQQ", 1, target.hold(destination), 4) + bytes(12)
+        piece = struct.pack("<IQQ", 1, target.hold(destination), 4) + bytes(16)
         permit = time.monotonic_ns() + (0 if is_late else 60 * 10**9)
         writer = wire.Wire.to(target.address).handshake(b"")
         with writer.socket:

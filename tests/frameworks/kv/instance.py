@@ -120,6 +120,10 @@ class Instance:
         kept = self._scheduler.connector._claims._lingering
         kept.extend((time.monotonic() + seconds, *kept.popleft()[1:]) for _ in range(len(kept)))
 
+    def overlook_lost_claims(self):
+        """As when a claim is lost just after its load has been planned."""
+        mock.patch("towline.integrations.vllm.kv._claims._Claim.is_lost", False).start()
+
     def pause(self, is_paused=True):
         self._scheduler.set_pause_state(PauseState.PAUSED_ALL if is_paused else PauseState.UNPAUSED)
 

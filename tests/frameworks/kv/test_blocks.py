@@ -147,9 +147,13 @@ def test_samples_of_one_prompt_share_a_reference(instance):
     await_idle(prefiller)
 
 
-def test_a_sample_may_come_after_the_first_has_its_cache(pair):
+def test_samples_share_an_offer_and_may_come_one_after_another(pair):
     prefiller, decoder = pair
-    params = prefill(prefiller, prompt := prompt_of(50))
+    prompt = prompt_of(50)
+    for name in "0_completion", "1_completion":
+        prefiller.submit(name, prompt, FOR_PREFILL)
+        params = await_outcome(prefiller, name).params
+    assert prefiller.used_blocks() == 4
     decoder.keep_claims_of_samples(3600)
     for name in "0_completion", "1_completion":
         decoder.submit(name, prompt, params)

@@ -43,9 +43,11 @@ def test_a_reference_opens_its_own_prompt_once(instance):
     # These have the same blocks.
     other_params = prefill(prefiller, prompt_of(600))
     assert_fails(decoder, prompt, params, "cannot be loaded")
+    decoder.overlook_lost_claims()
+    assert_fails(decoder, prompt, params, "the reference is stale")
     assert_fails(decoder, prompt, other_params, "that of another prompt")
     await_idle(prefiller, decoder)
-    assert (count(decoder, "loaded"), count(decoder, "failed")) == (1, 2)
+    assert (count(decoder, "loaded"), count(decoder, "failed")) == (1, 3)
 
 
 def test_blocks_that_nobody_claims_return(instance):

@@ -87,6 +87,8 @@ class Pair:
         return self._fleet.start(
             f"{self._label}-{side}",
             command,
+            # After a freeze, a server would close its idle connections just as the proxy reuses them.
+            VLLM_HTTP_TIMEOUT_KEEP_ALIVE="600",
             VLLM_MOONCAKE_BOOTSTRAP_PORT=self._bootstrap,
             VLLM_NIXL_SIDE_CHANNEL_HOST=HOST,
             VLLM_NIXL_SIDE_CHANNEL_PORT=str(fresh_port()),

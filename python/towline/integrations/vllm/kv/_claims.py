@@ -5,7 +5,6 @@ A claim is a read of an item that never becomes ready. So it needs no renewal, a
 
 import collections
 import math
-import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,8 +22,8 @@ from towline.integrations.vllm.kv._geometry import Geometry, check_fit
 from towline.integrations.vllm.kv._messages import Load, Plan, Span
 
 _REMEMBERED_PREFILLERS = 1024
-# vLLM makes a request of each of a completion's `n` samples. They share a reference, and arrive one by one.
-_SAMPLE, _SECONDS_FOR_SAMPLES = re.compile(r"\d+_"), 1
+# A completion's samples share a reference, and arrive one by one.
+_SECONDS_FOR_SAMPLES = 1
 
 
 @dataclass
@@ -32,6 +31,10 @@ class _Claim:
     op: towline.Op
     # Those that sample several answers share one.
     requests: set[str] = field(default_factory=set)
+
+    @property
+    def is_lost(self) -> bool:
+        return self.op.done()
 
 
 @dataclass
@@ -55,8 +58,8 @@ class Claims:
         self._node = towline.Node(listen="127.0.0.1:0", **options) if config.consumes else None
         self._wishes: dict[str, _Wish] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
-        # By the engine's id, those that fit this instance.
-        self._geometries: collections.OrderedDict[str | None, bytes] = collections.OrderedDict()
+        # By the address and the engine's id, those that fit this instance.
+        self._geometries: collections.OrderedDict[tuple[str, str | None], bytes] = collections.OrderedDict()
         self._plan = Plan()
         # Samples that have let go, each with the time at which its claim may end.
         self._lingering: collections.deque[tuple[float, str, _Wish]] = collections.deque()
@@ -80,7 +83,7 @@ class Claims:
                 self._claims[address, offer_id] = _Claim(op)
             self._claims[address, offer_id].requests.add(request.request_id)
             wish.reference, wish.offer_id = reference, offer_id
-            known = self._geometries.get(reference.remote_engine_id)
+            known = self._geometries.get((address, reference.remote_engine_id))
             wish.geometry = known or self._node.get_async(address, _params.GEOMETRY_KEY, timeout=0)
             if reference.is_early:
                 timeout = self._config.prefill_timeout
@@ -153,7 +156,7 @@ class Claims:
             return
         if wish.start:
             wish.start.cancel_async()
-        if _SAMPLE.match(name):
+        if _params.completion_of(name):
             self._lingering.append((time.monotonic() + _SECONDS_FOR_SAMPLES, name, wish))
         else:
             self._end_claim(name, wish)
@@ -181,13 +184,11 @@ class Claims:
         assert isinstance(geometry, bytes)
         if wish.start:
             wish.start.result()
-        if (claim := self._claims[reference.address, wish.offer_id].op).done():
+        if (claim := self._claims[reference.address, wish.offer_id]).is_lost:
             try:
-                claim.result()
+                claim.op.result()
             except towline.Error as error:
-                cause = (
-                    f"the prefiller no longer holds its blocks, as they were read or have expired ({error})"
-                )
+                cause = f"the prefiller no longer holds its blocks ({error})"
                 raise towline.Expired(cause) from None
         spans, cache = [], self._config.cache
         for index, group in zip(cache.transfer_group_ids, cache.transfer_groups, strict=True):
@@ -204,13 +205,15 @@ class Claims:
     def _accept(self, read: towline.Op, reference: _params.Reference, own: Geometry) -> bytes:
         try:
             theirs = msgspec.convert(read.result(), Geometry)
-        except (towline.NotFound, msgspec.ValidationError) as error:
+        except (towline.Error, msgspec.ValidationError) as error:
+            if isinstance(error, towline.Error) and error.reason not in ("key_not_offered", "foreign_peer"):
+                raise
             cause = f"{reference.address} is not the first rank of a prefiller with this connector ({error})"
             raise towline.Refused(cause) from None
         if reference.remote_engine_id not in (None, theirs.engine):
             raise towline.Expired(f"the prefiller at {reference.address} has restarted since it answered")
         check_fit(own, theirs)
-        encoded = self._geometries[theirs.engine] = msgspec.msgpack.encode(theirs)
+        encoded = self._geometries[reference.address, theirs.engine] = msgspec.msgpack.encode(theirs)
         if len(self._geometries) > _REMEMBERED_PREFILLERS:
             self._geometries.popitem(last=False)
         return encoded

@@ -40,6 +40,7 @@ class Holds:
         self._prefills: dict[str, _Prefill] = {}
         self._blocks: dict[str, list[Any]] = {}
         self._offers: list[Offer] = []
+        self._secret = uuid.uuid4()
         self._withdrawals: list[str] = []
         # Another connector's load may turn out to have failed once the step that used it has run.
         self._doubts_steps = False
@@ -66,13 +67,7 @@ class Holds:
             if prefill is None or prefill.offer:
                 continue
             if prefill.request.num_computed_tokens + tokens >= prefill.request.num_prompt_tokens:
-                prefill.offer, prefill.preemptions = (
-                    self._hold(prefill.request),
-                    prefill.request.num_preemptions,
-                )
-                # An early decoder would read before the answer confirms the step.
-                if not (prefill.offer.is_early and self._doubts_steps):
-                    self._offer(prefill)
+                self._complete(prefill)
         plan.offers = [offer for offer in self._offers if offer.id in self._blocks]
         plan.withdrawals, self._withdrawals, self._offers = self._withdrawals, [], []
 
@@ -109,9 +104,19 @@ class Holds:
             self.release(prefill.offer.id)
             prefill.offer, prefill.is_offered = None, False
 
-    def _hold(self, request: Any) -> Offer:
-        early_id = _params.early_id_of(request)
-        offer_id = early_id if early_id and early_id not in self._blocks else uuid.uuid4().hex
+    def _complete(self, prefill: _Prefill) -> None:
+        request, early_id = prefill.request, _params.early_id_of(prefill.request)
+        # An answer has one reference for all samples, so they share an offer.
+        completion = _params.completion_of(request.request_id)
+        offer_id = early_id or (uuid.uuid5(self._secret, completion) if completion else uuid.uuid4()).hex
+        prefill.preemptions, prefill.is_offered = request.num_preemptions, offer_id in self._blocks
+        blocks = [] if prefill.is_offered else self._hold(request, offer_id)
+        prefill.offer = Offer(offer_id, _params.blocks_key(request, offer_id), blocks, bool(early_id))
+        # An early decoder would read before the answer confirms the step.
+        if not (early_id and self._doubts_steps):
+            self._offer(prefill)
+
+    def _hold(self, request: Any, offer_id: str) -> list[list[int]]:
         tokens, all_blocks = (
             self._config.tokens_to_move(request),
             self.manager.get_blocks(request.request_id).blocks,
@@ -127,5 +132,4 @@ class Holds:
         held = self._blocks[offer_id] = [block for blocks in groups for block in blocks]
         self.manager.block_pool.touch(held)
         self.block_count += len(held)
-        ids = [[block.block_id for block in blocks] for blocks in groups]
-        return Offer(offer_id, _params.blocks_key(request, offer_id), ids, offer_id == early_id)
+        return [[block.block_id for block in blocks] for blocks in groups]

@@ -68,6 +68,12 @@ def early_id_of(request: Any) -> str | None:
         return None
 
 
+def completion_of(request_id: str) -> str | None:
+    """vLLM makes a request of each of a completion's `n` samples. Gives the id that those have in common."""
+    index, _, completion = request_id.partition("_")
+    return completion if index.isdecimal() and completion else None
+
+
 def answer(address: str, engine: str, offer_id: str) -> dict[str, Any]:
     host, port = split_host(address)
     return {

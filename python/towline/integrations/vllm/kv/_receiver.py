@@ -79,7 +79,9 @@ class Receiver:
     def _fail(self, request: str, error: towline.Error) -> None:
         if not self._loads[request].has_failed:
             is_stale = isinstance(error, towline.NotFound)
-            cause = "the reference is stale, or is that of another prompt. " if is_stale else ""
+            cause = (
+                "the reference is stale, or is that of another prompt or an earlier run. " if is_stale else ""
+            )
             log.error("The KV cache of %s cannot be loaded: %s%s", printable(request), cause, error)
         self.abort(request)
 

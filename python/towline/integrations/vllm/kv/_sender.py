@@ -106,10 +106,12 @@ class Sender:
         for offer_id in ended:
             try:
                 self._claims.pop(offer_id).result()
-            except towline.Cancelled:
-                self._tally.add(released=1)
             except towline.Error as error:
-                self._on_lost(error)
+                # An early decoder's cancel may have come before the offer, and the end of its claim after.
+                if self._node.status(_params.claim_key(offer_id)) == "cancelled":
+                    self._tally.add(released=1)
+                else:
+                    self._on_lost(error)
         return ended
 
     def close(self) -> None:

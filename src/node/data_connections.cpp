@@ -154,7 +154,7 @@ std::shared_ptr<StreamEndpoint> DataConnections::make_endpoint(const Round& roun
   if (purpose == Purpose::kRdma)
     return verbs::make_reader(peer_.rdma, std::move(stream), node, session, queue_);
   if (purpose == Purpose::kGpu) return std::make_shared<GpuReader>(std::move(stream), node, session, queue_);
-  return std::make_shared<StreamReader>(std::move(stream), node, session, queue_);
+  return std::make_shared<StreamClient>(std::move(stream), node, session, queue_);
 }
 
 // The end that serves reports no loss: its reader sees that too, and alone knows what is missing.

@@ -10,7 +10,7 @@
 #include "support.h"
 #include "transport/exporter.h"
 #include "transport/shm/local_peer.h"
-#include "transport/stream/reader.h"
+#include "transport/stream/client.h"
 #include "transport/stream/server.h"
 #include "transport/worker.h"
 
@@ -98,11 +98,11 @@ TEST(Fence, ATransferReportsOnce) {
 class TwoEnds : public testing::Test {
  protected:
   // Tells the test of each question about the lease that follows the last byte.
-  struct Reader final : StreamReader {
-    using StreamReader::StreamReader;
+  struct Reader final : StreamClient {
+    using StreamClient::StreamClient;
     void post(ChunkRequest chunk) override {
       if (chunk->range.length == 0) on_confirmation();
-      StreamReader::post(std::move(chunk));
+      StreamClient::post(std::move(chunk));
     }
     std::function<void()> on_confirmation;
   };

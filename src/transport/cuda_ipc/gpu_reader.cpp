@@ -13,7 +13,7 @@ constexpr Duration kGpuRingLife = std::chrono::seconds(10);
 
 }  // namespace
 
-std::uint64_t GpuReader::room() const { return jobs_.size() < kMostGpuJobs ? StreamReader::room() : 0; }
+std::uint64_t GpuReader::room() const { return jobs_.size() < kMostGpuJobs ? StreamClient::room() : 0; }
 
 void GpuReader::post(ChunkRequest chunk) {
   const auto& plan = dynamic_cast<const GpuPlan&>(*chunk->plan);
@@ -25,13 +25,13 @@ void GpuReader::post(ChunkRequest chunk) {
   const Reach way = plan.way_at(range.offset);
   // Its way may have closed since it was cut.
   if (range.length > plan.chunk_bytes(range.offset, kRingSlotBytes)) return;
-  way == Reach::kOnHost ? StreamReader::post(std::move(chunk)) : jobs_.push_back({std::move(chunk), way});
+  way == Reach::kOnHost ? StreamClient::post(std::move(chunk)) : jobs_.push_back({std::move(chunk), way});
 }
 
 Endpoint::Wait GpuReader::poll(Time now) {
   const bool has_room = advance_jobs(now);
   const Time until = retire_ring(now);
-  Wait wait = StreamReader::poll(now);
+  Wait wait = StreamClient::poll(now);
   wait.until = has_room ? Time::min() : std::min(wait.until, until);
   return wait;
 }
@@ -49,7 +49,7 @@ void GpuReader::on_message(wire::Message&& message) {
     return staged != nullptr ? one.step == Step::kStaging && one.slot == staged->slot
                              : shared != nullptr && one.step == Step::kSharing;
   });
-  if (job == jobs_.end()) return StreamReader::on_message(std::move(message));
+  if (job == jobs_.end()) return StreamClient::on_message(std::move(message));
   job->step = staged != nullptr ? on_staged(*job, *staged) : on_shared(*job, *shared);
 }
 

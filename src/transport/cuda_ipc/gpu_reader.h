@@ -3,7 +3,7 @@
 #include <list>
 
 #include "transport/cuda_ipc/gpu_plan.h"
-#include "transport/stream/reader.h"
+#include "transport/stream/client.h"
 #include "transport/task.h"
 
 namespace towline {
@@ -11,12 +11,12 @@ namespace towline {
 /// The reader's end of a data connection to a neighbour's GPU. It maps what a chunk needs and has the GPU
 /// copy it, both on the pool. The connection carries questions and files, and the chunks of the host's. A
 /// chunk whose way fails is dropped, and so is handed out again for the next.
-class GpuReader final : public StreamReader {
+class GpuReader final : public StreamClient {
  public:
-  using StreamReader::StreamReader;
+  using StreamClient::StreamClient;
 
   std::uint64_t room() const override;
-  bool is_idle() const override { return jobs_.empty() && StreamReader::is_idle(); }
+  bool is_idle() const override { return jobs_.empty() && StreamClient::is_idle(); }
   void post(ChunkRequest chunk) override;
   Wait poll(Time now) override;
   bool fence() override;

@@ -59,10 +59,10 @@ class Probe final : public VerbsReader {
 
 VerbsReader::VerbsReader(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
                          protocol::SessionId session, std::shared_ptr<ChunkQueue> queue)
-    : StreamReader(std::move(stream), std::move(node), session, std::move(queue)), path_(std::move(path)) {}
+    : StreamClient(std::move(stream), std::move(node), session, std::move(queue)), path_(std::move(path)) {}
 
 std::uint64_t VerbsReader::room() const {
-  if (!rails_ || jobs_.size() >= kMostJobs || StreamReader::room() == 0 || paused_until_ != Time()) return 0;
+  if (!rails_ || jobs_.size() >= kMostJobs || StreamClient::room() == 0 || paused_until_ != Time()) return 0;
   const std::uint64_t most =
       rails_->count(Rail::State::kUp) * kWindowBytes + wire::kStageSlots * wire::kStageBytes;
   return bytes_ < most ? wire::kStageBytes : 0;
@@ -81,7 +81,7 @@ Endpoint::Wait VerbsReader::poll(Time now) {
   Time until = rails_ ? retire(now) : kNever;
   if (!jobs_.empty() || paused_until_ != Time() || (rails_ && rails_->are_changing()))
     until = now - moved_at_ < kSpinTime ? Time::min() : now + kPollPeriod;
-  Wait wait = StreamReader::poll(now);
+  Wait wait = StreamClient::poll(now);
   wait.until = has_moved ? Time::min() : std::min(wait.until, until);
   return wait;
 }
@@ -107,10 +107,10 @@ void VerbsReader::on_message(wire::Message&& message) {
   } else if (const auto* staged = std::get_if<wire::Staged>(&message)) {
     if (staged->slot == wire::Stage::kDone) return;
     Job* job = staged->slot < slots_.size() ? slots_.at(staged->slot) : nullptr;
-    if (job == nullptr || job->step != Step::kStaging) return StreamReader::on_message(std::move(message));
+    if (job == nullptr || job->step != Step::kStaging) return StreamClient::on_message(std::move(message));
     job->step = on_staged(*job, *staged);
   } else {
-    StreamReader::on_message(std::move(message));
+    StreamClient::on_message(std::move(message));
   }
 }
 
@@ -256,7 +256,7 @@ VerbsReader::Step VerbsReader::detour(Job& job) {
                                   "transport is rdma, and no way over RDMA works: ", path_->problems()));
   } else {
     job.transfer().note_route(is_local() ? Route::kRing : Route::kStream);
-    StreamReader::post(std::move(job.chunk));
+    StreamClient::post(std::move(job.chunk));
   }
   return Step::kOver;
 }
@@ -350,7 +350,7 @@ VerbsReader::Step VerbsReader::finish(Job& job) {
 VerbsReader::Step VerbsReader::start_confirming(Job& job) {
   if (job.plan().source && rails_->count(Rail::State::kUp) > 0)
     return rails_->post_word(job.batch, job.plan().lease.word) ? Step::kConfirming : Step::kNew;
-  StreamReader::post(std::move(job.chunk));
+  StreamClient::post(std::move(job.chunk));
   return Step::kOver;
 }
 

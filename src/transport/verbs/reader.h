@@ -3,7 +3,7 @@
 #include <list>
 
 #include "transport/staging_ring.h"
-#include "transport/stream/reader.h"
+#include "transport/stream/client.h"
 #include "transport/verbs/plan.h"
 #include "transport/verbs/rails.h"
 
@@ -14,13 +14,13 @@ namespace towline::verbs {
 ///
 /// It holds more chunks than its rails have room for, so their windows stay full from one chunk to the next.
 /// A chunk that meets any setback is dropped, once nothing writes for it, and so is handed out again.
-class VerbsReader : public StreamReader {
+class VerbsReader : public StreamClient {
  public:
   VerbsReader(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
               protocol::SessionId session, std::shared_ptr<ChunkQueue> queue);
 
   std::uint64_t room() const override;
-  bool is_idle() const override { return jobs_.empty() && StreamReader::is_idle(); }
+  bool is_idle() const override { return jobs_.empty() && StreamClient::is_idle(); }
   void post(ChunkRequest chunk) override;
   Wait poll(Time now) override;
   bool fence() override;

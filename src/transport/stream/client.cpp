@@ -1,4 +1,4 @@
-#include "transport/stream/reader.h"
+#include "transport/stream/client.h"
 
 #include <sched.h>
 
@@ -21,11 +21,11 @@ constexpr std::uint64_t kHopFrom = 4 * StreamEndpoint::kRingSlotBytes;
 
 }  // namespace
 
-std::uint64_t StreamReader::room() const {
+std::uint64_t StreamClient::room() const {
   return asked_.size() >= window() ? 0 : is_local() ? kRingSlotBytes : kChunkBytes;
 }
 
-void StreamReader::post(ChunkRequest chunk) {
+void StreamClient::post(ChunkRequest chunk) {
   wire::Fetch fetch{.request = chunk->request,
                     .offset = chunk->range.offset,
                     .length = chunk->range.length,
@@ -41,17 +41,17 @@ void StreamReader::post(ChunkRequest chunk) {
   connection().queue(fetch);
 }
 
-void StreamReader::ask(wire::Message&& question) {
+void StreamClient::ask(wire::Message&& question) {
   start_waiting();
   ++questions_;
   connection().queue(std::move(question));
 }
 
-void StreamReader::start_waiting() {
+void StreamClient::start_waiting() {
   if (!awaits_source()) heard_at_ = Clock::now();
 }
 
-Endpoint::Wait StreamReader::poll(Time now) {
+Endpoint::Wait StreamClient::poll(Time now) {
   if (connection().needs_a_writable_socket()) connection().flush();
   if (!asked_.empty()) Spinner::make_way(asked_.front().chunk->transfer->began());
   for (has_completed_ = false; receive();) {
@@ -67,7 +67,7 @@ Endpoint::Wait StreamReader::poll(Time now) {
   return {true, for_room, heard_at_ + node().patience};
 }
 
-bool StreamReader::receive() {
+bool StreamClient::receive() {
   if (next_ == Next::kBytes) return receive_bytes();
   if (next_ != Next::kFrame) return receive_marker();
   const std::optional<std::string_view> frame = connection().receive_frame();
@@ -79,7 +79,7 @@ bool StreamReader::receive() {
   return true;
 }
 
-bool StreamReader::receive_marker() {
+bool StreamClient::receive_marker() {
   std::uint8_t byte = 0;
   iovec piece{&byte, 1};
   std::vector<Fd> files;
@@ -106,7 +106,7 @@ bool StreamReader::receive_marker() {
 }
 
 // If it cannot be mapped, as for want of a descriptor, the bytes come on the socket.
-void StreamReader::take_ring(const Fd& file) {
+void StreamClient::take_ring(const Fd& file) {
   ring_.reset();
   takes_ring_ = !attempt([&] { ring_ = SharedMemory::open(file); });
   if (ring_ && ring_->size() != kRingSlots * kRingSlotBytes)
@@ -114,7 +114,7 @@ void StreamReader::take_ring(const Fd& file) {
   has_completed_ = true;
 }
 
-bool StreamReader::receive_bytes() {
+bool StreamClient::receive_bytes() {
   Transfer& transfer = *asked_.front().chunk->transfer;
   const Layout& layout = transfer.destination();
   if (layout.device() != kHost && !transfer.gate().is_closed()) return receive_for_device();
@@ -137,7 +137,7 @@ bool StreamReader::receive_bytes() {
 }
 
 // The pool empties a whole buffer at a time, while the socket's own takes in what follows.
-bool StreamReader::receive_for_device() {
+bool StreamClient::receive_for_device() {
   if (!bounce_.memory) {
     offload_quietly([this, device = asked_.front().chunk->transfer->destination().device()] {
       bounce_ = node().staging.for_device(device, kChunkBytes);
@@ -155,13 +155,13 @@ bool StreamReader::receive_for_device() {
   return true;
 }
 
-bool StreamReader::note_received(std::size_t bytes) {
+bool StreamClient::note_received(std::size_t bytes) {
   rest_ = {rest_.offset + bytes, rest_.length - bytes};
   if (rest_.length == 0) next_ = Next::kAnswer;
   return bytes > 0;
 }
 
-void StreamReader::on_answer(std::uint8_t byte) {
+void StreamClient::on_answer(std::uint8_t byte) {
   const auto answer = static_cast<wire::Answer>(byte & ~wire::kYield);
   if (asked_.empty() || answer > wire::Answer::kLent) refuse_answer();
   const bool had_bytes = std::exchange(next_, Next::kMarker) == Next::kAnswer;
@@ -180,14 +180,14 @@ void StreamReader::on_answer(std::uint8_t byte) {
   is_in_ring&& first.chunk->transfer->destination().device() != kHost ? offload_quietly(finish) : finish();
 }
 
-void StreamReader::land(const char* bytes, Range part) {
+void StreamClient::land(const char* bytes, Range part) {
   const ChunkRequest& chunk = asked_.front().chunk;
   Transfer& transfer = *chunk->transfer;
   chunk.write([&] { scatter(bytes, transfer.destination(), part, transfer.gate()); });
 }
 
 // The time that a GPU takes is no silence of the source's.
-void StreamReader::offload_quietly(std::function<void()> work) {
+void StreamClient::offload_quietly(std::function<void()> work) {
   offload([this, work = std::move(work)] {
     work();
     heard_at_ = Clock::now();

@@ -7,7 +7,7 @@
 namespace towline {
 
 /// The end of a data connection that reads.
-class StreamReader : public StreamEndpoint {
+class StreamClient : public StreamEndpoint {
  public:
   using StreamEndpoint::StreamEndpoint;
 

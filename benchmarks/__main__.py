@@ -25,7 +25,18 @@ from loopback import require_loopback_only
 _INSIDE = "--inside-namespace"
 # What a process of an engine may take beside the memory that it walks through.
 _PROCESS_BYTES = 100 * MIB
-_SPEED_PARTS = ("speed", "strided", "fanout", "link", "beside", "first", "reread", "handles")
+_SPEED_PARTS = (
+    "speed",
+    "strided",
+    "fanout",
+    "relay",
+    "streams",
+    "link",
+    "beside",
+    "first",
+    "reread",
+    "handles",
+)
 _PARTS = (*_SPEED_PARTS, "footprint", "scale", "frozen", "growth", "readers", "instructions")
 
 

@@ -22,9 +22,11 @@ from benchmarks.cases import (
     instructions,
     link,
     readers,
+    relay,
     reread,
     scatter,
     speed,
+    streams,
     strided,
 )
 from benchmarks.harness import machine
@@ -36,6 +38,8 @@ from benchmarks.harness.workloads import MIB
 _ALONE = (
     strided,
     fanout,
+    relay,
+    streams,
     link,
     beside,
     first,

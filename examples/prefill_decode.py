@@ -31,21 +31,26 @@ def prefill(node: towline.Node, key: str, model: Any, prompt: torch.Tensor, max_
     node.put(key, request)
 
 
+def continue_from(model: Any, layers: Any, first_token: int, max_new_tokens: int) -> list[int]:
+    stop = model.generation_config.eos_token_id
+    stop_tokens = stop if isinstance(stop, list) else [stop]
+    cache, tokens = DynamicCache(layers, config=model.config), [first_token]
+    while len(tokens) < max_new_tokens and tokens[-1] not in stop_tokens:
+        logits = model(torch.tensor([tokens[-1:]]), cache=cache, use_cache=True).logits
+        tokens.append(int(logits[0, -1].argmax()))
+    return tokens
+
+
 @torch.inference_mode()
 def decode(address: str, keys: list[str], model_name: str) -> list[list[int]]:
     model = load(model_name)
-    stop = model.generation_config.eos_token_id
-    stop_tokens = stop if isinstance(stop, list) else [stop]
     answers = []
     with towline.Node(pool="256MiB") as node:
         for key in keys:
-            request = node.get(address, key)
-            cache = DynamicCache([(k.torch(), v.torch()) for k, v in request["cache"]], config=model.config)
-            tokens = [request["first_token"]]
-            while len(tokens) < request["max_new_tokens"] and tokens[-1] not in stop_tokens:
-                logits = model(torch.tensor([tokens[-1:]]), cache=cache, use_cache=True).logits
-                tokens.append(int(logits[0, -1].argmax()))
-            answers.append(tokens)
+            request = towline.to_torch(node.get(address, key))
+            answers.append(
+                continue_from(model, request["cache"], request["first_token"], request["max_new_tokens"])
+            )
         print_transfer(node.stats())
     return answers
 

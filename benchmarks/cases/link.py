@@ -1,15 +1,13 @@
 """How much of a rate-limited link between two network namespaces bulk gets fill, beside a plain socket."""
 
-import ctypes
-import os
 import socket
-import subprocess
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.harness.case import Case, Plan, Record, rates, verdict
 from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.namespace import configure, enter_own
 from benchmarks.harness.walker import Walker
 from benchmarks.harness.worker import Crew
 from benchmarks.harness.workloads import EMBEDDING, TENSOR, Move
@@ -19,7 +17,6 @@ MTU = 1500
 # The limiter makes up for a pause only as far as its burst, so that is small.
 BURST_BYTES = 256 << 10
 
-_CLONE_NEWNET = 0x40000000
 _HOSTS = ("10.0.0.1", "10.0.0.2")
 # The limiter counts whole Ethernet frames. Of a full one, IPv4 and TCP with timestamps take 52 bytes.
 _FRAME_OVER_PAYLOAD = (MTU + 14) / (MTU - 52)
@@ -32,31 +29,21 @@ class Rate(NamedTuple):
     gigabits: int
 
 
-def _configure(command: str) -> None:
-    # Debian leaves `ip` and `tc` off an ordinary user's path.
-    variables = {**os.environ, "PATH": f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"}
-    done = subprocess.run(command.split(), env=variables, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise BenchmarkError(f"{command}: {done.stderr.strip()}")
-
-
 class End(Walker):
     """One end of the link. Its network namespace has no name, and ends with its process."""
 
     def __init__(self) -> None:
         """The node has to wait for its address, and starts in `open`."""
-        if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
-            raise BenchmarkError(f"cannot create a network namespace: {os.strerror(ctypes.get_errno())}")
+        enter_own()
 
     def lay_link(self, other_process: int) -> None:
-        _configure(f"ip link add name wire type veth peer name wire netns {other_process}")
+        configure(f"ip link add name wire type veth peer name wire netns {other_process}")
 
     def open(self, host: str, gigabits: int, size: int, is_source: bool) -> tuple[str, int]:
         """The node's address, and the port for the plain socket."""
-        _configure("ip link set dev lo up")
-        _configure(f"ip address add {host}/24 dev wire")
-        _configure(f"ip link set dev wire mtu {MTU} up")
-        _configure(f"tc qdisc add dev wire root tbf rate {gigabits}gbit burst {BURST_BYTES} latency 20ms")
+        configure(f"ip address add {host}/24 dev wire")
+        configure(f"ip link set dev wire mtu {MTU} up")
+        configure(f"tc qdisc add dev wire root tbf rate {gigabits}gbit burst {BURST_BYTES} latency 20ms")
         # Without a token there is no TLS. Only the other end can reach this namespace.
         options = {"listen": (host, 0), "allow_anonymous": True, "transport": "tcp", "pool": 0}
         super().__init__(options, size, is_source)

@@ -1,5 +1,6 @@
 """Keeps the run inside a network namespace with only loopback, as the peers listen on every interface."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from typing import NoReturn
 from benchmarks.harness.errors import BenchmarkError
 
 HOST = "127.0.0.1"
+_CLONE_NEWNET = 0x40000000
 
 # Towline picks Reno for itself on loopback, so the namespace gives it to the peers too. Where /proc/sys is
 # read-only they keep the default, which the report names. Debian leaves `ip` off an ordinary user's path.
@@ -32,3 +34,24 @@ def reexecute(arguments: Sequence[str]) -> NoReturn:
             "not run outside one. It takes util-linux and iproute2, and root or user namespaces."
         ) from error
     os.execvp(inside[0], [*inside, sys.executable, *arguments])
+
+
+def enter_own(neighbour: int = 0) -> None:
+    """Moves this process to a new namespace, which ends with it, or to that of the process `neighbour`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if neighbour:
+        with open(f"/proc/{neighbour}/ns/net") as theirs:
+            has_failed = libc.setns(theirs.fileno(), _CLONE_NEWNET)
+    else:
+        has_failed = libc.unshare(_CLONE_NEWNET)
+    if has_failed:
+        raise BenchmarkError(f"cannot enter a network namespace: {os.strerror(ctypes.get_errno())}")
+    configure("ip link set dev lo up")
+
+
+def configure(command: str) -> None:
+    # Debian leaves `ip` and `tc` off an ordinary user's path.
+    variables = {**os.environ, "PATH": f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"}
+    done = subprocess.run(command.split(), env=variables, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BenchmarkError(f"{command}: {done.stderr.strip()}")

@@ -26,6 +26,20 @@ HOST = Pairing("host", "One host", {}, ONE_HOST, "mapped")
 PAIRINGS = (TCP, HOST, Pairing("ring", "Shared ring", {"isolate": True}, "ring", "ring"))
 
 
+class Encryption(NamedTuple):
+    """For nodes in namespaces of their own, which nothing else can reach."""
+
+    key: str
+    label: str
+    options: Options
+
+
+ENCRYPTIONS = (
+    Encryption("tcp", "TCP", {"token": "benchmark", "encrypt": False}),
+    Encryption("tls", "TLS", {"token": "benchmark"}),
+)
+
+
 def confirm(stats: Options, route: str, before: Options | None = None) -> dict[str, int]:
     """The bytes that a node has received by each route, in all or since the statistics `before`.
 

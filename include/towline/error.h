@@ -72,6 +72,11 @@ enum class Reason : std::uint8_t {
   kLimit,  ///< A limit of docs/limits.md.
   kOutOfResources,
   kBadSetting,
+  // Streams.
+  kStreamEnded,
+  kAborted,
+  kWindowFull,
+  kNoChunk,
 };
 
 /// Such as "key_not_offered".

@@ -11,6 +11,7 @@
 #include "towline/options.h"
 #include "towline/raw.h"
 #include "towline/stats.h"
+#include "towline/streams.h"
 #include "towline/tensor.h"
 #include "towline/watch.h"
 
@@ -46,16 +47,31 @@ class Node {
   /// Offers `item` under `key`, replacing any earlier offer of that key. With `copy` it returns once the
   /// item is in the pool, or throws kPoolFull. The operation ends when all readers have read.
   Op put(const std::string& key, Item item, const PutOptions& options = {});
+  /// Returns at once. The operation also covers the wait for room, and `Op::copied` tells when the item may
+  /// change.
+  Op put_async(const std::string& key, Item item, const PutOptions& options = {});
 
   /// Starts to read `key` from the node at `address`, waiting for that node and for the key.
   Op get_async(const std::string& address, const std::string& key, GetOptions options = {});
   /// `get_async` and its result. An interrupt cancels the read before the call throws.
   Item get(const std::string& address, const std::string& key, const GetOptions& options = {});
+  /// The item that a get would read, with tensors that have no memory. It uses up no reader.
+  Item describe(const std::string& address, const std::string& key, Seconds timeout = Seconds{30},
+                const Interrupt& interrupt = {});
+  Op describe_async(const std::string& address, const std::string& key, Seconds timeout = Seconds{30});
+
+  /// Throws kInvalidArgument if the key has a stream or an offer.
+  StreamWriter open_stream(const std::string& key, const StreamOptions& options = {});
+  /// Joins the stream at once, or as soon as that node and the stream are there.
+  StreamReader read_stream(const std::string& address, const std::string& key, const std::string& group = {});
 
   /// Delivers `item` to every rank of the nodes at `addresses`, or to none. With `copy` it returns once the
   /// item is in this node's pool. The operation ends when all ranks can take it.
   Op push(const std::vector<std::string>& addresses, const std::string& key, Item item,
           const PushOptions& options = {});
+  /// As `put_async`.
+  Op push_async(const std::vector<std::string>& addresses, const std::string& key, Item item,
+                const PushOptions& options = {});
 
   /// Waits for the delivery of `key`, and consumes it.
   Op take_async(const std::string& key, TakeOptions options = {});

@@ -60,6 +60,12 @@ class Op {
   /// The same for `Node::cancel_at`: the number of operations and deliveries that were cancelled.
   std::size_t cancelled_count() const;
 
+  /// For a put or a stream: the address of each node that has read all of it so far, once each.
+  std::vector<std::string> readers() const;
+  /// For a put or a push: an operation that ends when its source may change. That is once the source is in
+  /// the pool, or else with this operation and its status. Cancelling it before then cancels this one.
+  Op copied() const;
+
   /// Ends the operation, and returns once it has ended. False unless that was in kCancelled.
   bool cancel() const;
   /// Starts that and returns at once, so that several can end together. The buffers are not yet free.

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -77,9 +78,12 @@ std::string format_size(std::uint64_t bytes);
 using Interrupt = std::function<bool()>;
 
 struct PutOptions {
+  /// For an offer that no number of reads ends.
+  static constexpr std::int64_t kAnyReaders = std::numeric_limits<std::int64_t>::max();
+
   /// The offer ends when this many reads have completed.
   std::int64_t readers = 1;
-  /// How long the offer waits for readers. A read that has started may outlast it.
+  /// How long the offer waits for readers. It may be infinite. A read that has started may outlast it.
   Seconds ttl{300};
   /// If false, readers copy from the caller's memory, which must not change until the operation ends.
   bool copy = true;
@@ -106,8 +110,8 @@ struct GetOptions {
   /// If not empty, the item becomes resident under this id, as pushed content does. It cannot go with `out`,
   /// or with a `select` of a part.
   std::string content{};
-  /// If not empty, only these tensors are read. A name also stands for those that go on from it with a "/".
-  std::vector<std::string> only{};
+  /// If not empty, only these tensors are read. Of two parts that name a tensor, the longer path counts.
+  std::vector<Part> only{};
 };
 
 struct PushOptions {

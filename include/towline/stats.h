@@ -104,6 +104,13 @@ struct Stats {
   /// Pushes to this node that have been announced and not taken, and the takes that wait for one.
   std::uint64_t deliveries = 0;
   std::uint64_t takes = 0;
+  /// The streams that this node writes or reads.
+  std::uint64_t streams = 0;
+  /// The pushes that this node has read from their sender, as the rank that was to pass them on was slow or
+  /// could not be used.
+  std::uint64_t hops_bypassed = 0;
+  /// The payload of the pushes that it has read from other ranks.
+  std::uint64_t bytes_relayed = 0;
   std::uint64_t sessions = 0;
   /// Connections that ended without passing the handshake.
   std::uint64_t connections_rejected = 0;

@@ -99,10 +99,21 @@ struct Index {
   std::int64_t stop = kOpen;
   std::int64_t step = 1;
   std::vector<std::int64_t> list{};
+
+  bool operator==(const Index&) const = default;
 };
 
 /// Applies to each tensor of an item, as NumPy would apply it. It has at most one list.
 using Selection = std::vector<Index>;
+
+/// The tensor that has this name, or all whose names go on from it with a "/".
+struct Part {
+  std::string path;
+  /// If it is empty, that of the call applies.
+  Selection select{};
+
+  bool operator==(const Part&) const = default;
+};
 
 /// What one key stands for: any number of tensors, and bytes that Towline does not interpret.
 struct Item {

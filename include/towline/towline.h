@@ -7,5 +7,6 @@
 #include "towline/options.h"
 #include "towline/raw.h"
 #include "towline/stats.h"
+#include "towline/streams.h"
 #include "towline/tensor.h"
 #include "towline/watch.h"

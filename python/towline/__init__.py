@@ -5,6 +5,7 @@ from towline._core import Tensor
 from towline._errors import (
     Cancelled,
     Corrupt,
+    EndOfStream,
     Error,
     Expired,
     InvalidArgument,
@@ -19,7 +20,8 @@ from towline._errors import (
 )
 from towline._node import Node
 from towline._op import Op
-from towline._pages import Pages, pages
+from towline._pages import Pages, TensorSpec, pages
+from towline._streams import StreamReader, StreamWriter
 from towline._watch import Event, Watch
 
 __version__ = _core.VERSION
@@ -29,6 +31,7 @@ _log.install_fallback()
 __all__ = [
     "Cancelled",
     "Corrupt",
+    "EndOfStream",
     "Error",
     "Event",
     "Expired",
@@ -41,7 +44,10 @@ __all__ = [
     "Pending",
     "PoolFull",
     "Refused",
+    "StreamReader",
+    "StreamWriter",
     "Tensor",
+    "TensorSpec",
     "Timeout",
     "Unavailable",
     "Unfenced",

@@ -9,8 +9,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from towline import _frameworks, _limits
-from towline._errors import InvalidArgument
+from towline import _core, _frameworks, _limits
+from towline._errors import InvalidArgument, about
 
 # A union that is written in a call is built anew each time.
 _SEQUENCES = tuple, list
@@ -119,18 +119,15 @@ def integer(value: Any, name: str) -> int:
 
 
 def size(value: Any, name: str) -> int:
+    """Takes a number of bytes, or text such as "64 MiB"."""
+    if isinstance(value, str):
+        try:
+            return _core.parse_size(text(value, name))
+        except InvalidArgument as error:
+            raise about(name, error) from None
     if (number := integer(value, name)) < 0:
         raise InvalidArgument(f"{name} must be 0 or more bytes, not {number}")
     return number
-
-
-def paths(value: Any) -> list[str]:
-    if not isinstance(value, Iterable):
-        raise InvalidArgument(f"only must be a path or a list of paths, not {type(value).__name__}")
-    found = [value] if isinstance(value, str) else listed(value, _limits.TENSORS, "paths in only")
-    if not found:
-        raise InvalidArgument("only is empty", hint="leave it out to read the whole item")
-    return [text(path, "each path in only") for path in found]
 
 
 def shape(value: Any) -> list[int]:

@@ -38,6 +38,10 @@ class NotFound(Error):
     """The key is absent, and the call had `timeout=0`."""
 
 
+class EndOfStream(NotFound, EOFError):
+    """The stream has no further chunk."""
+
+
 class PeerLost(Error):
     """The peer died, fell silent or closed."""
 

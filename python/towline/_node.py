@@ -1,5 +1,6 @@
 """The node: all that a program calls."""
 
+import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +11,13 @@ import msgspec
 from towline import _arguments, _autograd, _core, _lifetime, _nesting, _pages
 from towline._errors import InvalidArgument
 from towline._op import Op
+from towline._streams import StreamReader, StreamWriter
 from towline._watch import Watch
 
 Address: TypeAlias = str | tuple[str, int]
 Addresses: TypeAlias = Address | Iterable[Address]
+
+_ANY_READERS = 2**63 - 1
 
 
 class Node:
@@ -91,33 +95,40 @@ class Node:
         key: str,
         data: object,
         *,
-        readers: int = 1,
-        ttl: float = 300,
+        readers: int | None = 1,
+        ttl: float | None = 300,
         copy: bool = True,
         timeout: float = 30,
         group: str | None = None,
         ready: int | None = None,
         retries: bool = True,
     ) -> Op:
-        """Offers `data` until `readers` reads have completed, or nobody has come for `ttl` seconds.
+        """Offers `data` until `readers` reads have completed, or for `ttl` seconds. None is no limit.
 
         With `copy`, it returns once the data is in the pool, and waits up to `timeout` for room there.
         Without, readers copy from `data` itself, which must not change until the operation ends.
         With `ready`, only so many of its bytes are written yet, until `Op.set_ready` says more.
         Without `retries`, the first read that fails or is given up ends the offer.
         """
-        key = _arguments.text(key, "key")
-        options = (
-            _arguments.integer(readers, "readers"),
-            _arguments.seconds(ttl, "ttl"),
-            bool(copy),
-            _arguments.seconds(timeout, "timeout"),
-            _arguments.optional(group, "group"),
-            -1 if ready is None else _arguments.size(ready, "ready"),
-            bool(retries),
-        )
-        flat = _nesting.Flat(data, borrowed=ready is not None)  # Last, as it may copy.
-        return Op(self, self._core.put(key, flat.metadata(), flat.leaves, *options))
+        call = _put_arguments(key, data, readers, ttl, copy, timeout, group, ready, retries)
+        return Op(self, self._core.put(*call))
+
+    def put_async(
+        self,
+        key: str,
+        data: object,
+        *,
+        readers: int | None = 1,
+        ttl: float | None = 300,
+        copy: bool = True,
+        timeout: float = 30,
+        group: str | None = None,
+        ready: int | None = None,
+        retries: bool = True,
+    ) -> Op:
+        """Starts a `put` and returns at once. Leave `data` unchanged until the result's `copied()` ends."""
+        call = _put_arguments(key, data, readers, ttl, copy, timeout, group, ready, retries)
+        return Op(self, self._core.put_async(*call))
 
     def get(
         self,
@@ -134,13 +145,14 @@ class Node:
         """Reads `key` from the node at `address`, waiting for that node and for the key until `timeout`.
 
         Returns a `Tensor` in the pool, or the sender's nesting of them; or `out`, filled. `select` is a
-        NumPy-style index for each tensor. With `timeout=0`, a key that is not there raises `NotFound`.
+        NumPy-style index for all tensors. With `timeout=0`, a key that is not there raises `NotFound`.
         With `content`, the item becomes resident under that id, as pushed content does.
-        With `only`, just the tensors at or under those paths are read.
+        With `only`, just the tensors at or under those paths are read. So they are if `select` is a dict,
+        which gives an index for each path.
         """
         flat = _destination(out)
         address, key, call = _get_arguments(address, key, timeout, flat, select, group, content, only)
-        join = _nesting.join if only is None else _nesting.join_part
+        join = _nesting.join if call[-1] is None else _nesting.join_part
         if flat is not None and flat.torch_tensors:
             return _autograd.received(flat, self._core.get, address, key, call, join, flat)
         return self._core.get(address, key, call, join, flat)
@@ -159,10 +171,50 @@ class Node:
     ) -> Op:
         """Starts a `get` and returns at once."""
         flat = _destination(out)
-        core = self._core.get_async(
-            *_get_arguments(address, key, timeout, flat, select, group, content, only)
+        address, key, call = _get_arguments(address, key, timeout, flat, select, group, content, only)
+        join = _nesting.join if call[-1] is None else _nesting.join_part
+        return _autograd.receiving(self, self._core.get_async(address, key, call), flat, join)
+
+    def describe(self, address: Address, key: str, *, timeout: float = 30) -> Any:
+        """The item that `get` would return, with a `TensorSpec` for each tensor. It uses up no reader."""
+        metadata, specs = self._core.describe(
+            _arguments.address(address), _arguments.text(key, "key"), _arguments.seconds(timeout, "timeout")
         )
-        return _autograd.receiving(self, core, flat, _nesting.join if only is None else _nesting.join_part)
+        return _nesting.outline(
+            metadata, {name: _pages.TensorSpec(*spec) for name, spec in specs.items()}, None
+        )
+
+    def open_stream(
+        self,
+        key: str,
+        *,
+        readers: int = 1,
+        window: int | str = "64MiB",
+        ttl: float | None = 300,
+        group: str | None = None,
+    ) -> StreamWriter:
+        """Starts a stream of chunks, of which each of `readers` gets all, if it comes within `ttl` seconds.
+
+        A write waits while `window` bytes are unread.
+        """
+        core = self._core.open_stream(
+            _arguments.text(key, "key"),
+            _arguments.integer(readers, "readers"),
+            _arguments.size(window, "window"),
+            _ttl(ttl),
+            _arguments.optional(group, "group"),
+        )
+        return StreamWriter(self, core)
+
+    def read_stream(
+        self, address: Address, key: str, *, timeout: float = 30, group: str | None = None
+    ) -> StreamReader:
+        """Joins the stream `key` at `address`, as soon as that is there. `timeout` is for each chunk."""
+        seconds = _arguments.seconds(timeout, "timeout")
+        core = self._core.read_stream(
+            _arguments.address(address), _arguments.text(key, "key"), _arguments.optional(group, "group")
+        )
+        return StreamReader(self, core, seconds)
 
     def push(
         self,
@@ -180,15 +232,24 @@ class Node:
         `content` names bytes that never change: ranks then copy them once, and cache them.
         `copy` is as for `put`.
         """
-        ranks, key = _arguments.addresses(addresses), _arguments.text(key, "key")
-        options = (
-            _arguments.optional(content, "content"),
-            bool(copy),
-            _arguments.seconds(timeout, "timeout"),
-            _arguments.optional(group, "group"),
+        return Op(
+            self, self._core.push(*_push_arguments(addresses, key, data, content, copy, timeout, group))
         )
-        flat = _nesting.Flat(data, borrowed=False, has_content=content is not None)
-        return Op(self, self._core.push(ranks, key, flat.metadata(), flat.leaves, *options))
+
+    def push_async(
+        self,
+        addresses: Addresses,
+        key: str,
+        data: object,
+        *,
+        content: str | None = None,
+        copy: bool = True,
+        timeout: float = 30,
+        group: str | None = None,
+    ) -> Op:
+        """Starts a `push` and returns at once. Leave `data` unchanged until the result's `copied()` ends."""
+        call = _push_arguments(addresses, key, data, content, copy, timeout, group)
+        return Op(self, self._core.push_async(*call))
 
     def take(self, key: str, *, timeout: float = 30, out: object = None, content: str | None = None) -> Any:
         """Waits for the delivery of `key`, consumes it, and returns it as `get` would.
@@ -321,6 +382,55 @@ def _destination(out: object) -> _nesting.Flat | None:
     return None if out is None else _nesting.Flat(out, borrowed=True, is_out=True)
 
 
+def _ttl(ttl: float | None) -> float:
+    return math.inf if ttl is None else _arguments.seconds(ttl, "ttl")
+
+
+def _put_arguments(
+    key: str,
+    data: object,
+    readers: int | None,
+    ttl: float | None,
+    copy: bool,
+    timeout: float,
+    group: str | None,
+    ready: int | None,
+    retries: bool,
+) -> tuple[Any, ...]:
+    key = _arguments.text(key, "key")
+    options = (
+        _ANY_READERS if readers is None else _arguments.integer(readers, "readers"),
+        _ttl(ttl),
+        bool(copy),
+        _arguments.seconds(timeout, "timeout"),
+        _arguments.optional(group, "group"),
+        -1 if ready is None else _arguments.size(ready, "ready"),
+        bool(retries),
+    )
+    flat = _nesting.Flat(data, borrowed=ready is not None)  # Last, as it may copy.
+    return key, flat.metadata(), flat.leaves, *options
+
+
+def _push_arguments(
+    addresses: Addresses,
+    key: str,
+    data: object,
+    content: str | None,
+    copy: bool,
+    timeout: float,
+    group: str | None,
+) -> tuple[Any, ...]:
+    ranks, key = _arguments.addresses(addresses), _arguments.text(key, "key")
+    options = (
+        _arguments.optional(content, "content"),
+        bool(copy),
+        _arguments.seconds(timeout, "timeout"),
+        _arguments.optional(group, "group"),
+    )
+    flat = _nesting.Flat(data, borrowed=False, has_content=content is not None)
+    return ranks, key, flat.metadata(), flat.leaves, *options
+
+
 def _get_arguments(
     address: Address,
     key: str,
@@ -332,13 +442,14 @@ def _get_arguments(
     only: object,
 ) -> tuple[str, str, tuple[object, ...]]:
     seconds = _arguments.seconds(timeout, "timeout")
+    selection, parts = _pages.choice(select, only)
     call = (
         seconds,
         None if out is None else out.leaves,
         "" if group is None else _arguments.optional(group, "group"),
-        [] if select is None else _pages.selection(select),
+        selection,
         "" if content is None else _arguments.optional(content, "content"),
-        None if only is None else _arguments.paths(only),
+        parts,
     )
     return _arguments.address(address), _arguments.text(key, "key"), call
 

@@ -18,13 +18,14 @@ class Op(Coroutine[Any, Any, Any]):
     def __init__(
         self,
         node: object,
-        core: _core.Op,
+        core: _core.Op | None,
         *,
         join: _nesting.Join | None = None,
         out: _nesting.Flat | None = None,
     ) -> None:
         self._node = node  # An operation keeps its node open.
-        self._core: _core.Op | None = core  # None once the value is here, so that `out` is no longer pinned.
+        self._core = core  # None once the value is here, so that `out` is no longer pinned.
+        self._sending = None if join else core
         self._join = join  # None unless it receives an item.
         self._out = out
         self._value: object = None
@@ -69,6 +70,18 @@ class Op(Coroutine[Any, Any, Any]):
         if core is not None:
             return core.ranks()
         return self._value if isinstance(self._value, dict) and not self._join else {}
+
+    def readers(self) -> list[str]:
+        """For a put or a stream: the address of each node that has read all of it so far."""
+        return [] if self._sending is None else self._sending.readers()
+
+    def copied(self) -> "Op":
+        """For a put or a push: an operation that ends when its source may change.
+
+        That is once the source is in the pool, or else with this operation. Cancelling it before then
+        cancels this one.
+        """
+        return self if self._sending is None else Op(self._node, self._sending.copied())
 
     def cancel(self) -> bool:
         """Ends the operation, and returns once it has ended. False if it ended in another way."""
@@ -147,3 +160,7 @@ class Op(Coroutine[Any, Any, Any]):
 
         self.on_done(wake)
         return next(ended.__await__())
+
+
+DONE = Op(None, None)
+"""For a call that has needed no operation."""

@@ -1,6 +1,8 @@
-"""Parts of tensors: scattered pages, and NumPy-style selections."""
+"""Parts of items: scattered pages, NumPy-style selections, and the paths of some tensors."""
 
+import dataclasses
 import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from towline import _arguments, _core, _frameworks, _limits
@@ -11,6 +13,15 @@ _OPEN = -(2**63)
 _FAR = 2**62
 
 Index = tuple[int, int, int, int, list[int]]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """What `Node.describe` tells of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
 
 
 class Pages:
@@ -29,6 +40,33 @@ def pages(tensors: object, indices: object, dim: int = 0) -> Pages:
     Nothing is copied. A reader without `out` gets what `tensor.index_select(dim, indices)` would give.
     """
     return Pages(tensors, indices, dim)
+
+
+def choice(select: object, only: Any) -> tuple[list[Index], list[tuple[str, list[Index]]] | None]:
+    """The index for all tensors, and the paths to read with their own. None stands for all paths."""
+    if select is None and only is None:
+        return [], None
+    parts: list[tuple[str, list[Index]]] = []
+    if only is not None:
+        names = only if isinstance(only, Iterable) and not isinstance(only, str | bytes) else [only]
+        parts += [(_path(name), []) for name in _arguments.listed(names, _limits.TENSORS, "paths in only")]
+    if isinstance(select, Mapping):
+        entries = _arguments.listed(select.items(), _limits.TENSORS, "paths in select")
+        parts += [(_path(name), [] if index is None else selection(index)) for name, index in entries]
+        select = None
+    elif only is None:
+        return selection(select), None
+    if not parts:
+        raise InvalidArgument(
+            f"{'select' if only is None else 'only'} is empty", hint="leave it out to read the whole item"
+        )
+    return [] if select is None else selection(select), parts
+
+
+def _path(name: object) -> str:
+    if isinstance(name, int) or _frameworks.is_numpy_scalar(name):
+        return f"[{name}]"
+    return _arguments.text(name, "each path in only or select")
 
 
 def selection(select: object) -> list[Index]:

@@ -22,6 +22,7 @@ _COUNTERS = (
     ("sent_bytes", "bytes_sent", "transport", "Payload of completed transfers from the node"),
     ("route_received_bytes", "bytes_by_route", "route", "The bytes received, by how they moved"),
     ("nic_received_bytes", "bytes_by_nic", "nic", "All that the node has read over RDMA"),
+    ("relayed_bytes", "bytes_relayed", None, "Payload of pushes that came from another rank"),
     ("errors", "errors", "cause", "Operations that failed, by the name of the error"),
     ("cache_hits", "cache_hits", None, "Requests for content that was resident or on its way"),
     ("cache_misses", "cache_misses", None, "Requests for content that was not"),
@@ -32,6 +33,12 @@ _COUNTERS = (
         "connections_replaced",
         None,
         "Data connections opened in the place of lost ones",
+    ),
+    (
+        "bypassed_hops",
+        "hops_bypassed",
+        None,
+        "Pushes read from their sender, as a relay was slow or unusable",
     ),
 )
 _GAUGES = (
@@ -53,7 +60,7 @@ _DURATIONS = (
     "operation",
     "A histogram of the time from a call to its success",
 )
-_OPEN = "offers", "leases", "waiting_readers", "gets", "pushes", "deliveries", "takes"
+_OPEN = "offers", "leases", "waiting_readers", "gets", "pushes", "deliveries", "takes", "streams"
 # A series that starts at 1 hides its first error from `increase`.
 _NO_ERRORS = {
     error.__name__: 0

@@ -26,7 +26,8 @@ std::string_view name(Reason reason) {
        "permit_lapsed",   "too_large",      "no_room",         "overlap",
        "not_registered",  "memory_gone",    "device",          "by_caller",
        "by_peer",         "node_closed",    "limit",           "out_of_resources",
-       "bad_setting"});
+       "bad_setting",     "stream_ended",   "aborted",         "window_full",
+       "no_chunk"});
   const auto index = static_cast<std::size_t>(reason);
   return kNames.at(index < kNames.size() ? index : 0);
 }

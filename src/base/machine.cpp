@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <fstream>
@@ -11,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/crypto.h"
 #include "base/text.h"
 
 namespace towline {
@@ -117,6 +119,22 @@ unsigned usable_cores() {
     cap(number_in(folder + "/cpu.cfs_quota_us"), number_in(folder + "/cpu.cfs_period_us"));
   }
   return std::max(1U, static_cast<unsigned>(cores));
+}
+
+const std::string& boot_id() {
+  static const std::string& id = *[] {
+    auto read = std::make_unique<std::string>();
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> *read;
+    return read.release();
+  }();
+  return id;
+}
+
+std::uint64_t host_id(const std::string& socket_dir) {
+  struct stat place{};
+  if (::stat(socket_dir.empty() ? "/proc/thread-self/ns/net" : socket_dir.c_str(), &place) != 0)
+    return random_id();
+  return gmac(0, cat(boot_id(), ' ', place.st_dev, ' ', place.st_ino));
 }
 
 void raise_descriptor_limit() {

@@ -19,6 +19,13 @@ void hop_to(unsigned core);
 /// Raises the soft limit on descriptors toward the hard one. The usual 1,024 are enough for only 60 peers.
 void raise_descriptor_limit();
 
+/// Differs between machines, and between two runs of one.
+const std::string& boot_id();
+
+/// The same for processes that reach each other's Unix sockets: those in `socket_dir`, or else the abstract
+/// ones.
+std::uint64_t host_id(const std::string& socket_dir);
+
 struct UsableMemory {
   std::uint64_t bytes = 0;
   /// The cgroup's file that leaves no more than `bytes`. Empty if the machine itself has no more.

@@ -5,8 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS blocking.cpp courier.cpp exporting.cpp importing.cpp
-  module.cpp node.cpp raw.cpp results.cpp settings.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS blocking.cpp calls.cpp courier.cpp exporting.cpp
+  importing.cpp module.cpp node.cpp raw.cpp results.cpp settings.cpp streams.cpp)
 target_include_directories(_core PRIVATE ..)
 target_compile_options(_core PRIVATE ${TOWLINE_WARNINGS})
 target_link_libraries(_core PRIVATE towline)

@@ -7,12 +7,13 @@
 #include <atomic>
 
 #include "base/error.h"
-#include "bindings/blocking.h"
+#include "bindings/calls.h"
 #include "bindings/courier.h"
 #include "bindings/node.h"
 #include "bindings/raw.h"
 #include "bindings/results.h"
 #include "bindings/settings.h"
+#include "bindings/streams.h"
 #include "bindings/tensors.h"
 
 namespace nb = nanobind;
@@ -65,6 +66,13 @@ nb::list poll(const Watch& watch, double timeout) {
   return events;
 }
 
+nb::list readers_of(const Op& op) {
+  nb::list addresses;
+  for (const std::string& address : without_gil([&](const Interrupt& /*unused*/) { return op.readers(); }))
+    addresses.append(lenient_text(address));
+  return addresses;
+}
+
 bool cancel_op(const Op& op) {
   const bool cancelled = without_gil([&](const Interrupt& /*unused*/) { return op.cancel(); });
   courier::finish_releases();
@@ -83,6 +91,8 @@ void define_module(nb::module_& module) {
       .def("result", result_of, nb::arg().none(), nb::arg())
       .def("ranks", [](const Op& op) { return to_python(op.ranks()); })
       .def("cancelled_count", &Op::cancelled_count)
+      .def("readers", readers_of)
+      .def("copied", &Op::copied)
       .def("cancel", cancel_op)
       .def("give_back", give_back, nb::arg().none())
       .def("cancel_async", &Op::cancel_async)
@@ -92,6 +102,7 @@ void define_module(nb::module_& module) {
       .def("poll", poll)
       .def("fileno", &Watch::fileno)
       .def("close", &Watch::close);
+  define_streams(module);
   define_raw(module);
   define_node(module);
   define_settings(module);

@@ -10,12 +10,9 @@
 #include <functional>
 
 #include "base/error.h"
-#include "bindings/blocking.h"
+#include "bindings/calls.h"
 #include "bindings/courier.h"
-#include "bindings/results.h"
 #include "bindings/settings.h"
-#include "bindings/tensors.h"
-#include "node/completion.h"
 #include "node/report.h"
 
 namespace nb = nanobind;
@@ -27,7 +24,6 @@ namespace {
 
 using Text = const std::string&;
 using MaybeText = const std::optional<std::string>&;
-using Names = std::vector<std::string>;
 using Addresses = const std::vector<std::string>&;
 
 // Closing waits for threads and unmaps the pool, which must not stop the rest of Python.
@@ -42,14 +38,6 @@ class PythonNode : public Node {
   }
 };
 
-Item item_of(const nb::bytes& metadata, const nb::list& leaves) {
-  return {import_tensors(leaves, false), {metadata.c_str(), metadata.size()}};
-}
-
-std::optional<std::vector<Tensor>> out_of(nb::handle leaves) {
-  return leaves.is_none() ? std::nullopt : std::optional(import_tensors(nb::borrow<nb::list>(leaves), true));
-}
-
 // `call` is (timeout, out, group, select, content, only).
 GetOptions get_options(const nb::tuple& call) {
   return {.timeout = Seconds(nb::cast<double>(call[0])),
@@ -57,7 +45,7 @@ GetOptions get_options(const nb::tuple& call) {
           .select = import_selection(nb::borrow<nb::list>(call[3])),
           .group = nb::cast<std::string>(call[2]),
           .content = nb::cast<std::string>(call[4]),
-          .only = call[5].is_none() ? Names() : nb::cast<Names>(call[5])};
+          .only = import_parts(call[5])};
 }
 
 // `call` is (timeout, out, content, exclusive).
@@ -66,39 +54,6 @@ TakeOptions take_options(const nb::tuple& call) {
           .out = out_of(call[1]),
           .content = nb::cast<std::string>(call[2]),
           .exclusive = nb::cast<bool>(call[3])};
-}
-
-// Waits, and returns `join(metadata, tensors, flat)`. That runs here so that an exception from it, or from a
-// signal handler, still finds the operation. An item that Python calls malformed is of use to no later call.
-template <class Options, class Start>
-nb::object received(Options options, nb::handle join, nb::handle flat, const Start& start) {
-  const bool has_out = options.out.has_value();
-  std::optional<Op> op;
-  try {
-    Item item = without_gil([&](const Interrupt& interrupt) {
-      Completion& completion = Completion::of(op.emplace(start(std::move(options))));
-      if (!completion.wait(kNever, interrupt)) completion.cancel();
-      return completion.result(!has_out);
-    });
-    const nb::tuple parts = to_python(std::move(item), !has_out);
-    return join(parts[0], parts[1], flat);
-  } catch (const nb::python_error& error) {
-    if (op && !error.matches(error_classes().attr("Refused"))) give_back(*op, nb::none());
-    throw;
-  }
-}
-
-// Starting takes microseconds, unless it has to wait for CUDA. Python keeps `out` itself: the collector
-// cannot see a reference from the result, which would make a cycle through `out` immortal.
-template <class Options, class Start>
-Op started(const Options& options, const Start& start) {
-  const auto is_on_host = [](const Tensor& tensor) { return tensor.device == kHost; };
-  if (!options.out) return start(options);
-  Op op = std::ranges::all_of(*options.out, is_on_host)
-              ? start(options)
-              : start_without_gil([&](const Interrupt& /*unused*/) { return start(options); });
-  Completion::of(op).disown_tensors();
-  return op;
 }
 
 void log_to_python(LogLevel level, Text message) {
@@ -125,21 +80,24 @@ nb::object empty(PythonNode& node, const Shape& shape, std::string_view dtype, d
   }));
 }
 
+template <Op (Node::*kStart)(Text, Item, const PutOptions&)>
 Op put(PythonNode& node, Text key, const nb::bytes& metadata, const nb::list& leaves, std::int64_t readers,
        double ttl, bool copy, double timeout, Text group, std::int64_t ready, bool retries) {
   const Item item = item_of(metadata, leaves);
   const auto written = ready < 0 ? std::nullopt : std::optional<std::uint64_t>(ready);
   return start_without_gil([&](const Interrupt& interrupt) {
-    return node.put(key, item,
-                    {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt, written, retries});
+    return (node.*kStart)(
+        key, item, {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt, written, retries});
   });
 }
 
+template <Op (Node::*kStart)(Addresses, Text, Item, const PushOptions&)>
 Op push(PythonNode& node, Addresses addresses, Text key, const nb::bytes& metadata, const nb::list& leaves,
         Text content, bool copy, double timeout, Text group) {
   const Item item = item_of(metadata, leaves);
   return start_without_gil([&](const Interrupt& interrupt) {
-    return node.push(addresses, key, item, {content, copy, Seconds(timeout), group, interrupt});
+    return std::invoke(kStart, node, addresses, key, item,
+                       {content, copy, Seconds(timeout), group, interrupt});
   });
 }
 
@@ -147,6 +105,22 @@ nb::object get(PythonNode& node, Text address, Text key, const nb::tuple& call, 
                nb::handle flat) {
   return received(get_options(call), join, flat,
                   [&](GetOptions&& options) { return node.get_async(address, key, std::move(options)); });
+}
+
+// The metadata, and the shape, dtype and size of each tensor by its name.
+nb::tuple describe_item(PythonNode& node, Text address, Text key, double timeout) {
+  const Item item = without_gil(
+      [&](const Interrupt& interrupt) { return node.describe(address, key, Seconds(timeout), interrupt); });
+  nb::dict specs;
+  for (const Tensor& tensor : item.tensors)
+    specs[lenient_text(tensor.name)] =
+        nb::make_tuple(nb::tuple(nb::cast(tensor.shape)), tensor.dtype.name(), tensor.nbytes());
+  return nb::make_tuple(nb::bytes(item.metadata.data(), item.metadata.size()), specs);
+}
+
+StreamWriter open_stream(PythonNode& node, Text key, std::int64_t readers, std::uint64_t window, double ttl,
+                         Text group) {
+  return node.open_stream(key, {readers, window, Seconds(ttl), group});
 }
 
 nb::object take(PythonNode& node, Text key, const nb::tuple& call, nb::handle join, nb::handle flat) {
@@ -208,12 +182,6 @@ void close(PythonNode& node, double timeout) {
 
 }  // namespace
 
-void give_back(const Op& op, nb::handle out) {
-  Completion::of(op).check_process();
-  const auto tensors = out_of(out);
-  without_gil([&](const Interrupt& /*unused*/) { Completion::of(op).give_back(tensors); });
-}
-
 void define_node(nb::module_& module) {
   const auto maybe = nb::arg().none();
   nb::class_<PythonNode>(module, "Node")
@@ -221,10 +189,15 @@ void define_node(nb::module_& module) {
       .def_prop_ro("address", &Node::address)
       .def_prop_rw("ranks", &Node::ranks, &Node::set_ranks)
       .def("empty", empty)
-      .def("put", put)
+      .def("put", put<&Node::put>)
+      .def("put_async", put<&Node::put_async>)
       .def("get", get, nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("get_async", get_async)
-      .def("push", push)
+      .def("describe", describe_item)
+      .def("open_stream", open_stream)
+      .def("read_stream", &Node::read_stream)
+      .def("push", push<&Node::push>)
+      .def("push_async", push<&Node::push_async>)
       .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("take_async", take_async)
       .def("lookup", lookup)

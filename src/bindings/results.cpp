@@ -29,7 +29,8 @@ nb::object to_python(const Error& error) {
   std::string detail = error.what();
   if (const auto at = detail.rfind("; " + error.hint()); !error.hint().empty() && at != std::string::npos)
     detail.erase(at, error.hint().size() + 2);
-  return error_classes().attr(lenient_text(name(error.code())))(
+  const bool is_the_end = error.code() == Code::kNotFound && error.reason() == Reason::kStreamEnded;
+  return error_classes().attr(lenient_text(is_the_end ? "EndOfStream" : name(error.code())))(
       lenient_text(detail), nb::arg("reason") = name(error.reason()),
       nb::arg("peer") = optional_text(error.peer()), nb::arg("hint") = optional_text(error.hint()));
 }

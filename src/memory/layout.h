@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "memory/range.h"
@@ -51,6 +52,9 @@ class Layout {
   static Layout of_pieces(std::vector<Range> pieces);
   /// It allocates nothing. The run must not wrap around the address space.
   static Layout of_run(Range addresses, int device = kHost);
+  static Layout of_bytes(std::string_view bytes) {
+    return of_run({reinterpret_cast<std::uint64_t>(bytes.data()), bytes.size()});
+  }
 
   std::vector<Segment> segments() const;
   template <class Visit>

@@ -42,16 +42,14 @@ void Manifest::check() const {
   }
   std::unordered_set<std::string_view> names;
   std::uint64_t payload = 0;
-  std::uint64_t described = metadata.size();
   for (const TensorSpec& spec : tensors) {
     if (tensors.size() > 1 && !names.insert(spec.name).second) {
       fail(Code::kInvalidArgument, "two tensors of the item have the name ", quote(spec.name));
     }
     payload += dense_bytes(spec.dtype, spec.shape);
     if (payload > kMaxBytes) fail(Code::kInvalidArgument, "the item is too large for any memory");
-    described += spec.name.size() + spec.shape.size() * sizeof(std::int64_t);
   }
-  if (described > kMaxManifestBytes) {
+  if (const std::uint64_t described = described_bytes(); described > kMaxManifestBytes) {
     fail(Code::kInvalidArgument, "the item's plain values, names and shapes take ", described,
          " bytes; the limit is ", format_size(kMaxManifestBytes),
          ", so send large values as tensors or bytes");
@@ -61,6 +59,12 @@ void Manifest::check() const {
 std::uint64_t Manifest::payload_bytes() const {
   std::uint64_t bytes = 0;
   for (const TensorSpec& spec : tensors) bytes += dense_bytes(spec.dtype, spec.shape);
+  return bytes;
+}
+
+std::uint64_t Manifest::described_bytes() const {
+  std::uint64_t bytes = metadata.size();
+  for (const TensorSpec& spec : tensors) bytes += spec.name.size() + spec.shape.size() * sizeof(std::int64_t);
   return bytes;
 }
 
@@ -94,6 +98,17 @@ std::vector<Tensor> Manifest::place(char* base, int device, const std::shared_pt
     offset = aligned(offset + placed.back().nbytes());
   }
   return placed;
+}
+
+// Aligning a small block would take more than its size.
+std::vector<Tensor> Manifest::allocate() const {
+  constexpr std::uint64_t kAlignedFrom = 256 * kTensorAlignment;
+  const std::uint64_t bytes = placed_bytes();
+  const std::uint64_t slack = bytes > kAlignedFrom ? kTensorAlignment : 0;
+  const std::shared_ptr<void> memory(::operator new(bytes + slack),
+                                     [](void* block) { ::operator delete(block); });
+  const auto base = reinterpret_cast<std::uint64_t>(memory.get());
+  return place(reinterpret_cast<char*>(slack > 0 ? aligned(base) : base), kHost, memory);
 }
 
 std::vector<std::size_t> Manifest::match(const Manifest& out, std::string_view called) const {

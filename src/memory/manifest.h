@@ -29,6 +29,8 @@ struct Manifest {
   /// As the tensors were at their source. The payload has each name's elements all the same.
   Ties ties{};
 
+  bool operator==(const Manifest&) const = default;
+
   /// Throws kInvalidArgument, as `check` does.
   static Manifest of(const std::vector<Tensor>& tensors, std::string metadata);
   /// Throws kInvalidArgument for a bad dtype or shape, a repeated name, or a size past the limits.
@@ -36,12 +38,17 @@ struct Manifest {
   void check() const;
 
   std::uint64_t payload_bytes() const;
+  /// Those of its metadata, names and shapes.
+  std::uint64_t described_bytes() const;
   /// The room that `place` needs: more than the payload, as each tensor is aligned.
   std::uint64_t placed_bytes() const;
   /// Where in that room each tensor lies.
   std::vector<Range> placement() const;
   /// Dense tensors in the memory at `base`.
   std::vector<Tensor> place(char* base, int device, const std::shared_ptr<void>& owner) const;
+
+  /// The same in new memory of the host, outside any pool.
+  std::vector<Tensor> allocate() const;
 
   /// For each tensor, the index of its namesake in `out`. Throws kInvalidArgument unless the two agree in
   /// names, dtypes and shapes.

@@ -53,9 +53,7 @@ std::pair<std::int64_t, std::uint64_t> resolve(const Index& slice, std::uint64_t
 
 class Viewer {
  public:
-  explicit Viewer(const Selection& selection) : selection_(selection) {}
-
-  View view(const Tensor& tensor) {
+  View view(const Tensor& tensor, const Selection& selection) {
     if (dense_bytes(tensor.dtype, tensor.shape) > 0 && tensor.data == nullptr) {
       fail(Code::kInvalidArgument, "a tensor that is not empty has no memory");
     }
@@ -68,7 +66,7 @@ class Viewer {
       Axis& paged = whole.axes[paged_axis(tensor)];
       paged = listed(paged, first_equal(*tensor.pages), false);
     }
-    return selection_.empty() ? whole : selected(whole);
+    return selection.empty() ? whole : selected(whole, selection);
   }
 
  private:
@@ -123,9 +121,9 @@ class Viewer {
     return {count, static_cast<std::int64_t>(axis.span(static_cast<std::uint64_t>(slice.step)))};
   }
 
-  View selected(const View& whole) {
-    const auto named = selection_.size() - static_cast<std::size_t>(
-                                               std::ranges::count(selection_, Kind::kEllipsis, &Index::kind));
+  View selected(const View& whole, const Selection& selection) {
+    const auto named = selection.size() -
+                       static_cast<std::size_t>(std::ranges::count(selection, Kind::kEllipsis, &Index::kind));
     if (named > whole.axes.size()) {
       fail(Code::kInvalidArgument, "select has ", named, " indices, but the tensor has ", whole.axes.size(),
            " dimensions");
@@ -133,7 +131,7 @@ class Viewer {
     View part{whole.base, whole.dtype, {}, whole.device};
     auto axis = whole.axes.begin();
     std::ptrdiff_t list_at = 0;
-    for (const Index& index : selection_) {
+    for (const Index& index : selection) {
       if (index.kind == Kind::kEllipsis) {
         for (std::size_t left = whole.axes.size() - named; left > 0; --left) part.axes.push_back(*axis++);
       } else if (index.kind == Kind::kAt) {
@@ -147,22 +145,21 @@ class Viewer {
       }
     }
     part.axes.insert(part.axes.end(), axis, whole.axes.end());
-    if (list_at > 0 && list_goes_first()) {
+    if (list_at > 0 && list_goes_first(selection)) {
       std::rotate(part.axes.begin(), part.axes.begin() + list_at, part.axes.begin() + list_at + 1);
     }
     return part;
   }
 
   // NumPy's rule: the list's dimension goes first if anything stands between the list and an integer.
-  bool list_goes_first() const {
+  static bool list_goes_first(const Selection& selection) {
     const auto picks = [](const Index& index) {
       return index.kind == Kind::kAt || index.kind == Kind::kList;
     };
-    const auto gap = std::find_if_not(std::ranges::find_if(selection_, picks), selection_.end(), picks);
-    return std::any_of(gap, selection_.end(), picks);
+    const auto gap = std::find_if_not(std::ranges::find_if(selection, picks), selection.end(), picks);
+    return std::any_of(gap, selection.end(), picks);
   }
 
-  const Selection& selection_;
   static constexpr auto kByContent = [](const Indices* left, const Indices* right) {
     return left != right && *left < *right;
   };
@@ -170,6 +167,20 @@ class Viewer {
   std::uint64_t listed_ = 0;
   std::map<std::tuple<const void*, const Positions*, std::uint64_t>, SharedPositions> lists_;
 };
+
+template <class SelectionOf>
+std::vector<View> each_view(const std::vector<Tensor>& tensors, const SelectionOf& selection_of) {
+  Viewer viewer;
+  std::vector<View> views;
+  views.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    if (const Outcome problem =
+            attempt([&] { views.push_back(viewer.view(tensor, *selection_of(views.size()))); })) {
+      fail(problem->code(), tensor.name.empty() ? "" : "at " + quote(tensor.name) + ": ", problem->what());
+    }
+  }
+  return views;
+}
 
 }  // namespace
 
@@ -193,15 +204,12 @@ Shape View::shape() const {
 
 std::vector<View> views_of(const std::vector<Tensor>& tensors, const Selection& selection) {
   check_selection(selection);
-  Viewer viewer(selection);
-  std::vector<View> views;
-  views.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) {
-    if (const Outcome problem = attempt([&] { views.push_back(viewer.view(tensor)); })) {
-      fail(problem->code(), tensor.name.empty() ? "" : "at " + quote(tensor.name) + ": ", problem->what());
-    }
-  }
-  return views;
+  return each_view(tensors, [&](std::size_t /*index*/) { return &selection; });
+}
+
+std::vector<View> views_of(const std::vector<Tensor>& tensors, std::span<const Selection* const> selections) {
+  for (const Selection* selection : selections) check_selection(*selection);
+  return each_view(tensors, [&](std::size_t index) { return selections[index]; });
 }
 
 void check_selection(const Selection& selection) {

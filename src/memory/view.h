@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "towline/tensor.h"
@@ -48,6 +49,9 @@ struct View {
 /// Throws kInvalidArgument if a page or the selection is out of range. Tensors that share their pages share
 /// their lists in the result, so the work and the memory do not grow with layers times pages.
 std::vector<View> views_of(const std::vector<Tensor>& tensors, const Selection& selection = {});
+
+/// The same with a selection for each tensor.
+std::vector<View> views_of(const std::vector<Tensor>& tensors, std::span<const Selection* const> selections);
 
 /// The checks of a selection that need no tensor. Throws kInvalidArgument.
 void check_selection(const Selection& selection);

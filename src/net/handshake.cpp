@@ -1,10 +1,10 @@
 #include "net/handshake.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "base/crypto.h"
 #include "base/error.h"
+#include "base/machine.h"
 #include "base/safeguard.h"
 
 namespace towline::net {
@@ -12,15 +12,6 @@ namespace {
 
 std::string versions(std::uint16_t oldest, std::uint16_t newest) {
   return oldest == newest ? cat("version ", oldest) : cat("versions ", oldest, " to ", newest);
-}
-
-const std::string& boot_id() {
-  static const std::string& id = *[] {
-    auto read = std::make_unique<std::string>();
-    std::ifstream("/proc/sys/kernel/random/boot_id") >> *read;
-    return read.release();
-  }();
-  return id;
 }
 
 std::string mac_of(const Transcript& transcript, const char* label, std::string_view token) {

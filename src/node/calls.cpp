@@ -5,8 +5,10 @@
 #include "memory/destination.h"
 #include "memory/occupancy.h"
 #include "protocol/cancels.h"
+#include "protocol/follows.h"
 #include "protocol/prepared.h"
 #include "protocol/pushes.h"
+#include "protocol/streams.h"
 #include "protocol/watches.h"
 
 namespace towline::calls {
@@ -42,13 +44,30 @@ bool selects_all(const Index& index) {
           index.stop == Index::kOpen && index.step == 1);
 }
 
-void check_paths(const std::vector<std::string>& paths) {
+// It has to fit in a frame.
+protocol::Choice choice_of(Selection select, std::vector<Part> only) {
+  constexpr std::size_t kMostIndices = 4 * kMaxTensors;
+  if (select.empty() && only.empty()) return {};
   std::uint64_t bytes = 0;
-  for (const std::string& path : paths) bytes += path.size();
-  if (paths.size() > kMaxTensors || bytes > kMaxManifestBytes) {
-    fail(Code::kInvalidArgument, Reason::kLimit, "only has at most ", kMaxTensors, " names, of ",
-         format_size(kMaxManifestBytes), " in all");
+  std::size_t indices = 0;
+  std::size_t listed = 0;
+  const auto count = [&](const Selection& selection) {
+    check_selection(selection);
+    indices += selection.size();
+    for (const Index& index : selection) listed += index.list.size();
+  };
+  count(select);
+  for (const Part& part : only) {
+    about(cat("for ", quote(part.path)), [&] { count(part.select); });
+    bytes += part.path.size();
   }
+  if (only.size() > kMaxTensors || bytes > kMaxManifestBytes || indices > kMostIndices ||
+      listed > kMaxPositions) {
+    fail(Code::kInvalidArgument, Reason::kLimit, "only and select have at most ", kMaxTensors, " names, of ",
+         format_size(kMaxManifestBytes), " in all, with ", kMostIndices, " indices and ", kMaxPositions,
+         " positions in lists");
+  }
+  return {std::move(select), std::move(only)};
 }
 
 protocol::Item& add_tensors(Call& call, std::vector<Tensor> tensors, std::string metadata) {
@@ -114,20 +133,17 @@ Call put(const std::string& key, Item item, const PutOptions& options) {
 }
 
 Call get(const std::string& address, const std::string& key, GetOptions options) {
-  if (!options.select.empty()) check_selection(options.select);
+  protocol::Choice choice = choice_of(std::move(options.select), std::move(options.only));
   if (options.out && !options.content.empty())
     fail(Code::kInvalidArgument, "content is cached in the pool, so it cannot go with out");
-  check_paths(options.only);
-  if (!options.content.empty() &&
-      !(options.only.empty() && std::ranges::all_of(options.select, selects_all))) {
+  if (!options.content.empty() && !(choice.only.empty() && std::ranges::all_of(choice.select, selects_all))) {
     fail(Code::kInvalidArgument, "content names a whole item, so it cannot go with a select of a part",
          hint("get the part without it, and keep() that under an id of its own"));
   }
   std::string peer = Address::canonical(address);
   Call call = call_of(Verb::kGet, key, options.group, options.timeout);
   call.op->address = std::move(peer);
-  if (!options.select.empty()) call.op->pull.select = std::move(options.select);
-  call.op->pull.only = std::move(options.only);
+  call.op->pull.choice = std::move(choice);
   if (!options.content.empty()) call.op->content = checked_name("content", options.content);
   if (options.out) add_destination(call, "get", std::move(*options.out), true);
   return call;
@@ -139,6 +155,49 @@ Call push(const std::vector<std::string>& addresses, const std::string& key, Ite
   call.op->details = protocol::pushes::details(peers_of(addresses));
   call.op->content = checked_name("content", options.content, true);
   add_source(call, "push", std::move(item), options.copy);
+  return call;
+}
+
+Call describe(const std::string& address, const std::string& key, Seconds timeout) {
+  Call call = call_of(Verb::kDescribe, key, {}, timeout);
+  call.op->address = Address::canonical(address);
+  return call;
+}
+
+Call stream(const std::string& key, const StreamOptions& options) {
+  if (options.readers < 1 || std::cmp_greater(options.readers, protocol::streams::kMaxReaders))
+    fail(Code::kInvalidArgument, "a stream has 1 to ", protocol::streams::kMaxReaders, " readers, not ",
+         options.readers);
+  if (options.window == 0)
+    fail(Code::kInvalidArgument, "window must be 1 byte or more",
+         hint("with 1, each write waits until the chunk before it is read"));
+  Call call = call_of(Verb::kStream, key, options.group, {});
+  call.op->offer.readers = static_cast<std::uint64_t>(options.readers);
+  call.op->offer.ttl = to_duration(options.ttl, "ttl");
+  call.op->details = protocol::streams::details(options.window);
+  return call;
+}
+
+Call append(protocol::OpId stream, const std::string& key, Item chunk, const WriteOptions& options) {
+  Call call = call_of(Verb::kAppend, key, {}, options.timeout);
+  call.op->parent = stream;
+  add_source(call, "write", std::move(chunk), options.copy);
+  return call;
+}
+
+Call follow(const std::string& address, const std::string& key, const std::string& group) {
+  Call call = call_of(Verb::kFollow, key, group, {});
+  call.op->address = Address::canonical(address);
+  call.op->details = protocol::follows::details();
+  return call;
+}
+
+Call next(protocol::OpId follow, const std::string& address, const std::string& key, ReadOptions options) {
+  Call call = call_of(Verb::kNext, key, {}, options.timeout);
+  call.op->parent = follow;
+  call.op->address = address;
+  call.op->pull.choice = choice_of(std::move(options.select), std::move(options.only));
+  if (options.out) add_destination(call, "read", std::move(*options.out), true);
   return call;
 }
 

@@ -5,6 +5,7 @@
 #include "protocol/operation.h"
 #include "towline/options.h"
 #include "towline/raw.h"
+#include "towline/streams.h"
 #include "towline/watch.h"
 
 namespace towline {
@@ -36,6 +37,11 @@ Call put(const std::string& key, Item item, const PutOptions& options);
 Call get(const std::string& address, const std::string& key, GetOptions options);
 Call push(const std::vector<std::string>& addresses, const std::string& key, Item item,
           const PushOptions& options);
+Call describe(const std::string& address, const std::string& key, Seconds timeout);
+Call stream(const std::string& key, const StreamOptions& options);
+Call append(protocol::OpId stream, const std::string& key, Item chunk, const WriteOptions& options);
+Call follow(const std::string& address, const std::string& key, const std::string& group);
+Call next(protocol::OpId follow, const std::string& address, const std::string& key, ReadOptions options);
 Call take(const std::string& key, TakeOptions options);
 Call lookup(const std::string& content);
 Call keep(const std::string& content, Item item, Seconds timeout);

@@ -12,10 +12,7 @@ constexpr Duration kSpin = std::chrono::microseconds(150);
 
 // A copy of what has landed in `out`. It lies outside the pool, which may have no room.
 std::vector<Tensor> set_aside(const Manifest& manifest, const std::vector<Tensor>& out) {
-  constexpr std::align_val_t kAlignment{256};
-  const std::shared_ptr<void> memory(::operator new(manifest.placed_bytes(), kAlignment),
-                                     [](void* block) { ::operator delete(block, kAlignment); });
-  std::vector<Tensor> copies = manifest.place(static_cast<char*>(memory.get()), kHost, memory);
+  std::vector<Tensor> copies = manifest.allocate();
   std::vector<Tensor> ordered;
   for (const std::size_t index : manifest.match(Manifest::of(out, {}))) ordered.push_back(out[index]);
   const Layout source = Layout::of(ordered);
@@ -44,10 +41,14 @@ bool Completion::lend_waiter(std::shared_ptr<const CopyJob> job) {
   return true;
 }
 
-void Completion::set_staged() {
-  const std::lock_guard lock(mutex_);
+void Completion::set_staged(bool is_copied) {
+  std::unique_lock lock(mutex_);
   is_past_staging_ = true;
+  is_copied_ = is_copied_ || is_copied;
   if (sleepers_ > 0) changed_.notify_all();
+  const auto copied = is_copied ? std::move(copied_) : nullptr;
+  lock.unlock();
+  if (copied) copied->finish(std::nullopt, nullptr);
 }
 
 void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> record) {
@@ -58,6 +59,9 @@ void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> re
     lock.lock();
   }
   outcome_ = std::move(outcome);
+  is_copied_ = is_copied_ || (record && record->offer.is_staged);
+  const auto copied = std::move(copied_);
+  Outcome of_copy = copied && !is_copied_ ? outcome_ : std::nullopt;
   if (!is_abandoned_) record_ = std::move(record);
   done_.store(true, std::memory_order_release);
   is_past_staging_.store(true, std::memory_order_release);
@@ -67,6 +71,7 @@ void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> re
   lock.unlock();
   if (wakes) changed_.notify_all();
   record.reset();
+  if (copied) copied->finish(std::move(of_copy), nullptr);
   for (const auto& callback : callbacks) {
     const ReserveScope callers_code(false);
     callback();
@@ -143,13 +148,22 @@ Item Completion::await(const Interrupt& interrupt) {
 
 void Completion::await_staging(const Interrupt& interrupt) {
   wait_or_cancel(is_past_staging_, interrupt, true);
-  const std::lock_guard lock(mutex_);
-  if (outcome_ && !(record_ && record_->offer.is_staged)) throw Error(*outcome_);
+  std::unique_lock lock(mutex_);
+  if (outcome_ && !is_copied_ && outcome_->reason() != Reason::kReplaced) raise(lock);
+}
+
+// A stream goes on after a write has failed only if its writer knows of that.
+void Completion::raise(std::unique_lock<std::mutex>& lock) {
+  const Error error = outcome_.value();  // NOLINT(bugprone-unchecked-optional-access)
+  const protocol::OpId stream = record_ && record_->verb == protocol::Verb::kAppend ? record_->parent : 0;
+  lock.unlock();
+  if (const auto executor = stream != 0 ? executor_.lock() : nullptr) executor->acknowledge(stream, id_);
+  throw Error(error);
 }
 
 Item Completion::result(bool with_tensors) {
-  const std::lock_guard lock(mutex_);
-  if (outcome_) throw Error(*outcome_);
+  std::unique_lock lock(mutex_);
+  if (outcome_) raise(lock);
   if (!record_) return {};
   return with_tensors ? record_->result : Item{{}, record_->result.metadata};
 }
@@ -168,6 +182,25 @@ std::vector<RankResult> Completion::ranks() {
 std::uint64_t Completion::number() {
   const auto lock = lock_ended();
   return record_ ? record_->number : 0;
+}
+
+// An operation that its executor no longer has is about to have its status.
+std::vector<std::string> Completion::readers() {
+  const auto executor = done_ ? nullptr : executor_.lock();
+  if (auto so_far = executor ? executor->readers(id_) : std::nullopt) return std::move(*so_far);
+  wait(kNever, {});
+  const std::lock_guard lock(mutex_);
+  return record_ ? record_->offer.readers_so_far() : std::vector<std::string>();
+}
+
+std::shared_ptr<Completion> Completion::copied() {
+  const std::lock_guard lock(mutex_);
+  if (copied_) return copied_;
+  auto made = std::make_shared<Completion>(executor_, false);
+  made->set_id(id_);
+  if (!done_ && !is_copied_) return copied_ = made;
+  made->finish(is_copied_ ? std::nullopt : outcome_, nullptr);
+  return made;
 }
 
 void Completion::start_cancel() {
@@ -196,9 +229,7 @@ void Completion::give_back(const std::optional<std::vector<Tensor>>& out) {
   std::unique_ptr<protocol::Operation> record;
   {
     const std::lock_guard lock(mutex_);
-    const bool has_received =
-        record_ && (record_->verb == protocol::Verb::kGet || record_->verb == protocol::Verb::kTake);
-    if (outcome_ || !has_received || TOWLINE_WITHOUT(keeping_given_up_items)) return;
+    if (outcome_ || !record_ || !record_->receives() || TOWLINE_WITHOUT(keeping_given_up_items)) return;
     record = std::move(record_);
     outcome_ = make_error(Code::kCancelled, Reason::kByCaller, "the call for ", quote(record->tag.key),
                           " was given up, and its item stays for the next");

@@ -34,7 +34,8 @@ class Completion {
   void set_id(protocol::OpId id) { id_ = id; }
   /// Hands `job` to a thread that waits for this operation. False if there is none.
   bool lend_waiter(std::shared_ptr<const CopyJob> job);
-  void set_staged();
+  /// Its call may return. If it `is_copied`, its source may also change.
+  void set_staged(bool is_copied);
   /// `record` has the results. It is null if the operation goes on.
   void finish(Outcome outcome, std::unique_ptr<protocol::Operation> record);
 
@@ -50,6 +51,9 @@ class Completion {
   /// These two throw kPending before the end.
   std::vector<RankResult> ranks();
   std::uint64_t number();
+  std::vector<std::string> readers();
+  /// The status of `Op::copied`.
+  std::shared_ptr<Completion> copied();
 
   void start_cancel();
   bool cancel();
@@ -71,6 +75,8 @@ class Completion {
   std::shared_ptr<const CopyJob> pass_time(const std::atomic<bool>& flag, Time until, bool may_spin);
   void stop_waiting(std::shared_ptr<const CopyJob> job);
   std::unique_lock<std::mutex> lock_ended();
+  /// Needs an outcome, and gives up the lock.
+  [[noreturn]] void raise(std::unique_lock<std::mutex>& lock);
 
   const std::weak_ptr<Executor> executor_;
   const unsigned generation_ = fork_generation();
@@ -85,6 +91,8 @@ class Completion {
   unsigned sleepers_ = 0;
   bool is_abandoned_ = false;
   bool keeps_tensors_ = true;
+  bool is_copied_ = false;
+  std::shared_ptr<Completion> copied_;
   std::shared_ptr<const CopyJob> job_;
   Outcome outcome_;
   std::unique_ptr<protocol::Operation> record_;

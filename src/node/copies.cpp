@@ -5,6 +5,7 @@
 #include "memory/cuda/backing.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
+#include "protocol/relays.h"
 
 namespace towline {
 
@@ -172,6 +173,12 @@ void Copies::make_transfer(protocol::Operation& op, std::shared_ptr<Checksum> su
   };
   op.transfer = std::make_shared<Transfer>(op.pull.destination, in_a_turn(on_end), std::move(permit),
                                            op.timer.when(), waiter);
+  if (op.pull.relay != 0) {
+    op.transfer->observe(in_a_turn([id = op.id](const Copies& self, std::uint64_t bytes) {
+      if (protocol::Operation* pull = self.state_.ops.find(id))
+        protocol::relays::on_progress(self.state_, *pull, bytes);
+    }));
+  }
   const std::uint64_t size = op.pull.destination.size();
   if (op.pull.grant) op.transfer->set_ready(size - std::min(op.pull.grant->unwritten, size));
 }

@@ -5,6 +5,7 @@
 #include "protocol/offers.h"
 #include "protocol/regions.h"
 #include "protocol/returns.h"
+#include "protocol/streams.h"
 
 namespace towline {
 namespace {
@@ -14,13 +15,20 @@ using ActionKind = protocol::Action::Kind;
 
 // Says which call the error ends.
 Error blame(const protocol::Operation& op, const Error& error) {
-  constexpr auto kVerbs =
-      std::to_array<std::string_view>({"get", "put", "push", "take", "read from", "write to", "empty", "keep",
-                                       "lookup", "probe of", "note to", "cancel", "watch", "unregister"});
-  const char* from = op.verb == Verb::kGet ? " from " : " ";
+  constexpr auto kVerbs = std::to_array<std::string_view>(
+      {"get", "put", "push", "take", "read from", "write to", "describe", "stream", "write", "stream", "read",
+       "empty", "keep", "lookup", "probe of", "note to", "cancel", "watch", "unregister"});
+  const char* from = op.tag.key.empty() ? " " : " from ";
   return make_error(error.code(), AtPeer{op.address}, kVerbs.at(static_cast<std::size_t>(op.verb)),
                     op.tag.key.empty() ? "" : ' ' + quote(op.tag.key),
                     op.address.empty() ? "" : from + op.address, ": ", error);
+}
+
+// An offer for anybody and a stream's reader have no other way to end.
+bool is_usual_end(const protocol::Operation& op) {
+  if (op.verb == Verb::kNext) return op.outcome && op.outcome->reason() == Reason::kStreamEnded;
+  return (op.offer.is_for_anybody || op.verb == Verb::kFollow) && op.outcome &&
+         op.outcome->code() == Code::kCancelled;
 }
 
 Error unfenced(const protocol::Operation& op) {
@@ -30,7 +38,7 @@ Error unfenced(const protocol::Operation& op) {
   if (op.role == protocol::Role::kWithdrawal)
     return stuck("a thread is stuck in the region", hint("do not free or reuse it"));
   if (op.is_staging()) return stuck("the GPU is stuck copying into the pool; the source stays referenced");
-  if (op.role != protocol::Role::kPull)
+  if (op.role != protocol::Role::kPull && op.role != protocol::Role::kFollow)
     return stuck("a thread is stuck reading the source, which stays referenced");
   return stuck("a thread is stuck writing to the destination, which stays referenced",
                hint("do not reuse it"), " (", op.outcome ? op.outcome->what() : "", ")");
@@ -57,8 +65,8 @@ Op Executor::start(Call call, bool has_waiter) {
     if (!call.stages && !call.op->pull.is_into_out) memory.lent = pool->part_of(memory.layout);
   }
   // Elsewhere the protocol's deadline covers this wait.
-  const bool needs_limit =
-      call.stages || call.op->verb == Verb::kTake || (call.op->verb == Verb::kGet && !call.op->waits());
+  const bool needs_limit = call.stages || call.op->verb == Verb::kTake || call.op->verb == Verb::kNext ||
+                           (call.op->verb == Verb::kGet && !call.op->waits());
   const StreamWait wait = stream_wait_of(call, needs_limit);
   const auto completion = std::make_shared<Completion>(weak_from_this(), has_waiter);
   Op handle = Completion::handle(completion);
@@ -109,9 +117,20 @@ Op Executor::withdraw(std::uint64_t address, std::uint64_t length) {
   return Completion::handle(completion);
 }
 
-void Executor::cancel(protocol::OpId op) {
+void Executor::cancel(protocol::OpId op, const Error& why) {
   const LockedScope turn(*this);
-  engine_->cancel(op, protocol::by_the_caller());
+  engine_->cancel(op, why);
+}
+
+std::optional<std::vector<std::string>> Executor::readers(protocol::OpId op) {
+  const LockedScope turn(*this);
+  const protocol::Operation* found = engine_->state().ops.find(op);
+  return found != nullptr ? std::optional(found->offer.readers_so_far()) : std::nullopt;
+}
+
+void Executor::acknowledge(protocol::OpId stream, protocol::OpId write) {
+  const LockedScope turn(*this);
+  protocol::streams::acknowledge(engine_->state(), stream, write);
 }
 
 void Executor::grow(protocol::OpId op, std::uint64_t bytes) {
@@ -171,7 +190,8 @@ void Executor::perform(protocol::Action action) {
   protocol::Operation* op = state.ops.find(action.id);
   if (action.kind == ActionKind::kFinish) return finish(*op);
   if (action.kind == ActionKind::kReport) return report(*op);
-  if (action.kind == ActionKind::kStaged) return deferred_.staged.push_back(op->completion);
+  if (action.kind == ActionKind::kStaged)
+    return void(deferred_.staged.emplace_back(op->completion, op->offer.is_staged));
   if (backend_ == nullptr) return;
   if (action.kind == ActionKind::kDial) return backend_->dial(state.peers.find_by_id(action.id)->address);
   if (action.kind <= ActionKind::kExtendPermit) {
@@ -200,9 +220,7 @@ void Executor::report(protocol::Operation& op) {
 
 void Executor::finish(protocol::Operation& op) {
   protocol::State& state = engine_->state();
-  // An offer for anybody has no other way to end.
-  const bool is_withdrawn = op.offer.is_for_anybody && op.outcome && op.outcome->code() == Code::kCancelled;
-  if (op.outcome && op.completion && !is_withdrawn) metrics_.count_error(op.outcome->code());
+  if (op.outcome && op.completion && !is_usual_end(op)) metrics_.count_error(op.outcome->code());
   if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, state.now)) {
     if (protocol::Session* session = state.peers.session(op.session)) session->bytes_received += received;
   }
@@ -227,7 +245,7 @@ void Executor::end_turn(std::unique_lock<std::mutex>& lock) noexcept {
     const ReserveScope callers_code(false);
     attempt([&] { options_.log(log.first, log.second); });
   }
-  for (const auto& completion : work.staged) completion->set_staged();
+  for (const auto& [completion, is_copied] : work.staged) completion->set_staged(is_copied);
   for (const auto& [completion, outcome] : work.reports) completion->finish(outcome, nullptr);
   while (auto op = work.ended.pop()) complete(std::move(op));
 }
@@ -261,8 +279,7 @@ void Executor::place_result(protocol::Operation& op, const std::shared_ptr<Pool>
   });
   if (problem) {
     const LockedScope turn(*this);
-    const bool stays = op.verb == Verb::kGet || op.verb == Verb::kTake;
-    stays ? protocol::returns::keep(engine_->state(), op, item) : engine_->state().items.let_go(item);
+    op.receives() ? protocol::returns::keep(engine_->state(), op, item) : engine_->state().items.let_go(item);
     throw Error(*problem);
   }
   for (Tensor& tensor : op.result.tensors) {

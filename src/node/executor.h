@@ -56,9 +56,13 @@ class Executor : public std::enable_shared_from_this<Executor> {
   /// Throws kUnavailable once the node closes or has too many operations, and kInvalidArgument for memory
   /// that is not exposed. With `has_waiter`, the caller goes on to `Completion::await_staging`.
   Op start(Call call, bool has_waiter = false);
-  void cancel(protocol::OpId op);
+  void cancel(protocol::OpId op, const Error& why = protocol::by_the_caller());
+  /// Nothing once the operation has ended.
+  std::optional<std::vector<std::string>> readers(protocol::OpId op);
+  /// The caller knows that this write has failed.
+  void acknowledge(protocol::OpId stream, protocol::OpId write);
   void grow(protocol::OpId op, std::uint64_t bytes);
-  /// Keeps the result of a get or a take for the next one that asks for it.
+  /// Keeps the result of a get, a take or a read for the next one that asks for it.
   void give_back(protocol::Operation& received);
   /// For a caller that stops helping with a copy.
   void hand_on(const std::shared_ptr<const CopyJob>& job);
@@ -105,7 +109,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   struct DeferredWork {
     std::vector<std::shared_ptr<const void>> released;
     std::vector<std::pair<LogLevel, std::string>> logs;
-    std::vector<std::shared_ptr<Completion>> staged;
+    /// With whether the source is in the pool.
+    std::vector<std::pair<std::shared_ptr<Completion>, bool>> staged;
     /// The status of operations that go on, and the operations that have ended.
     std::vector<std::pair<std::shared_ptr<Completion>, Outcome>> reports;
     OwningQueue<protocol::Operation> ended;

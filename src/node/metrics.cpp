@@ -8,7 +8,9 @@ namespace towline {
 
 std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
   if (op.verb <= protocol::Verb::kWrite) count_duration(op.verb, now - op.began);
-  if (op.pull.transport == Transport::kAuto || op.verb == protocol::Verb::kCompare) return 0;
+  if (op.pull.transport == Transport::kAuto || op.verb == protocol::Verb::kCompare ||
+      op.verb == protocol::Verb::kSample)
+    return 0;
   const std::uint64_t bytes = op.pull.destination.size();
   std::uint64_t rest = bytes;
   for (const Route route : {Route::kCudaIpc, Route::kCudaStaged, Route::kRdma, Route::kRdmaStaged}) {
@@ -18,6 +20,7 @@ std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
   }
   if (rest > 0 || bytes == 0)
     count_received(op.transfer ? op.transfer->route() : Route::kInline, op.pull.transport, rest);
+  if (op.verb == protocol::Verb::kHop) bytes_relayed_ += bytes;
   if (op.pull.is_verified) bytes_verified_ += bytes;
   return bytes;
 }
@@ -61,6 +64,7 @@ void Metrics::report(Stats& stats) const {
       stats.bytes_by_route[std::string(kRouteNames.at(route))] = *bytes;
   }
   stats.bytes_verified = bytes_verified_;
+  stats.bytes_relayed = bytes_relayed_;
   for (std::size_t code = 0; code < errors_.size(); ++code) {
     if (errors_.at(code) > 0) stats.errors[std::string(name(static_cast<Code>(code)))] = errors_.at(code);
   }

@@ -26,6 +26,7 @@ class Metrics {
   std::array<std::uint64_t, 4> bytes_received_{};
   std::array<std::optional<std::uint64_t>, kRouteNames.size()> bytes_by_route_{};
   std::uint64_t bytes_verified_ = 0;
+  std::uint64_t bytes_relayed_ = 0;
   std::array<std::uint64_t, static_cast<std::size_t>(Code::kCorrupt) + 1> errors_{};
 };
 

@@ -286,10 +286,10 @@ void Network::on_dialled(Peer peer, net::Connected& connected) {
     log_(LogLevel::kDebug, cat(address(), " reaches ", session.peer.name, " over ",
                                name(session.peer.transport), ": ", session.findings()));
     if (session.peer.rdma) send(id, wire::UseRdma{session.peer.rdma->is_required()});
-    engine_.opened(
-        session.peer.name,
-        {id, abilities, session.incarnation, std::move(welcome.ranks), welcome.ranks_later, welcome.clock},
-        std::chrono::milliseconds(welcome.peer_timeout_ms));
+    engine_.opened(session.peer.name,
+                   {id, abilities, session.incarnation, std::move(welcome.ranks), welcome.ranks_later,
+                    welcome.clock, welcome.host},
+                   std::chrono::milliseconds(welcome.peer_timeout_ms));
   });
   if (!problem) return void(at(id).connection->stream().has_input() && receive(id));
   if (engine_.is_open(id)) return give_up(id, *problem);
@@ -348,7 +348,8 @@ wire::Welcome Network::welcome(const net::Accepted& accepted, std::uint64_t tick
           .ranks_later = ranks_later_,
           .clock = protocol::to_wire(Clock::now()),
           .why_no_rdma = why_no_rdma(),
-          .needs_rdma = options_.transport == Transport::kRdma};
+          .needs_rdma = options_.transport == Transport::kRdma,
+          .host = host_};
 }
 
 wire::Abilities Network::meet(Session& session, std::vector<Fd> files, std::uint64_t board_address,

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/machine.h"
 #include "node/dialer.h"
 #include "node/inspection.h"
 #include "node/nic_keeper.h"
@@ -41,6 +42,7 @@ class Network final : public Backend, private DataConnections::Owner {
   void introduce(SessionId id) override;
   void hang_up(SessionId id, const Error& why, bool is_trouble) override;
   Transport transport(SessionId id) const override { return at(id).peer.transport; }
+  const std::string& peer_name(SessionId id) const override { return at(id).peer.name; }
   void open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<LeasedMemory>& memory,
                   wire::Abilities reader, wire::Grant& grant) override;
   void close_lease(protocol::RemoteRequestId lease) override;
@@ -98,6 +100,7 @@ class Network final : public Backend, private DataConnections::Owner {
   const Options& options_;
   const std::uint64_t incarnation_;
   const Duration peer_timeout_ = to_duration(options_.peer_timeout, "peer_timeout");
+  const std::uint64_t host_ = host_id(options_.socket_dir);
   const RegionTable& regions_;
   protocol::Engine& engine_;
   ProgressPoller& progress_;

@@ -2,7 +2,7 @@
 
 #include "base/options.h"
 #include "node/event_queue.h"
-#include "node/runtime.h"
+#include "node/stream_end.h"
 
 namespace towline {
 namespace {
@@ -58,12 +58,38 @@ Op Node::put(const std::string& key, Item item, const PutOptions& options) {
   return start_and_stage(usable(), calls::put(key, std::move(item), options), options.interrupt);
 }
 
+Op Node::put_async(const std::string& key, Item item, const PutOptions& options) {
+  return usable().start(calls::put(key, std::move(item), options));
+}
+
 Op Node::get_async(const std::string& address, const std::string& key, GetOptions options) {
   return usable().start(calls::get(address, key, std::move(options)));
 }
 
 Item Node::get(const std::string& address, const std::string& key, const GetOptions& options) {
   return Completion::of(get_async(address, key, options)).await(options.interrupt);
+}
+
+Op Node::describe_async(const std::string& address, const std::string& key, Seconds timeout) {
+  return usable().start(calls::describe(address, key, timeout));
+}
+
+Item Node::describe(const std::string& address, const std::string& key, Seconds timeout,
+                    const Interrupt& interrupt) {
+  return Completion::of(describe_async(address, key, timeout)).await(interrupt);
+}
+
+StreamWriter Node::open_stream(const std::string& key, const StreamOptions& options) {
+  return StreamEnd::writer(usable(), calls::stream(key, options));
+}
+
+StreamReader Node::read_stream(const std::string& address, const std::string& key, const std::string& group) {
+  return StreamEnd::reader(usable(), calls::follow(address, key, group));
+}
+
+Op Node::push_async(const std::vector<std::string>& addresses, const std::string& key, Item item,
+                    const PushOptions& options) {
+  return usable().start(calls::push(addresses, key, std::move(item), options));
 }
 
 Op Node::push(const std::vector<std::string>& addresses, const std::string& key, Item item,

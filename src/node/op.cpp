@@ -20,6 +20,16 @@ Item Op::result(std::optional<Seconds> timeout, const Interrupt& interrupt) cons
 std::vector<RankResult> Op::ranks() const { return completion_->ranks(); }
 std::size_t Op::cancelled_count() const { return completion_->number(); }
 
+std::vector<std::string> Op::readers() const {
+  completion_->check_process();
+  return completion_->readers();
+}
+
+Op Op::copied() const {
+  completion_->check_process();
+  return Completion::handle(completion_->copied());
+}
+
 bool Op::cancel() const {
   completion_->check_process();
   return completion_->cancel();

@@ -78,6 +78,9 @@ class JsonWriter {
     member("pushes", stats.pushes);
     member("deliveries", stats.deliveries);
     member("takes", stats.takes);
+    member("streams", stats.streams);
+    member("bytes_relayed", stats.bytes_relayed);
+    member("hops_bypassed", stats.hops_bypassed);
     member("sessions", stats.sessions);
     member("connections_rejected", stats.connections_rejected);
     member("connections_replaced", stats.connections_replaced);

@@ -246,8 +246,7 @@ Executor::StreamWait Runtime::stream_wait_of(const Call& call, bool is_limited) 
   if (!call.stream && (!call.memory || call.memory->tensors.empty())) return nullptr;
   if (!call.stream) registrar_->notice(call.memory->layout.device());
   // What is offered is what lies in today's pages.
-  const bool lends =
-      !call.stages && (call.op->verb == protocol::Verb::kPut || call.op->verb == protocol::Verb::kPush);
+  const bool lends = !call.stages && call.op->sends();
   if (lends && !TOWLINE_WITHOUT(noting_offered_buffers)) cuda::check_backing(call.memory->layout);
   auto dependency =
       call.stream ? cuda::StreamDependency({*call.stream}) : cuda::StreamDependency::of(call.memory->tensors);

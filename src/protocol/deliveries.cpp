@@ -3,14 +3,13 @@
 #include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "protocol/pulls.h"
+#include "protocol/relays.h"
 #include "protocol/takes.h"
 #include "protocol/watches.h"
 
 namespace towline::protocol::deliveries {
 namespace {
 
-// A sender ends its own announcement at its deadline. This much later, it counts as wedged.
-constexpr Duration kSenderGrace = std::chrono::seconds(1);
 // Each step of a delivery looks at all its senders.
 constexpr std::size_t kMaxSenders = 4096;
 
@@ -41,7 +40,8 @@ void check_repeat(const wire::Announce& announce, const Delivery& delivery) {
 }
 
 void tell(State& state, const Sender& sender, wire::Step step, const Outcome& why = std::nullopt) {
-  state.send(sender.name.session, wire::Progress{sender.name.request, sender.push, step, why});
+  state.send(sender.name.session,
+             wire::Progress{sender.name.request, sender.push, step, why, relays::name_of(state, sender)});
 }
 
 Sender* sender_of(const State& state, const Session& session, wire::RequestId request) {
@@ -160,7 +160,8 @@ void become_ready(State& state, Delivery& delivery) {
 void read_from(State& state, Operation& op, const Sender& sender, Time deadline) {
   op.pull.sender = sender.id;
   op.pull.push = sender.push;
-  pulls::fetch(state, op, sender.name.session, deadline);
+  if (op.verb == Verb::kCompare || !relays::attach(state, op, sender, deadline))
+    pulls::fetch(state, op, sender.name.session, deadline);
 }
 
 void start_copy(State& state, Delivery& delivery, Sender& leader) {
@@ -261,18 +262,26 @@ void on_filled(State& state, const Operation& fill, Sender* leader) {
   if (fill.outcome && leader != nullptr) refuse(state, *leader, *fill.outcome);
 }
 
+void settle_sender(State& state, const Session& session, Sender& sender, const wire::Settle& settle) {
+  if (settle.verdict == wire::Verdict::kRetrying) return drop(state, sender, Trigger::kRetract, std::nullopt);
+  if (settle.verdict == wire::Verdict::kDelivered) confirm(sender);
+  drop(state, sender, Trigger::kFail,
+       make_error(Code::kCancelled, Reason::kByPeer, AtPeer{session.address},
+                  "the sender gave up: ", printable(settle.reason)));
+}
+
 }  // namespace
 
 void on_announce(State& state, Session& session, wire::Announce& announce) {
   const std::size_t longest = std::max({announce.key.size(), announce.group.size(), announce.content.size()});
-  if (session.senders.contains(announce.request) || announce.key.empty() || announce.push == 0 ||
-      !announce.manifest || longest > wire::kMaxKeyBytes) {
+  if (session.senders.contains(announce.request) || session.relays.contains(announce.request) ||
+      announce.key.empty() || announce.push == 0 || !announce.manifest || longest > wire::kMaxKeyBytes) {
     malformed("an announcement is malformed");
   }
   Delivery* delivery = nullptr;
   const Outcome problem = attempt([&] {
     if (state.is_closing) fail(Code::kUnavailable, Reason::kNodeClosed, "the node is closing");
-    if (session.senders.size() >= kMaxRequestsPerSession) {
+    if (std::max(session.senders.size(), session.relays.size()) >= kMaxRequestsPerSession) {
       fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
            " pushes at once from one node");
     }
@@ -297,22 +306,19 @@ void on_announce(State& state, Session& session, wire::Announce& announce) {
   state.deliveries.mark(*delivery);
 }
 
-void on_commit(State& state, Session& session, const wire::Commit& commit) {
+void on_commit(State& state, Session& session, wire::Commit& commit) {
   Sender* sender = sender_of(state, session, commit.request);
+  relays::on_commit(state, session, sender, commit);
   if (sender == nullptr || sender->delivery == nullptr) return;
   sender->is_committed = true;
   state.deliveries.mark(*sender->delivery);
 }
 
 void on_settle(State& state, Session& session, const wire::Settle& settle) {
-  Sender* sender = sender_of(state, session, settle.request);
-  if (sender == nullptr) return;
-  if (settle.verdict == wire::Verdict::kRetrying)
-    return drop(state, *sender, Trigger::kRetract, std::nullopt);
-  if (settle.verdict == wire::Verdict::kDelivered) confirm(*sender);
-  drop(state, *sender, Trigger::kFail,
-       make_error(Code::kCancelled, Reason::kByPeer, AtPeer{session.address},
-                  "the sender gave up: ", printable(settle.reason)));
+  if (Sender* sender = sender_of(state, session, settle.request))
+    settle_sender(state, session, *sender, settle);
+  if (const auto relay = session.relays.find(settle.request); relay != session.relays.end())
+    relays::end(state, *state.deliveries.relays.find(relay->second));
 }
 
 void on_sender_lost(State& state, Sender& sender, const Error& why) {
@@ -332,6 +338,7 @@ void advance(State& state, Delivery& delivery) {
       divert(state, delivery)) {
     apply(delivery.state, Trigger::kRoom);
   }
+  for (const Sender& sender : delivery.senders) relays::share(state, sender);
   for (Sender& sender : delivery.senders) {
     if (!sender.is_committed) continue;
     apply(delivery.state, Trigger::kCommit);

@@ -14,7 +14,7 @@ namespace towline::protocol::deliveries {
 // From senders. Those for an announcement that has ended change nothing.
 /// Throws kRefused if the request's id is in use.
 void on_announce(State& state, Session& session, wire::Announce& announce);
-void on_commit(State& state, Session& session, const wire::Commit& commit);
+void on_commit(State& state, Session& session, wire::Commit& commit);
 void on_settle(State& state, Session& session, const wire::Settle& settle);
 /// What a sender had delivered before it was lost stays.
 void on_sender_lost(State& state, Sender& sender, const Error& why);

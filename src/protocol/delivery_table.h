@@ -5,12 +5,15 @@
 #include <unordered_map>
 
 #include "base/expiring_map.h"
+#include "protocol/hop_watch.h"
 #include "protocol/operation.h"
 
 namespace towline::protocol {
 
 /// Longer timeouts of a push are cut to this, so that a tombstone can outlive every push.
 constexpr Duration kLongestPush = std::chrono::hours(1);
+/// A sender ends its own announcement at its deadline. This much later, it counts as wedged.
+constexpr Duration kSenderGrace = std::chrono::seconds(1);
 
 /// One announcement of a push, until its sender settles it.
 struct Sender {
@@ -26,10 +29,37 @@ struct Sender {
   /// The operations that copy from it, and that compare it.
   OpId pull = 0;
   OpId comparison = 0;
+  Id relay = 0;
   bool was_copied = false;
   /// The delivery is known to have its bytes, or will once it is ready.
   bool agrees = false;
   List<Sender>::Link link{this};
+};
+
+/// This rank's part in passing a push on, from its commitment until its sender settles it. That may be after
+/// the delivery has been taken.
+struct Relay {
+  Id id = 0;
+  /// Those of its announcement.
+  RemoteRequestId name;
+  Id sender = 0;
+  OpId push = 0;
+  std::uint64_t bytes = 0;
+  Time deadline{};
+  /// Whom this rank reads from, and how many read from it.
+  wire::Upstream upstream;
+  std::uint64_t readers = 0;
+  /// For the next review.
+  Timer timer;
+  Duration patience{};
+  /// Only the first copy of the push takes part.
+  bool is_attached = false;
+  Time began{};
+  OpId offer = 0;
+  OpId hop = 0;
+  OpId sample = 0;
+  unsigned retries = 0;
+  HopWatch watch;
 };
 
 /// What has been pushed under one key, from its first announcement until it is taken.
@@ -99,6 +129,9 @@ class DeliveryTable {
   DeliveryState state(const std::string& key, Time now) const;
 
   Slab<Sender> senders{kSenders};
+  Slab<Relay> relays{kRelays};
+  /// The addresses of other ranks that could not be reached.
+  ExpiringMap<bool> dead_ends{std::chrono::minutes(1)};
   ExpiringMap<Ending> endings{kMemory};
   /// When a take with an `out` last ended without a delivery.
   ExpiringMap<Time> polls{kMemory};

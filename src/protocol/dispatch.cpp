@@ -5,12 +5,15 @@
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
 #include "protocol/direct_reads.h"
+#include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
 #include "protocol/pulls.h"
 #include "protocol/pushes.h"
 #include "protocol/regions.h"
+#include "protocol/relays.h"
 #include "protocol/sessions.h"
+#include "protocol/streams.h"
 #include "protocol/watches.h"
 #include "protocol/writes.h"
 
@@ -82,6 +85,9 @@ void dispatch(Engine& engine, Session& session, wire::Message& message) {
       [&](wire::Permit& permit) { regions::on_permit(state, introduced(session), permit.until); },
       [&](wire::Revoke& revoke) { regions::on_revoke(state, session, revoke); },
       [&](wire::Written& written) { writes::on_written(state, session, written); },
+      [&](wire::Relaying& word) { relays::on_relaying(state, session, word); },
+      [&](wire::Chunks& batch) { follows::on_chunks(state, session, batch); },
+      [&](wire::Next& next) { streams::on_next(state, session, next); },
       [](auto&) { malformed("a message came out of turn"); },
   };
   std::visit(handlers, message);

@@ -5,12 +5,15 @@
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
 #include "protocol/dispatch.h"
+#include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
 #include "protocol/pushes.h"
 #include "protocol/regions.h"
+#include "protocol/relays.h"
 #include "protocol/returns.h"
 #include "protocol/sessions.h"
+#include "protocol/streams.h"
 #include "protocol/takes.h"
 #include "protocol/watches.h"
 #include "protocol/writes.h"
@@ -30,8 +33,9 @@ std::string name_some(const std::vector<const Tag*>& tags) {
 
 bool has_not_started_to_move(const Operation& op) {
   const bool is_waiting = op.stage < Stage::kCopying;
-  return op.role == Role::kTake || op.role == Role::kReturned || (is_waiting && op.is_staging()) ||
-         (is_waiting && op.role == Role::kPull && op.pull.push == 0);
+  if (op.verb == Verb::kAppend || op.verb == Verb::kHop) return false;
+  return op.role == Role::kTake || op.role == Role::kNext || op.role == Role::kReturned ||
+         (is_waiting && op.is_staging()) || (is_waiting && op.role == Role::kPull && op.pull.push == 0);
 }
 
 }  // namespace
@@ -80,10 +84,12 @@ bool Engine::settle_admission() {
 
 std::unique_ptr<Operation> Engine::take(Operation& op) {
   if (op.pull.sender != 0) deliveries::on_pull_ended(state_, op);
-  const bool receives = op.verb == Verb::kGet || op.verb == Verb::kTake;
+  if (op.parent != 0) on_child_ended(op);
+  if (op.verb == Verb::kPut) offers::forget(state_, op);
+  const bool receives = op.receives();
   if (Item* source = std::exchange(op.source, nullptr)) {
     if (is_corrupt(op.outcome) && !TOWLINE_WITHOUT(evicting_damaged_content)) state_.items.evict(*source);
-    const bool stays = receives && op.outcome && !is_corrupt(op.outcome) &&
+    const bool stays = receives && op.verb != Verb::kNext && op.outcome && !is_corrupt(op.outcome) &&
                        !TOWLINE_WITHOUT(keeping_delivery_of_failed_take);
     stays ? returns::keep(state_, op, *source) : state_.items.let_go(*source);
   }
@@ -92,6 +98,20 @@ std::unique_ptr<Operation> Engine::take(Operation& op) {
   if (op.item != nullptr && (op.outcome || !has_result))
     state_.items.let_go(*std::exchange(op.item, nullptr));
   return state_.ops.take(op);
+}
+
+void Engine::on_child_ended(Operation& child) {
+  Operation& parent = *state_.ops.find(child.parent);
+  --parent.children;
+  if (child.verb == Verb::kAppend) {
+    streams::on_write_ended(state_, parent, child);
+  } else if (child.verb == Verb::kNext) {
+    follows::on_read_ended(state_, parent, child);
+  } else {
+    relays::on_child_ended(state_, parent, child);
+  }
+  if (parent.is_ending() && parent.stage != Stage::kEnded && parent.children == 0 && !parent.pull.is_moving)
+    state_.finish(parent, parent.outcome);
 }
 
 // With its budget spent, a turn may have left work that no timer stands for.
@@ -119,11 +139,13 @@ void Engine::on_timer(Id id) {
   if (Peer* peer = state_.peers.find_by_id(id)) return state_.peers.on_timer(*peer, state_.now);
   if (Delivery* delivery = state_.deliveries.find(id)) return deliveries::on_timer(state_, *delivery);
   if (Sender* sender = state_.deliveries.senders.find(id)) return deliveries::on_timer(state_, *sender);
+  if (Relay* relay = state_.deliveries.relays.find(id)) return relays::on_timer(state_, *relay);
   if (Lease* lease = state_.leases.all.find(id)) {
-    offers::deny(
-        state_, *lease,
-        make_error(Code::kExpired, Reason::kLeaseEnded, "the read outlasted the source's max_lease of ",
-                   format_duration(state_.max_lease)));
+    offers::deny(state_, *lease,
+                 make_error(Code::kExpired, Reason::kLeaseEnded,
+                            lease->stage == Lease::Stage::kFollowing ? "the next chunk stayed unread for"
+                                                                     : "the read outlasted",
+                            " the source's max_lease of ", format_duration(state_.max_lease)));
   }
 }
 
@@ -133,7 +155,10 @@ void Engine::on_deadline(Operation& op) {
     return state_.emit(Action::Kind::kReport, op.id);
   }
   if (op.role == Role::kStaging || op.role == Role::kPull) return pulls::on_deadline(state_, op);
-  if (op.role == Role::kOffer) return offers::on_ttl(state_, op);
+  if (op.role == Role::kOffer || op.role == Role::kStream) return offers::on_ttl(state_, op);
+  if (op.role == Role::kAppend) return streams::on_write_deadline(state_, op);
+  if (op.role == Role::kFollow) return follows::on_timer(state_, op);
+  if (op.role == Role::kNext) return follows::on_read_deadline(state_, op);
   if (op.role == Role::kPush) return pushes::on_deadline(state_, op);
   if (op.role == Role::kWrite) return writes::on_deadline(state_, op);
   if (op.role == Role::kCancel) return cancels::on_deadline(state_, op);
@@ -164,8 +189,14 @@ void Engine::start(Operation& op) {
   if (op.verb == Verb::kLookup) state_.items.count_request(resident != nullptr);
   op.number = resident != nullptr ? 1 : 0;
   if (resident != nullptr) return pulls::hand(state_, op, *resident, resident->manifest->metadata, kNever);
+  if (op.verb == Verb::kAppend) return streams::append(state_, op);
+  if (op.verb == Verb::kPut && op.is_staging()) offers::expect(state_, op);
   if (op.is_staging()) return pulls::stage(state_, op);
-  if (op.verb == Verb::kGet || op.verb == Verb::kRead) return pulls::start(state_, op);
+  if (op.verb == Verb::kStream) return streams::open(state_, op);
+  if (op.verb == Verb::kFollow) return follows::start(state_, op);
+  if (op.verb == Verb::kNext) return follows::read(state_, op);
+  if (op.verb == Verb::kGet || op.verb == Verb::kDescribe || op.verb == Verb::kRead)
+    return pulls::start(state_, op);
   if (op.verb == Verb::kPut) return offers::put(state_, op);
   if (op.verb == Verb::kPush) return pushes::start(state_, op);
   if (op.verb == Verb::kTake) return takes::start(state_, op);
@@ -185,15 +216,18 @@ void Engine::withdraw(Operation& op, Range removed) {
 
 void Engine::on_streams_finished(Operation& op) {
   op.awaits_streams = false;
+  if (Operation* hop = state_.ops.find(op.pull.hop)) {
+    hop->awaits_streams = false;
+    pulls::proceed(state_, *hop);
+  }
   if (op.role == Role::kStaging || op.role == Role::kPull) return pulls::proceed(state_, op);
+  if (op.role == Role::kAppend) return streams::advance(state_, *state_.ops.find(op.parent));
   offers::on_ready(state_, op);
 }
 
 void Engine::grow(OpId id, std::uint64_t bytes) {
   Operation* op = state_.ops.find(id);
-  if (op == nullptr || op->role != Role::kOffer || bytes <= op->item->ready()) return;
-  op->item->unwritten = op->item->layout.size() - std::min(bytes, op->item->layout.size());
-  offers::on_ready(state_, *op);
+  if (op != nullptr && op->role == Role::kOffer) offers::grow(state_, *op, bytes);
 }
 
 void Engine::cancel(OpId id, const Error& why) {
@@ -201,6 +235,9 @@ void Engine::cancel(OpId id, const Error& why) {
   if (op == nullptr || op->is_ending()) return;
   if (op->role == Role::kStaging || op->role == Role::kPull) return pulls::fail(state_, *op, why);
   if (op->role == Role::kOffer) return offers::withdraw(state_, *op, why);
+  if (op->role == Role::kStream) return streams::abort(state_, *op, why);
+  if (op->role == Role::kAppend) return streams::fail_write(state_, *op, why);
+  if (op->role == Role::kFollow) return follows::stop(state_, *op, why);
   if (op->role == Role::kPush) return pushes::fail(state_, *op, why);
   if (op->role == Role::kWrite) return writes::fail(state_, *op, why);
   if (op->role == Role::kCancel) return cancels::finish(state_, *op, why);
@@ -236,12 +273,13 @@ void Engine::drain() {
   if (std::exchange(state_.is_closing, true)) return;
   warn_of_losses();
   const auto is_concerned = [](const Operation& op) {
-    return op.role == Role::kOffer || has_not_started_to_move(op);
+    return op.role == Role::kOffer || op.role == Role::kStream || has_not_started_to_move(op);
   };
   state_.sweep(state_.ops.ids(is_concerned), [this, why = node_closed()](OpId id) {
     Operation* op = state_.ops.find(id);
     if (op != nullptr && op->role == Role::kOffer && op->stage == Stage::kOpen)
       offers::retire(state_, *op, why);
+    if (op != nullptr && op->role == Role::kStream) streams::on_node_closing(state_, *op, why);
     if (op != nullptr && has_not_started_to_move(*op)) cancel(id, why);
   });
   state_.sweep(state_.deliveries.find(Filter{}), [this](Id id) {
@@ -256,7 +294,8 @@ void Engine::warn_of_losses() {
   std::vector<const Operation*> unread;
   for (const auto& [key, line] : state_.leases.keys) {
     const Operation* op = line.offer;
-    if (op != nullptr && op->offer.readers > op->offer.lease_count && !op->offer.is_for_anybody)
+    if (op != nullptr && op->offer.readers > op->offer.lease_count && !op->offer.is_for_anybody &&
+        op->verb != Verb::kRelay)
       unread.push_back(op);
   }
   std::ranges::sort(unread, {}, &Operation::turn);
@@ -289,6 +328,13 @@ void Engine::abort() {
   while (state_.continue_sweeps()) {
   }
   const Error gone = make_error(Code::kPeerLost, Reason::kPeerClosed, "the peer closed its node");
+  const auto is_cut_short = [](const Operation& op) { return op.role == Role::kStream && !op.is_ending(); };
+  for (const OpId id : state_.ops.ids(is_cut_short)) {
+    state_.warnings.push_back(cat("The node is closing with the stream ", quote(state_.ops.find(id)->tag.key),
+                                  " not read to its end. Wait for the result() of its close() before the "
+                                  "node closes or the process exits"));
+    cancel(id, node_closed());
+  }
   for (const OpId op : state_.ops.ids([](const Operation& one) { return one.verb < Verb::kFill; }))
     cancel(op, node_closed());
   for (const SessionId session : state_.peers.open_sessions())
@@ -316,6 +362,7 @@ void Engine::opened(const std::string& address, Contact contact, Duration their_
   Session& session = sessions::open(state_, contact.session, &peer, their_timeout);
   session.abilities = contact.abilities;
   session.incarnation = contact.incarnation;
+  session.host = contact.host;
   session.clock = {contact.clock, state_.now};
   peer.ranks = std::move(contact.ranks);
   peer.ranks_later = contact.ranks_later;
@@ -350,7 +397,7 @@ void Engine::closed(SessionId session, const Error& why, bool is_trouble) {
 
 bool Engine::is_idle() const {
   for (const Role role : {Role::kStaging, Role::kPull, Role::kOffer, Role::kPush, Role::kWrite, Role::kCancel,
-                          Role::kWithdrawal}) {
+                          Role::kWithdrawal, Role::kStream, Role::kAppend, Role::kNext}) {
     if (state_.ops.count(role) > 0) return false;
   }
   return state_.leases.active == 0 && state_.leases.closing == 0;
@@ -369,10 +416,17 @@ void Engine::report(Stats& stats) const {
   stats.gets = state_.ops.count(Role::kPull);
   stats.deliveries = state_.deliveries.size();
   stats.takes = state_.ops.count(Role::kTake);
+  stats.streams = state_.ops.count(Role::kStream) + state_.ops.count(Role::kFollow);
+  stats.hops_bypassed = state_.hops_bypassed;
+  stats.bytes_verified += state_.chunk_bytes_verified;
   stats.sessions = state_.peers.open_sessions().size();
   for (const Transport transport : {Transport::kShm, Transport::kTcp, Transport::kRdma}) {
     stats.bytes_sent[std::string(name(transport))] =
         state_.bytes_sent.at(static_cast<std::size_t>(transport));
+    const std::uint64_t inlined = state_.chunk_bytes.at(static_cast<std::size_t>(transport));
+    if (inlined == 0) continue;
+    stats.bytes_received[std::string(name(transport))] += inlined;
+    stats.bytes_by_route["inline"] += inlined;
   }
 }
 

@@ -19,6 +19,7 @@ class Engine {
     bool ranks_later = false;
     /// A recent reading of its clock.
     std::uint64_t clock = 0;
+    std::uint64_t host = 0;
   };
 
   Engine(const Options& options, std::shared_ptr<Pool> pool) : state_(options, std::move(pool)) {}
@@ -82,6 +83,7 @@ class Engine {
   bool settle_admission();
   void on_timer(Id id);
   void on_deadline(Operation& op);
+  void on_child_ended(Operation& child);
   void warn_of_losses();
 
   State state_;

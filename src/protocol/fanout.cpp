@@ -20,7 +20,7 @@ std::vector<Fanout::Rank> Fanout::advance(State& state) {
     const Session* session = next.use.peer->session;
     if (next.is_seed || session == nullptr || std::exchange(next.is_reached, true)) continue;
     if (incarnations_.insert(session->incarnation).second)
-      reached.push_back({session->address, session->id, session->incarnation});
+      reached.push_back({session->address, session->id, session->incarnation, session->host});
   }
   return reached;
 }

@@ -16,6 +16,7 @@ class Fanout {
     std::string address;
     SessionId session = 0;
     std::uint64_t incarnation = 0;
+    std::uint64_t host = 0;
   };
 
   void start(State& state, OpId op, const std::vector<std::string>& addresses);

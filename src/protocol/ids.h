@@ -9,7 +9,7 @@
 namespace towline::protocol {
 
 /// The numbers of the slabs, so that an id tells what it names.
-enum Table : std::uint8_t { kOps = 1, kItems, kLeases, kPeers, kDeliveries, kSenders };
+enum Table : std::uint8_t { kOps = 1, kItems, kLeases, kPeers, kDeliveries, kSenders, kRelays };
 
 /// An operation's id also serves as its request id.
 using OpId = Id;

@@ -3,6 +3,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "base/expiring_map.h"
 #include "protocol/operation.h"
 
 namespace towline {
@@ -14,11 +15,22 @@ namespace towline::protocol {
 /// A peer's read of one item, from its request until no thread reads for it.
 struct Lease {
   enum class Stage : std::uint8_t {
-    kWaiting,  ///< For its key.
-    kHeld,     ///< It has an item, which cannot be read yet.
-    kInline,   ///< The payload has been sent in the grant.
-    kOpen,     ///< The executor has been asked to open the memory.
-    kRevoked,  ///< And to close it again.
+    kWaiting,    ///< For its key.
+    kHeld,       ///< It has an item, which cannot be read yet.
+    kInline,     ///< The payload has been sent in the grant.
+    kOpen,       ///< The executor has been asked to open the memory.
+    kRevoked,    ///< And to close it again.
+    kFollowing,  ///< It is a place among the readers of a stream.
+  };
+
+  struct Place {
+    std::string name{};
+    /// The chunks that it has been told of, and that its caller has had.
+    std::uint64_t sent = 0;
+    std::uint64_t read = 0;
+    bool wants_more = true;
+    bool is_welcomed = false;
+    bool has_the_end = false;
   };
 
   Id id = 0;
@@ -28,8 +40,9 @@ struct Lease {
   /// Set while it waits.
   std::string key;
   wire::Abilities abilities;
-  Selection select;
-  std::vector<std::string> only;
+  wire::Want want = wire::Want::kItem;
+  Choice choice;
+  Place place;
   /// They are queued once the reader has the last byte.
   std::vector<Note> notes;
 
@@ -58,14 +71,26 @@ struct Lease {
 /// The leases that a node gives, and the keys that readers ask for.
 struct LeaseTable {
   struct Key {
-    /// The put that is open under it, or null.
+    /// The put or the stream that is open under it, or null.
     Operation* offer = nullptr;
+    /// For a place among its readers, and for its manifest alone.
     List<Lease> waiting;
+    List<Lease> describing;
+    /// The puts that are being copied into the pool, oldest first.
+    List<Operation> staging;
+  };
+
+  /// What the readers of a stream are told who come after it was aborted.
+  struct Abort {
+    Error why;
+    std::uint64_t readers;
+    Time until;
   };
 
   Slab<Lease> all{kLeases};
-  /// A key is here while it has an offer or a reader that waits.
+  /// A key is here while it has any of that.
   std::unordered_map<std::string, Key> keys;
+  ExpiringMap<Abort> aborts{std::chrono::hours(1)};
   std::size_t waiting = 0;
   std::size_t active = 0;
   /// Those that are revoked and have no offer to wait for them.

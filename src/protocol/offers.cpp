@@ -4,14 +4,18 @@
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "protocol/parts.h"
+#include "protocol/pulls.h"
 #include "protocol/regions.h"
+#include "protocol/relays.h"
 #include "protocol/sessions.h"
+#include "protocol/streams.h"
 
 namespace towline::protocol::offers {
 namespace {
 
 // An offer with so many readers is for whoever may come, and waits for nobody.
 constexpr std::uint64_t kAnyReaders = 1000;
+constexpr std::uint64_t kEndless = PutOptions::kAnyReaders / 2;
 
 bool has_a_reader_left(const Operation* offer) {
   return offer != nullptr && offer->offer.lease_count < offer->offer.readers;
@@ -19,13 +23,13 @@ bool has_a_reader_left(const Operation* offer) {
 
 void tidy(State& state, const std::string& key) {
   const auto found = state.leases.keys.find(key);
-  if (found->second.offer == nullptr && found->second.waiting.empty()) state.leases.keys.erase(found);
+  const LeaseTable::Key& line = found->second;
+  if (line.offer == nullptr && line.waiting.empty() && line.describing.empty() && line.staging.empty())
+    state.leases.keys.erase(found);
 }
 
-void unlist(State& state, const Operation& op) {
-  if (op.role != Role::kOffer || op.stage != Stage::kOpen) return;
-  state.leases.keys.at(op.tag.key).offer = nullptr;
-  tidy(state, op.tag.key);
+bool is_listed(const Operation& op) {
+  return (op.role == Role::kOffer || op.role == Role::kStream) && op.stage == Stage::kOpen;
 }
 
 void stop_waiting(State& state, Lease& lease) {
@@ -90,18 +94,10 @@ void grant(State& state, Lease& lease) {
   if (lease.timer.when() == kNever) state.timers.set(lease, state.now + state.max_lease);
 }
 
-void lend_from(State& state, Lease& lease, Operation& offer) {
-  lease.offer = &offer;
-  offer.offer.leases.push_back(lease.link);
-  ++offer.offer.lease_count;
-  lend(state, lease, state.items.hold(*offer.item));
-}
-
 // Passes the offer's free readers to those that wait, one step of a sweep at a time.
 void serve(State& state, OpId id) {
   Operation* op = state.ops.find(id);
-  if (op == nullptr || op->role != Role::kOffer || op->stage != Stage::kOpen || !has_a_reader_left(op))
-    return;
+  if (op == nullptr || !is_listed(*op) || !has_a_reader_left(op)) return;
   Lease* next = state.leases.keys.at(op->tag.key).waiting.front();
   if (next == nullptr) return;
   stop_waiting(state, *next);
@@ -115,25 +111,115 @@ Error not_found(bool is_offered) {
                     : make_error(Code::kNotFound, Reason::kKeyNotOffered, "the peer has no such key");
 }
 
-std::vector<Id> leases_of(const Operation& op) {
-  std::vector<Id> ids;
-  for (const Lease& lease : op.offer.leases) ids.push_back(lease.id);
-  return ids;
+// Throws unless the key's stream or offer may make way for `op`.
+void check_key(const Operation* earlier, const Operation& op) {
+  const bool is_stream = earlier != nullptr && earlier->verb == Verb::kStream;
+  if (earlier == nullptr || (is_stream ? !streams::needs_its_key(*earlier) : op.verb != Verb::kStream))
+    return;
+  fail(Code::kInvalidArgument, Reason::kKeyInUse, "the key already has ", is_stream ? "a stream" : "an offer",
+       hint(is_stream ? "use another key, or wait until that is closed and its readers have come"
+                      : "use another key"));
+}
+
+// False if the lease has been denied.
+bool suits(State& state, Lease& lease, const Operation& offer) {
+  const bool is_stream = offer.verb == Verb::kStream;
+  if (is_stream == (lease.want == wire::Want::kStream)) return true;
+  deny(state, lease,
+       make_error(Code::kInvalidArgument, Reason::kMismatch, "the key names ",
+                  is_stream ? "a stream" : "an item, not a stream",
+                  hint("read it with ", is_stream ? "read_stream" : "get")));
+  return false;
+}
+
+void describe(State& state, Lease& lease, const std::shared_ptr<const Manifest>& manifest) {
+  const Outcome problem = attempt([&] {
+    state.try_send(lease.name.session, wire::Grant{.request = lease.name.request,
+                                                   .manifest = manifest,
+                                                   .route = wire::Route::kInline,
+                                                   .is_final = true});
+  });
+  problem ? deny(state, lease, *problem) : end_lease(state, lease, false);
+}
+
+void describe(State& state, Lease& lease, const Operation& offer) {
+  if (suits(state, lease, offer)) describe(state, lease, offer.item->manifest);
+}
+
+void describe_to_all(State& state, const Operation& op, const LeaseTable::Key& key) {
+  std::vector<Id> waiting;
+  for (const Lease& lease : key.describing) waiting.push_back(lease.id);
+  state.sweep(std::move(waiting),
+              [&state, manifest = op.item != nullptr ? op.item->manifest : nullptr, id = op.id](Id next) {
+                Lease* lease = state.leases.all.find(next);
+                const Operation* offer = state.ops.find(id);
+                if (lease != nullptr && manifest) describe(state, *lease, manifest);
+                if (lease != nullptr && !manifest && offer != nullptr) suits(state, *lease, *offer);
+              });
+}
+
+void overtake(State& state, LeaseTable::Key& key, const Operation& op) {
+  std::vector<OpId> earlier;
+  while (!key.staging.empty() && key.staging.front()->turn < op.turn && !TOWLINE_WITHOUT(order_of_puts)) {
+    earlier.push_back(key.staging.front()->id);
+    key.staging.front()->offer.is_overtaken = true;
+    key.staging.front()->in_line.unlink();
+  }
+  if (earlier.empty()) return;
+  state.sweep(std::move(earlier), [&state](OpId id) {
+    if (Operation* put = state.ops.find(id)) pulls::fail(state, *put, replaced());
+  });
+}
+
+void leave_stream(State& state, Lease& lease, const Outcome& why) {
+  Operation& stream = *lease.offer;
+  lease.link.unlink();
+  --stream.offer.lease_count;
+  state.timers.clear(lease);
+  streams::on_reader_left(state, stream, lease, why);
+  erase(state, lease);
+  if (state.leases.waiting > 0) state.sweep({}, nullptr, [&state, id = stream.id] { serve(state, id); });
 }
 
 }  // namespace
 
+void expect(State& state, Operation& op) {
+  LeaseTable::Key& key = state.leases.keys[op.tag.key];
+  key.staging.push_back(op.in_line);
+  check_key(key.offer, op);
+}
+
+void forget(State& state, Operation& op) {
+  if (!op.in_line.is_linked()) return;
+  op.in_line.unlink();
+  tidy(state, op.tag.key);
+}
+
 void put(State& state, Operation& op) {
-  if (const auto key = state.leases.keys.find(op.tag.key);
-      key != state.leases.keys.end() && key->second.offer != nullptr)
-    withdraw(state, *key->second.offer, replaced());
-  state.leases.keys[op.tag.key].offer = &op;
-  state.ops.set_role(op, Role::kOffer);
+  if (op.offer.is_overtaken) return state.finish(op, replaced());
+  const auto known = state.leases.keys.find(op.tag.key);
+  if (Operation* earlier = known != state.leases.keys.end() ? known->second.offer : nullptr) {
+    if (const Outcome problem = attempt([&] { check_key(earlier, op); })) return state.finish(op, problem);
+    earlier->verb == Verb::kStream ? streams::retire(state, *earlier, replaced())
+                                   : withdraw(state, *earlier, replaced());
+  }
+  LeaseTable::Key& key = state.leases.keys[op.tag.key];
+  key.offer = &op;
+  op.in_line.unlink();
+  state.ops.set_role(op, op.verb == Verb::kStream ? Role::kStream : Role::kOffer);
   op.stage = Stage::kOpen;
-  op.offer.is_for_anybody = op.offer.readers >= kAnyReaders;
-  state.items.set_offered(*op.item, op.id);
+  op.offer.is_for_anybody = op.verb == Verb::kPut && op.offer.readers >= kAnyReaders;
+  if (op.item != nullptr) state.items.set_offered(*op.item, op.id);
   state.timers.set(op, state.now + op.offer.ttl);
+  if (op.verb == Verb::kPut) overtake(state, key, op);
+  if (!key.describing.empty()) describe_to_all(state, op, key);
   serve(state, op.id);
+}
+
+void unlist(State& state, const Operation& op) {
+  if (!is_listed(op)) return;
+  state.leases.keys.at(op.tag.key).offer = nullptr;
+  tidy(state, op.tag.key);
 }
 
 void open(State& state, Operation& op, Role role) {
@@ -164,13 +250,22 @@ void retire(State& state, Operation& op, const Error& why) {
 }
 
 void on_ttl(State& state, Operation& op) {
-  retire(state, op,
-         make_error(Code::kExpired, Reason::kTtlPassed, "the ttl of ", format_duration(op.offer.ttl),
-                    " passed before ", op.offer.readers, " more reader(s) came"));
+  const std::uint64_t missing = op.offer.readers - (op.verb == Verb::kStream ? op.offer.lease_count : 0);
+  const Error why =
+      make_error(Code::kExpired, Reason::kTtlPassed, "the ttl of ", format_duration(op.offer.ttl), " passed",
+                 missing > kEndless ? "" : cat(" before ", missing, " more reader(s) came"));
+  op.verb == Verb::kStream ? streams::retire(state, op, why) : retire(state, op, why);
 }
 
 Error replaced() {
   return make_error(Code::kExpired, Reason::kReplaced, "the offer was replaced by a later put");
+}
+
+void grow(State& state, Operation& op, std::uint64_t bytes) {
+  Item& item = *op.item;
+  if (bytes <= item.ready()) return;
+  item.unwritten = item.layout.size() - std::min(bytes, item.layout.size());
+  on_ready(state, op);
 }
 
 void on_ready(State& state, Operation& op) {
@@ -186,8 +281,10 @@ void on_get(State& state, Session& session, wire::Get& get) {
   if (get.key.size() > wire::kMaxKeyBytes) malformed("a request is malformed");
   Lease* lease = add_lease(state, session, get.request, get.abilities);
   if (lease == nullptr) return;
-  lease->select = std::move(get.select);
-  lease->only = std::move(get.only);
+  lease->want = get.want;
+  lease->choice = {std::move(get.select), std::move(get.only)};
+  if (get.want == wire::Want::kChunk) return streams::lend_chunk(state, *lease, get.push, get.chunk);
+  const bool describes = get.want == wire::Want::kManifest;
   if (get.push != 0) {
     Operation* op = state.ops.find(get.push);
     const bool is_open =
@@ -195,18 +292,23 @@ void on_get(State& state, Session& session, wire::Get& get) {
     return is_open && op->item != nullptr ? lend_from(state, *lease, *op)
                                           : deny(state, *lease, not_found(false));
   }
-  if (state.is_store && !state.is_closing) {
+  if (state.is_store && !state.is_closing && get.want != wire::Want::kStream && !relays::is_key(get.key)) {
     Item* resident = state.items.find_resident(get.key);
-    state.items.count_request(resident != nullptr);
+    if (resident != nullptr && describes) return describe(state, *lease, resident->manifest);
+    if (!describes) state.items.count_request(resident != nullptr);
     if (resident != nullptr) return lend(state, *lease, state.items.hold(*resident));
   }
   const auto key = state.leases.keys.find(get.key);
   Operation* offer = key == state.leases.keys.end() ? nullptr : key->second.offer;
+  if (offer != nullptr && describes) return describe(state, *lease, *offer);
+  if (offer == nullptr && get.want == wire::Want::kStream && streams::tell_of_abort(state, *lease, get.key))
+    return;
   if (has_a_reader_left(offer) && (key->second.waiting.empty() || !get.wait))
     return lend_from(state, *lease, *offer);
   if (!get.wait) return deny(state, *lease, not_found(offer != nullptr));
   lease->key = std::move(get.key);
-  state.leases.keys[lease->key].waiting.push_back(lease->link);
+  LeaseTable::Key& line = state.leases.keys[lease->key];
+  (describes ? line.describing : line.waiting).push_back(lease->link);
   ++state.leases.waiting;
 }
 
@@ -235,6 +337,21 @@ void lend(State& state, Lease& lease, Item& item) {
   grant(state, lease);
 }
 
+void lend_from(State& state, Lease& lease, Operation& offer) {
+  if (!suits(state, lease, offer)) return;
+  lease.offer = &offer;
+  offer.offer.leases.push_back(lease.link);
+  ++offer.offer.lease_count;
+  offer.verb == Verb::kStream ? streams::on_reader(state, offer, lease)
+                              : lend(state, lease, state.items.hold(*offer.item));
+}
+
+std::vector<Id> leases_of(const Operation& op) {
+  std::vector<Id> ids;
+  for (const Lease& lease : op.offer.leases) ids.push_back(lease.id);
+  return ids;
+}
+
 wire::Grant grant_of(const Lease& lease) {
   return {.request = lease.name.request,
           .manifest = lease.manifest,
@@ -256,11 +373,12 @@ void on_release(State& state, Session& session, const wire::Release& release) {
 void deny(State& state, Lease& lease, const Error& why) {
   if (lease.stage == Lease::Stage::kRevoked) return;
   state.send(lease.name.session, wire::Deny{lease.name.request, why});
-  end_lease(state, lease, false);
+  end_lease(state, lease, false, why);
 }
 
-void end_lease(State& state, Lease& lease, bool is_consumed) {
+void end_lease(State& state, Lease& lease, bool is_consumed, const Outcome& why) {
   if (lease.stage == Lease::Stage::kRevoked) return;
+  if (lease.stage == Lease::Stage::kFollowing) return leave_stream(state, lease, why);
   if (lease.stage == Lease::Stage::kWaiting) {
     stop_waiting(state, lease);
     return erase(state, lease);
@@ -275,6 +393,9 @@ void end_lease(State& state, Lease& lease, bool is_consumed) {
   }
   lease.link.unlink();
   Operation* op = lease.offer;
+  if (is_consumed && op != nullptr && op->verb == Verb::kPut &&
+      state.open_session(lease.name.session) != nullptr)
+    op->offer.note_reader(state.outbox->peer_name(lease.name.session));
   const bool is_in_use = lease.stage == Lease::Stage::kOpen && !TOWLINE_WITHOUT(waiting_for_revocation);
   if (is_in_use) state.emit(Action::Kind::kCloseLease, lease.id);
   is_in_use ? void(lease.stage = Lease::Stage::kRevoked) : erase(state, lease);

@@ -5,7 +5,10 @@ namespace {
 
 constexpr std::size_t kMostRecent = 64;
 
-bool can_be_named(const Operation& op) { return op.verb <= Verb::kTake || op.verb == Verb::kReturned; }
+bool can_be_named(const Operation& op) {
+  return op.verb <= Verb::kTake || op.verb == Verb::kDescribe || op.verb == Verb::kStream ||
+         op.verb == Verb::kFollow || op.verb == Verb::kReturned;
+}
 
 }  // namespace
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -42,7 +43,16 @@ struct Filter {
   bool matches(const Tag& tag) const { return (!key || *key == tag.key) && (!group || *group == tag.group); }
 };
 
-/// What an operation is for. The last four are the node's own, and have no caller.
+/// What a reader wants of an item.
+struct Choice {
+  Selection select{};
+  std::vector<Part> only{};
+
+  bool is_whole() const { return select.empty() && only.empty(); }
+  bool operator==(const Choice&) const = default;
+};
+
+/// What an operation is for. From kFill on they are the node's own, and have no caller.
 enum class Verb : std::uint8_t {
   kGet,
   kPut,
@@ -50,6 +60,11 @@ enum class Verb : std::uint8_t {
   kTake,
   kRead,
   kWrite,
+  kDescribe,
+  kStream,  ///< A stream's writer,
+  kAppend,  ///< and one of its writes.
+  kFollow,  ///< A stream's reader,
+  kNext,    ///< and one of its reads.
   kEmpty,
   kKeep,
   kLookup,
@@ -62,6 +77,9 @@ enum class Verb : std::uint8_t {
   kCompare,   ///< Compares a repeated push with the first.
   kLand,      ///< Copies a peer's write into a region.
   kReturned,  ///< Keeps what a get has received, and its caller never got.
+  kRelay,     ///< Offers a push to other ranks while it lands.
+  kHop,       ///< Reads a push from such an offer.
+  kSample,    ///< Finds out how fast the sender of a push would be.
 };
 
 /// The state machine that drives an operation now. A put that copies is staged and then offered, and a take
@@ -77,12 +95,17 @@ enum class Role : std::uint8_t {
   kTake,
   kWatch,
   kReturned,
+  kStream,
+  kAppend,
+  kFollow,
+  kNext,
   kNone,
 };
 
 enum class Stage : std::uint8_t {
   kConnecting,
   kAsking,
+  kRelayed,  ///< A hop copies for it, or it has landed and other ranks still read.
   kAwaitingRoom,
   kCopying,
   kOpen,      ///< An offer grants leases.
@@ -97,9 +120,8 @@ enum class Stage : std::uint8_t {
 struct Operation {
   /// Of a copy into this node.
   struct Pull {
-    Selection select;
-    std::vector<std::string> only;
-    /// If not zero, the sender's id of the push or the write to read.
+    Choice choice;
+    /// If not zero, the sender's id of the push or the write to read, or this node's id of the stream.
     std::uint64_t push = 0;
     /// Kept while the copy cannot be done at once, with the bytes of an inline payload.
     std::unique_ptr<wire::Grant> grant;
@@ -126,20 +148,40 @@ struct Operation {
     Id delivery = 0;
     /// The group of the delivery that a take has got.
     std::string group;
+    /// For a push that is passed on: its relay, the hop that copies for it, and the offer that it waits for.
+    Id relay = 0;
+    OpId hop = 0;
+    OpId offer = 0;
+    bool has_landed = false;
   };
 
   /// Of an item that peers read.
   struct Offer {
+    static constexpr std::size_t kMostNotedReaders = 65536;
+
     std::uint64_t readers = 1;
     Duration ttl{};
     bool retries = true;
     bool is_for_anybody = false;
     /// The caller's source has been copied into the pool.
     bool is_staged = false;
+    /// A later put of its key has been offered first.
+    bool is_overtaken = false;
     List<Lease> leases;
     std::size_t lease_count = 0;
     /// Leases that have ended, and whose memory a thread may still be reading.
     std::size_t revocations = 0;
+    /// The nodes that have read all of it, each with its place in the order in which they did.
+    std::map<std::string, std::size_t> read_by;
+
+    std::vector<std::string> readers_so_far() const {
+      std::vector<std::string> addresses(read_by.size());
+      for (const auto& [address, place] : read_by) addresses[place] = address;
+      return addresses;
+    }
+    void note_reader(const std::string& address) {
+      if (read_by.size() < kMostNotedReaders) read_by.try_emplace(address, read_by.size());
+    }
   };
 
   /// Of a read or a write by address.
@@ -151,7 +193,7 @@ struct Operation {
     std::uint64_t incarnation = 0;
   };
 
-  /// What only a push, a cancel or a watch has.
+  /// What only a push, a cancel, a watch or an end of a stream has.
   struct Details {
     virtual ~Details() = default;
   };
@@ -175,6 +217,9 @@ struct Operation {
   PeerUse use;
   SessionId session = 0;
   Outcome outcome;
+  /// An operation has its status only after those that it has adopted.
+  OpId parent = 0;
+  std::size_t children = 0;
 
   /// What it offers or fills, and what it copies from within this node. It holds both.
   Item* item = nullptr;
@@ -190,7 +235,7 @@ struct Operation {
   towline::Item result;
   std::vector<RankResult> ranks;
   /// The number that were cancelled at other nodes, the address that a probe has found, the items that a
-  /// lookup has found, or those that a withdrawal waits for.
+  /// lookup has found, those that a withdrawal waits for, or the number of the chunk that is read.
   std::uint64_t number = 0;
 
   // The executor's.
@@ -204,9 +249,17 @@ struct Operation {
 
   List<Operation>::Link by_key{this};
   List<Operation>::Link by_group{this};
-  /// Among the takes of its key, the items returned under its key, or the watches of this node.
+  /// Among the takes of its key, the items returned under its key, the puts of its key that are being copied,
+  /// the reads or writes of its stream, or the watches of this node.
   List<Operation>::Link in_line{this};
 
+  void adopt(Operation& child) {
+    child.parent = id;
+    ++children;
+  }
+  /// Whether its caller is given an item that is used up at its source.
+  bool receives() const { return verb == Verb::kGet || verb == Verb::kTake || verb == Verb::kNext; }
+  bool sends() const { return verb == Verb::kPut || verb == Verb::kPush || verb == Verb::kAppend; }
   bool waits() const { return timeout != Duration::zero(); }
   Time deadline() const { return began + timeout; }
   bool is_ending() const { return stage >= Stage::kFencing; }

@@ -18,6 +18,8 @@ class Outbox {
   virtual bool has_room(SessionId session) const = 0;
   /// Lets the acceptor of a session that this node has dialled read from this node. May be repeated.
   virtual void introduce(SessionId session) = 0;
+  /// The address of the node at the other end, whichever has dialled.
+  virtual const std::string& peer_name(SessionId session) const = 0;
   /// Never kAuto.
   virtual Transport transport(SessionId session) const = 0;
 };

@@ -36,6 +36,8 @@ struct Session {
   std::string address{};
   wire::Abilities abilities{};
   std::uint64_t incarnation = 0;
+  /// As in its Welcome.
+  std::uint64_t host = 0;
   std::uint64_t bytes_received = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t active_leases = 0;
@@ -48,9 +50,11 @@ struct Session {
   Time next_beat{};
   bool is_excused = false;
 
-  // The peer's requests: its leases, its announcements, the operations that land its writes, and its watches.
+  // The peer's requests: its leases, its announcements and their relays, the operations that land its writes,
+  // and its watches.
   std::unordered_map<wire::RequestId, Id> leases{};
   std::unordered_map<wire::RequestId, Id> senders{};
+  std::unordered_map<wire::RequestId, Id> relays{};
   std::unordered_map<wire::RequestId, OpId> landings{};
   std::set<wire::RequestId> watches{};
 

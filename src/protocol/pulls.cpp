@@ -3,10 +3,12 @@
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "memory/copy.h"
+#include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
 #include "protocol/pushes.h"
 #include "protocol/regions.h"
+#include "protocol/relays.h"
 #include "protocol/returns.h"
 #include "protocol/sessions.h"
 
@@ -39,10 +41,14 @@ void offer_copy(State& state, Operation& op) {
 
 // The release goes first, so that the source hears of it even if the caller exits on seeing the status.
 void end(State& state, Operation& op, const Outcome& outcome) {
-  const bool has_read = op.verb != Verb::kCompare;
+  const bool has_read = op.verb != Verb::kCompare && op.verb != Verb::kSample;
   if (op.session != 0 && !op.pull.is_released) {
     state.send(op.session, wire::Release{op.id, has_read && !outcome, has_read && is_corrupt(outcome)});
   }
+  if (op.pull.relay != 0 && relays::holds_back(state, op, outcome)) return;
+  const bool was_withdrawn =
+      op.verb == Verb::kNext && op.session != 0 && outcome && outcome->code() == Code::kExpired;
+  if (was_withdrawn && !op.is_ending()) return follows::await_cause(state, op, *outcome);
   if (op.verb == Verb::kLand) regions::on_landed(state, op, outcome);
   if (!outcome && (op.verb == Verb::kPut || op.verb == Verb::kPush)) return offer_copy(state, op);
   if (!outcome && !op.content.empty() && (op.verb == Verb::kKeep || op.verb == Verb::kGet)) {
@@ -50,6 +56,11 @@ void end(State& state, Operation& op, const Outcome& outcome) {
     state.items.keep(*op.item, op.content);
   }
   state.finish(op, outcome);
+}
+
+wire::Want want_of(const Operation& op) {
+  if (op.verb == Verb::kDescribe) return wire::Want::kManifest;
+  return op.verb == Verb::kNext ? wire::Want::kChunk : wire::Want::kItem;
 }
 
 void ask(State& state, Operation& op, Session& session) {
@@ -60,27 +71,15 @@ void ask(State& state, Operation& op, Session& session) {
   // A live source may hold its grant back for a checksum, or for its GPU.
   if (op.verb == Verb::kGet && !op.waits()) state.timers.set(op, state.now + state.max_lease);
   or_fail(state, op, [&] {
+    if (const Outcome problem = sessions::check_incarnation(op, session)) throw Error(*problem);
     if (op.verb == Verb::kRead) {
-      if (const Outcome problem = sessions::check_incarnation(op, session)) throw Error(*problem);
       return state.try_send(session.id, wire::Read{op.id, abilities, prepared::pieces_for(state, session, op),
                                                    op.remote.notes});
     }
-    state.try_send(session.id, wire::Get{op.id, op.tag.key, op.verb == Verb::kGet && op.waits(), abilities,
-                                         op.pull.select, op.pull.push, op.pull.only});
+    state.try_send(session.id, wire::Get{op.id, op.tag.key, op.pull.push == 0 && op.waits(), abilities,
+                                         op.pull.choice.select, op.pull.push, op.pull.choice.only,
+                                         want_of(op), op.number});
   });
-}
-
-// Where the payload of the source's manifest lands in the operation's item. Throws unless the two fit.
-Layout destination_of(const State& state, const Operation& op) {
-  const Item& item = *op.item;
-  if (item.kind == Item::Kind::kExposed || op.pull.manifest == item.manifest) return item.layout;
-  const Manifest& manifest = *op.pull.manifest;
-  if (item.kind == Item::Kind::kTensors && !item.manifest->ties.empty()) manifest.check_fit(*item.manifest);
-  if (manifest.tensors == item.manifest->tensors) return item.layout;
-  const std::vector<Tensor> tensors = state.items.tensors_of(item);
-  std::vector<Tensor> ordered;
-  for (const std::size_t index : manifest.match(*item.manifest)) ordered.push_back(tensors[index]);
-  return state.items.pool()->locate(Layout::of(ordered));
 }
 
 void have_moved(State& state, Operation& op, Action::Kind action) {
@@ -120,7 +119,7 @@ bool copy_source(const State& state, Operation& op) {
 bool start_copy(State& state, Operation& op, const wire::Grant* grant) {
   op.stage = Stage::kCopying;
   if (op.awaits_streams) return false;
-  op.pull.destination = destination_of(state, op);
+  op.pull.destination = layout_for(state, *op.item, op.pull.manifest);
   if (op.pull.destination.size() == 0 || op.verb == Verb::kEmpty) return true;
   if (grant == nullptr
           ? copy_source(state, op)
@@ -149,7 +148,9 @@ void accept(State& state, Operation& op, const wire::Grant& grant) {
   if (state.verifies && grant.checksum == 0) {
     towline::fail(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
   }
-  if (op.verb == Verb::kRead || op.verb == Verb::kLand || op.verb == Verb::kCompare) return;
+  if (op.verb == Verb::kRead || op.verb == Verb::kLand || op.verb == Verb::kCompare ||
+      op.verb == Verb::kSample)
+    return;
   if (!grant.manifest) malformed("a grant names no tensors");
   const Manifest& manifest = *(op.pull.manifest = grant.manifest);
   if (op.item == nullptr || manifest.tensors != op.item->manifest->tensors || !manifest.ties.empty())
@@ -158,6 +159,15 @@ void accept(State& state, Operation& op, const wire::Grant& grant) {
   if (op.item != nullptr) return;
   op.item =
       &state.items.reserve(grant.manifest, {Use::kReceived, manifest.placed_bytes(), op.tag.key}, op.id);
+}
+
+void describe(State& state, Operation& op, const wire::Grant& grant) {
+  if (!grant.manifest) malformed("a grant names no tensors");
+  grant.manifest->check();
+  op.result.metadata = grant.manifest->metadata;
+  for (const TensorSpec& spec : grant.manifest->tensors)
+    op.result.tensors.push_back({.dtype = spec.dtype, .shape = spec.shape, .name = spec.name});
+  state.finish(op, std::nullopt);
 }
 
 void compare(State& state, Operation& op) {
@@ -175,7 +185,8 @@ Error timeout_of(const State& state, const Operation& op) {
   if (op.stage == Stage::kConnecting) return after(op.use.peer->why_absent());
   if (op.is_staging()) return after(Reason::kCopyUnfinished, "the copy into the pool did not finish");
   if (op.stage != Stage::kAsking) return after(Reason::kCopyUnfinished, "the copy did not finish");
-  if (op.verb != Verb::kGet) return after(Reason::kNoAnswer, "the peer does not answer", or_summing);
+  if (op.verb != Verb::kGet && op.verb != Verb::kDescribe)
+    return after(Reason::kNoAnswer, "the peer does not answer", or_summing);
   return after(Reason::kKeyNotOffered, "the peer was reached, but did not offer the key", or_summing);
 }
 
@@ -215,7 +226,7 @@ void hand(State& state, Operation& op, Item& item, std::string metadata, Time de
   }
   op.source = &state.items.hold(item);
   op.pull.checksum = item.checksum;
-  op.stage = Stage::kCopying;
+  op.stage = op.item->awaits_room() ? Stage::kAwaitingRoom : Stage::kCopying;
   state.timers.set(op, std::min(deadline, state.now + state.max_lease));
   proceed(state, op);
 }
@@ -235,7 +246,7 @@ void stage(State& state, Operation& op) {
   state.ops.set_role(op, Role::kStaging);
   op.stage = Stage::kAwaitingRoom;
   if (op.awaits_streams) return;
-  const bool is_offer = op.verb == Verb::kPut || op.verb == Verb::kPush;
+  const bool is_offer = op.sends();
   or_fail(state, op, [&] {
     op.item = &state.items.reserve(op.pull.manifest,
                                    {is_offer ? Use::kOffer : Use::kTensor, op.pull.manifest->placed_bytes(),
@@ -245,6 +256,16 @@ void stage(State& state, Operation& op) {
   });
   op.pull.wants_sum = state.verifies && is_offer;
   proceed(state, op);
+}
+
+Layout layout_for(const State& state, const Item& item, const std::shared_ptr<const Manifest>& manifest) {
+  if (item.kind == Item::Kind::kExposed || manifest == item.manifest) return item.layout;
+  if (item.kind == Item::Kind::kTensors && !item.manifest->ties.empty()) manifest->check_fit(*item.manifest);
+  if (manifest->tensors == item.manifest->tensors) return item.layout;
+  const std::vector<Tensor> tensors = state.items.tensors_of(item);
+  std::vector<Tensor> ordered;
+  for (const std::size_t index : manifest->match(*item.manifest)) ordered.push_back(tensors[index]);
+  return state.items.pool()->locate(Layout::of(ordered));
 }
 
 void on_connected(State& state, Operation& op) {
@@ -257,13 +278,15 @@ void on_unreachable(State& state, Operation& op) {
   if (peer.session != nullptr) return;
   // A node that refuses this one is there, and may be the successor of the one that a returned item came
   // from.
-  if (peer.is_lasting || op.verb == Verb::kRead) return fail(state, op, peer.why_absent());
+  if (peer.is_lasting || op.verb == Verb::kRead || op.verb == Verb::kHop)
+    return fail(state, op, peer.why_absent());
   if (!returns::serve(state, op) && !op.waits()) fail(state, op, timeout_of(state, op));
 }
 
 void on_grant(State& state, Session& session, wire::Grant& grant) {
   Operation* op = reading(state, session, grant.request);
   if (op == nullptr || op->stage != Stage::kAsking) return;
+  if (op->verb == Verb::kDescribe) return or_fail(state, *op, [&] { describe(state, *op, grant); });
   op->pull.checksum = grant.checksum;
   op->pull.is_released = grant.is_final;
   op->pull.is_for_anybody = grant.is_for_anybody;
@@ -283,8 +306,11 @@ void on_ready(State& state, const Session& session, const wire::Ready& ready) {
 
 void on_deny(State& state, const Session& session, const wire::Deny& deny) {
   if (!deny.why) malformed("a denial gives no cause");
-  if (Operation* op = reading(state, session, deny.request))
-    fail(state, *op, make_error(deny.why->code(), AtPeer{session.address}, *deny.why));
+  Operation* op = state.ops.find(deny.request);
+  if (op == nullptr || op->session != session.id || op->is_ending()) return;
+  const Error why = make_error(deny.why->code(), AtPeer{session.address}, *deny.why);
+  if (op->role == Role::kFollow) follows::on_lost(state, *op, why);
+  if (op->role == Role::kPull && !op->pull.has_landed) fail(state, *op, why);
 }
 
 void proceed(State& state, Operation& op) {
@@ -292,7 +318,7 @@ void proceed(State& state, Operation& op) {
   if (op.item == nullptr) return stage(state, op);
   if (op.item->awaits_room()) return;
   if (op.is_staging()) allow_staging(state, op);
-  if (op.verb == Verb::kGet && op.stage == Stage::kAwaitingRoom && !op.waits())
+  if ((op.verb == Verb::kGet || op.verb == Verb::kNext) && op.stage == Stage::kAwaitingRoom && !op.waits())
     state.timers.set(op, state.now + state.max_lease);
   bool has_landed = false;
   or_fail(state, op, [&] { has_landed = start_copy(state, op, op.pull.grant.get()); });
@@ -318,6 +344,7 @@ void on_summed(State& state, Operation& op, const Outcome& outcome, std::uint64_
 }
 
 void on_deadline(State& state, Operation& op) {
+  if (op.pull.has_landed) return relays::stop_waiting(state, op);
   fail(state, op, op.stage == Stage::kAwaitingRoom ? state.items.shortage(*op.item) : timeout_of(state, op));
 }
 

@@ -6,9 +6,10 @@
 
 namespace towline::protocol::pulls {
 
-/// A get or a read. Unless it waits, it has `peer_timeout` to reach its peer, and then `max_lease`.
+/// A get, a description, a read or a hop. Unless it waits, it has `peer_timeout` to reach its peer, and then
+/// `max_lease`.
 void start(State& state, Operation& op);
-/// Reads a push or a write from the session that announced it.
+/// Reads a push, a write or a chunk from the session that announced it.
 void fetch(State& state, Operation& op, SessionId session, Time deadline);
 /// Gives the operation an item of this node, or copies that to its `out`.
 void hand(State& state, Operation& op, Item& item, std::string metadata, Time deadline);
@@ -16,6 +17,9 @@ void hand(State& state, Operation& op, Item& item, std::string metadata, Time de
 void land(State& state, Operation& op, Session& session, std::string_view payload);
 /// Gives a put, a push, a `keep` or an `empty` room in the pool, and copies its source there, if it has one.
 void stage(State& state, Operation& op);
+
+/// Where the payload of `manifest` lands in the item. Throws kInvalidArgument unless the two fit.
+Layout layout_for(const State& state, const Item& item, const std::shared_ptr<const Manifest>& manifest);
 
 void on_connected(State& state, Operation& op);
 /// Unless the failure is lasting, the address is tried again.

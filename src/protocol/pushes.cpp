@@ -3,9 +3,13 @@
 #include "base/safeguard.h"
 #include "protocol/fanout.h"
 #include "protocol/offers.h"
+#include "protocol/relay_plan.h"
 
 namespace towline::protocol::pushes {
 namespace {
+
+// Starting a hop takes a few round trips, in which a link would carry about so many inline payloads.
+constexpr std::uint64_t kSmallItemsInAHop = 4;
 
 enum class Phase : std::uint8_t { kConnecting, kAllAtOnce, kOneByOne, kCommitted };
 
@@ -16,6 +20,10 @@ struct Rank {
   std::optional<wire::Step> step{};
   /// Why it last had no room.
   Outcome shortage{};
+  /// Its name for the announcement, the rank that it is to read from, and how many are to read from it.
+  std::uint64_t relay = 0;
+  std::optional<std::size_t> upstream{};
+  std::uint32_t readers = 0;
 
   bool has_room() const { return step >= wire::Step::kReserved; }
   bool is_ready() const { return step >= wire::Step::kCopied; }
@@ -59,6 +67,41 @@ void conclude(State& state, Operation& op, const Outcome& outcome) {
   offers::withdraw(state, op, outcome);
 }
 
+// A rank on the sender's own host has nothing to gain, and a checksum has to come from the sender.
+void plan(State& state, const Operation& op) {
+  std::vector<Rank>& ranks = push_of(op).ranks;
+  const std::uint64_t bytes = op.item->layout.size();
+  if (bytes <= state.small_bytes || state.verifies) return;
+  std::vector<std::uint64_t> hosts;
+  for (const Rank& rank : ranks) {
+    const bool is_remote = state.open_session(rank.where.session) != nullptr &&
+                           state.outbox->transport(rank.where.session) != Transport::kShm;
+    hosts.push_back(is_remote && rank.relay != 0 && !rank.is_ready() ? rank.where.host : 0);
+  }
+  const auto upstreams = plan_relays(hosts, bytes, kSmallItemsInAHop * state.small_bytes);
+  for (std::size_t index = 0; index < ranks.size(); ++index) {
+    if (const auto upstream = ranks[index].upstream = upstreams[index]) ++ranks[*upstream].readers;
+  }
+}
+
+void commit(State& state, const Push& push, const Rank& rank) {
+  wire::Commit message{rank.request, {}, rank.readers};
+  if (rank.upstream) {
+    const Rank& from = push.ranks[*rank.upstream];
+    message.upstream = {from.where.address, from.where.incarnation, from.relay,
+                        from.where.host == rank.where.host};
+  }
+  state.send(rank.where.session, std::move(message));
+}
+
+// Its upstream need not wait for it.
+void excuse(State& state, Push& push, Rank& rank) {
+  const std::optional<std::size_t> upstream = std::exchange(rank.upstream, std::nullopt);
+  if (!upstream) return;
+  --push.ranks[*upstream].readers;
+  commit(state, push, push.ranks[*upstream]);
+}
+
 void gather_room(State& state, const Operation& op) {
   Push& push = push_of(op);
   const auto is_waiting = [](const Rank& rank) { return rank.step == wire::Step::kWaiting; };
@@ -69,7 +112,8 @@ void gather_room(State& state, const Operation& op) {
   const auto next = std::ranges::find_if_not(push.ranks, &Rank::has_room);
   if (next == push.ranks.end()) {
     push.phase = Phase::kCommitted;
-    for (const Rank& rank : push.ranks) state.send(rank.where.session, wire::Commit{rank.request});
+    plan(state, op);
+    for (const Rank& rank : push.ranks) commit(state, push, rank);
   } else if (next->request == 0) {
     announce(state, op, *next);
   }
@@ -135,6 +179,9 @@ void on_progress(State& state, const Session& session, const wire::Progress& pro
   if (progress.why && (progress.step == wire::Step::kFailed || (is_bad_news && !op->waits()))) {
     return fail(state, *op, *progress.why, session.address);
   }
+  if (progress.bypasses || progress.step == wire::Step::kShared) excuse(state, push_of(*op), *rank);
+  if (progress.bypasses) return;
+  if (push_of(*op).phase != Phase::kCommitted) rank->relay = progress.relay;
   rank->step = progress.step;
   rank->shortage = is_bad_news ? progress.why : std::nullopt;
   advance(state, *op);

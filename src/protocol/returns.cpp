@@ -1,23 +1,17 @@
 #include "protocol/returns.h"
 
 #include "protocol/deliveries.h"
+#include "protocol/follows.h"
 #include "protocol/pulls.h"
 
 namespace towline::protocol::returns {
 namespace {
 
-bool is_same_part(const Selection& left, const Selection& right) {
-  return std::ranges::equal(left, right, [](const Index& one, const Index& other) {
-    return std::tie(one.kind, one.start, one.stop, one.step, one.list) ==
-           std::tie(other.kind, other.start, other.stop, other.step, other.list);
-  });
-}
-
 bool suits(const Operation& returned, const Operation& get) {
   const Session* session = get.use.peer->session;
   return returned.address == get.address && returned.content == get.content &&
          (session == nullptr || session->incarnation == returned.pull.incarnation) &&
-         is_same_part(returned.pull.select, get.pull.select) && returned.pull.only == get.pull.only &&
+         returned.pull.choice == get.pull.choice &&
          (get.item == nullptr || !attempt([&] { returned.item->manifest->check_fit(*get.item->manifest); }));
 }
 
@@ -26,6 +20,7 @@ bool suits(const Operation& returned, const Operation& get) {
 void keep(State& state, const Operation& received, Item& item) {
   if (state.is_closing) return state.items.let_go(item);
   if (received.verb == Verb::kTake) return deliveries::give_back(state, received, item);
+  if (received.verb == Verb::kNext) return follows::give_back(state, received, item);
   auto made = std::make_unique<Operation>(Verb::kReturned);
   made->tag = received.tag;
   made->turn = received.turn;
@@ -33,8 +28,7 @@ void keep(State& state, const Operation& received, Item& item) {
   op.item = &item;
   op.address = received.address;
   op.content = received.content;
-  op.pull.select = received.pull.select;
-  op.pull.only = received.pull.only;
+  op.pull.choice = received.pull.choice;
   op.pull.incarnation = received.pull.incarnation;
   op.result.metadata = received.result.metadata;
   state.ops.set_role(op, Role::kReturned);

@@ -3,9 +3,11 @@
 #include "base/safeguard.h"
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
+#include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
 #include "protocol/pushes.h"
+#include "protocol/relays.h"
 #include "protocol/returns.h"
 #include "protocol/watches.h"
 #include "protocol/writes.h"
@@ -29,6 +31,7 @@ void on_lost(State& state, Operation& op, const std::string& address, const Erro
   // A rank that dies with the item is still a failure: its fellows could not use the item without it.
   if (op.role == Role::kPush) pushes::fail(state, op, why, address);
   if (op.role == Role::kWrite) writes::fail(state, op, why);
+  if (op.role == Role::kFollow) follows::on_lost(state, op, why);
   if (op.role == Role::kCancel) cancels::on_lost(state, op, address, why);
   if (op.role == Role::kWatch) watches::on_lost(state, op, address, why, false);
 }
@@ -40,7 +43,7 @@ void report_direct_reads(State& state, Session& session) {
 
 std::vector<Id> requests_of(const Session& session) {
   std::vector<Id> ids;
-  for (const auto* requests : {&session.landings, &session.leases, &session.senders}) {
+  for (const auto* requests : {&session.landings, &session.leases, &session.senders, &session.relays}) {
     for (const auto& [request, id] : *requests) ids.push_back(id);
   }
   return ids;
@@ -50,6 +53,7 @@ void end_request(State& state, Id id, const Error& why, const Error& blamed) {
   if (Operation* landing = state.ops.find(id)) pulls::fail(state, *landing, why);
   if (Lease* lease = state.leases.all.find(id)) offers::end_lease(state, *lease, false);
   if (Sender* sender = state.deliveries.senders.find(id)) deliveries::on_sender_lost(state, *sender, blamed);
+  if (Relay* relay = state.deliveries.relays.find(id)) relays::end(state, *relay);
 }
 
 }  // namespace
@@ -132,6 +136,7 @@ void on_contact(State& state, const Peer& peer) {
     if (op.role == Role::kPull && !returns::serve(state, op)) pulls::on_connected(state, op);
     if (op.role == Role::kPush) pushes::advance(state, op);
     if (op.role == Role::kWrite) writes::on_connected(state, op);
+    if (op.role == Role::kFollow) follows::on_connected(state, op);
     if (op.role == Role::kCancel) cancels::on_connected(state, op);
     if (op.role == Role::kWatch) watches::on_connected(state, op);
   });
@@ -144,6 +149,7 @@ void on_unreachable(State& state, const Peer& peer) {
         if (op.role == Role::kPull && op.stage == Stage::kConnecting) pulls::on_unreachable(state, op);
         if (op.role == Role::kPush) pushes::on_unreachable(state, op, address, why, is_lasting);
         if (op.role == Role::kWrite && op.session == 0) writes::fail(state, op, why);
+        if (op.role == Role::kFollow && is_lasting) follows::on_lost(state, op, why);
         if (op.role == Role::kCancel && is_lasting) cancels::on_lost(state, op, address, why);
         if (op.role == Role::kWatch) watches::on_lost(state, op, address, why, is_lasting);
       });

@@ -33,7 +33,7 @@ struct Action {
     kResumeCopy,    ///< More of its source is ready.
     kStartSum,      ///< Of its destination. Answer with `pulls::on_summed`.
     kStop,          ///< Brings either answer forward.
-    kStaged,        ///< Tell the caller of a put or a push that its source may change.
+    kStaged,        ///< The call of a put, a push or a write may return. See `Offer::is_staged`.
     kReport,        ///< Give the status of an operation that goes on: a watch, or one that is unfenced.
     kFinish,        ///< Take the operation, with `Engine::take`, and give its status.
     kEraseSession,  ///< The engine's own.
@@ -74,6 +74,10 @@ class State {
   void fence(Operation& op, const Outcome& outcome);
   /// Ends an operation whose memory nothing is using.
   void finish(Operation& op, const Outcome& outcome);
+  /// The same once its children have ended, which the caller brings about.
+  void wind_down(Operation& op, const Outcome& outcome) {
+    op.children > 0 ? fence(op, outcome) : finish(op, outcome);
+  }
 
   /// Calls `visit` for each id and then `then`, as far as the turn's budget goes, and the rest in later
   /// turns. So no turn grows with the number of records that one event concerns. Sweeps keep their order.
@@ -125,8 +129,12 @@ class State {
   std::vector<Note> notes;
   std::uint64_t note_bytes = 0;
   std::uint64_t last_announcement = 0;
-  /// By `Transport`.
+  /// By `Transport`. The second is what has come as inline chunks, which no operation has counted.
   std::array<std::uint64_t, 4> bytes_sent{};
+  std::array<std::uint64_t, 4> chunk_bytes{};
+  std::uint64_t chunk_bytes_verified = 0;
+  std::uint64_t hops_bypassed = 0;
+  Time next_bypass_warning{};
 
  private:
   struct Sweep {

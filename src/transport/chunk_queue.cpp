@@ -49,14 +49,15 @@ void ChunkRequest::complete(wire::Answer answer, bool must_yield) {
   const Range range = std::exchange(chunk_.front().range, {});
   if (answer == wire::Answer::kLent) transfer->note_lent_pages();
   if (answer == wire::Answer::kLent || TOWLINE_WITHOUT(chunk_answer_check)) answer = wire::Answer::kHeld;
-  const bool is_last = answer == wire::Answer::kHeld && !transfer->gate().is_closed() &&
-                       (range.length == 0 || transfer->landed(range));
+  const bool has_landed = answer == wire::Answer::kHeld && !transfer->gate().is_closed();
+  const bool is_last = has_landed && (range.length == 0 || transfer->landed(range));
   // If the lease holds even after the last byte, the pages that were lent had not changed.
   const bool must_confirm = is_last && range.length > 0 && transfer->has_lent_pages();
   if (!must_confirm) chunk_.clear();
   std::exchange(queue_, nullptr)->settle(flown, std::move(chunk_), must_yield);
   if (answer == wire::Answer::kLeaseEnded) transfer->end(lease_ended());
   if (is_last && !must_confirm) transfer->end(std::nullopt);
+  if (has_landed && !is_last) transfer->tell_progress(range);
 }
 
 ChunkQueue::ChunkQueue(std::shared_ptr<Intake> intake, protocol::SessionId session, Transport transport,

@@ -13,16 +13,19 @@ std::uint64_t CopyJob::chunk_bytes() const {
 bool CopyJob::step() const {
   const auto chunk = transfer->claim(chunk_bytes());
   if (!chunk) return false;
+  bool has_landed = false;
   bool last = false;
   const Outcome problem = attempt([&] {
     if (prepare) prepare();
     if (const Gate::Pass pass{transfer->gate()}) {
       copy(transfer->destination(), *chunk);
+      has_landed = true;
       last = transfer->landed(*chunk);
     }
     if (last && confirm) confirm();
   });
   if (last || problem) transfer->end(problem);
+  if (has_landed && !last) transfer->tell_progress(*chunk);
   return true;
 }
 

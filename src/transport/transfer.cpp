@@ -27,6 +27,19 @@ std::uint64_t Transfer::unclaimed() const {
   return gate_.is_closed() ? 0 : ready_ - claimed;
 }
 
+// Without memory for a chunk, the observer hears of nothing further before the end.
+void Transfer::tell_progress(Range chunk) {
+  if (!on_progress_) return;
+  std::unique_lock lock(mutex_);
+  if (chunk.offset != gapless_ && !TOWLINE_WITHOUT(relaying_up_to_a_gap))
+    return void(attempt([&] { ahead_.emplace(chunk.offset, chunk.end()); }));
+  gapless_ = chunk.end();
+  while (const auto next = ahead_.extract(gapless_)) gapless_ = next.mapped();
+  const std::uint64_t bytes = gapless_;
+  lock.unlock();
+  on_progress_(bytes);
+}
+
 void Transfer::end(Outcome outcome) {
   {
     const std::lock_guard lock(mutex_);

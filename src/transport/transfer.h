@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 
@@ -51,6 +52,12 @@ class Transfer {
   /// Counts a chunk as written. True for the last one, after which the caller calls `end`.
   bool landed(Range chunk) { return landed_.fetch_add(chunk.length) + chunk.length == destination_.size(); }
 
+  /// Has `on_progress` told how many bytes have landed without a gap. It is set before the first chunk.
+  void observe(std::function<void(std::uint64_t)> on_progress) { on_progress_ = std::move(on_progress); }
+  bool is_observed() const { return on_progress_ != nullptr; }
+  /// Follows `landed`, once the caller holds no pass and no lock.
+  void tell_progress(Range chunk);
+
   /// A chunk that is about to be counted came from pages that the source may have changed before they landed.
   void note_lent_pages() { has_lent_pages_ = true; }
   bool has_lent_pages() const { return has_lent_pages_ && !TOWLINE_WITHOUT(lent_pages_confirmation); }
@@ -93,6 +100,10 @@ class Transfer {
   std::array<std::atomic<std::uint64_t>, kRouteNames.size()> counted_{};
   bool has_faulted_ = false;
   std::mutex mutex_;
+  std::function<void(std::uint64_t)> on_progress_;
+  /// The bytes before the first gap, and the ends of the chunks behind it by their offsets.
+  std::uint64_t gapless_ = 0;
+  std::map<std::uint64_t, std::uint64_t> ahead_;
   bool ended_ = false;
   bool reported_ = false;
   Outcome outcome_;

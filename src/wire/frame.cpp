@@ -26,6 +26,7 @@ auto fields(TensorSpec& value) { return std::tie(value.name, value.dtype, value.
 auto fields(Manifest& value) { return std::tie(value.tensors, value.metadata, value.ties); }
 auto fields(Axis& value) { return std::tie(value.count, value.stride, value.list); }
 auto fields(Index& value) { return std::tie(value.kind, value.start, value.stop, value.step, value.list); }
+auto fields(Part& value) { return std::tie(value.path, value.select); }
 auto fields(Segment& value) { return std::tie(value.base, value.run, value.axes); }
 auto fields(Range& value) { return std::tie(value.offset, value.length); }
 auto fields(Stretches::Stretch& value) { return std::tie(value.end, value.reach); }
@@ -176,6 +177,7 @@ class Reader {
   void read(Event::Kind& kind) { kind = read_enum(Event::Kind::kReady, Event::Kind::kEvicted); }
   void read(Reach& reach) { reach = read_enum(Reach::kDirect, Reach::kOnHost); }
   void read(Purpose& purpose) { purpose = read_enum(Purpose::kStream, Purpose::kGpu); }
+  void read(Want& want) { want = read_enum(Want::kItem, Want::kChunk); }
   void read(Route& route) { route = read_enum(Route::kInline, Route::kRdma); }
   // A peer must not be able to say that a buffer is unfenced, or that an ended operation goes on. A later
   // release may have more codes, whose reasons are still worth reading.

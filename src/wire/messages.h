@@ -102,10 +102,13 @@ struct Welcome {
   bool needs_rdma = false;
   /// As in a Hello.
   std::uint64_t capabilities = 0;
+  /// The same for nodes that can be neighbours.
+  std::uint64_t host = 0;
   auto fields() {
     return std::tie(ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later, clock,
                     why_no_rdma, needs_rdma, capabilities);
   }
+  auto extras() { return std::tie(host); }
 };
 
 /// The last message of a connection, and the error for whatever was under way on it.
@@ -159,6 +162,14 @@ struct Pieces {
   auto fields() { return std::tie(ranges, list, indices, pages); }
 };
 
+/// What a Get asks for.
+enum class Want : std::uint8_t {
+  kItem,
+  kManifest,  ///< A final Grant without a payload.
+  kStream,    ///< A place among its readers. The answers are Chunks.
+  kChunk,     ///< One that was not inline. `push` is the request that has the place.
+};
+
 struct Get {
   RequestId request = 0;
   std::string key{};
@@ -167,9 +178,11 @@ struct Get {
   Selection select{};
   /// If not zero, the push to read, in the place of `key`.
   std::uint64_t push = 0;
-  std::vector<std::string> only{};
+  std::vector<Part> only{};
+  Want want = Want::kItem;
+  std::uint64_t chunk = 0;
   auto fields() { return std::tie(request, key, wait, abilities, select, push); }
-  auto extras() { return std::tie(only); }
+  auto extras() { return std::tie(only, want, chunk); }
 };
 
 enum class Route : std::uint8_t {
@@ -310,9 +323,23 @@ struct Announce {
   auto fields() { return std::tie(request, push, key, group, content, manifest, timeout_ms, committed); }
 };
 
-/// All ranks have room.
+/// A rank that passes a push on.
+struct Upstream {
+  /// Empty if there is none.
+  std::string address{};
+  std::uint64_t incarnation = 0;
+  /// From its Progress.
+  std::uint64_t relay = 0;
+  bool is_neighbour = false;
+  auto fields() { return std::tie(address, incarnation, relay, is_neighbour); }
+};
+
+/// All ranks have room. It comes again when fewer are to read from this one.
 struct Commit {
   RequestId request = 0;
+  Upstream upstream{};
+  std::uint32_t readers = 0;
+  auto extras() { return std::tie(upstream, readers); }
   auto fields() { return std::tie(request); }
 };
 
@@ -330,8 +357,13 @@ struct Progress {
   std::uint64_t push = 0;
   Step step = Step::kWaiting;
   Outcome why{};
+  /// Names the announcement for other ranks. Zero if the receiver takes no part in a relay.
+  std::uint64_t relay = 0;
+  /// The receiver no longer reads from its upstream. The step then says nothing.
+  bool bypasses = false;
 
   auto fields() { return std::tie(request, push, step, why); }
+  auto extras() { return std::tie(relay, bypasses); }
 };
 
 enum class Verdict : std::uint8_t {
@@ -479,11 +511,52 @@ struct BytesRead {
   auto fields() { return std::tie(bytes); }
 };
 
+/// From a rank that passes a push on, at short intervals: it is alive.
+struct Relaying {
+  RequestId request = 0;
+  /// It cannot tell that it receives as fast as the sender could send.
+  bool may_be_slow = false;
+
+  auto fields() { return std::tie(request, may_be_slow); }
+};
+
+struct Chunk {
+  /// Null if it is that of the chunk before it in the message.
+  std::shared_ptr<const Manifest> manifest{};
+  bool is_inline = false;
+  Payload payload{};
+  /// As in a Grant, if it is inline.
+  std::uint64_t checksum = 0;
+
+  auto fields() { return std::tie(manifest, is_inline, payload, checksum); }
+};
+
+/// The next chunks of a stream. The first comes unasked and may have none, and each further one answers a
+/// Next.
+struct Chunks {
+  RequestId request = 0;
+  std::vector<Chunk> chunks{};
+  bool is_last = false;
+  std::uint64_t window = 0;
+
+  auto fields() { return std::tie(request, chunks, is_last, window); }
+};
+
+/// From a stream's reader.
+struct Next {
+  RequestId request = 0;
+  /// The number of chunks that its caller has had.
+  std::uint64_t read = 0;
+  bool wants_more = false;
+
+  auto fields() { return std::tie(request, read, wants_more); }
+};
+
 /// A message's type number is its position here, from 1.
 using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
                              Fetch, Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle,
                              Cancel, Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire,
                              UseRdma, Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report, Ready,
-                             Prepare, RegionLease, BytesRead, Share, Shared, Retired>;
+                             Prepare, RegionLease, BytesRead, Share, Shared, Retired, Relaying, Chunks, Next>;
 
 }  // namespace towline::wire

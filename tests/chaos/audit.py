@@ -33,7 +33,10 @@ class Auditor:
             self._settles(f"accounts stay open on {member.name}", member.life.remote.open_accounts)
             for player in self._players:
                 player.inspect(member.life)
-        routes = [member.life.remote.stats()["bytes_by_route"] for member in self._cluster.survivors]
+        reports = [member.life.remote.stats() for member in self._cluster.survivors]
+        for name in "bytes_relayed", "hops_bypassed":
+            self._ledger.record(name, amount=sum(stats[name] for stats in reports))
+        routes = [stats["bytes_by_route"] for stats in reports]
         for route, size in sum(map(collections.Counter, routes), collections.Counter()).items():
             self._ledger.record("bytes", route, amount=size)
         connected = {member: member.life.remote.footprint() for member in self._cluster.survivors}

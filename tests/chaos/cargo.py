@@ -71,6 +71,10 @@ class Place:
         """As Towline takes it."""
         return towline.pages(self._grid(bay), self.rows) if self.is_paged else self.read(bay)
 
+    def split(self):
+        """Into a few rows, a few more, and the rest."""
+        return [Place(rows, self.width, True) for rows in np.split(self.rows, [1, 4]) if len(rows)]
+
     def addresses(self, bay_address):
         return (bay_address + self.rows * self.width).astype(np.uint64)
 

@@ -11,7 +11,7 @@ _ERRORS = {"Timeout", "Cancelled", "Expired", "PeerLost", "PoolFull"}
 # These do not wait for a peer to listen, and may name a region that has gone.
 _RAW_ERRORS = _ERRORS | {"Unavailable", "InvalidArgument"}
 
-VERBS = ["put", "get", "push", "take", "read", "write"]
+VERBS = ["put", "get", "push", "take", "stream", "follow", "read", "write"]
 FAULTS = ["kill", "freeze", "withdraw", "partition", "reset", "loss", "delay"]
 ROUTES = ["inline", "mapped", "attach", "ring", "stream"]
 
@@ -42,9 +42,9 @@ class Ledger:
         """Holds one final status against the promise."""
         self.count(ending.verb, ending.status)
         self.count("torn", amount=ending.is_torn)
-        self.count(
-            "remembered", life.member.name, amount=ending.verb == "take" or ending.status == "Cancelled"
-        )
+        is_abort = ending.verb == "stream" and ending.status != "done"
+        is_remembered = is_abort or ending.verb == "take" or ending.status == "Cancelled"
+        self.count("remembered", life.member.name, amount=is_remembered)
         what = f"{ending.verb} on {life.member.name} ({story}) ended in {ending.status} {ending.message}"
         if ending.is_wrong:
             self.violate(f"wrong bytes: {what}")
@@ -60,7 +60,7 @@ class Ledger:
         floors = {(verb, "done"): 20 for verb in VERBS}
         floors |= {("fault", fault): 0.5 for fault in FAULTS}
         floors |= {("bytes", route): 100_000 for route in ROUTES}
-        floors |= {("torn",): 5, ("get", "Cancelled"): 1}
+        floors |= {("torn",): 5, ("get", "Cancelled"): 1, ("bytes_relayed",): 1_000_000}
         short = [" ".join(what) for what, floor in floors.items() if self[what] < floor * minutes]
         short += [f"hits by {fault}" for fault in FAULTS if self["hit", fault] < minutes // 2]
         if sum(self["hit", fault] for fault in FAULTS) < 10 * minutes:
@@ -79,6 +79,8 @@ class Ledger:
         print(_row("in flight", *(self["hit", fault] for fault in FAULTS)))
         print("\n" + _row("survivors", *ROUTES))
         print(_row("MiB read", *(self["bytes", route] // MIB for route in ROUTES)))
+        relayed, bypassed = self["bytes_relayed"] // MIB, self["hops_bypassed"]
+        print(f"They read {relayed} MiB from other ranks, and bypassed {bypassed} hops.")
         print(f"\n{self['torn']} operations ended with their destination partly filled.")
         print(f"The latest status came {self._latest:.2f} s after its deadline, not counting time frozen.")
 

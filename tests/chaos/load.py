@@ -49,7 +49,8 @@ class Player:
 
     def play(self, stop):
         while not stop.wait(self._random.expovariate(1 / _MEAN_PAUSE)):
-            (scenario,) = self._random.choices([self._get, self._push, self._write, self._read], [4, 3, 2, 1])
+            scenarios = [self._get, self._push, self._stream, self._write, self._read]
+            (scenario,) = self._random.choices(scenarios, [4, 3, 2, 2, 1])
             scenario(next(self._keys))
             self.flights = []
 
@@ -76,7 +77,7 @@ class Player:
             self._ledger.violate(f"a read that failed was counted ({self._story}): {got.message}")
 
     def _push(self, key):
-        sender, *named = self._members(self._random.choice([2, 2, 3]))
+        sender, *named = self._members(self._random.choice([2, 3, 4]))
         named = [member for member in named if sender not in self._cluster.ranks_of(member)]
         ranks = list(dict.fromkeys(rank for member in named for rank in self._cluster.ranks_of(member)))
         if not ranks:
@@ -94,6 +95,18 @@ class Player:
             takes.append((rank, "take", key, content, cargo, out, self._plan(min(plan.timeout, 1))))
         addresses = [member.address for member in named]
         self._together(*takes, (sender, "push", addresses, key, content, cargo, *self._source(cargo), plan))
+
+    def _stream(self, key):
+        writer, *readers = self._cast(key, self._pair() if self._random.random() < 0.7 else self._members(3))
+        cargo, plan, follows = Cargo.draw(self._random), self._plan(), []
+        for reader in readers:
+            out = Place.draw(self._random, cargo.array.shape)
+            self._watch(writer, reader, out)
+            follows.append(
+                (reader, "follow", writer.member.address, key, cargo, out, self._plan(min(plan.timeout, 1)))
+            )
+        source = Place.draw(self._random, cargo.array.shape), self._random.random() < 0.5
+        self._together(*follows, (writer, "stream", key, len(readers), cargo, *source, plan))
 
     def _write(self, key):
         writer, target = self._cast(key, self._pair())

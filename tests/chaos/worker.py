@@ -34,6 +34,7 @@ ACCOUNTS = [
     "pushes",
     "deliveries",
     "takes",
+    "streams",
 ]
 
 
@@ -171,6 +172,25 @@ class Hand:
             ending.is_wrong |= not np.array_equal(resident.numpy(), cargo.array)
         return ending
 
+    def stream(self, key, readers, cargo, place, copy, plan):
+        def start(_):
+            with self._node.open_stream(key, readers=readers, window=16 * KIB, ttl=plan.timeout) as writer:
+                for part in place.split():
+                    writer.write(part.data(self._bay), copy=copy, timeout=plan.timeout)
+            return writer.op
+
+        allowed = plan.timeout + len(place.split()) * (plan.timeout + self._max_lease)
+        return self._send("stream", start, allowed, key, cargo, place, copy, plan)
+
+    def follow(self, address, key, cargo, place, plan):
+        def start(_):
+            with self._node.read_stream(address, key, timeout=plan.timeout) as chunks:
+                for part in place.split():
+                    self._await(chunks.read_async(out=part.data(self._bay)), key, plan, None)
+                assert not list(chunks), "a chunk came twice"
+
+        return self._receive("follow", start, key, cargo.array, place, plan)
+
     def write(self, address, there, cargo, place, plan):
         def start(_):
             return self._transfer(True, address, there, place, plan)
@@ -237,6 +257,8 @@ class Hand:
         """Without a `place`, the destination is in the pool."""
         self.release_slot()
         allowed = _raw_deadline(place, plan) if verb == "read" else plan.timeout
+        if verb == "follow":
+            allowed *= len(place.split()) + 1
         ending, tensor = self._run(verb, lambda: start(place and place.data(self._bay)), allowed, key, plan)
         if ending.status == "done":
             ending.is_wrong = not np.array_equal(place.read(self._bay) if place else tensor.numpy(), expected)

@@ -117,6 +117,7 @@ class RecordingExecutor final : public Executor, public Backend {
   bool has_room(SessionId /*session*/) const override { return keeps_up; }
   void introduce(SessionId /*session*/) override {}
   Transport transport(SessionId /*session*/) const override { return Transport::kTcp; }
+  const std::string& peer_name(SessionId /*session*/) const override { return peer_; }
   void dial(const std::string& address) override { dials.push_back(address); }
   void hang_up(SessionId session, const Error& /*why*/, bool /*is_trouble*/) override {
     hang_ups.push_back(session);
@@ -133,6 +134,8 @@ class RecordingExecutor final : public Executor, public Backend {
   bool fall_back(SessionId /*session*/, Route /*route*/, const Error& /*why*/) override { return false; }
   void submit(const std::shared_ptr<const CopyJob>& job) override { jobs.push_back(job); }
   void offload(SessionId /*session*/, std::function<void()> /*work*/) override { std::abort(); }
+
+  const std::string peer_ = "a peer";
 };
 
 inline protocol::OpId id_of(const Op& op) { return Completion::of(op).id(); }

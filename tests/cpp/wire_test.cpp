@@ -21,10 +21,18 @@ std::vector<wire::Message> samples() {
       wire::Hello{wire::kMagic, 1, 2, "n", true, false, 7, 8, "a:1", true, true, 9, 10, wire::Purpose::kRdma},
       wire::Challenge{1, 2, "n", true},
       wire::Proof{"mac"},
-      wire::Welcome{1, 2, true, 3, {"a:1"}, false, 4, "why", true, 5},
+      wire::Welcome{1, 2, true, 3, {"a:1"}, false, 4, "why", true, 5, 6},
       wire::Goodbye{Code::kExpired, "why", Reason::kTtlPassed, "hint"},
       wire::Heartbeat{1},
-      wire::Get{1, "key", false, {true, false, true}, {Index::of({3, -1}), Index::slice(1)}, 2, {"a"}},
+      wire::Get{1,
+                "key",
+                false,
+                {true, false, true},
+                {Index::of({3, -1}), Index::slice(1)},
+                2,
+                {{"a", {Index::at(1)}}},
+                wire::Want::kChunk,
+                3},
       wire::Grant{1,
                   manifest,
                   wire::Route::kMapped,
@@ -46,8 +54,8 @@ std::vector<wire::Message> samples() {
       wire::Introduce{1, 2},
       wire::WantConnections{2, 3, wire::Purpose::kGpu},
       wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
-      wire::Commit{1},
-      wire::Progress{1, 2, wire::Step::kFailed, why},
+      wire::Commit{1, {"a:1", 2, 3, true}, 4},
+      wire::Progress{1, 2, wire::Step::kFailed, why, 3, true},
       wire::Settle{1, wire::Verdict::kRetrying, "why"},
       wire::Cancel{1, "key", "group"},
       wire::Subscribe{1},
@@ -74,7 +82,10 @@ std::vector<wire::Message> samples() {
       wire::BytesRead{4},
       wire::Share{1, 2, {{8, 4}}},
       wire::Shared{{{8, 4}}, "why"},
-      wire::Retired{1}};
+      wire::Retired{1},
+      wire::Relaying{1, true},
+      wire::Chunks{1, {{manifest, true, {"bytes"}, 2}, {}}, true, 3},
+      wire::Next{1, 2, true}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {

@@ -51,6 +51,8 @@ inline Seeds frames() {
            wire::Shared{{{8, 4}}, "why"},
            wire::Grant{
                .segments = Layout(segments), .keys = keys, .stretches = {{{18, Reach::kStaged}, {102}}}},
+           wire::Get{.only = {{"k", {Index::at(1)}}, {"v"}}},
+           wire::Chunks{1, {{manifest, true, {"thirteen byte"}, 2}, {}}, true, 3},
            wire::UseQueue{true}}) {
     all.push_back(body_of(message));
   }
@@ -104,7 +106,7 @@ inline Seeds scripts() {
           from(0, wire::Release{1, true}),
       move(Move::kPut, 32) + from(0, wire::Get{1, "a"}) + move(Move::kGrow, 40) + move(Move::kGrow, 100) +
           from(0, wire::Release{1, true}),
-      move(Move::kPut, 32) + from(0, wire::Get{.request = 1, .key = "a", .only = {""}}) +
+      move(Move::kPut, 32) + from(0, wire::Get{.request = 1, .key = "a", .only = {{""}}}) +
           move(Move::kGrow, 100),
       move(Move::kPut, 16) + from(0, wire::Get{1, "a", true, {.verify = true}, {Index::slice(1)}}),
       move(Move::kGet) + dial + granted(kPeer, 1),
@@ -133,6 +135,13 @@ inline Seeds scripts() {
           from(kPeer, wire::Ack{1}) + from(kPeer, wire::Notice{1}) + move(Move::kHangUp, kPeer),
       move(Move::kCancelAt) + dial + from(kPeer, wire::Ack{1, 2}) + from(kPeer, wire::Ack{2, 2}),
       from(0, wire::Announce{1, 9, "a", "", "", pair, 5000, true}),
+      from(0, wire::Get{.request = 1, .key = "a", .want = wire::Want::kManifest}) + move(Move::kPut) +
+          from(0, wire::Get{.request = 2, .key = "a", .want = wire::Want::kStream}) +
+          from(0, wire::Next{2, 1, true}) +
+          from(0, wire::Get{.request = 3, .push = 2, .want = wire::Want::kChunk}),
+      pushed(0, "a", "", false) + from(0, wire::Commit{1, {"a:1", 1, 2}, 1}) + dial +
+          from(kPeer, wire::Relaying{2, true}) + granted(kPeer, 2) + move(Move::kWait, 11) +
+          from(0, wire::Commit{1}) + move(Move::kTake),
       move(Move::kRead, 16) + dial + granted(kPeer, 1),
       move(Move::kWrite) + dial + from(kPeer, wire::Heartbeat{99}) +
           from(kPeer, wire::Written{1, error(Code::kTimeout)}) + move(Move::kWait, 11) +

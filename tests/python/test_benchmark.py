@@ -228,6 +228,19 @@ def test_the_parts_without_peers_give_results(capsys):
     assert capsys.readouterr().out.count("| not judged |") == 4 + 2 + 2 + 2 + 8 + 2
 
 
+def test_relays_and_streams_are_measured_with_and_without_tls():
+    run = benchmark("--json", "--only", "relay", "streams")
+    assert run.returncode == 0, run.stderr
+    results = json.loads(run.stdout)
+    for traffic in "tcp", "tls":
+        relay, streams = results["relay"][traffic], results["streams"][traffic]
+        assert relay["ratio"] == pytest.approx(relay["many_seconds"] / relay["one_seconds"])
+        assert 0.9 < relay["copies_entered"] < 4
+        assert streams["small_ratio"] == pytest.approx(
+            streams["small_chunks_per_second"] / streams["small_keys_per_second"]
+        )
+
+
 def test_the_scale_part_gives_checked_results(capsys):
     run = benchmark("--json", "--only", "scale")
     assert run.returncode == 0, run.stderr

@@ -37,6 +37,7 @@ def first_column(page, heading):
 # What each page's example takes for granted, and what it prints. That of CUDA runs in tests/cuda.
 EXAMPLES = {
     "docs/push.md": ("import towline", r"\[b'embedding', b'embedding'\]"),
+    "docs/streams.md": ("import numpy, towline", r"0 \(16,\)\n1 \(16,\)\n2 \(16,\)"),
     "docs/pages.md": ("import numpy, torch, towline", "True"),
     "docs/monitoring.md": ("", "1073741824"),
     "docs/rdma.md": ("import towline; kv_cache = bytearray(4096)", "(un)?available: .*"),
@@ -138,7 +139,12 @@ def test_the_tables_are_those_of_the_code():
 def test_all_statistics_errors_and_causes_are_explained(source):
     assert first_column("monitoring.md", "Statistics") == set(source.stats())
     errors = {name for name in towline.__all__ if getattr(towline, name) in towline.Error.__subclasses__()}
-    assert first_column("api.md", "Errors") == errors | {"TimeoutError", "ValueError"}
+    assert first_column("api.md", "Errors") == errors | {
+        "EndOfStream",
+        "EOFError",
+        "TimeoutError",
+        "ValueError",
+    }
     assert first_column("tools.md", "towline doctor") > {*CURES, "advertised", "path"}
 
 

@@ -83,6 +83,23 @@ def test_prefill_hands_its_cache_to_decode():
     assert tokens_moved >= sum(len(prompt.split()) for prompt in prompts)
 
 
+def test_layers_travel_while_prefill_runs():
+    output, _ = run(sys.executable, EXAMPLES / "layer_by_layer.py", "--max-new-tokens=6")
+    assert fields(output, "two processes") == fields(output, "one process") != []
+    assert int(*fields(output, "bytes moved during prefill")) > int(*fields(output, "bytes moved")) // 2
+
+
+@pytest.mark.parametrize("shard", ["tensor", pytest.param("pipeline", marks=pytest.mark.slow)])
+def test_a_trainer_updates_two_sharded_workers(shard):
+    output, _ = run(sys.executable, EXAMPLES / "weight_sync.py", "--shard", shard)
+    before, after = fields(output, "two processes")
+    assert [before, after] == fields(output, "one process")
+    assert before != after
+    moved, whole = [int(size) for size in fields(output, "bytes moved")], int(*fields(output, "model bytes"))
+    embeddings = (50257 + 1024) * 768 * 4
+    assert moved == pytest.approx([embeddings + (whole - embeddings) / 2] * 4, rel=0.001)
+
+
 def test_encoder_feeds_decoder(tmp_path):
     sentences = {"morning": "The ship is waiting for the morning.", "window": "Please open the window."}
     for word, sentence in sentences.items():

@@ -8,6 +8,8 @@ QUICK = [
     r"test_(promises|push_faults|mooncake_faults|data|pages)\.py.*\[rdma",
     r"test_one_address_reaches_every_rank\[rdma-False",
     r"test_damage_in_the_senders_pool\[rdma-3",
+    r"test_chunks_of_all_sizes_arrive_in_order\[rdma-False-False",
+    r"test_the_bytes_enter_a_host_once\[rdma-cache",
     r"test_a_write_and_a_read_are_exact\[rdma",
     r"(a_cancel_that_the_source_never_hears|withdrawn_and_overwritten|no_byte_lands_after_a_take).*\[staged",
     r"test_bytes_take_the_promised_route\[staged-False-9",

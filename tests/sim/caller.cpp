@@ -143,7 +143,7 @@ Expectation Caller::receiver(std::string_view verb, const Name& name, Duration a
     if (buffer != nullptr)
       return require(Span::of(status.item).data == buffer->data, "an item lands in its out");
     process_.later(schedule_.any_scale(1s), [item = status.item] {
-      require(Span::of(item).holds(std::stoul(item.metadata)),
+      require(Span::of(item).holds(std::stoul(item.metadata)) || Span::of(item).holds(kChanged),
               "promise 2: a tensor that is held does not change");
     });
   };
@@ -171,7 +171,10 @@ void Caller::receive(Expectation expectation, Call call, bool may_be_given_back)
     if (status.error) return;
     if (may_be_given_back && given_back_.contains(status.item.metadata))
       schedule_.saw(cat("a ", verb, " had an item that was given back"));
-    if (!schedule_.one_in(6)) return;
+    if (!schedule_.one_in(6)) {
+      if (!status.item.tensors.front().read_only && schedule_.one_in(2)) Span::of(status.item).fill(kChanged);
+      return;
+    }
     given_back_.insert(status.item.metadata);
     Completion::of(*status.op).give_back();
   };

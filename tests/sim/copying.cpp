@@ -37,6 +37,7 @@ void check_in_use(Process& process, const std::shared_ptr<Transfer>& transfer) {
     if (op.stage == protocol::Stage::kUnfenced) process.schedule().saw("a thread outlasted its fence");
     if (op.summing == transfer && op.verb == protocol::Verb::kCompare)
       process.schedule().saw("a repeat was summed");
+    if (op.verb == protocol::Verb::kSample) process.schedule().saw("a rank sampled its sender");
     if (op.summing == transfer && op.pull.checksum != 0) process.schedule().saw("a checksum was compared");
     return true;
   };
@@ -105,8 +106,12 @@ class Reader : public std::enable_shared_from_this<Reader> {
     const std::uint64_t version = version_in(Span{bytes.data(), 1}[0]);
     require(chunk.end() <= memory.ready && version != kUnwritten,
             "promise 2: no byte is read before it is written");
-    require(version != kFree, "promise 2: a source that is free is lent no more");
-    if (memory.ready < memory.layout.size()) source_.schedule().saw("an item was read while it grew");
+    const bool grows = memory.ready < memory.layout.size();
+    require((version != kFree && version != kChanged) || (grows && loan_->is_relayed),
+            "promise 2: a source that is free is lent no more");
+    if (grows)
+      source_.schedule().saw(loan_->is_relayed ? "a push was passed on while it landed"
+                                               : "an item was read while it grew");
     return bytes;
   }
 
@@ -120,7 +125,9 @@ class Reader : public std::enable_shared_from_this<Reader> {
     pass_through(process_, transfer_->gate(), store,
                  [this, self = shared_from_this(), chunk](const Outcome& problem) {
                    if (problem) return transfer_->end(problem);
-                   transfer_->landed(chunk) ? transfer_->end(confirm()) : next();
+                   if (transfer_->landed(chunk)) return transfer_->end(confirm());
+                   transfer_->tell_progress(chunk);
+                   next();
                  });
   }
 

@@ -30,7 +30,8 @@ protocol::Engine::Contact Links::accept(End& end) {
   return {.incarnation = process_.incarnation(),
           .ranks = has_named_ranks_ ? process_.host().options.ranks : std::vector<std::string>(),
           .ranks_later = !has_named_ranks_,
-          .clock = protocol::to_wire(process_.clock())};
+          .clock = protocol::to_wire(process_.clock()),
+          .host = process_.host().machine};
 }
 
 void Links::open(End& end, protocol::Engine::Contact contact) {
@@ -125,6 +126,8 @@ void Links::check_sent(const End& end, const wire::Message& message) {
             "honest nodes find no fault in each other, but one says: ", goodbye->message);
     if (goodbye->code == Code::kExpired) process_.check_verdict(process_.clock() - end.heard);
   }
+  if (const auto* progress = std::get_if<wire::Progress>(&message); progress != nullptr && progress->bypasses)
+    schedule_.saw("a hop was bypassed");
   const auto* written = std::get_if<wire::Written>(&message);
   if (written != nullptr && written->why && written->why->reason() == Reason::kPermitLapsed)
     schedule_.saw("a write's permit lapsed");
@@ -166,9 +169,13 @@ void Links::open_lease(protocol::RemoteRequestId lease, const std::shared_ptr<Le
                        wire::Abilities /*reader*/, wire::Grant& grant) {
   require(sessions_.contains(lease.session), "promise 5: only an open session is lent anything");
   const bool is_spared = grant.manifest && grant.manifest->metadata.ends_with(kSparedMark);
+  protocol::State& state = process_.state();
+  const protocol::Operation* offer =
+      state.leases.all.find(state.peers.session(lease.session)->leases.at(lease.request))->offer;
+  const bool is_relayed = offer != nullptr && offer->verb == protocol::Verb::kRelay;
   if (!is_spared && schedule_.one_in(60)) fail(Code::kUnavailable, "the memory cannot be exported");
   open_loans_[lease] = sessions_.at(lease.session)->loans[lease.request] =
-      std::make_shared<Loan>(Loan{memory, is_spared});
+      std::make_shared<Loan>(Loan{memory, is_spared, is_relayed});
   const bool is_pooled = memory->layout.lies_within(process_.state().items.pool()->addresses());
   if (schedule_.one_in(2)) grant.route = is_pooled ? wire::Route::kMapped : wire::Route::kAttach;
 }

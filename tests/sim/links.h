@@ -30,6 +30,7 @@ class Links final : public Backend {
   bool has_room(SessionId /*session*/) const override { return !schedule_.one_in(4); }
   void introduce(SessionId session) override;
   Transport transport(SessionId /*session*/) const override { return Transport::kTcp; }
+  const std::string& peer_name(SessionId session) const override { return sessions_.at(session)->address; }
   void dial(const std::string& address) override;
   void flush() override;
   void hang_up(SessionId session, const Error& why, bool is_trouble) override;

@@ -23,7 +23,11 @@ constexpr std::string_view kExpected =
     "a get had an item that was given back|a push reached several ranks|an item was read while it grew|"
     "a prepared list was used|a note followed a read|a note followed a write|a call waited for its stream|"
     "work spilled into a later turn|content was evicted|a quick probe passed|a slow probe passed|"
-    "a poll passed with an item too large for the pool|a crowd's call passed|a node closed";
+    "a poll passed with an item too large for the pool|a crowd's call passed|a node closed|"
+    "stream: done|stream: Cancelled|stream: PeerLost|stream: Expired|append: Timeout|next: Cancelled|next: "
+    "PeerLost|"
+    "a stream was read to its end|a chunk was given back|a chunk was read without an operation|"
+    "a push was passed on while it landed|a hop was bypassed|a rank sampled its sender";
 
 std::string last_words;  // NOLINT(bugprone-throwing-static-initialization)
 

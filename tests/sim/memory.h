@@ -14,8 +14,8 @@ constexpr std::uint64_t kWord = sizeof(std::uint64_t);
 constexpr std::uint64_t kMostPages = 4;
 
 /// The versions that are no item's: of a new destination, of memory whose owner has been told that it is
-/// free, and of memory that its owner has yet to write.
-enum Filler : std::uint8_t { kBlank, kFree, kUnwritten, kFillers };
+/// free, of memory that its owner has yet to write, and of a tensor that its taker has changed.
+enum Filler : std::uint8_t { kBlank, kFree, kUnwritten, kChanged, kFillers };
 
 constexpr std::uint64_t stamp_of(std::uint64_t version, std::uint64_t index) { return version << 8U | index; }
 constexpr std::uint64_t version_in(std::uint64_t stamp) { return stamp >> 8U; }

@@ -13,6 +13,8 @@ class Process;
 struct Host {
   std::size_t index = 0;
   Options options{};
+  /// Hosts that have the same count as neighbours.
+  std::uint64_t machine = 0;
   /// Null while it is down.
   Process* process = nullptr;
   /// The end of the latest fault here, and of the latest on the link to each other host.
@@ -35,6 +37,8 @@ struct Loan {
   std::shared_ptr<LeasedMemory> memory;
   /// No fault of a device is aimed at it.
   bool is_spared = false;
+  /// It is of a push that is passed on, whose bytes count only once all are ready.
+  bool is_relayed = false;
   /// As the lease's word.
   bool is_open = true;
 };

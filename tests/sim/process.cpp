@@ -184,8 +184,10 @@ bool Process::is_at_rest() {
     return false;
   Stats stats;
   engine().report(stats);
-  return engine().is_idle() && !state().has_sweeps() && state().deliveries.senders.size() == 0 &&
-         state().items.all(Kind::kTensors).empty() && state().items.all(Kind::kExposed).empty() &&
+  return engine().is_idle() && !state().has_sweeps() &&
+         state().deliveries.senders.size() + state().deliveries.relays.size() == 0 &&
+         state().leases.keys.empty() && state().items.all(Kind::kTensors).empty() &&
+         state().items.all(Kind::kExposed).empty() &&
          stats.pool_bytes_used + stats.pool_waiters + stats.offers + stats.leases + stats.waiting_readers +
                  stats.gets + stats.pushes + stats.takes ==
              0;

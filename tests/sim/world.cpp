@@ -65,6 +65,7 @@ void World::add_hosts() {
     options.delivery_ttl = 50ms + schedule_.up_to(1s);
     options.receive_share = schedule_.one_in(2) ? 0.125 : 0.25;
     network_.add_host(options);
+    network_.hosts().back().machine = 1 + schedule_.below(6);
     raw_catalogue_.add_host(catalogue_);
   }
   auto& hosts = network_.hosts();
@@ -94,12 +95,23 @@ void World::call() {
   Program* program = program_at(schedule_.pick(network_.hosts()));
   if (program == nullptr) return;
   const std::uint64_t roll = schedule_.below(100);
-  if (roll < 78) return program->caller.call_at_random();
+  if (roll < 74) return program->caller.call_at_random();
+  if (roll < 78) return stream(*program);
   if (roll < 94) return program->raw_caller.call_at_random();
   Program* source = program_at(schedule_.pick(network_.hosts()));
   if (source == nullptr) return;
   roll < 98 ? probe(program->caller, source->caller, schedule_.one_in(5))
             : poll(program->caller, source->caller);
+}
+
+// Now and then a reader is missing, or one too many comes.
+void World::stream(Program& writer) {
+  const std::shared_ptr<Script> script = writer.stream_caller.open();
+  for (std::uint64_t left = schedule_.one_in(4) ? schedule_.below(4) : script->readers; left > 0; --left) {
+    if (Program* reader = program_at(schedule_.pick(network_.hosts())))
+      reader->process->later(schedule_.any_scale(100ms),
+                             [reader, script] { reader->stream_caller.follow(script); });
+  }
 }
 
 void World::strike() {

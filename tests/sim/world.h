@@ -2,6 +2,7 @@
 
 #include "caller.h"
 #include "raw_caller.h"
+#include "stream_caller.h"
 
 namespace towline::sim {
 
@@ -22,12 +23,14 @@ class World {
         : process(std::move(its_process)),
           ledger(*process),
           caller(ledger, catalogue),
-          raw_caller(ledger, catalogue, raw_catalogue) {}
+          raw_caller(ledger, catalogue, raw_catalogue),
+          stream_caller(ledger, catalogue) {}
 
     std::shared_ptr<Process> process;
     Ledger ledger;
     Caller caller;
     RawCaller raw_caller;
+    StreamCaller stream_caller;
   };
 
   void add_hosts();
@@ -35,6 +38,7 @@ class World {
   /// Null if the host is down or frozen.
   Program* program_at(const Host& host);
   void call();
+  void stream(Program& writer);
   void strike();
   void restart_later(Host& host);
   void await_rest(std::string_view rule);

@@ -54,6 +54,9 @@ class Agent:
     def ranks(self, key):
         return self.ops[key].result(PATIENCE)
 
+    def failed_ranks(self, key):
+        return {rank for rank, result in self.ops[key].ranks().items() if isinstance(result, towline.Error)}
+
     def start_take(self, key, buffer):
         self.ops[key] = self.node.take_async(key, out=self._lent(buffer.array))
 

@@ -306,10 +306,11 @@ bool VerbsReader::has_stopped(Job& job, Time now) {
 }
 
 VerbsReader::Step VerbsReader::start_landing(Job& job) {
-  // One flush serves all earlier writes, so it is left to the last chunk that is reading.
+  // One flush serves all earlier writes, so it is left to the last chunk that is reading, unless each chunk
+  // is passed on as it lands.
   const auto flushes_later = [&](const Job& other) {
     return &other != &job && other.step == Step::kReading && !other.own_slot && other.pass && *other.pass &&
-           other.chunk->plan == job.chunk->plan;
+           other.chunk->plan == job.chunk->plan && !job.transfer().is_observed();
   };
   if (job.own_slot ? !job.is_whole : job.plan().gpus.empty() || std::ranges::any_of(jobs_, flushes_later))
     return Step::kLanding;

@@ -86,8 +86,9 @@ Op put(PythonNode& node, Text key, const nb::bytes& metadata, const nb::list& le
   const Item item = item_of(metadata, leaves);
   const auto written = ready < 0 ? std::nullopt : std::optional<std::uint64_t>(ready);
   return start_without_gil([&](const Interrupt& interrupt) {
-    return (node.*kStart)(
-        key, item, {readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt, written, retries});
+    return std::invoke(
+        kStart, static_cast<Node&>(node), key, item,
+        PutOptions{readers, Seconds(ttl), copy, Seconds(timeout), group, interrupt, written, retries});
   });
 }
 
@@ -96,8 +97,8 @@ Op push(PythonNode& node, Addresses addresses, Text key, const nb::bytes& metada
         Text content, bool copy, double timeout, Text group) {
   const Item item = item_of(metadata, leaves);
   return start_without_gil([&](const Interrupt& interrupt) {
-    return std::invoke(kStart, node, addresses, key, item,
-                       {content, copy, Seconds(timeout), group, interrupt});
+    return std::invoke(kStart, static_cast<Node&>(node), addresses, key, item,
+                       PushOptions{content, copy, Seconds(timeout), group, interrupt});
   });
 }
 

@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -289,6 +290,39 @@ void define_value_methods(nb::class_<PythonTensor>& tensor) {
   tensor.attr("__hash__") = nb::none();
 }
 
+nb::object copy_of(const PythonTensor& self) {
+  return nb::cast(PythonTensor{copy_to(self.tensor.device, present(self.current()))});
+}
+
+// A pickle names no device, as the process that opens it may have other GPUs or none.
+nb::tuple reduce(nb::handle self) {
+  return nb::make_tuple(
+      nb::module_::import_("copyreg").attr("__newobj__"), nb::make_tuple(self.type()),
+      nb::make_tuple(self.attr("dtype"), self.attr("shape"), to_bytes(nb::cast<const PythonTensor&>(self))));
+}
+
+void restore(PythonTensor& self, const std::tuple<std::string, Shape, nb::bytes>& state) {
+  const auto& [dtype, shape, bytes] = state;
+  Tensor tensor{.dtype = DType::parse(dtype), .shape = shape};
+  if (dense_bytes(tensor.dtype, shape) != bytes.size()) {
+    fail(Code::kInvalidArgument, "the pickle of a ", describe(tensor.dtype, shape), " has ", bytes.size(),
+         " bytes, which is not its size");
+  }
+  tensor.strides = strides_of(tensor);
+  tensor.owner = allocate_on(kHost, bytes.size());
+  tensor.data = std::memcpy(tensor.owner.get(), bytes.data(), bytes.size());
+  new (&self) PythonTensor{std::move(tensor)};
+}
+
+void define_copies(nb::class_<PythonTensor>& tensor) {
+  tensor.def("__copy__", copy_of)
+      .def(
+          "__deepcopy__", [](const PythonTensor& self, nb::handle /*memo*/) { return copy_of(self); },
+          nb::arg().none())
+      .def("__reduce__", reduce)
+      .def("__setstate__", restore);
+}
+
 }  // namespace
 
 Tensor PythonTensor::current() const { return may_have_changed ? in_view(tensor, private_view) : tensor; }
@@ -306,7 +340,7 @@ void define_tensor(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
   nb::class_<PythonTensor> tensor(
       module, "Tensor", nb::type_slots(slots.data()), nb::is_weak_referenceable(),
-      "A dense tensor in a node's pool. Its slot returns when it and all its views are gone.");
+      "A dense tensor, as a rule in a node's pool. Its slot returns when it and all its views are gone.");
   tensor.def_prop_ro("shape", [](Self self) { return nb::tuple(nb::cast(self.tensor.shape)); })
       .def_prop_ro("dtype", [](Self self) { return self.tensor.dtype.name(); })
       .def_prop_ro("device", [](Self self) { return name_of_device(self.tensor.device); })
@@ -323,11 +357,17 @@ void define_tensor(nb::module_& module) {
           "record_stream", [](Self self, nb::handle stream) { record_stream(self.tensor, stream); },
           "Keeps the slot, and calls that are given the tensor, until the work on this stream has ended.")
       .def("__bytes__", to_bytes)
+      .def("__len__",
+           [](Self self) {
+             if (self.tensor.shape.empty()) throw nb::type_error("a Tensor of shape () has no len()");
+             return self.tensor.shape.front();
+           })
       .def("__repr__", [](Self self) {
         return cat("<towline.Tensor ", describe(self.tensor.dtype, self.tensor.shape),
                    self.tensor.device == kHost ? "" : " on " + name_of_device(self.tensor.device), ">");
       });
   define_value_methods(tensor);
+  define_copies(tensor);
   module.def("record_stream_at", [](std::uint64_t address, nb::handle stream) {
     for (const Tensor& taken : taken_at(address)) record_stream(taken, stream);
   });

@@ -1,6 +1,7 @@
 """Towline moves tensors between processes, and a final status always frees the buffer."""
 
 from towline import _core, _log, _views  # noqa: F401 - the extension calls it, perhaps with no descriptor left.
+from towline._converting import to_numpy, to_torch
 from towline._core import Tensor
 from towline._errors import (
     Cancelled,
@@ -22,6 +23,7 @@ from towline._node import Node
 from towline._op import Op
 from towline._pages import Pages, TensorSpec, pages
 from towline._streams import StreamReader, StreamWriter
+from towline._types import register_type
 from towline._watch import Event, Watch
 
 __version__ = _core.VERSION
@@ -53,6 +55,9 @@ __all__ = [
     "Unfenced",
     "Watch",
     "pages",
+    "register_type",
+    "to_numpy",
+    "to_torch",
 ]
 
 # So that tracebacks and help() show the names that users write.

@@ -4,15 +4,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from towline import _core, _nesting
+from towline import _core, _frameworks, _nesting
 from towline._errors import InvalidArgument, NotFound
 from towline._op import Op
 
 
 def _mark_changed(out: _nesting.Flat) -> None:
-    increment_version = sys.modules["torch"].autograd.graph.increment_version
+    torch = sys.modules["torch"]
+    increment_version = torch.autograd.graph.increment_version
     for tensor in out.torch_tensors:
         increment_version(tensor)
+        if type(tensor) is not torch.Tensor and _frameworks.is_dtensor(tensor):
+            increment_version(_frameworks.local_shard(tensor))
 
 
 def received(out: _nesting.Flat, receive: Callable[..., Any], *arguments: object) -> Any:

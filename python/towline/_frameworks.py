@@ -50,6 +50,16 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "__dlpack__") or _core.has_buffer(value) or type(value).__name__ == "PyCapsule"
 
 
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_shard(dtensor: Any) -> Any:
+    with sys.modules["torch"].no_grad():
+        shard = dtensor.to_local()
+    return shard.wait() if hasattr(shard, "trigger_wait") else shard  # A collective may still be filling it.
+
+
 def plain_number(name: str, scalar: Any) -> object:
     """The bool, int or float that a NumPy scalar holds."""
     check(name, scalar)
@@ -94,6 +104,8 @@ def check(name: str, value: Any) -> None:
         numpy is not None and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype != object
     )
     is_torch = torch is not None and isinstance(value, torch.Tensor)
+    if is_torch and is_dtensor(value):
+        _core.refuse(name, type(value), "is spread over ranks; pass its .to_local() or .full_tensor()", False)
     if is_numpy or (is_torch and value.device.type in ("cpu", "cuda", "meta")):
         _core.checked(b"", [leaf(name, value, None, False)[0]])
 
@@ -128,6 +140,8 @@ def _from_other(numpy: Any, torch: Any, value: Any, borrowed: bool) -> _Memory:
         return _on_current_stream(torch, value, value.device), None, None, False, None
     if isinstance(value, _OWNING_TYPES):
         return value, None, None, False, None
+    if hasattr(type(value), "__dataclass_fields__") and not is_tensor(value):
+        raise _Unfit("is a dataclass that is not registered; call towline.register_type for it at both ends")
     return _from_dlpack(value, borrowed) if hasattr(value, "__dlpack__") else value, None, None, True, None
 
 
@@ -230,8 +244,14 @@ def _from_dlpack(value: Any, borrowed: bool) -> object:
 def _from_torch(torch: Any, tensor: Any, borrowed: bool) -> _Memory:
     kind = type(tensor)
     if kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        cure = ".to_local() or .full_tensor()" if hasattr(kind, "to_local") else "plain tensors"
-        raise _Unfit(f"keeps its values elsewhere than in its own storage; pass its {cure}")
+        if not is_dtensor(tensor):
+            raise _Unfit("keeps its values elsewhere than in its own storage; pass its plain tensors")
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise _Unfit(
+                "has a Partial placement, so its shard holds only a term of each value; redistribute() it "
+                "first, or pass its .to_local() if you want that term"
+            )
+        return _from_torch(torch, local_shard(tensor), borrowed)
     is_cpu = tensor.is_cpu
     if not (is_cpu or tensor.is_cuda):
         cure = "give it memory with to_empty()" if tensor.is_meta else "pass its .cpu()"

@@ -13,7 +13,7 @@ from towline._errors import InvalidArgument, Unavailable
 _NUMPY_KINDS = ("bool", "int", "uint", "float16", "float32", "float64", "complex64", "complex128")
 
 
-def _module(name: str, purpose: str) -> Any:
+def module(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -24,17 +24,17 @@ def to_numpy(tensor: Tensor) -> Any:
     if tensor.device != "cpu":
         raise InvalidArgument(f"the tensor is on {tensor.device}", hint="use torch(), DLPack or bytes()")
     if tensor.dtype.startswith(_NUMPY_KINDS):
-        return _module("numpy", "Tensor.numpy()").asarray(memoryview(tensor))
+        return module("numpy", "Tensor.numpy()").asarray(memoryview(tensor))
     return _from_bytes(tensor, memoryview(tensor))
 
 
 def _from_bytes(tensor: Tensor, memory: memoryview | bytes) -> Any:
     dtype: object = tensor.dtype
     if not tensor.dtype.startswith(_NUMPY_KINDS):
-        dtype = getattr(_module("ml_dtypes", f"{tensor.dtype} in NumPy"), tensor.dtype, None)
+        dtype = getattr(module("ml_dtypes", f"{tensor.dtype} in NumPy"), tensor.dtype, None)
     if dtype is None:
         raise InvalidArgument(f"NumPy has no dtype {tensor.dtype}", hint="use torch()")
-    return _module("numpy", "Tensor.numpy()").frombuffer(memory, dtype).reshape(tensor.shape)
+    return module("numpy", "Tensor.numpy()").frombuffer(memory, dtype).reshape(tensor.shape)
 
 
 def to_array(tensor: Tensor, dtype: object, copy: bool | None) -> Any:
@@ -43,7 +43,7 @@ def to_array(tensor: Tensor, dtype: object, copy: bool | None) -> Any:
 
 
 def to_torch(tensor: Tensor) -> Any:
-    return _module("torch", "Tensor.torch()").from_dlpack(tensor)
+    return module("torch", "Tensor.torch()").from_dlpack(tensor)
 
 
 def to_torch_copy(tensor: Tensor) -> Any:

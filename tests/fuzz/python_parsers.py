@@ -3,7 +3,9 @@
 fuzz_python.py and tests/python/test_fuzz.py both run them. None opens a connection or looks up a name.
 """
 
+import collections
 import contextlib
+import dataclasses
 import importlib
 import io
 import json
@@ -21,7 +23,7 @@ from msgspec import MsgspecError, Raw, msgpack
 
 import _towline_replace
 import towline
-from towline import InvalidArgument, Refused, _adapting, _arguments, _nesting, _pages
+from towline import InvalidArgument, Refused, Unavailable, _adapting, _arguments, _nesting, _pages
 from towline.cli import files
 from towline.compat import _engine_node
 from towline.compat import _mooncake_settings as engine_settings
@@ -135,15 +137,48 @@ def tree_of(data):
     return _nesting.Flat(data, borrowed=False).metadata().removeprefix(b"\xc1tree1")
 
 
+@towline.register_type
+@dataclasses.dataclass
+class Record:
+    a: object
+    b: object
+
+
+Pair = towline.register_type(collections.namedtuple("Pair", "a b"))
+
+
+@towline.register_type
+class Ordered(collections.OrderedDict):
+    pass
+
+
+def typed_item():
+    ordered = Ordered(size=torch.Size([2]), device=torch.device("cpu"))
+    return Record(np.zeros(2), Pair(np.zeros(1), [ordered, Record(torch.int8, None)]))
+
+
+@parser(tree_of(typed_item()), tree_of({"a": np.zeros(2), "b": Pair(np.zeros(1), 1)}))
+def typed_metadata(data):
+    """A description that names types. A peer's data may not fit them, which leaves the item."""
+    described, errors = b"\xc1tree1" + data, (Refused, Unavailable)
+    tensors = _nesting.Flat(typed_item(), borrowed=False).tensors
+    built = attempt(_nesting.join, described, tensors, None, error=errors)
+    outlined = attempt(_nesting.outline, described, tensors, None, error=Refused)
+    assert built is REFUSED or outlined is not REFUSED
+    attempt(_nesting.join_part, described, {"a": tensors["a"]}, None, error=errors)
+    out = _nesting.Flat(typed_item(), borrowed=True, is_out=True)
+    attempt(_nesting.join, described, {}, out, error=errors)
+
+
 @parser(tree_of(sample_item()), tree_of({"a": b"", "b": [b""]}), tree_of([[[[[()]]]], 2**40, "text" * 9]))
 def metadata(data):
     """A peer's description of an item."""
     tensors = _nesting.Flat(sample_item(), borrowed=False).tensors
-    built = attempt(_nesting.join, b"\xc1tree1" + data, tensors, None, error=Refused)
+    built = attempt(_nesting.join, b"\xc1tree1" + data, tensors, None, error=(Refused, Unavailable))
     sizes = [len(leaf) for leaf in leaves_of(built) if isinstance(leaf, bytes)]
     assert sum(sizes) <= len(data) + sum(memoryview(tensor).nbytes for tensor in tensors.values())
     out = _nesting.Flat(sample_item(), borrowed=True)
-    filled = attempt(_nesting.join, b"\xc1tree1" + data, {}, out, error=Refused)
+    filled = attempt(_nesting.join, b"\xc1tree1" + data, {}, out, error=(Refused, Unavailable))
     assert (filled is REFUSED) == (built is REFUSED)
     own = len(leaves_of(sample_item()))  # Its dicts keep their other entries.
     assert 0 <= len(leaves_of(filled)) - len(leaves_of(built)) <= own

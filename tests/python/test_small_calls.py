@@ -12,7 +12,7 @@ import pytest
 
 import towline
 from support import KIB, MIB, PATIENCE, SANITIZED, pattern, run_script, same, wait_for_stats, wait_until
-from towline import _nesting
+from towline import _flat
 
 SMALL = pattern(100)
 # More than it takes for a session to move.
@@ -169,13 +169,13 @@ def test_a_type_that_is_remembered_gives_the_same_results_and_errors(source, rea
             op.cancel()
 
     def outcomes(make, remembered):
-        monkeypatch.setattr(_nesting, "_TENSOR_TYPES", remembered)
+        monkeypatch.setattr(_flat, "TENSOR_TYPES", remembered)
         return [outcome(make(), out, copy=copy) for out in (None, make()) for copy in (True, False)]
 
-    monkeypatch.setattr(_nesting, "_TENSOR_TYPES", remembered := set())
+    monkeypatch.setattr(_flat, "TENSOR_TYPES", remembered := set())
     for make in VALUES.values():
         outcome(make(), None)
     assert {np.ndarray, bytes} <= remembered
-    monkeypatch.setattr(_nesting, "_MOST_TENSOR_TYPES", 0)
+    monkeypatch.setattr(_flat, "_MOST_TENSOR_TYPES", 0)
     for name, make in VALUES.items():
         assert outcomes(make, remembered) == outcomes(make, set()), name

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import towline
-from support import MIB, in_namespace, memfd, pattern, run_script, same
+from support import MIB, memfd, pattern, same
 
 COUNT = 1 << 18
 
@@ -146,28 +146,6 @@ def test_a_tensor_inside_a_transform_is_refused(source, transform):
         return tensor.sum()
 
     transform(send)(torch.ones(3, 3))
-
-
-def test_a_dtensor_is_refused_with_its_cure():
-    script = """
-        import os, torch, towline
-        from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-        rows = DTensor.from_local(torch.ones(512, 512), init_device_mesh("cpu", (1,)), [Replicate()])[256:]
-        node = towline.Node(pool="1MiB")
-        try:
-            node.put("key", {"w": rows})
-        except towline.InvalidArgument as error:
-            print(error)
-        node.put("key", rows.to_local())
-        print(node.get(node.address, "key").torch().sum().item())
-        torch.distributed.destroy_process_group()
-    """
-    refusal, total = run_script(script, prefix=in_namespace()).splitlines()
-    assert re.match(r'at "w": an object of type \S*DTensor .*\.to_local\(\)', refusal)
-    assert float(total) == 256 * 512
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")

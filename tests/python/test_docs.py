@@ -34,10 +34,11 @@ def first_column(page, heading):
     }
 
 
-# What each page's example takes for granted, and what it prints. That of CUDA runs in tests/cuda.
+# What each page's example takes for granted, and what it prints. Those of CUDA and Ray run in their suites.
 EXAMPLES = {
     "docs/push.md": ("import towline", r"\[b'embedding', b'embedding'\]"),
     "docs/streams.md": ("import numpy, towline", r"0 \(16,\)\n1 \(16,\)\n2 \(16,\)"),
+    "docs/data.md": ("", r"Batch torch\.Size\(\[2, 8\]\) torch\.bfloat16"),
     "docs/pages.md": ("import numpy, torch, towline", "True"),
     "docs/monitoring.md": ("", "1073741824"),
     "docs/rdma.md": ("import towline; kv_cache = bytearray(4096)", "(un)?available: .*"),
@@ -75,6 +76,7 @@ def test_no_example_is_left_out():
         *EXAMPLES,
         "README.md",
         "docs/cuda.md",
+        "docs/ray.md",
     }
 
 

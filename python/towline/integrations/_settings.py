@@ -14,6 +14,7 @@ from towline._errors import about
 # A connector derives these from its framework's settings.
 _DECIDED = ("listen", "pool", "device", "ranks", "ranks_later", "store")
 NODE_OPTIONS = tuple(name for name, *_ in _core.settings(False) if name not in _DECIDED)
+_KEEP_MOONCAKE = "install that, or keep the Mooncake connector and start it with towline run"
 
 
 def suggestion(name: object, valid: Iterable[str]) -> str:
@@ -31,7 +32,7 @@ def check_names(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
 
 
 @contextlib.contextmanager
-def written_for(distribution: str, *releases: str) -> Iterator[None]:
+def written_for(distribution: str, *releases: str, hint: str = _KEEP_MOONCAKE) -> Iterator[None]:
     """Surrounds a connector's imports, which on another version fail with a message about its internals.
 
     `releases` ascend, and have the major and the minor number, as contracts may change with each.
@@ -44,7 +45,7 @@ def written_for(distribution: str, *releases: str) -> Iterator[None]:
     mismatch = Unavailable(
         f"this connector supports {distribution} {supported}, not {installed}",
         reason="version",
-        hint="install that, or keep the Mooncake connector and start it with towline run",
+        hint=hint,
     )
     if _release(installed) < _release(releases[0]):
         raise mismatch

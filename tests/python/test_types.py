@@ -361,8 +361,9 @@ def test_a_name_from_a_peer_is_only_looked_up(tmp_path, monkeypatch):
     assert "from_the_wire" not in sys.modules
     with pytest.raises(towline.Unavailable, match=r"type a\\x1b\[2J,"):
         _nesting.join(described("a\x1b[2J", {}), {}, None)
+    monkeypatch.setitem(vars(torch), "__getattr__", pytest.fail)  # It imports submodules.
     for label, data in (
-        *(("torch.dtype", name) for name in ("load", "onnx", 3)),
+        *(("torch.dtype", name) for name in ("load", "absent", 3)),
         *(("torch.device", name) for name in ("abacus", 0)),
         ("torch.Size", [1.5]),
     ):

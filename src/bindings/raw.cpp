@@ -166,7 +166,7 @@ void write_memory(std::uint64_t address, const nb::bytes& bytes) {
 }  // namespace
 
 void define_raw(nb::module_& module) {
-  nb::class_<PythonList>(module, "PreparedList");
+  const nb::class_<PythonList> opaque(module, "PreparedList");
   nb::class_<PythonTransfer>(module, "PreparedTransfer")
       .def_static("of_pieces", prepare_pieces)
       .def_static("of_chosen", prepare_chosen)

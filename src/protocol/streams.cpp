@@ -64,16 +64,16 @@ void end(State& state, Operation& stream, const Outcome& outcome) {
   Log& log = log_of(stream);
   offers::unlist(state, stream);
   state.wind_down(stream, outcome);
-  if (!outcome) return;
-  const Error told = for_readers(*outcome);
-  while (Lease* reader = stream.offer.leases.front()) offers::deny(state, *reader, told);
+  while (Lease* reader = outcome ? stream.offer.leases.front() : nullptr)
+    offers::deny(state, *reader, for_readers(*outcome));
   std::vector<Id> ids;
   for (const Operation& write : log.writes) ids.push_back(write.id);
   for (const Chunk& chunk : log.chunks) {
     if (chunk.item != nullptr) ids.insert(ids.end(), {chunk.lender, chunk.item->id});
   }
-  state.sweep(std::move(ids), [&state, why = *outcome](Id id) {
-    if (Operation* write = state.ops.find(id)) fail_write(state, *write, why);
+  state.sweep(std::move(ids), [&state, outcome](Id id) {
+    if (Operation* write = state.ops.find(id))
+      outcome ? fail_write(state, *write, *outcome) : offers::withdraw(state, *write, outcome);
     if (Item* item = state.items.find(id)) state.items.let_go(*item);
   });
 }
@@ -107,7 +107,6 @@ void trim(State& state, const Operation& stream) {
   if (stream.offer.lease_count < stream.offer.readers && !TOWLINE_WITHOUT(keeping_chunks_for_late_readers))
     return;
   std::uint64_t read = stream.offer.leases.empty() ? log.first : log.written();
-  if (stream.offer.readers == 0 && !log.loss) read = log.written();
   for (const Lease& reader : stream.offer.leases) read = std::min(read, reader.place.read);
   for (; log.first < read; ++log.first) {
     const Chunk chunk = std::move(log.chunks.front());
@@ -135,10 +134,10 @@ void admit(State& state, Log& log, Operation& write) {
 
 void admit_writes(State& state, const Operation& stream) {
   Log& log = log_of(stream);
-  while (Operation* write = log.writes.front()) {
+  for (bool has_budget = true; Operation* write = log.writes.front(); has_budget = state.spend()) {
     const bool is_full = log.unread >= log.window && !TOWLINE_WITHOUT(window_of_a_stream);
     if (is_full || write->stage != Stage::kAsking || write->awaits_streams) return;
-    if (!state.spend()) {
+    if (!has_budget) {
       return state.sweep({}, nullptr, [&state, id = stream.id] {
         if (Operation* later = live(state, id)) advance(state, *later);
       });
@@ -354,14 +353,15 @@ void lend_chunk(State& state, Lease& lease, wire::RequestId place, std::uint64_t
                     : offers::lend(state, lease, state.items.hold(*chunk->item));
 }
 
-// Another may take the place of one that is known to have had no chunk.
+// Until the ttl has passed, another may take the place of one that is known to have had no chunk.
 void on_reader_left(State& state, Operation& stream, const Lease& reader, const Outcome& why) {
   if (stream.is_ending()) return;
   Log& log = log_of(stream);
   const Lease::Place& place = reader.place;
   const bool has_all = place.has_the_end && place.read == place.sent;
   const bool has_closed = !why && state.open_session(reader.name.session) != nullptr;
-  if (!has_all && stream.stage == Stage::kOpen && (has_closed ? place.read : place.sent) == 0) return;
+  const bool takes_readers = stream.timer.when() != kNever;
+  if (!has_all && takes_readers && (has_closed ? place.read : place.sent) == 0) return;
   --stream.offer.readers;
   has_all ? stream.offer.note_reader(place.name)
           : note_loss(log, why_it_left(state, reader, why), place.read + 1);

@@ -156,9 +156,11 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const Overloaded extras{[](const wire::Hello&) { return 4U; }, [](const wire::Goodbye&) { return 2U; },
-                            [](const wire::Grant&) { return 2U; }, [](const wire::Fetch&) { return 1U; },
-                            [](const wire::Get&) { return 1U; },   [](const auto&) { return 0U; }};
+    const Overloaded extras{[](const wire::Hello&) { return 4U; },  [](const wire::Goodbye&) { return 2U; },
+                            [](const wire::Grant&) { return 2U; },  [](const wire::Fetch&) { return 1U; },
+                            [](const wire::Get&) { return 3U; },    [](const wire::Welcome&) { return 1U; },
+                            [](const wire::Commit&) { return 2U; }, [](const wire::Progress&) { return 2U; },
+                            [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }

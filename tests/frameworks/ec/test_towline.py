@@ -29,6 +29,18 @@ def test_pushes_and_pulls_reach_two_tensor_ranks(instance, route):
     assert (encoder.shut_down(), consumer.shut_down()) == (0, 0)
 
 
+def test_a_push_from_another_host_enters_that_of_two_ranks_once(instance):
+    encoder, consumer = started(
+        instance("producer", variables={"TOWLINE_TRANSPORT": "tcp"}), instance("consumer", parallel=TWO_RANKS)
+    )
+    encode(encoder, {"cat": 256}, consumer.address)
+    wait_for(lambda: encoder.counts()["pushes"] == 1, "the push")
+    ranks, size = consumer.node_stats(), 256 * TOKEN_BYTES
+    crossed = 1 + sum(stats["hops_bypassed"] for stats in ranks)
+    assert sum(stats["bytes_received"]["tcp"] for stats in ranks) == crossed * size
+    assert sum(stats["bytes_received"]["shm"] for stats in ranks) == (2 - crossed) * size
+
+
 def test_the_branches_for_a_gpu_push_an_output_and_keep_it(instance):
     # The pool has room for one copy of the large output, and not for two.
     encoder, consumer = started(instance("producer", pool=8 * MIB), instance("consumer"))

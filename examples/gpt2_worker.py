@@ -89,7 +89,7 @@ class Worker:
             hidden @ self.weights[f"{name}.c_attn.weight"].flatten(1)
             + self.weights[f"{name}.c_attn.bias"].flatten()
         )
-        query, key, value = mixed.unflatten(1, (3, -1, HEAD_WIDTH)).permute(1, 2, 0, 3)
+        query, key, value = mixed.view(len(hidden), 3, -1, HEAD_WIDTH).permute(1, 2, 0, 3)
         return (
             functional.scaled_dot_product_attention(query, key, value, is_causal=True)
             .transpose(0, 1)

@@ -3,15 +3,29 @@
 import contextlib
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from towline import _arguments, _autograd, _core, _nesting, _pages
-from towline._errors import EndOfStream, Unavailable
+from towline._errors import EndOfStream, Error, Unavailable
 from towline._op import DONE, Op
 
 _ABSENT = object()
 # Chunks that are already here need no wait, so other tasks get a turn after so many.
 _CHUNKS_IN_A_TURN = 32
+
+
+class _Write(Op):
+    def __init__(self, writer: "StreamWriter", core: _core.Op) -> None:
+        super().__init__(writer, core)
+        self._writer = writer
+
+    def throw(self, error: Any, *legacy: Any) -> NoReturn:
+        """A write that raises has added nothing, so its writer may repeat it. That must not add it twice."""
+        with contextlib.suppress(Error):
+            if not isinstance(error, GeneratorExit) and not self.cancel():
+                self.result()
+                self._writer.abort("a task was cancelled just after its write had added the chunk")
+        super().throw(error)
 
 
 class StreamWriter:
@@ -40,7 +54,7 @@ class StreamWriter:
         """
         seconds = _arguments.seconds(timeout, "timeout")
         flat = _nesting.Flat(data, borrowed=False)
-        return Op(self._node, self._core.write_async(flat.metadata(), flat.leaves, bool(copy), seconds))
+        return _Write(self, self._core.write_async(flat.metadata(), flat.leaves, bool(copy), seconds))
 
     def close(self) -> Op:
         """Ends the stream after the chunks so far, and returns `op` without waiting for it."""

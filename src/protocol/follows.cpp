@@ -208,9 +208,12 @@ void on_chunks(State& state, Session& session, wire::Chunks& batch) {
   inbox.window = batch.window;
   const Outcome problem = attempt([&] {
     std::shared_ptr<const Manifest> manifest;
-    for (const wire::Chunk& sent : batch.chunks) {
+    for (std::uint64_t weight = 0; const wire::Chunk& sent : batch.chunks) {
+      if (weight >= streams::kBatchWeight && !TOWLINE_WITHOUT(weight_of_a_batch))
+        malformed("a batch of chunks is too large");
       if (sent.manifest) (manifest = sent.manifest)->check();
       if (!manifest) malformed("a chunk names no tensors");
+      weight += streams::weight_of(*manifest, sent.payload.bytes.size());
       inbox.chunks.push_back(receive(state, session, manifest, sent));
       inbox.chunks.back().number = inbox.known++;
     }
@@ -259,6 +262,7 @@ void read(State& state, Operation& read) {
 
 void await_cause(State& state, Operation& read, const Error& why) {
   state.ops.set_role(read, Role::kNext);
+  read.stage = Stage::kAsking;
   read.session = 0;
   read.outcome = why;
   state.timers.set(read, std::min(read.timer.when(), state.now + kCauseDelay));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/safeguard.h"
 #include "memory/tensor.h"
@@ -77,11 +78,19 @@ std::vector<const Selection*> selections_of(const Manifest& manifest, const Choi
     const Selection*& selection = wanted.try_emplace(part.path, &choice.select, false).first->second.first;
     if (!part.select.empty()) selection = &part.select;
   }
+  // A name stands for a key that has a "/" only if it is no path.
+  std::unordered_set<std::string_view> exact;
+  for (const TensorSpec& spec : manifest.tensors) {
+    for_each_path(spec.name, [&](std::string_view path) {
+      if (wanted.contains(path)) exact.insert(path);
+    });
+  }
   for (std::size_t index = 0; index < selections.size(); ++index) {
     for_each_path(manifest.tensors[index].name, [&](std::string_view path) {
       auto found = wanted.find(path);
-      if (found == wanted.end() && path.find('%') != std::string_view::npos)
-        found = wanted.find(unescaped(path));
+      if (found == wanted.end() && path.find('%') != std::string_view::npos) {
+        if (const std::string key = unescaped(path); !exact.contains(key)) found = wanted.find(key);
+      }
       if (found == wanted.end()) return;
       found->second.second = true;
       if (selections[index] == nullptr) selections[index] = found->second.first;
@@ -143,7 +152,8 @@ void choose(State& state, Lease& lease) {
     lease.layout = item.layout;
     return;
   }
-  if (!item.manifest) fail(Code::kInvalidArgument, "memory that is given by address has no parts");
+  if (!item.manifest || (lease.offer != nullptr && lease.offer->verb == Verb::kRelay))
+    fail(Code::kInvalidArgument, "that can only be read whole");
   Excerpt part = excerpt(state, *item.manifest, state.items.tensors_of(item), lease.choice);
   lease.manifest = std::move(part.manifest);
   lease.checksum = 0;

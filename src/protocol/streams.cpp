@@ -12,8 +12,9 @@ namespace {
 
 // About what its record takes, so that the window also bounds chunks of no bytes.
 constexpr std::uint64_t kLeastCost = 128;
-// With one more inline chunk, a batch is still decoded in a turn.
-constexpr std::uint64_t kBatchBytes = 176 * kKiB;
+// So many chunks are let go, or so many bytes sent, in one step of a turn.
+constexpr std::uint64_t kChunksInAStep = 64;
+constexpr std::uint64_t kBytesInAStep = 4 * kKiB;
 
 struct Chunk {
   std::shared_ptr<const Manifest> manifest;
@@ -49,6 +50,12 @@ Log& log_of(const Operation& stream) { return static_cast<Log&>(*stream.details)
 Operation* live(const State& state, OpId id) {
   Operation* stream = state.ops.find(id);
   return stream != nullptr && stream->role == Role::kStream && !stream->is_ending() ? stream : nullptr;
+}
+
+void advance_later(State& state, const Operation& stream) {
+  state.sweep({}, nullptr, [&state, id = stream.id] {
+    if (Operation* later = live(state, id)) advance(state, *later);
+  });
 }
 
 Error for_readers(const Error& why) {
@@ -108,7 +115,9 @@ void trim(State& state, const Operation& stream) {
     return;
   std::uint64_t read = stream.offer.leases.empty() ? log.first : log.written();
   for (const Lease& reader : stream.offer.leases) read = std::min(read, reader.place.read);
-  for (; log.first < read; ++log.first) {
+  for (std::uint64_t count = 1; log.first < read; ++count) {
+    if (count % kChunksInAStep == 0 && !state.spend()) return advance_later(state, stream);
+    ++log.first;
     const Chunk chunk = std::move(log.chunks.front());
     log.chunks.pop_front();
     log.unread -= chunk.cost;
@@ -137,26 +146,24 @@ void admit_writes(State& state, const Operation& stream) {
   for (bool has_budget = true; Operation* write = log.writes.front(); has_budget = state.spend()) {
     const bool is_full = log.unread >= log.window && !TOWLINE_WITHOUT(window_of_a_stream);
     if (is_full || write->stage != Stage::kAsking || write->awaits_streams) return;
-    if (!has_budget) {
-      return state.sweep({}, nullptr, [&state, id = stream.id] {
-        if (Operation* later = live(state, id)) advance(state, *later);
-      });
-    }
+    if (!has_budget) return advance_later(state, stream);
     if (const Outcome problem = attempt([&] { admit(state, log, *write); })) state.finish(*write, problem);
   }
 }
 
-void feed(State& state, const Log& log, Lease& reader) {
+// Returns the weight of the batch that it has sent, if any.
+std::uint64_t feed(State& state, const Log& log, Lease& reader) {
   Lease::Place& place = reader.place;
   const SessionId session = reader.name.session;
   if (place.read < log.written() && reader.timer.when() == kNever)
     state.timers.set(reader, state.now + state.max_lease);
   const bool has_news = place.sent < log.written() || log.is_complete() || !place.is_welcomed;
-  if (!place.wants_more || !has_news || state.open_session(session) == nullptr) return;
+  if (!place.wants_more || !has_news || state.open_session(session) == nullptr) return 0;
   wire::Chunks batch{.request = reader.name.request, .window = log.window};
-  const std::uint64_t most = state.outbox->has_room(session) ? kBatchBytes : 1;
+  const std::uint64_t most = state.outbox->has_room(session) ? kBatchWeight : 1;
   const Manifest* previous = nullptr;
-  for (std::uint64_t bytes = 0; place.sent < log.written() && bytes < most; ++place.sent) {
+  std::uint64_t weight = 0;
+  for (; place.sent < log.written() && weight < most; ++place.sent) {
     const Chunk& chunk = log.chunks[place.sent - log.first];
     const bool is_inline = chunk.item == nullptr;
     const bool is_summed = is_inline && (state.verifies || reader.abilities.verify);
@@ -165,13 +172,23 @@ void feed(State& state, const Log& log, Lease& reader) {
          is_inline,
          {chunk.payload},
          is_summed ? Checksum::of(Layout::of_bytes(chunk.payload)) : 0});
-    bytes += is_inline ? chunk.cost : kLeastCost + chunk.manifest->described_bytes();
+    weight += weight_of(*chunk.manifest, chunk.payload.size());
     sessions::count_sent(state, session, chunk.payload.size());
   }
   place.wants_more = false;
   place.is_welcomed = true;
   place.has_the_end = batch.is_last = log.is_complete() && place.sent == log.written();
   state.send(session, std::move(batch));
+  return weight;
+}
+
+void feed_all(State& state, const Operation& stream) {
+  bool has_budget = true;
+  for (Lease& reader : stream.offer.leases) {
+    if (!has_budget) return advance_later(state, stream);
+    if (const std::uint64_t weight = feed(state, log_of(stream), reader))
+      has_budget = state.spend(1 + weight / kBytesInAStep);
+  }
 }
 
 // For the writer's next step.
@@ -210,6 +227,11 @@ std::uint64_t cost_of(const Manifest& manifest) {
   return std::max(manifest.payload_bytes() + (is_bare ? 0 : manifest.described_bytes()), kLeastCost);
 }
 
+std::uint64_t weight_of(const Manifest& manifest, std::uint64_t inline_bytes) {
+  return inline_bytes + manifest.described_bytes() +
+         kLeastCost * std::max<std::size_t>(manifest.tensors.size(), 1);
+}
+
 void open(State& state, Operation& stream) {
   state.leases.aborts.erase(stream.tag.key);
   offers::put(state, stream);
@@ -228,7 +250,7 @@ bool try_append(State& state, OpId id, const std::shared_ptr<const Manifest>& ma
     return false;
   if (!log.writes.empty() && !TOWLINE_WITHOUT(order_of_writes)) return false;
   add(log, {manifest, cost_of(*manifest), std::move(payload)});
-  for (Lease& reader : stream->offer.leases) feed(state, log, reader);
+  feed_all(state, *stream);
   return true;
 }
 
@@ -263,13 +285,14 @@ void advance(State& state, Operation& stream) {
   if (stream.is_ending()) return;
   const Log& log = log_of(stream);
   trim(state, stream);
+  if (stream.is_ending()) return;
   if (stream.offer.readers == 0) {
     const bool has_lost_chunks = log.loss && (log.written() >= log.loss_from || !log.writes.empty());
     if (has_lost_chunks || log.is_closed) end(state, stream, has_lost_chunks ? log.loss : std::nullopt);
     return;
   }
   admit_writes(state, stream);
-  for (Lease& reader : stream.offer.leases) feed(state, log, reader);
+  feed_all(state, stream);
 }
 
 void on_write_deadline(State& state, Operation& write) {

@@ -10,10 +10,14 @@
 namespace towline::protocol::streams {
 
 constexpr std::uint64_t kMaxReaders = 1024;
+/// A batch ends once it has this weight. With one more inline chunk, it is still decoded in a turn.
+constexpr std::uint64_t kBatchWeight = 176 * kKiB;
 
 std::unique_ptr<Operation::Details> details(std::uint64_t window);
 /// What a chunk takes of the window.
 std::uint64_t cost_of(const Manifest& manifest);
+/// About the memory that it takes at its reader.
+std::uint64_t weight_of(const Manifest& manifest, std::uint64_t inline_bytes);
 
 void open(State& state, Operation& stream);
 /// False if the stream has all its readers and chunks, so that its key is free for another.

@@ -1,4 +1,5 @@
 #include "node_fixture.h"
+#include "recording_executor.h"
 
 namespace towline {
 namespace {
@@ -34,6 +35,21 @@ TEST_P(Nodes, EachOfSeveralReadersGetsEveryChunkOfAStream) {
   });
   EXPECT_FALSE(end_of(writer.op()));
   EXPECT_EQ(writer.op().readers(), std::vector{reader.address()});
+}
+
+TEST(Streams, ABatchThatWouldUnfoldToTooMuchMemoryIsRefused) {
+  const Options options{.pool = 0};
+  const auto node = std::make_shared<RecordingExecutor>(options, std::make_shared<Pool>(options));
+  const Op follow = node->start(calls::follow("a:1", "key", ""));
+  node->turn([](protocol::Engine& engine) { engine.opened("a:1", {.session = 1}, std::chrono::seconds(5)); });
+  wire::Chunks batch{id_of(follow), std::vector<wire::Chunk>(2000, {nullptr, true}), false, 1};
+  batch.chunks.front().manifest = manifest_of(0);
+  node->receive(1, batch);
+  Outcome last;
+  for (std::size_t read = 0; read < batch.chunks.size() && !last; ++read)
+    last = outcome_of(node->start(calls::next(id_of(follow), "a:1", "key", {})));
+  EXPECT_TRUE(is_error(last, Code::kRefused, "too large"));
+  node->turn([](protocol::Engine& engine) { engine.abort(); });
 }
 
 TEST_P(Nodes, AnAbortFreesTheChunksAndReachesTheReader) {

@@ -129,6 +129,7 @@ SAFEGUARDS = {
     "remembering_aborts": (python("test_streams", "hears_why and after"),),
     "keeping_chunks_for_late_readers": (SIMULATOR, python("test_streams", "however_late")),
     "keeping_chunk_of_failed_read": (SIMULATOR, python("test_streams", "keeps_its_chunk")),
+    "weight_of_a_batch": (cpp("Streams.*"),),
     "relaying_up_to_a_gap": (SIMULATOR, cpp("Relay.*")),
     "rewinding_a_relay": (SIMULATOR,),
     "waiting_for_relay_readers": (SIMULATOR, python("test_relays", "frozen_rank")),

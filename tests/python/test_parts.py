@@ -166,6 +166,14 @@ def test_a_path_is_a_key_as_its_owner_wrote_it_and_the_longest_counts(source, re
     assert (shapes, "rest" in part) == ([(8,), (8,), (2,), (5,)], False)
 
 
+def test_a_name_that_is_both_a_path_and_a_key_is_the_path(source, reader):
+    source.put("key", {"a/b": pattern(1), "a": {"b": pattern(2)}}, readers=2)
+    assert [list(reader.get(source.address, "key", only=name)) for name in ("a/b", "a%2Fb")] == [
+        ["a"],
+        ["a/b"],
+    ]
+
+
 def test_describe_tells_of_each_tensor_and_uses_up_no_reader(source, reader):
     with pytest.raises(towline.NotFound):
         reader.describe(source.address, "key", timeout=0)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -296,6 +297,16 @@ def test_a_stream_waits_only_so_long_for_a_reader(make_node, reader):
     wait_for_stats(source, pool_bytes_used=0)
 
 
+def test_a_place_that_is_given_up_after_the_ttl_is_not_waited_for(source, reader):
+    chunks = reader.read_stream(source.address, "key")
+    wait_for_stats(source, waiting_readers=1)
+    writer = written(source, [5], ttl=0.01)
+    time.sleep(0.05)
+    chunks.close()
+    with pytest.raises(towline.Cancelled, match="has gone after 0"):
+        writer.op.result(PATIENCE)
+
+
 @pytest.mark.parametrize("fault", ["cancel", "abort"])
 @until_caught
 def test_a_read_that_breaks_in_mid_chunk_lands_no_more(spawn, fault):
@@ -360,6 +371,29 @@ def test_chunks_whose_tasks_were_cancelled_stay_in_order(source, reader, size, h
 
     asyncio.run(give_up())
     assert are_exact(chunks, [size] * 3)
+
+
+@pytest.mark.parametrize("is_in_time", [True, False])
+def test_a_write_whose_task_is_cancelled_can_be_repeated_or_aborts_the_stream(source, reader, is_in_time):
+    writer, chunks = (
+        source.open_stream("key", window=1 if is_in_time else MIB),
+        reader.read_stream(source.address, "key"),
+    )
+    writer.write(pattern(5, 0))
+
+    async def give_up():
+        task = asyncio.ensure_future(writer.write_async(pattern(5, 1)))
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(give_up())
+    if is_in_time:
+        writer.write_async(pattern(5, 1))
+        writer.close()
+        assert are_exact(chunks, [5, 5])
+    else:
+        with pytest.raises(towline.Cancelled, match="a task was cancelled"):
+            writer.write(pattern(5, 1))
 
 
 def test_a_key_has_one_writer_and_one_kind(source, reader):

@@ -344,6 +344,30 @@ def test_an_item_that_cannot_be_built_stays_for_a_retry(source, reader, call, in
     assert same(got["x"], pattern(MIB))
 
 
+@pytest.mark.parametrize("size", [9, MIB])
+def test_a_chunk_of_an_unknown_type_stays_first_in_its_stream(source, reader, size):
+    towline.register_type(Pair)
+    with source.open_stream("key") as writer:
+        for number in range(2):
+            writer.write(Pair(pattern(size), number))
+    del _types._by_label["test_types.Pair"]
+    chunks = reader.read_stream(source.address, "key")
+    for read in chunks.read, chunks.read, lambda: chunks.read_async().result():
+        with pytest.raises(towline.Unavailable, match="Pair"):
+            read()
+    towline.register_type(Pair)
+    assert [(chunk.number, same(chunk.keys, pattern(size))) for chunk in chunks] == [(0, True), (1, True)]
+
+
+def test_a_description_leads_to_a_selection_of_fields(source, reader):
+    towline.register_type(Step)
+    source.put("key", Step(np.arange(6), b"raw", 3))
+    found = reader.describe(source.address, "key")
+    assert (found["keys"].shape, found["values"].nbytes, found["number"]) == ((6,), 3, 3)
+    got = reader.get(source.address, "key", select={"keys": np.s_[4:]})
+    assert (got.keys.numpy().tolist(), got.values, got.number) == ([4, 5], None, 3)
+
+
 def test_the_description_is_as_the_wire_format_has_it():
     towline.register_type(Pair, name="P")
     flat = _nesting.Flat({"a": Pair(np.ones(1), torch.int8)}, borrowed=False)

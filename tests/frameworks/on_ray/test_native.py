@@ -87,6 +87,7 @@ def test_given_buffers_are_filled(source):
 
 def test_an_object_lasts_until_its_last_reference_is_gone(source, reader):
     kept, dropped = source.make.remote(filled, 2), source.make_watched.remote()
+    ray.wait([kept])
     assert ask(reader.call, total, dropped) == SIZE
     assert ask(source.holds_watched)
     offers = ask(source.call, stats)["offers"]

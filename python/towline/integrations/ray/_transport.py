@@ -82,7 +82,7 @@ class TowlineTransport(TensorTransportManager):  # type: ignore[misc]
         node = self.node
         # A task that Ray retries keeps its first tensors, and a second put would end the reads of those.
         if obj_id not in self._offers:
-            self._offers[obj_id] = node.put(obj_id, rdt_object, copy=False, readers=2**62, ttl=1e9)
+            self._offers[obj_id] = node.put(obj_id, rdt_object, copy=False, readers=None, ttl=None)
         devices = tuple(tensor.device.type for tensor in rdt_object)
         specs = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
         return Offer(specs, devices[0], node.address, devices)

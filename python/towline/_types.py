@@ -118,7 +118,7 @@ def _has_only_attributes(cls: Any) -> bool:
         for name, member in vars(base).items()
         if inspect.ismemberdescriptor(member)
     }
-    built_in = int | float | str | bytes | list | tuple | set | frozenset
+    built_in = int, float, str, bytes, list, tuple, set, frozenset
     return not issubclass(cls, built_in) and slots <= {field.name for field in dataclasses.fields(cls)}
 
 

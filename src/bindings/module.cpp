@@ -33,8 +33,12 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     if (exiting != 0 && exiting != PyThread_get_thread_ident() && !courier::is_this_thread()) {
       return PyErr_SetNone(PyExc_SystemExit);
     }
-    const nb::object exception = to_python(error);
-    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    try {
+      const nb::object exception = to_python(error);
+      PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    } catch (nb::python_error& interrupt) {  // A signal handler has raised meanwhile.
+      interrupt.restore();
+    }
   }
 }
 

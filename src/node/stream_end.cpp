@@ -23,7 +23,7 @@ StreamEnd::StreamEnd(Runtime& runtime, Call call)
       op_(runtime.start(std::move(call))) {}
 
 StreamEnd::~StreamEnd() {
-  if (is_closed_ || runtime_->is_inherited() || op_.done()) return;
+  if (is_closed_ || runtime_->is_inherited() || Completion::of(op_).done()) return;
   attempt([this] {
     runtime_->cancel(id(), make_error(Code::kCancelled, Reason::kByCaller, "it was dropped without a close"));
   });

@@ -132,6 +132,9 @@ class DeliveryTable {
   Slab<Relay> relays{kRelays};
   /// The addresses of other ranks that could not be reached.
   ExpiringMap<bool> dead_ends{std::chrono::minutes(1)};
+  /// A sample takes the sender's link from others, so all hops share one pause between those that find
+  /// nothing.
+  Time next_sample{};
   ExpiringMap<Ending> endings{kMemory};
   /// When a take with an `out` last ended without a delivery.
   ExpiringMap<Time> polls{kMemory};

@@ -157,9 +157,7 @@ Known receive(State& state, Session& session, std::shared_ptr<const Manifest> ma
     fail(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
   chunk.tensors = chunk.manifest->allocate();
   const Layout layout = Layout::of(chunk.tensors);
-  if (size > 0)
-    scatter(sent.payload.bytes.data(), layout,
-            {0, size});  // NOLINT(bugprone-suspicious-stringview-data-usage)
+  if (size > 0) copy(Layout::of_bytes(sent.payload.bytes), layout, {0, size});
   if (sent.checksum != 0) Checksum::compare(sent.checksum, Checksum::of(layout));
   session.bytes_received += size;
   state.chunk_bytes.at(static_cast<std::size_t>(state.outbox->transport(session.id))) += size;

@@ -5,19 +5,17 @@
 namespace towline::protocol {
 namespace {
 
-// An upstream that is alive but gets nowhere has so many times the patience of a silent one.
-constexpr int kStarvedFor = 4;
+// The next sample comes after so many times the age of the hop.
+constexpr int kSampleBackoff = 4;
 // A bypass starts from the first byte, and takes the sender's link from others. So it must be so much sooner.
 constexpr double kWorthABypass = 2;
 
 }  // namespace
 
-HopWatch::Verdict HopWatch::review(Time now, std::uint64_t ready) {
+HopWatch::Verdict HopWatch::review(Time now, std::uint64_t ready, std::uint64_t flow, bool may_sample) {
   const double seconds = std::max(Seconds(now - std::exchange(reviewed_, now)).count(), 1e-6);
-  const auto moved =
-      static_cast<double>(landed_ - std::min(landed_, std::exchange(landed_at_review_, landed_)));
+  const auto moved = static_cast<double>(flow - std::min(flow, std::exchange(flow_, flow)));
   if (now - heard_ >= patience_) return Verdict::kSilent;
-  if (now - moved_ >= kStarvedFor * patience_) return Verdict::kSlow;
   const auto left = static_cast<double>(size_ - landed_);
   if (std::exchange(is_sampling_, false)) {
     const double direct = static_cast<double>(std::exchange(sampled_, 0)) / seconds;
@@ -29,9 +27,9 @@ HopWatch::Verdict HopWatch::review(Time now, std::uint64_t ready) {
   const double within_patience = pace_ * Seconds(patience_).count();
   lags_ = now - began_ >= patience_ / 2 &&
           static_cast<double>(ready - std::min(ready, landed_)) > within_patience;
-  if (now < next_sample_ || left <= 2 * within_patience || !(lags_ || doubts_upstream_))
+  if (!may_sample || now < next_sample_ || left <= 2 * within_patience || !(lags_ || doubts_upstream_))
     return Verdict::kGoOn;
-  next_sample_ = now + kStarvedFor * (now - began_);
+  next_sample_ = now + kSampleBackoff * (now - began_);
   is_sampling_ = true;
   return Verdict::kSample;
 }

@@ -176,11 +176,11 @@ struct Operation {
 
     std::vector<std::string> readers_so_far() const {
       std::vector<std::string> addresses(read_by.size());
-      for (const auto& [address, place] : read_by) addresses[place] = address;
+      for (const auto& [reader, place] : read_by) addresses[place] = reader;
       return addresses;
     }
-    void note_reader(const std::string& address) {
-      if (read_by.size() < kMostNotedReaders) read_by.try_emplace(address, read_by.size());
+    void note_reader(const std::string& reader) {
+      if (read_by.size() < kMostNotedReaders) read_by.try_emplace(reader, read_by.size());
     }
   };
 

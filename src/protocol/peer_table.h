@@ -42,6 +42,8 @@ struct Session {
   std::uint64_t bytes_sent = 0;
   std::uint64_t active_leases = 0;
   std::uint64_t bytes_leased = 0;
+  /// What hops have landed from it, also those that have yet to end.
+  std::uint64_t relayed_flow = 0;
 
   // Heartbeats.
   Timer timer{};

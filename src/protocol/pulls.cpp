@@ -31,7 +31,7 @@ void or_fail(State& state, Operation& op, const Step& step) {
 }
 
 void offer_copy(State& state, Operation& op) {
-  if (state.is_closing) return state.finish(op, node_is_closed());
+  if (state.is_closing && op.verb == Verb::kPut) return state.finish(op, node_is_closed());
   state.items.let_go(*std::exchange(op.source, nullptr));
   op.item->checksum = op.pull.checksum;
   op.offer.is_staged = true;

@@ -78,7 +78,8 @@ void plan(State& state, const Operation& op) {
                            state.outbox->transport(rank.where.session) != Transport::kShm;
     hosts.push_back(is_remote && rank.relay != 0 && !rank.is_ready() ? rank.where.host : 0);
   }
-  const auto upstreams = plan_relays(hosts, bytes, kSmallItemsInAHop * state.small_bytes);
+  const auto upstreams =
+      plan_relays(hosts, bytes, kSmallItemsInAHop * state.small_bytes, state.ops.count(Role::kPush));
   for (std::size_t index = 0; index < ranks.size(); ++index) {
     if (const auto upstream = ranks[index].upstream = upstreams[index]) ++ranks[*upstream].readers;
   }

@@ -13,7 +13,9 @@ namespace towline::protocol {
 ///
 /// The first rank of each host serves the others there. The hosts form a tree whose width makes the last
 /// arrive soonest: a chain for a large item, and no relay at all for one that is small.
+/// With several `pushes` under way, each copy that the sender serves also delays the others.
 std::vector<std::optional<std::size_t>> plan_relays(const std::vector<std::uint64_t>& hosts,
-                                                    std::uint64_t bytes, std::uint64_t hop_bytes);
+                                                    std::uint64_t bytes, std::uint64_t hop_bytes,
+                                                    std::size_t pushes = 1);
 
 }  // namespace towline::protocol

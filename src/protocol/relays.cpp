@@ -70,6 +70,18 @@ void rewind(State& state, const Relay& relay) {
   }
 }
 
+std::uint64_t flow_from(const State& state, const wire::Upstream& upstream) {
+  const Peer* peer = state.peers.find(upstream.address);
+  return peer != nullptr && peer->session != nullptr ? peer->session->relayed_flow : 0;
+}
+
+void note_landed(State& state, Relay& relay, const Operation& pull, std::uint64_t bytes) {
+  Session* session = pull.verb == Verb::kHop ? state.peers.session(pull.session) : nullptr;
+  if (session == nullptr || bytes <= relay.watch.landed()) return;
+  session->relayed_flow += bytes - relay.watch.landed();
+  relay.watch.on_landed(state.now, bytes);
+}
+
 void start_hop(State& state, Relay& relay, Operation& pull) {
   Operation& hop = state.begin(Verb::kHop);
   pull.adopt(hop);
@@ -82,7 +94,8 @@ void start_hop(State& state, Relay& relay, Operation& pull) {
   hop.awaits_streams = pull.awaits_streams;
   // Only the first try can come before the offer.
   hop.timeout = relay.retries == 0 ? kLongestPush : Duration::zero();
-  relay.watch = HopWatch(state.now, relay.patience, relay.bytes, relay.upstream.is_neighbour);
+  relay.watch = HopWatch(state.now, relay.patience, relay.bytes, flow_from(state, relay.upstream),
+                         relay.upstream.is_neighbour);
   pulls::start(state, hop);
   if (!hop.is_ending()) state.timers.set(hop, pull.timer.when());
 }
@@ -107,9 +120,12 @@ void start_sample(State& state, Relay& relay) {
 void review(State& state, Relay& relay, Operation& hop) {
   const std::uint64_t ready =
       hop.pull.grant ? relay.bytes - std::min(relay.bytes, hop.pull.grant->unwritten) : 0;
-  if (hop.awaits_streams) relay.watch.on_landed(state.now, 0);
-  const HopWatch::Verdict verdict = relay.watch.review(state.now, ready);
+  Time& next_sample = state.deliveries.next_sample;
+  const HopWatch::Verdict verdict =
+      relay.watch.review(state.now, ready, flow_from(state, relay.upstream), state.now >= next_sample);
   if (verdict == HopWatch::Verdict::kGoOn || TOWLINE_WITHOUT(watching_a_hop)) return;
+  if (verdict != HopWatch::Verdict::kSilent)
+    next_sample = verdict == HopWatch::Verdict::kSlow ? state.now : state.now + 2 * relay.patience;
   if (verdict == HopWatch::Verdict::kSample) return void(attempt([&] { start_sample(state, relay); }));
   pulls::fail(state, hop,
               Error(Code::kTimeout, verdict == HopWatch::Verdict::kSilent ? "it is silent" : "it is slow"));
@@ -144,10 +160,10 @@ void on_hop_ended(State& state, Operation& pull, const Operation& hop) {
   if (hop.session == 0) state.deliveries.dead_ends.put(hop.address, true, state.now);
   if (state.now >= state.next_bypass_warning && hop.outcome->code() != Code::kNotFound) {
     state.next_bypass_warning = state.now + std::chrono::minutes(1);
-    state.warnings.push_back(cat("A push is read from its sender, and not from the rank at ", hop.address,
-                                 ": ", hop.outcome->what(),
-                                 ". Pushes to several hosts are faster if the ranks reach each other at the "
-                                 "addresses that the sender uses"));
+    state.warnings.push_back(cat(
+        "A push is read from its sender, and not from the rank at ", hop.address, ": ", hop.outcome->what(),
+        hop.session == 0 ? ". Let the ranks reach each other at the addresses that the sender uses"
+                         : ". Check that rank and its link"));
   }
   ++state.hops_bypassed;
   tell_of_bypass(state, *relay);
@@ -251,7 +267,7 @@ void on_progress(State& state, Operation& pull, std::uint64_t bytes) {
   Relay* relay = state.deliveries.relays.find(pull.pull.relay);
   if (relay == nullptr || pull.is_ending() || !pull.pull.is_moving) return;
   if (pull.verb == Verb::kSample) return relay->watch.on_sampled(bytes);
-  relay->watch.on_landed(state.now, bytes);
+  note_landed(state, *relay, pull, bytes);
   Operation* offer = offer_of(state, *relay);
   if (offer == nullptr ||
       (offer->item->ready() == 0 && pull.pull.manifest->tensors != offer->item->manifest->tensors))
@@ -271,6 +287,7 @@ void on_relaying(State& state, const Session& session, const wire::Relaying& wor
 bool holds_back(State& state, Operation& pull, const Outcome& outcome) {
   Relay* relay = state.deliveries.relays.find(pull.pull.relay);
   if (relay != nullptr && pull.verb == Verb::kSample && !outcome) relay->watch.on_sampled(relay->bytes);
+  if (relay != nullptr && !outcome) note_landed(state, *relay, pull, relay->bytes);
   if (pull.verb != Verb::kFill && pull.verb != Verb::kTake) return false;
   if (relay != nullptr && outcome) rewind(state, *relay);
   if (Operation* offer = relay != nullptr && !outcome ? offer_of(state, *relay) : nullptr)

@@ -60,7 +60,8 @@ void advance_later(State& state, const Operation& stream) {
 
 Error for_readers(const Error& why) {
   if (why.reason() == Reason::kNodeClosed)
-    return make_error(Code::kPeerLost, Reason::kPeerClosed, "the writer closed its node in mid-stream");
+    return make_error(Code::kPeerLost, Reason::kPeerClosed,
+                      "the writer closed its node before the stream was read to its end");
   if (why.code() == Code::kExpired) return why;
   if (why.reason() == Reason::kAborted) return make_error(Code::kCancelled, why);
   return make_error(Code::kCancelled, Reason::kAborted, "the stream was aborted: ", why.what());
@@ -71,8 +72,8 @@ void end(State& state, Operation& stream, const Outcome& outcome) {
   Log& log = log_of(stream);
   offers::unlist(state, stream);
   state.wind_down(stream, outcome);
-  while (Lease* reader = outcome ? stream.offer.leases.front() : nullptr)
-    offers::deny(state, *reader, for_readers(*outcome));
+  while (outcome && !stream.offer.leases.empty())
+    offers::deny(state, *stream.offer.leases.front(), for_readers(*outcome));
   std::vector<Id> ids;
   for (const Operation& write : log.writes) ids.push_back(write.id);
   for (const Chunk& chunk : log.chunks) {

@@ -29,6 +29,8 @@ TEST(RelayPlan, ALargeItemTakesAChainOfHostsAndEntersEachOnce) {
 
 TEST(RelayPlan, ASmallItemOrManyHostsWidenTheTree) {
   EXPECT_EQ(plan_relays({1, 2, 2}, 100 * kKiB, kHopBytes), (Upstreams{{}, {}, 1}));
+  EXPECT_EQ(plan_relays({1, 2, 3}, kMiB, kHopBytes), Upstreams(3));
+  EXPECT_EQ(plan_relays({1, 2, 3}, kMiB, kHopBytes, 4), (Upstreams{{}, 0, 1}));
   const Upstreams upstreams = plan_relays(so_many_hosts(1024), 128 * kMiB, kHopBytes);
   EXPECT_EQ(std::ranges::count(upstreams, std::optional<std::size_t>()), 2);
   for (std::size_t rank = 0; rank < upstreams.size(); ++rank)
@@ -43,18 +45,19 @@ struct Hop {
   std::uint64_t direct_pace;
   bool upstream_doubts = false;
   bool is_neighbour = false;
+  std::uint64_t others_pace = 0;
   int samples = 0;
 
   Verdict run() {
     constexpr std::uint64_t kSize = 1024 * kMiB;
     Time now{};
-    HopWatch watch(now, 1s, kSize, is_neighbour);
-    for (std::uint64_t ready = 0, landed = 0; landed < kSize;) {
+    HopWatch watch(now, 1s, kSize, 0, is_neighbour);
+    for (std::uint64_t ready = 0, landed = 0, others = 0; landed < kSize; others += others_pace * kMiB) {
       now += 200ms;
       ready = std::min(ready + upstream_pace * kMiB, kSize);
       watch.on_word(now, upstream_doubts);
       if (ready > landed) watch.on_landed(now, landed = std::min(landed + own_pace * kMiB, ready));
-      const Verdict verdict = watch.review(now, ready);
+      const Verdict verdict = watch.review(now, ready, landed + others, true);
       if (verdict > Verdict::kSample) return verdict;
       if (verdict == Verdict::kSample) ++samples, watch.on_sampled(direct_pace * kMiB);
     }
@@ -72,18 +75,18 @@ TEST(HopWatch, AHopThatKeepsUpCostsTheSenderNothing) {
 TEST(HopWatch, ASlowHopIsLeftOnlyForASenderThatIsMuchFaster) {
   EXPECT_EQ((Hop{20, 2, 20}.run()), Verdict::kSlow);
   EXPECT_EQ((Hop{2, 20, 20, true}.run()), Verdict::kSlow);
-  for (Hop hop : {Hop{20, 2, 2}, Hop{20, 20, 20, true}}) {
+  for (Hop hop : {Hop{20, 2, 2}, Hop{20, 20, 20, true}, Hop{1, 1, 20, true, false, 19}}) {
     EXPECT_EQ(hop.run(), Verdict::kGoOn);
     EXPECT_GE(hop.samples, 1);
-    EXPECT_LE(hop.samples, 4);
+    EXPECT_LE(hop.samples, 5);
   }
 }
 
 TEST(HopWatch, AnUpstreamThatIsSilentOrGetsNowhereIsLeft) {
-  HopWatch watch(Time(), 1s, kMiB, true);
-  EXPECT_EQ(watch.review(Time(999ms), 0), Verdict::kGoOn);
-  EXPECT_EQ(watch.review(Time(1s), 0), Verdict::kSilent);
-  EXPECT_EQ((Hop{0, 20, 0}.run()), Verdict::kSlow);
+  HopWatch watch(Time(), 1s, kMiB, 0, true);
+  EXPECT_EQ(watch.review(Time(999ms), 0, 0, true), Verdict::kGoOn);
+  EXPECT_EQ(watch.review(Time(1s), 0, 0, true), Verdict::kSilent);
+  EXPECT_EQ((Hop{0, 20, 20, true}.run()), Verdict::kSlow);
 }
 
 TEST(Relay, OnlyWhatHasLandedWithoutAGapIsPassedOn) {

@@ -72,6 +72,12 @@ def test_a_copy_stays_a_success_whatever_follows(source):
     assert op.copied().result(0) is None
 
 
+def test_a_node_that_closes_finishes_a_push_that_it_is_still_copying(source, reader):
+    op = source.push_async(reader.address, "key", pattern(16 * MIB))
+    source.close(PATIENCE)
+    assert op.result(0) == {reader.address: "copied"}
+
+
 def test_a_put_that_waits_does_not_replace_a_later_one(make_node, reader):
     source = make_node(pool="2MiB", receive_share=0)
     hog = source.empty(2 * MIB, "uint8")

@@ -151,6 +151,15 @@ def test_each_link_carries_one_copy(site):
         assert SIZE < hosts.carried(rank)[0] < SIZE + spare
 
 
+def test_pushes_that_queue_behind_each_other_are_not_taken_for_slow_hops(site):
+    hosts, keys = Hosts(site, 2, ranks_on_each=2, rate="40mbit"), [f"burst {number}" for number in range(24)]
+    for key in keys:
+        hosts.sender.push(hosts.addresses, key, MIB, copy=False, timeout=600)
+    for key in keys:
+        hosts.sender.result(key)
+    assert sent(hosts.sender) < 1.25 * len(keys) * MIB
+
+
 @pytest.mark.parametrize("rule", ["drop", "reject with tcp reset"])
 def test_ranks_that_cannot_reach_each_other_read_from_the_sender(site, rule):
     hosts = Hosts(site, 2, rate="2gbit")

@@ -119,8 +119,9 @@ void StreamCaller::check_chunk(const Script& script, std::size_t& place, const I
   while (place < script.writes.size() && script.writes[place].is_void &&
          script.writes[place].version != version)
     ++place;
-  require(place < script.writes.size() && script.writes[place++].version == version,
+  require(place < script.writes.size() && script.writes[place].version == version,
           "promise 2: chunks come in order, once each");
+  ++place;
   require(Span::of(chunk).count == catalogue_.versions.at(version).pages && Span::of(chunk).holds(version),
           "promise 2: done means exact");
 }

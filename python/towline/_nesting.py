@@ -6,7 +6,7 @@ executed.
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
@@ -90,8 +90,16 @@ def _label(tree: Any) -> str | None:
     return bytes(tree[0].data).decode() if is_typed else None
 
 
+def _names(tree: Any, depth: int) -> Iterator[str]:
+    if isinstance(tree, Ext) and tree.code in (TENSOR, BYTES):
+        yield bytes(tree.data).decode()
+    elif isinstance(tree, dict | list) and depth > 0:
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from _names(part, depth - 1)
+
+
 def _prune(tree: Any, tensors: Mapping[str, Any], depth: int, is_fixed: bool = False) -> bool:
-    """Whether only absent tensors are under `tree`.
+    """Whether only absent tensors are under `tree`, or it is a value of a type with none that was read.
 
     Such entries leave a dict unless it `is_fixed`, and otherwise become None.
     """
@@ -100,7 +108,9 @@ def _prune(tree: Any, tensors: Mapping[str, Any], depth: int, is_fixed: bool = F
     if not isinstance(tree, dict | list) or depth == 0:
         return False
     if (label := _label(tree)) is not None:
-        return _prune(tree[1], tensors, depth - 1, _types.has_fixed_entries(label))
+        names = set() if _types.is_mapping(label) else set(_names(tree[1], depth - 1))
+        is_unread = bool(names) and tensors.keys().isdisjoint(names)
+        return is_unread or _prune(tree[1], tensors, depth - 1, not _types.is_mapping(label))
     entries = tree.items() if isinstance(tree, dict) else enumerate(tree)
     absent = [place for place, part in entries if _prune(part, tensors, depth - 1)]
     is_gone = 0 < len(absent) == len(tree) - (isinstance(tree, list) and tree[:1] == [TUPLE_MARK])

@@ -68,7 +68,7 @@ def register_type(
     if not isinstance(cls, type):
         raise InvalidArgument(f"register_type takes a class, not {_arguments.shown(cls)}")
     own_name = _name_of(cls)
-    if cls in _BUILT_IN or own_name in OF_TORCH:
+    if cls in _BUILT_IN or own_name in (*OF_TORCH, "numpy.ndarray", "torch.Tensor"):
         if (flatten, rebuild, name) != (None, None, None):
             raise InvalidArgument(f"{own_name} has a fixed way to travel", hint="register a subclass of it")
         return cls
@@ -129,8 +129,8 @@ def codec_of(kind: type) -> Codec | None:
     return codec
 
 
-def has_fixed_entries(label: str) -> bool:
-    return label in _by_label and not _by_label[label].is_mapping
+def is_mapping(label: str) -> bool:
+    return label in _by_label and _by_label[label].is_mapping
 
 
 def codec_for(label: str) -> Codec:

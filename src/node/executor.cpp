@@ -38,7 +38,7 @@ Error unfenced(const protocol::Operation& op) {
   if (op.role == protocol::Role::kWithdrawal)
     return stuck("a thread is stuck in the region", hint("do not free or reuse it"));
   if (op.is_staging()) return stuck("the GPU is stuck copying into the pool; the source stays referenced");
-  if (op.role != protocol::Role::kPull && op.role != protocol::Role::kFollow)
+  if (op.role != protocol::Role::kPull && op.verb != Verb::kFollow)
     return stuck("a thread is stuck reading the source, which stays referenced");
   return stuck("a thread is stuck writing to the destination, which stays referenced",
                hint("do not reuse it"), " (", op.outcome ? op.outcome->what() : "", ")");

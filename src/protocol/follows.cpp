@@ -226,6 +226,7 @@ void stop(State& state, Operation& follow, const Error& why) {
   if (follow.use.link.is_linked()) leave(state, follow);
   std::vector<OpId> reads;
   for (const Operation& read : inbox_of(follow).reads) reads.push_back(read.id);
+  state.ops.set_role(follow, Role::kNext);  // A node that closes waits for it now, as for its reads.
   state.wind_down(follow, why);
   state.sweep(std::move(reads), [&state, why](OpId id) {
     if (Operation* read = state.ops.find(id)) pulls::fail(state, *read, why);

@@ -138,11 +138,12 @@ class TestEachKind:
         sent = {name: make(keys=pattern(9, seed), number=seed) for seed, name in enumerate("ab")}
         got = move(sent, only="b/keys")
         assert same(field(got["b"], "keys"), pattern(9, 1))
-        assert (type(got["a"]), field(got["a"], "number")) == (type(sent["a"]), 0)
-        if isinstance(got["a"], collections.abc.Mapping):
-            assert "keys" not in got["a"]
+        if isinstance(sent["a"], collections.abc.Mapping):
+            assert (type(got["a"]), dict(got["a"])) == (type(sent["a"]), {"number": 0})
         else:
-            assert got["a"].keys is None
+            assert "a" not in got
+        got = move(make(keys=pattern(9), number=pattern(5)), only="number")
+        assert "keys" not in got if isinstance(got, collections.abc.Mapping) else got.keys is None
 
         own = np.zeros(9, np.uint8)
         got = move(sent, only="b/keys", out={"b": make(keys=own)})
@@ -494,3 +495,18 @@ class TestConversions:
         got = move({"a": [torch.empty(2, dtype=torch.float4_e2m1fn_x2)]})
         with pytest.raises(towline.InvalidArgument, match=r'at "a/\[0\]": NumPy has no dtype'):
             towline.to_numpy(got)
+
+
+def test_a_value_of_which_nothing_is_read_is_left_out(source, reader):
+    class Quantized:
+        def __init__(self, weight, bits):
+            self.size, self.weight, self.bits = len(weight), weight, bits
+
+    towline.register_type(
+        Quantized,
+        flatten=lambda one: {"weight": one.weight, "bits": one.bits},
+        rebuild=lambda data: Quantized(**data),
+    )
+    source.put("key", {"fc": np.ones(2), "proj": Quantized(np.ones(3), 4)}, readers=2)
+    assert list(reader.get(source.address, "key", only="fc")) == ["fc"]
+    assert reader.get(source.address, "key", only="proj")["proj"].size == 3

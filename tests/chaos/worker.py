@@ -207,7 +207,7 @@ class Hand:
         self._raw.expose([self._bay.ctypes.data], [BAY])
 
     def withdraw(self):
-        self._raw.withdraw(self._bay.ctypes.data).result(None, False)
+        self._raw.withdraw(self._bay.ctypes.data, BAY).result(None, False)
 
     def reclaim(self, after, cargo, place):
         """Takes the bay from under a peer. Returns whether it held the cargo then."""

@@ -173,6 +173,9 @@ def build(copy):
     """Changes only what differs, so that a second run builds little."""
     listed = subprocess.check_output(["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True)
     texts = {name: (ROOT / name).read_bytes() for name in listed.split("\0") if (ROOT / name).is_file()}
+    for file in [*copy.glob("src/**/*.cpp"), *copy.glob("tests/**/*.cpp")]:
+        if str(file.relative_to(copy)) not in texts:
+            file.unlink()
     for name, text in texts.items():
         (file := copy / name).parent.mkdir(parents=True, exist_ok=True)
         if not file.exists() or file.read_bytes() != text:

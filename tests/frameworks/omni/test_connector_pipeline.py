@@ -61,6 +61,33 @@ def test_each_rank_gets_its_heads_of_the_kv(start, deployment, routed, sending_s
     assert routed.carried(sum(layer.size for share in shares for layer in share))
 
 
+@pytest.mark.parametrize("send", ["send", "send_as_a_gpu_would"])
+def test_the_kv_manager_reads_in_the_pool_and_gives_the_room_back(start, deployment, send):
+    request = {"blocks": [9, 1, 5, 30], "tokens": 60}
+    sender, receiver = (
+        start(KV_RANK, deployment, stage_id, sends=not stage_id, rank=0, sizes=(1, 1)) for stage_id in (0, 1)
+    )
+    getattr(sender, send)(**request)
+
+    share, (while_parsed,), afterwards = receiver.receive_watched(sender.announced()["kv"])
+    assert share == receiver.share(**request)
+    assert while_parsed >= sum(layer.size for layer in share)
+    assert afterwards == 0
+
+
+def test_a_rank_gathers_more_kv_than_its_pool_holds(start, deployment):
+    request = {"blocks": list(range(32)), "tokens": 512}
+    senders = [start(KV_RANK, deployment, 0, sends=True, rank=rank, sizes=(4, 1)) for rank in range(4)]
+    deployment["connectors"]["towline"]["extra"]["memory_pool_size"] = "3MiB"
+    receiver = start(KV_RANK, deployment, 1, sends=False, rank=0, sizes=(4, 1))
+    for sender in senders:
+        sender.send(**request)
+
+    share = receiver.receive(senders[0].announced()["kv"])
+    assert share == receiver.share(**request)
+    assert sum(layer.size for layer in share) > 3 << 20
+
+
 def test_the_launch_script_names_the_deployment_and_makes_a_token(tmp_path):
     command = tmp_path / "vllm-omni"
     command.write_text('#!/bin/sh\nprintf "%s\\n" "$TOWLINE_TOKEN" "$VLLM_PLUGINS" "$@"\n')

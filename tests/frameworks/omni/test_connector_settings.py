@@ -161,6 +161,20 @@ def test_a_tensor_in_a_pinned_pool_keeps_its_slot_for_the_current_stream(worksho
     assert [workshop.streams_recorded_for_a_tensor(is_pinned) for is_pinned in (True, False)] == [[7], []]
 
 
+@pytest.mark.parametrize(("keeps_a_view", "held"), [(False, [1, 0, 0, 0]), (True, [1, 1, 1, 0])])
+def test_a_buffers_room_returns_at_release_unless_a_view_is_held(workshop, edge, keeps_a_view, held):
+    assert [workshop.build({**edge, "role": role}) for role in ("sender", "receiver")] == [None, None]
+    assert workshop.pool_use_around_a_release(keeps_a_view) == [count << 18 for count in held]
+
+
+@pytest.mark.parametrize(
+    ("stage", "packed"), [({}, ["Buffer", "Buffer"]), ({"stage_id": 1}, ["bytes", "Tensor"])]
+)
+def test_only_the_kv_manager_gets_buffers_and_only_for_packed_bytes(workshop, edge, sender, stage, packed):
+    assert [workshop.build(sender), workshop.build({**edge, **stage, "role": "receiver"})] == [None, None]
+    assert list(workshop.types_that_arrive().values()) == [*packed, "Tensor", "Tensor", "dict"]
+
+
 def test_device_name_may_be_a_list_with_variables(start, sender):
     workshop = start(WORKSHOP, environment={"NIC": "absent_1"})
     assert workshop.build({**sender, "protocol": "rdma", "device_name": ["absent_0", "$NIC"]}) is None

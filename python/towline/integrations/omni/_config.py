@@ -34,6 +34,7 @@ class Config:
         self.host = self._host("host") or "auto"
         self.base_port = self._port("zmq_port", 50051)
         self.stage_id = self._integer("stage_id", 0)
+        self.is_kv = self.stage_id is None  # Only the KV manager leaves it out.
         self.from_stage = self._integer("from_stage", 0)
         self.sender_host = self._host("sender_host")
         self.sender_port = self._port("sender_zmq_port", 0)

@@ -31,7 +31,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
         self.stage_id = -1 if self._config.stage_id is None else self._config.stage_id
         self._health = Health()
         self._offers = Offers(self._health)
-        self._reader = Reader(self._health)
+        self._reader = Reader(self._health, self._config.is_kv)
         self._senders: dict[int | None, tuple[str, int]] = {}
         self._stage_node = StageNode(self._config)
 

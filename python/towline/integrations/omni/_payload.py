@@ -10,11 +10,28 @@ import torch
 from msgspec import msgpack
 from vllm_omni.distributed.omni_connectors.utils.serialization import OmniMsgpackDecoder, OmniMsgpackEncoder
 
-from towline import Tensor
+from towline import InvalidArgument, Tensor
 from towline.integrations._devices import within_reach
 
 _TENSOR = 1
 _encode_other = OmniMsgpackEncoder().encoder.enc_hook
+
+
+class Buffer:
+    """Packed KV, in the form that vllm-omni's KV manager reads in place. It would copy a host tensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor: torch.Tensor | None = tensor
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        if (tensor := self._tensor) is None:
+            raise InvalidArgument("the buffer has been released")
+        return tensor
+
+    def release(self) -> None:
+        """Gives the room back to the pool. A view that is still held keeps it, and stays intact."""
+        self._tensor = None
 
 
 def pack(data: object) -> tuple[object, int]:
@@ -37,12 +54,12 @@ def pack(data: object) -> tuple[object, int]:
     return {"message": memoryview(message), "tensors": tensors}, size
 
 
-def unpack(item: Any, *, is_crowded: bool, is_plain_host: bool) -> tuple[Any, int]:
+def unpack(item: Any, *, is_crowded: bool, is_plain_host: bool, is_kv: bool) -> tuple[Any, int]:
     """The payload, and its size in bytes. Its tensors are views of the pool where that is safe."""
+    if is_kv and (packed := _packed(item)) is not None:
+        return Buffer(_lone(packed, is_crowded, is_plain_host)), packed.nbytes
     if isinstance(item, Tensor):
-        if not is_plain_host and item.device == "cpu":  # The slot must outlast a queued copy to the GPU.
-            item.record_stream(torch.cuda.current_stream())
-        return _finished(item.torch().clone()) if is_crowded else item.torch(), item.nbytes
+        return _lone(item, is_crowded, is_plain_host), item.nbytes
     if "bytes" in item:
         return bytes(item["bytes"]), item["bytes"].nbytes
     message, tensors = item["message"], item["tensors"]
@@ -55,6 +72,21 @@ def unpack(item: Any, *, is_crowded: bool, is_plain_host: bool) -> tuple[Any, in
     )
     payload = decoder.decode(memoryview(message) if message.device == "cpu" else bytes(message))
     return payload, message.nbytes + sum(tensor.nbytes for tensor in tensors)
+
+
+def _packed(item: Any) -> Tensor | None:
+    """The KV manager sends `bytes` from the host, and a flat tensor of bytes from an accelerator."""
+    if isinstance(item, Tensor):
+        return item if item.dtype == "uint8" and len(item.shape) == 1 else None
+    packed: Tensor | None = item.get("bytes")
+    return packed
+
+
+def _lone(tensor: Tensor, is_crowded: bool, is_plain_host: bool) -> torch.Tensor:
+    if not is_plain_host and tensor.device == "cpu":  # The slot must outlast a queued copy to the GPU.
+        tensor.record_stream(torch.cuda.current_stream())
+    view: torch.Tensor = tensor.torch()
+    return _finished(view.clone()) if is_crowded else view
 
 
 def _sendable(tensor: torch.Tensor | Tensor) -> torch.Tensor | Tensor:

@@ -16,8 +16,9 @@ _SILENCE_SECONDS = 0.5
 
 
 class Reader:
-    def __init__(self, health: Health) -> None:
+    def __init__(self, health: Health, is_kv: bool) -> None:
         self._health = health
+        self._is_kv = is_kv
         self._probes: dict[str, towline.Op | None] = {}
 
     def poll(self, node: towline.Node, sender: str, key: str) -> tuple[Any, int] | None:
@@ -68,6 +69,7 @@ class Reader:
                 # Stages keep some tensors for the life of a request, and those must not stop all later reads.
                 is_crowded=2 * stats["pool_bytes_used"] > stats["pool_bytes"],
                 is_plain_host=stats["pool_device"] == "cpu" and not stats["pool_pinned"],
+                is_kv=self._is_kv,
             )
         except Exception as error:
             self._record(sender, "errors", f"the payload cannot be decoded: {error!r}")

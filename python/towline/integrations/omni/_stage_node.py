@@ -71,7 +71,7 @@ class StageNode:
         host = config.sender_host or (_LOOPBACK if config.host in ("auto", "::") else config.host)
         if config.sender_port:
             return host, config.sender_port
-        if config.stage_id is None or config.base_port == 0:
+        if config.is_kv or config.base_port == 0:
             return None
         port = compute_connector_zmq_port(config.base_port, purpose="request_forwarding", from_stage=stage)
         return host, port
@@ -89,8 +89,7 @@ class StageNode:
         return self._config.from_stage if self._config.stage_id is None else self._config.stage_id
 
     def _port(self, stage: int) -> int:
-        # Only the KV manager leaves out `stage_id`.
-        purpose = "kv_transfer" if self._config.stage_id is None else "request_forwarding"
+        purpose = "kv_transfer" if self._config.is_kv else "request_forwarding"
         return self._config.base_port and int(
             compute_connector_zmq_port(
                 self._config.base_port,
@@ -104,7 +103,7 @@ class StageNode:
     def _is_beside_a_scheduler(self) -> bool:
         """Whether the scheduler may be in another process and want the same port. Only one of them sends."""
         is_worker = multiprocessing.current_process().name.startswith("VllmWorker")
-        return self._config.stage_id is not None and (is_worker or kv_utils.get_tp_world_size() > 1)
+        return not self._config.is_kv and (is_worker or kv_utils.get_tp_world_size() > 1)
 
     def _open(self, listen: tuple[str, int], **overrides: Any) -> towline.Node:
         with pool_set_by("memory_pool_size"):

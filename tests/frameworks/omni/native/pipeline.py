@@ -2,11 +2,15 @@
 
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from vllm_omni.data_entry_keys import CodesStruct, OmniPayloadStruct
 from vllm_omni.distributed.omni_connectors import load_omni_transfer_config
-from vllm_omni.distributed.omni_connectors.kv_transfer_manager import OmniKVTransferManager
+from vllm_omni.distributed.omni_connectors.kv_transfer_manager import (
+    KVCacheTransferData,
+    OmniKVTransferManager,
+)
 from vllm_omni.distributed.omni_connectors.model_runner.omni_connector_runtime import (
     _OmniConnectorRuntimeMixin,
 )
@@ -119,10 +123,34 @@ class KvRank(_Deployed):
         return list(map(Digest.of, pieces))
 
     def receive(self, sender):
-        request = SimpleNamespace(request_id="request", kv_sender_info=sender)
-        assert self._manager.receive_kv_cache(request)
-        cache = request.past_key_values
+        self._request = SimpleNamespace(request_id="request", kv_sender_info=sender)
+        assert self._manager.receive_kv_cache(self._request)
+        cache = self._request.past_key_values
         return list(map(Digest.of, cache.key_cache + cache.value_cache))
+
+    def send_as_a_gpu_would(self, blocks, tokens):
+        """From an accelerator, the manager packs the cache into a tensor and not into `bytes`."""
+
+        def as_tensor(data):
+            return torch.frombuffer(bytearray(data.to_bytes()), dtype=torch.uint8)
+
+        with mock.patch.object(KVCacheTransferData, "to_gpu_tensor", as_tensor):
+            self.send(blocks, tokens)
+
+    def receive_watched(self, sender):
+        """Also gives the pool's use while the manager parses the cache, and while the request holds it."""
+        parse, used = KVCacheTransferData.from_bytes, []
+
+        def watched(raw):
+            used.append(self.pool_use())
+            assert isinstance(raw, memoryview), "the manager was given a copy"
+            return parse(raw)
+
+        with mock.patch.object(KVCacheTransferData, "from_bytes", watched):
+            return self.receive(sender), used, self.pool_use()
+
+    def pool_use(self):
+        return self._manager.connector.health()["node"]["pool_bytes_used"]
 
     def close(self):
         self._manager.close()

@@ -6,6 +6,7 @@ import pathlib
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import vllm_omni
 import yaml
@@ -79,6 +80,36 @@ class Workshop:
             payload, _ = receiver.get("0", "1", "key")
         assert payload["tensor"].all()
         return node.stats()["pool_bytes_used"]
+
+    def pool_use_around_a_release(self, keeps_a_view):
+        """At first, after each of two calls of `release`, and once a view has gone too."""
+        sender, receiver = self._connectors
+        sent = torch.randint(256, (1 << 18,), dtype=torch.uint8)
+        record = sender.put("0", "1", "key", sent)[2]
+        buffer, _ = receiver.get("0", "1", "key", record)
+        assert torch.equal(buffer.tensor, sent)
+        views = [buffer.tensor[5:]] if keeps_a_view else []
+        used = []
+        for step in lambda: None, buffer.release, buffer.release, views.clear:
+            step()
+            used.append(receiver.health()["node"]["pool_bytes_used"])
+            assert all(torch.equal(view, sent[5:]) for view in views)
+        with pytest.raises(towline.InvalidArgument, match="released"):
+            _ = buffer.tensor
+        return used
+
+    def types_that_arrive(self):
+        sender, receiver = self._connectors
+        flat = torch.zeros(64, dtype=torch.uint8)
+        payloads = {
+            "bytes": b"kv",
+            "flat": flat,
+            "image": flat.view(8, 8),
+            "floats": flat.float(),
+            "dict": {"a": flat},
+        }
+        records = {key: sender.put("0", "1", key, data)[2] for key, data in payloads.items()}
+        return {key: type(receiver.get("0", "1", key, one)[0]).__name__ for key, one in records.items()}
 
     def streams_recorded_for_a_tensor(self, is_pinned):
         sender, receiver = self._connectors

@@ -127,6 +127,7 @@ frameworks=$PWD/build/frameworks
 vllm_version=${VLLM_VERSION:-0.36.0}
 [[ $vllm_version == *.*.* ]] || vllm_version+=.0
 vllm=vllm-$vllm_version
+omni=(vllm-omni==0.30.0 vllm==0.30.0)
 
 # Packs what is in build/dev, so that nothing is compiled twice.
 need_wheel() {
@@ -147,7 +148,7 @@ need_framework() {
 
 # They cannot share an environment, as vllm-omni needs an older vLLM and an older transformers.
 need_vllm() { need_framework "$vllm" "vllm==$vllm_version" transformers==5.25.1; }
-need_omni() { need_framework omni vllm-omni==0.30.0 vllm==0.30.0; }
+need_omni() { need_framework omni "${omni[@]}"; }
 # With a vLLM of its own, as vLLM would load Ray in the other tests too. uv links the files that the two share.
 need_ray() { need_framework ray ray==2.61.0 "vllm==$vllm_version" transformers==5.25.1; }
 
@@ -195,6 +196,13 @@ need_serving() {
   need_source vllm "$vllm_version"
   uv pip install --quiet --python "$frameworks/$vllm" --editable tests/frameworks/plain_cpu
   tests/frameworks/plain_cpu/build-kernels "$frameworks/$vllm" "$frameworks/sources/$vllm"
+}
+
+# The same for vllm-omni, in an environment of its own, as the plug-in would change the connector's tests.
+need_omni_serving() {
+  # Its server imports torchaudio.
+  grep -vx torchaudio tests/frameworks/excluded.txt >"$frameworks/omni-excluded.txt"
+  excluded=$frameworks/omni-excluded.txt need_framework omni-serving "${omni[@]}" --editable tests/frameworks/plain_cpu/omni
 }
 
 # Becomes a command of an environment: exec_isolated NAME COMMAND...

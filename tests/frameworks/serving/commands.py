@@ -7,8 +7,10 @@ import sys
 from harness import HOST
 
 EXAMPLES = pathlib.Path(__file__).parents[3] / "examples" / "vllm"
-# The variable would override the platform plug-in. Several instances share few cores.
-_ENVIRONMENT = ["env", "--unset=VLLM_TARGET_DEVICE", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1"]
+# Several instances share them.
+FEW_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+# The variable would override the platform plug-in.
+_ENVIRONMENT = ["env", "--unset=VLLM_TARGET_DEVICE", *map("=".join, FEW_CORES.items())]
 _SMALL = {
     "dtype": "float32",
     "enforce_eager": True,

@@ -1,38 +1,21 @@
 """Two and three stages on TowlineECConnector, behind vLLM's proxy, against a single instance."""
 
-import base64
-import io
 import subprocess
-
-from PIL import Image, ImageDraw
 
 import towline
 from harness import HOST, fresh_port, wait_for
 from serving.commands import stock_proxy, vllm_serve
 from serving.kv import ROUTES
 from serving.pairs import CONNECTORS, Pair
+from serving.pictures import PICTURES, as_part
 from serving.verdict import judge, took_route
 
 PROXY = "disaggregated_encoder/disagg_epd_proxy.py"
 VISION = {"limit_mm_per_prompt": {"image": 2}, "mm_processor_kwargs": {"do_image_splitting": False}}
-PICTURES = {
-    "red disc": ("red", "ellipse"),
-    "blue square": ("blue", "rectangle"),
-    "green disc": ("green", "ellipse"),
-    "black square": ("black", "rectangle"),
-}
 
 
 def ask(server, model, picture):
-    colour, shape = PICTURES[picture]
-    image, png = Image.new("RGB", (128, 128), "white"), io.BytesIO()
-    getattr(ImageDraw.Draw(image), shape)((24, 24, 104, 104), fill=colour)
-    image.save(png, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    content = [
-        {"type": "image_url", "image_url": {"url": url}},
-        {"type": "text", "text": "What is in the picture?"},
-    ]
+    content = [as_part(picture), {"type": "text", "text": "What is in the picture?"}]
     body = {
         "model": model,
         "messages": [{"role": "user", "content": content}],

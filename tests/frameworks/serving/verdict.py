@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness import scrape
 from serving.server import Fleet
 
+_INPUTS = {"model": {}, "source": {"type": pathlib.Path, "help": "vLLM's unpacked source distribution"}}
+
 
 def took_route(metrics_port, expected):
     """Prints how the bytes came to a process, and tells whether all came by the `expected` routes."""
@@ -23,21 +25,21 @@ def took_route(metrics_port, expected):
     return bool(routes) and routes.keys() <= expected
 
 
-def judge(check, description, names):
-    """Runs `check(fleet, model, source, chosen_names)`, which tells whether all is well, and exits."""
+def judge(check, description, names, inputs=tuple(_INPUTS)):
+    """Runs `check(fleet, *inputs, chosen_names)`, which tells whether all is well, and exits."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("model")
-    parser.add_argument("source", type=pathlib.Path, help="vLLM's unpacked source distribution")
+    for name in inputs:
+        parser.add_argument(name, **_INPUTS[name])
     parser.add_argument("logs", type=pathlib.Path)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(names)}")
 
-    print(f"Starting instances of {arguments.model}, which log to {arguments.logs}...", flush=True)
+    print(f"Starting instances, which log to {arguments.logs}...", flush=True)
     try:
         with Fleet(arguments.logs) as fleet:
-            passed = check(fleet, arguments.model, arguments.source, arguments.names or list(names))
+            passed = check(fleet, *map(vars(arguments).get, inputs), arguments.names or list(names))
     except (OSError, http.client.HTTPException) as error:
         sys.exit(f"FAIL: {error}")
     print("PASS" if passed else "FAIL")

@@ -85,6 +85,13 @@ def test_a_put_that_times_out_is_not_unreachable(workshop, sender):
     assert workshop.call(0, "health")["problems"] == {"put": "timeouts: key@0_1: late"}
 
 
+def test_a_backlog_is_swept_once_a_second_and_expires_in_one_line(workshop, sender):
+    assert workshop.build(sender) is None
+    assert workshop.sweep_a_backlog(100, times=[5, 5.1, 5.9, 6]) == 2
+    assert workshop.warnings() == ["100 payloads expired unread: late"]
+    assert workshop.call(0, "health")["expired_unread"] == 100
+
+
 def test_the_guides_deployment_loads_and_its_settings_pass(workshop, sender, tmp_path):
     (text,) = snippets("vllm-omni.md", r"```yaml\n(.*?)```")
     (tmp_path / "deploy.yaml").write_text(text)

@@ -120,7 +120,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
                 self._stage_node.node.cancel(self._make_key(request_id, from_stage, to_stage))
 
     def reap_consumed(self) -> None:
-        self._offers.reap()
+        self._offers.sweep()
 
     def health(self) -> dict[str, Any]:
         if self._stage_node.is_closed:

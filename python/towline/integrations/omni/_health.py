@@ -67,9 +67,10 @@ class Health:
         if is_news:
             log.warning("%s failed (%s): %s", printable(subject), cause, text)
 
-    def expired(self, error: towline.Expired) -> None:
-        self.count("expired_unread")
-        log.warning("a payload expired unread: %s", printable(str(error)))
+    def expired(self, count: int, first: str) -> None:
+        self.count("expired_unread", count)
+        subject = "a payload" if count == 1 else f"{count} payloads"
+        log.warning("%s expired unread: %s", subject, printable(first))
 
     def report(self) -> dict[str, Any]:
         with self._lock:

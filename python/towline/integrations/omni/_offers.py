@@ -1,9 +1,12 @@
 """The payloads that a connector has put, until they are read or have expired."""
 
 import threading
+import time
 
 import towline
 from towline.integrations.omni._health import Health
+
+_SWEEP_SECONDS = 1
 
 
 class Offers:
@@ -12,6 +15,7 @@ class Offers:
         self._lock = threading.Lock()
         self._ops: dict[str, towline.Op] = {}
         self._reap_at = 0
+        self._next_sweep = 0.0
 
     def add(self, key: str, op: towline.Op) -> None:
         with self._lock:
@@ -29,16 +33,25 @@ class Offers:
             return not isinstance(error, towline.Pending | towline.Unfenced)
         return True
 
+    def sweep(self) -> None:
+        """Reaps now and then. The chunk adapter asks after each send, however long the backlog."""
+        if (now := time.monotonic()) >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_SECONDS
+            self.reap()
+
     def reap(self) -> None:
         """Forgets the offers that have ended, whose memory is already free, and reports the unread."""
         with self._lock:
             ended = [self._ops.pop(key) for key, op in list(self._ops.items()) if op.done()]
             # Doubling keeps the cost of a put constant under a backlog.
             self._reap_at = 2 * len(self._ops)
+        unread = []
         for op in ended:
             try:
                 op.result()
             except towline.Expired as error:
-                self._health.expired(error)
+                unread.append(str(error))
             except towline.Error:
                 pass
+        if unread:
+            self._health.expired(len(unread), unread[0])

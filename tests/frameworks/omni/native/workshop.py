@@ -53,6 +53,21 @@ class Workshop:
         ):
             return self.call(0, "put", "0", "1", "key", "value")
 
+    def sweep_a_backlog(self, length, times):
+        """How often `reap_consumed`, called at these times, looks at each chunk. All expire at the last."""
+        from towline.integrations.omni import _offers
+
+        chunk = mock.Mock(**{"done.return_value": False, "result.side_effect": towline.Expired("late")})
+        with mock.patch.object(self._connectors[0]._stage_node.node, "put", return_value=chunk):
+            for number in range(length):
+                self.call(0, "put", "0", "1", str(number), "value")
+        chunk.done.reset_mock()
+        for now in times:
+            chunk.done.return_value = now == times[-1]
+            with mock.patch.object(_offers, "time", **{"monotonic.return_value": now}):
+                self.call(0, "reap_consumed")
+        return chunk.done.call_count / length
+
     def call(self, index, method, *arguments):
         return getattr(self._connectors[index], method)(*arguments)
 

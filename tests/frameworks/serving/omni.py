@@ -104,7 +104,8 @@ class Pipeline:
 def compare(reference, pipeline, width):
     """Prints the findings, and tells whether all is well."""
     passed, sounds = True, set()
-    for name, content in PROMPTS.items():
+    prompts = [*PROMPTS.items(), next(iter(PROMPTS.items()))]
+    for name, content in prompts:
         before = pipeline.carried()
         with ThreadPoolExecutor() as pool:
             expected, answer = pool.map(Pipeline.ask, (reference, pipeline), [content] * 2)
@@ -123,8 +124,8 @@ def compare(reference, pipeline, width):
         )
         passed &= answer == expected and to_talker >= least[0] and to_vocoder >= least[1]
         sounds.add(expected.audio_sha256)
-    # All requests have one seed, so different sounds show that the payloads count.
-    print(f"{len(PROMPTS)} prompts gave {len(sounds)} different sounds")
+    # The payloads count if the sound changes with the prompt, and only with that.
+    print(f"{len(prompts)} requests with {len(PROMPTS)} prompts gave {len(sounds)} different sounds")
     return passed and len(sounds) == len(PROMPTS)
 
 

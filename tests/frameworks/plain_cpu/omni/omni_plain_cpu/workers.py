@@ -3,6 +3,7 @@
 from vllm.v1.worker.cpu_worker import CPUWorker  # First, as it replaces torch's calls to the GPU.
 
 # isort: split
+import torch
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm_omni.worker.gpu_ar_model_runner import GPUARModelRunner
 from vllm_omni.worker.gpu_generation_model_runner import GPUGenerationModelRunner
@@ -14,7 +15,10 @@ kernels.install()
 
 
 class AutoregressiveRunner(GPUARModelRunner, CPUModelRunner):
-    pass
+    def execute_model(self, *arguments, **keywords):
+        # Qwen3-Omni's code predictor ignores a request's seed, so an answer would depend on those before it.
+        torch.manual_seed(0)
+        return super().execute_model(*arguments, **keywords)
 
 
 class GenerationRunner(GPUGenerationModelRunner, CPUModelRunner):

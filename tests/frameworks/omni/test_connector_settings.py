@@ -92,6 +92,16 @@ def test_a_backlog_is_swept_once_a_second_and_expires_in_one_line(workshop, send
     assert workshop.call(0, "health")["expired_unread"] == 100
 
 
+@pytest.mark.parametrize(
+    ("logger", "with_handler", "shown"), [("", False, True), ("", True, False), ("towline", False, False)]
+)
+def test_warnings_show_unless_the_program_has_chosen_otherwise(workshop, sender, logger, with_handler, shown):
+    workshop.quieten(logger, with_handler)
+    assert workshop.build(sender) is None
+    assert not workshop.call(0, "put", "0", "1", "key", range(3))[0]
+    assert bool(workshop.warnings()) == shown
+
+
 def test_the_guides_deployment_loads_and_its_settings_pass(workshop, sender, tmp_path):
     (text,) = snippets("vllm-omni.md", r"```yaml\n(.*?)```")
     (tmp_path / "deploy.yaml").write_text(text)

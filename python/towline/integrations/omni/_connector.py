@@ -12,7 +12,7 @@ from towline import _arguments
 from towline._adapting import split_host
 from towline.integrations.omni import _payload
 from towline.integrations.omni._config import Config
-from towline.integrations.omni._health import Health, cause_of
+from towline.integrations.omni._health import Health, cause_of, let_warnings_through
 from towline.integrations.omni._offers import Offers
 from towline.integrations.omni._reader import Reader
 from towline.integrations.omni._stage_node import StageNode
@@ -26,6 +26,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
     supports_raw_data = True
 
     def __init__(self, config: dict[str, Any]) -> None:
+        let_warnings_through()
         self.config = config  # Models read their own settings here.
         self._config = Config(config)
         self.stage_id = -1 if self._config.stage_id is None else self._config.stage_id

@@ -29,6 +29,13 @@ _PROBLEM_SECONDS = 60
 _GRACE_SECONDS = 60
 
 
+def let_warnings_through() -> None:
+    """A stage's root logger has the level ERROR and no handler, which would hide why a request stalls."""
+    ours = logging.getLogger("towline")
+    if not (ours.level or logging.root.handlers) and logging.root.level > logging.WARNING:
+        ours.setLevel(logging.WARNING)
+
+
 def cause_of(error: Exception) -> str:
     return _CAUSES.get(type(error), "errors")
 

@@ -1,6 +1,7 @@
 """A process in which a test builds connectors, and runs vllm-omni's loaders."""
 
 import importlib.metadata
+import logging
 import multiprocessing
 import pathlib
 import sys
@@ -39,6 +40,10 @@ class Workshop:
             if lacking:
                 sys.modules[lacking] = None
             return self.build(settings)
+
+    def quieten(self, logger, with_handler):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+        logging.root.handlers = [logging.NullHandler()] if with_handler else []
 
     def ttl_of_a_put(self):
         node = self._connectors[0]._stage_node.node

@@ -85,6 +85,23 @@ def test_a_put_that_times_out_is_not_unreachable(workshop, sender):
     assert workshop.call(0, "health")["problems"] == {"put": "timeouts: key@0_1: late"}
 
 
+def test_a_backlog_is_swept_once_a_second_and_expires_in_one_line(workshop, sender):
+    assert workshop.build(sender) is None
+    assert workshop.sweep_a_backlog(100, times=[5, 5.1, 5.9, 6]) == 2
+    assert workshop.warnings() == ["100 payloads expired unread: late"]
+    assert workshop.call(0, "health")["expired_unread"] == 100
+
+
+@pytest.mark.parametrize(
+    ("logger", "with_handler", "shown"), [("", False, True), ("", True, False), ("towline", False, False)]
+)
+def test_warnings_show_unless_the_program_has_chosen_otherwise(workshop, sender, logger, with_handler, shown):
+    workshop.quieten(logger, with_handler)
+    assert workshop.build(sender) is None
+    assert not workshop.call(0, "put", "0", "1", "key", range(3))[0]
+    assert bool(workshop.warnings()) == shown
+
+
 def test_the_guides_deployment_loads_and_its_settings_pass(workshop, sender, tmp_path):
     (text,) = snippets("vllm-omni.md", r"```yaml\n(.*?)```")
     (tmp_path / "deploy.yaml").write_text(text)
@@ -159,6 +176,20 @@ def test_a_tensor_in_a_pinned_pool_keeps_its_slot_for_the_current_stream(worksho
     for settings in sender, {**sender, "role": "receiver", "stage_id": 1}:
         assert workshop.build(settings) is None
     assert [workshop.streams_recorded_for_a_tensor(is_pinned) for is_pinned in (True, False)] == [[7], []]
+
+
+@pytest.mark.parametrize(("keeps_a_view", "held"), [(False, [1, 0, 0, 0]), (True, [1, 1, 1, 0])])
+def test_a_buffers_room_returns_at_release_unless_a_view_is_held(workshop, edge, keeps_a_view, held):
+    assert [workshop.build({**edge, "role": role}) for role in ("sender", "receiver")] == [None, None]
+    assert workshop.pool_use_around_a_release(keeps_a_view) == [count << 18 for count in held]
+
+
+@pytest.mark.parametrize(
+    ("stage", "packed"), [({}, ["Buffer", "Buffer"]), ({"stage_id": 1}, ["bytes", "Tensor"])]
+)
+def test_only_the_kv_manager_gets_buffers_and_only_for_packed_bytes(workshop, edge, sender, stage, packed):
+    assert [workshop.build(sender), workshop.build({**edge, **stage, "role": "receiver"})] == [None, None]
+    assert list(workshop.types_that_arrive().values()) == [*packed, "Tensor", "Tensor", "dict"]
 
 
 def test_device_name_may_be_a_list_with_variables(start, sender):

@@ -12,7 +12,7 @@ from towline import _arguments
 from towline._adapting import split_host
 from towline.integrations.omni import _payload
 from towline.integrations.omni._config import Config
-from towline.integrations.omni._health import Health, cause_of
+from towline.integrations.omni._health import Health, cause_of, let_warnings_through
 from towline.integrations.omni._offers import Offers
 from towline.integrations.omni._reader import Reader
 from towline.integrations.omni._stage_node import StageNode
@@ -26,12 +26,13 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
     supports_raw_data = True
 
     def __init__(self, config: dict[str, Any]) -> None:
+        let_warnings_through()
         self.config = config  # Models read their own settings here.
         self._config = Config(config)
         self.stage_id = -1 if self._config.stage_id is None else self._config.stage_id
         self._health = Health()
         self._offers = Offers(self._health)
-        self._reader = Reader(self._health)
+        self._reader = Reader(self._health, self._config.is_kv)
         self._senders: dict[int | None, tuple[str, int]] = {}
         self._stage_node = StageNode(self._config)
 
@@ -120,7 +121,7 @@ class TowlineConnector(OmniConnectorBase):  # type: ignore[misc]
                 self._stage_node.node.cancel(self._make_key(request_id, from_stage, to_stage))
 
     def reap_consumed(self) -> None:
-        self._offers.reap()
+        self._offers.sweep()
 
     def health(self) -> dict[str, Any]:
         if self._stage_node.is_closed:

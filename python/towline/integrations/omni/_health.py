@@ -29,6 +29,13 @@ _PROBLEM_SECONDS = 60
 _GRACE_SECONDS = 60
 
 
+def let_warnings_through() -> None:
+    """A stage's root logger has the level ERROR and no handler, which would hide why a request stalls."""
+    ours = logging.getLogger("towline")
+    if not (ours.level or logging.root.handlers) and logging.root.level > logging.WARNING:
+        ours.setLevel(logging.WARNING)
+
+
 def cause_of(error: Exception) -> str:
     return _CAUSES.get(type(error), "errors")
 
@@ -67,9 +74,10 @@ class Health:
         if is_news:
             log.warning("%s failed (%s): %s", printable(subject), cause, text)
 
-    def expired(self, error: towline.Expired) -> None:
-        self.count("expired_unread")
-        log.warning("a payload expired unread: %s", printable(str(error)))
+    def expired(self, count: int, first: str) -> None:
+        self.count("expired_unread", count)
+        subject = "a payload" if count == 1 else f"{count} payloads"
+        log.warning("%s expired unread: %s", subject, printable(first))
 
     def report(self) -> dict[str, Any]:
         with self._lock:

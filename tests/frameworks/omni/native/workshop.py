@@ -1,11 +1,13 @@
 """A process in which a test builds connectors, and runs vllm-omni's loaders."""
 
 import importlib.metadata
+import logging
 import multiprocessing
 import pathlib
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import vllm_omni
 import yaml
@@ -39,6 +41,10 @@ class Workshop:
                 sys.modules[lacking] = None
             return self.build(settings)
 
+    def quieten(self, logger, with_handler):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+        logging.root.handlers = [logging.NullHandler()] if with_handler else []
+
     def ttl_of_a_put(self):
         node = self._connectors[0]._stage_node.node
         with mock.patch.object(node, "put", wraps=node.put) as put:
@@ -51,6 +57,21 @@ class Workshop:
             self._connectors[0]._stage_node.node, "put", side_effect=towline.Timeout("late")
         ):
             return self.call(0, "put", "0", "1", "key", "value")
+
+    def sweep_a_backlog(self, length, times):
+        """How often `reap_consumed`, called at these times, looks at each chunk. All expire at the last."""
+        from towline.integrations.omni import _offers
+
+        chunk = mock.Mock(**{"done.return_value": False, "result.side_effect": towline.Expired("late")})
+        with mock.patch.object(self._connectors[0]._stage_node.node, "put", return_value=chunk):
+            for number in range(length):
+                self.call(0, "put", "0", "1", str(number), "value")
+        chunk.done.reset_mock()
+        for now in times:
+            chunk.done.return_value = now == times[-1]
+            with mock.patch.object(_offers, "time", **{"monotonic.return_value": now}):
+                self.call(0, "reap_consumed")
+        return chunk.done.call_count / length
 
     def call(self, index, method, *arguments):
         return getattr(self._connectors[index], method)(*arguments)
@@ -79,6 +100,36 @@ class Workshop:
             payload, _ = receiver.get("0", "1", "key")
         assert payload["tensor"].all()
         return node.stats()["pool_bytes_used"]
+
+    def pool_use_around_a_release(self, keeps_a_view):
+        """At first, after each of two calls of `release`, and once a view has gone too."""
+        sender, receiver = self._connectors
+        sent = torch.randint(256, (1 << 18,), dtype=torch.uint8)
+        record = sender.put("0", "1", "key", sent)[2]
+        buffer, _ = receiver.get("0", "1", "key", record)
+        assert torch.equal(buffer.tensor, sent)
+        views = [buffer.tensor[5:]] if keeps_a_view else []
+        used = []
+        for step in lambda: None, buffer.release, buffer.release, views.clear:
+            step()
+            used.append(receiver.health()["node"]["pool_bytes_used"])
+            assert all(torch.equal(view, sent[5:]) for view in views)
+        with pytest.raises(towline.InvalidArgument, match="released"):
+            _ = buffer.tensor
+        return used
+
+    def types_that_arrive(self):
+        sender, receiver = self._connectors
+        flat = torch.zeros(64, dtype=torch.uint8)
+        payloads = {
+            "bytes": b"kv",
+            "flat": flat,
+            "image": flat.view(8, 8),
+            "floats": flat.float(),
+            "dict": {"a": flat},
+        }
+        records = {key: sender.put("0", "1", key, data)[2] for key, data in payloads.items()}
+        return {key: type(receiver.get("0", "1", key, one)[0]).__name__ for key, one in records.items()}
 
     def streams_recorded_for_a_tensor(self, is_pinned):
         sender, receiver = self._connectors

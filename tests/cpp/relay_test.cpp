@@ -1,5 +1,6 @@
 #include "protocol/hop_watch.h"
 #include "protocol/relay_plan.h"
+#include "recording_executor.h"
 #include "support.h"
 #include "transport/transfer.h"
 
@@ -87,6 +88,43 @@ TEST(HopWatch, AnUpstreamThatIsSilentOrGetsNowhereIsLeft) {
   EXPECT_EQ(watch.review(Time(999ms), 0, 0, true), Verdict::kGoOn);
   EXPECT_EQ(watch.review(Time(1s), 0, 0, true), Verdict::kSilent);
   EXPECT_EQ((Hop{0, 20, 20, true}.run()), Verdict::kSlow);
+}
+
+// The bytes of a hop that fails were never confirmed.
+TEST(Relay, ARankHoldsBackItsLastPageAndCutsOffItsReadersWhenItStartsAgain) {
+  constexpr SessionId kSender = 1;
+  constexpr SessionId kUpstream = 2;
+  constexpr SessionId kDownstream = 3;
+  constexpr std::uint64_t kSize = kMiB;
+  const Options options{.pool = kSize, .prefault = false};
+  const auto node = std::make_shared<RecordingExecutor>(options, std::make_shared<Pool>(options));
+  const auto latest = [&]<class Message>(SessionId session, std::optional<Message> found) {
+    for (const RecordingExecutor::Frame& frame : node->frames) {
+      const wire::Message message = frame.message();
+      if (frame.session == session && std::holds_alternative<Message>(message))
+        found = std::get<Message>(message);
+    }
+    return found;
+  };
+  node->accept(kSender, 5s, "sender:1");
+  node->accept(kDownstream, 5s);
+  node->receive(kSender, wire::Announce{1, 9, "key", "", "", manifest_of(kSize), 60'000});
+  node->receive(kSender, wire::Commit{1, {"upstream:1", 7, 8}, 1});
+  node->turn(
+      [](Engine& engine) { engine.opened("upstream:1", {.session = kUpstream, .incarnation = 7}, 5s); });
+  const wire::RequestId hop = latest(kUpstream, std::optional<wire::Get>()).value().request;
+  node->receive(kUpstream, wire::Grant{hop, manifest_of(kSize)});
+  node->receive(
+      kDownstream,
+      wire::Get{5, cat("\xffrelay ", latest(kSender, std::optional<wire::Progress>()).value().relay)});
+  node->fetches.back().transfer->tell_progress({0, kSize});
+  EXPECT_EQ(latest(kDownstream, std::optional<wire::Ready>()).value().unwritten, 4 * kKiB);
+
+  node->lose(kUpstream, Error(Code::kPeerLost, "it has died"));
+  EXPECT_TRUE(latest(kSender, std::optional<wire::Progress>()).value().bypasses);
+  EXPECT_EQ(latest(kSender, std::optional<wire::Get>()).value().push, 9);
+  EXPECT_TRUE(latest(kDownstream, std::optional<wire::Deny>()));
+  node->turn([](Engine& engine) { engine.abort(); });
 }
 
 TEST(Relay, OnlyWhatHasLandedWithoutAGapIsPassedOn) {

@@ -131,7 +131,7 @@ SAFEGUARDS = {
     "keeping_chunk_of_failed_read": (SIMULATOR, python("test_streams", "keeps_its_chunk")),
     "weight_of_a_batch": (cpp("Streams.*"),),
     "relaying_up_to_a_gap": (SIMULATOR, cpp("Relay.*")),
-    "rewinding_a_relay": (SIMULATOR,),
+    "rewinding_a_relay": (cpp("Relay.*"),),
     "waiting_for_relay_readers": (SIMULATOR, python("test_relays", "frozen_rank")),
     "watching_a_hop": (python("test_relays", "slow_link"),),
     "ring_after_a_fault": (python("test_gone_memory", "only_its_own_process"),),

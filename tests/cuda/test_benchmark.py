@@ -28,7 +28,7 @@ def test_each_of_towlines_rows_has_every_figure():
     assert done.returncode == 0, done.stderr
     header, _, *rows = (line for line in done.stdout.splitlines() if line.startswith("|"))
     assert header == "| An idle GPU | 4 KiB | 51 x 32 KiB | 409 x 4 KiB |"
-    assert [(row.count(" us |"), row.count(" GB/s |")) for row in rows] == [(1, 2)] * 6
+    assert [(row.count(" us |"), row.count(" GB/s |")) for row in rows] == [(1, 2)] * 7
     assert "times the limit" in done.stdout
 
 

@@ -27,9 +27,9 @@ def register_with_vllm() -> None:
 
 
 def register_with_omni() -> None:
-    replace_engines()  # vllm-omni imports Mooncake's engine with its connectors.
     if importlib.util.find_spec("vllm_omni") is None:
         return
+    replace_engines()  # vllm-omni imports Mooncake's engine with its connectors.
     try:
         factory = importlib.import_module("vllm_omni.distributed.omni_connectors").OmniConnectorFactory
     except (ImportError, AttributeError) as error:

@@ -134,7 +134,9 @@ std::uint64_t host_id(const std::string& socket_dir) {
   struct stat place{};
   if (::stat(socket_dir.empty() ? "/proc/thread-self/ns/net" : socket_dir.c_str(), &place) != 0)
     return random_id();
-  return gmac(0, cat(boot_id(), ' ', place.st_dev, ' ', place.st_ino));
+  std::uint64_t id = 0;
+  hmac_sha256(boot_id(), cat(place.st_dev, ' ', place.st_ino)).copy(reinterpret_cast<char*>(&id), sizeof id);
+  return id;
 }
 
 void raise_descriptor_limit() {

@@ -79,6 +79,10 @@ def page_faults_held(array):
             break
     else:
         pytest.skip("this system has no userfaultfd")
+    # Registering memory may have touched its first and last page.
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), mmap.MADV_DONTNEED
+    )
     try:
         fcntl.ioctl(faults, api, struct.pack("3Q", 0xAA, 0, 0))
         fcntl.ioctl(faults, register, struct.pack("4Q", array.ctypes.data, array.nbytes, missing_pages, 0))

@@ -115,6 +115,11 @@ class TestThisMachine:
         assert "TOWLINE_POOL=2 GiB" in checks["settings"]["detail"]
         assert "a secret" not in json.dumps(checks)
 
+    def test_the_variables_of_a_kubernetes_service_are_no_mistakes(self):
+        links = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_METRICS", "PORT", "PORT_7100_TCP_ADDR"]
+        found = examine(TOWLINE_PORT="7000", **{f"TOWLINE_STORE_{link}": "1" for link in links})["settings"]
+        assert found["cure"] == "Unset TOWLINE_PORT."
+
     def test_settings_with_which_no_node_starts_are_a_warning(self):
         found = examine(TOWLINE_LISTEN=":7000", TOWLINE_POOL="900TiB")["settings"]
         assert found["state"] == "warning"

@@ -115,6 +115,7 @@ def test_encoder_feeds_decoder(tmp_path):
     assert int(*fields(output, "bytes moved")) == len(wavs) * frames * width * 4
 
 
+@pytest.mark.slow
 def test_encoder_decoder_needs_no_arguments():
     output, _ = run(sys.executable, EXAMPLES / "encoder_decoder.py")
     (text,) = fields(output, "text")

@@ -56,8 +56,11 @@ def _check_addresses() -> None:
 
 
 def _unknown_names(known: list[str]) -> Iterator[tuple[str, str]]:
+    # Kubernetes gives each pod several variables for each service, which may be named after Towline.
+    services = [name.removesuffix("_SERVICE_HOST") for name in os.environ if name.endswith("_SERVICE_HOST")]
+    links = tuple(f"{service}_{kind}" for service in services for kind in ("SERVICE_", "PORT"))
     for name in sorted(os.environ):
-        if name.upper().startswith("TOWLINE_") and name not in known:
+        if name.upper().startswith("TOWLINE_") and name not in known and not name.startswith(links):
             near = difflib.get_close_matches(name.upper(), known, 1, 0.85)
             yield f"{name} is no setting", f"Did you mean {near[0]}?" if near else f"Unset {name}."
 

@@ -69,7 +69,7 @@ enum class Reason : std::uint8_t {
   kByCaller,
   kByPeer,
   kNodeClosed,
-  kLimit,  ///< A limit of docs/limits.md.
+  kLimit,  ///< A limit of docs/reference/limits.md.
   kOutOfResources,
   kBadSetting,
   // Streams.

@@ -26,7 +26,7 @@ enum class LogLevel : std::uint8_t {
   kWarning = 30,  ///< Trouble that no call reports.
 };
 
-/// The settings of a node. docs/settings.md explains each.
+/// The settings of a node. docs/reference/settings.md explains each.
 struct Options {
   std::string listen = "127.0.0.1:0";
   std::string advertise{};

@@ -58,7 +58,8 @@ struct PreparedTransfer;
 class Runtime;
 
 /// Reads and writes by address, for programs written against an engine that works so. The target of a write
-/// has no operation to end, so this promises less than the rest of a node: docs/guarantees.md says what.
+/// has no operation to end, so this promises less than the rest of a node: docs/reference/guarantees.md says
+/// what.
 ///
 /// Both sides of each piece must lie in exposed memory. A call to an address where nobody listens fails at
 /// once. Copies of this handle share one node, which they do not keep open, and any thread may use them.

@@ -1,4 +1,4 @@
-"""The limits by which Python refuses data before it has unfolded. See docs/limits.md."""
+"""The limits by which Python refuses data before it has unfolded. See docs/reference/limits.md."""
 
 from towline import _core
 

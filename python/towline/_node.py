@@ -24,7 +24,7 @@ class Node:
     """One endpoint: a port, a pool and the threads that serve them. Any thread may call any method.
 
     An option that is left out comes from its variable, such as TOWLINE_TOKEN, or else has its default.
-    docs/settings.md explains them all.
+    docs/reference/settings.md explains them all.
     """
 
     # A finaliser may close a node after Python has emptied the modules.

@@ -1,4 +1,4 @@
-"""The marks in the description of nested data, which docs/wire-format.md specifies."""
+"""The marks in the description of nested data, which docs/internals/wire-format.md specifies."""
 
 from msgspec.msgpack import Ext
 

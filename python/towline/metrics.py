@@ -1,4 +1,4 @@
-"""The statistics of nodes as Prometheus metrics. docs/monitoring.md lists them."""
+"""The statistics of nodes as Prometheus metrics. docs/operations/monitoring.md lists them."""
 
 import errno
 import os

@@ -7,7 +7,8 @@
 
 namespace towline {
 
-/// The checksum of a payload, as docs/wire-format.md defines it. Threads may add its chunks in any order.
+/// The checksum of a payload, as docs/internals/wire-format.md defines it. Threads may add its chunks in any
+/// order.
 class Checksum {
  public:
   static std::uint64_t of(const Layout& layout);

@@ -1,6 +1,6 @@
-// Every message of the wire format, which docs/wire-format.md specifies. `fields` lists a message's members
-// in wire order. Within a version, a member may only be added at the end, in `extras`, which a frame may
-// lack.
+// Every message of the wire format, which docs/internals/wire-format.md specifies. `fields` lists a message's
+// members in wire order. Within a version, a member may only be added at the end, in `extras`, which a frame
+// may lack.
 #pragma once
 
 #include <cstdint>

@@ -13,7 +13,7 @@ _SLACK, _HEAP_SLACK, _PYTHON_SLACK = 2 * MIB, 256 * KIB, 3000
 # Its buffers, and its share of the workers'.
 _BYTES_OF_A_CONNECTION = 256 * KIB
 _SPARE_THREADS = 8
-# docs/push.md: a node remembers how its last 65,536 deliveries ended, and as many cancels.
+# docs/guides/push.md: a node remembers how its last 65,536 deliveries ended, and as many cancels.
 _MOST_REMEMBERED, _BYTES_TO_REMEMBER = 65536, 512
 
 

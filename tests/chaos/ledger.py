@@ -5,7 +5,7 @@ import threading
 
 from support import MIB
 
-# docs/guarantees.md: the longest that a fence may take. It covers the permit of a raw write too.
+# docs/reference/guarantees.md: the longest that a fence may take. It covers the permit of a raw write too.
 _FENCE = 5
 _ERRORS = {"Timeout", "Cancelled", "Expired", "PeerLost", "PoolFull"}
 # These do not wait for a peer to listen, and may name a region that has gone.

@@ -225,7 +225,7 @@ TEST(Layout, BoundsIncludeWhatLiesBelowTheBase) {
   EXPECT_FALSE(reversed.lies_within({60, 49}));
 }
 
-// The expected value is from `openssl mac`, by the rule of docs/wire-format.md.
+// The expected value is from `openssl mac`, by the rule of docs/internals/wire-format.md.
 TEST(Checksum, IsWhatTheWireFormatSaysHoweverThePayloadLies) {
   std::vector<char> payload(256 * kKiB, 'a');
   payload.resize(payload.size() + 1000, 'b');

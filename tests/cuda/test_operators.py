@@ -33,7 +33,9 @@ def test_the_bench_names_a_gpu_that_is_not_there():
 
 def test_the_example_of_the_manual(make_node):
     (code,) = re.findall(
-        r"```python\n(.*?)```", (pathlib.Path(__file__).parents[2] / "docs/cuda.md").read_text(), re.S
+        r"```python\n(.*?)```",
+        (pathlib.Path(__file__).parents[2] / "docs/operations/cuda.md").read_text(),
+        re.S,
     )
     encoder = make_node()
     encoder.put("image-1", b"embedding")

@@ -26,8 +26,8 @@ def metrics() -> Iterator[tuple[str, ...]]:
 
 def main() -> None:
     for page, header, rows in (
-        ("settings.md", "| Option | Default | Meaning |", settings()),
-        ("monitoring.md", "| Metric | Further label | Meaning |", metrics()),
+        ("reference/settings.md", "| Option | Default | Meaning |", settings()),
+        ("operations/monitoring.md", "| Metric | Further label | Meaning |", metrics()),
     ):
         old = (DOCS / page).read_text()
         start = old.index(header)

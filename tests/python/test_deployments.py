@@ -1,4 +1,4 @@
-"""The situations of docs/deployment.md. Each works, or says what to change."""
+"""The situations of docs/operations/deployment.md. Each works, or says what to change."""
 
 import os
 import pathlib

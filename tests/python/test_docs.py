@@ -19,7 +19,7 @@ from towline.cli import _parser
 from towline.cli.inspection import CURES
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -36,12 +36,12 @@ def first_column(page, heading):
 
 # What each page's example takes for granted, and what it prints. Those of CUDA and Ray run in their suites.
 EXAMPLES = {
-    "docs/push.md": ("import towline", r"\[b'embedding', b'embedding'\]"),
-    "docs/streams.md": ("import numpy, towline", r"0 \(16,\)\n1 \(16,\)\n2 \(16,\)"),
-    "docs/data.md": ("", r"Batch torch\.Size\(\[2, 8\]\) torch\.bfloat16"),
-    "docs/pages.md": ("import numpy, torch, towline", "True"),
-    "docs/monitoring.md": ("", "1073741824"),
-    "docs/rdma.md": ("import towline; kv_cache = bytearray(4096)", "(un)?available: .*"),
+    "docs/guides/push.md": ("import towline", r"\[b'embedding', b'embedding'\]"),
+    "docs/guides/streams.md": ("import numpy, towline", r"0 \(16,\)\n1 \(16,\)\n2 \(16,\)"),
+    "docs/reference/data.md": ("", r"Batch torch\.Size\(\[2, 8\]\) torch\.bfloat16"),
+    "docs/guides/pages.md": ("import numpy, torch, towline", "True"),
+    "docs/operations/monitoring.md": ("", "1073741824"),
+    "docs/operations/rdma.md": ("import towline; kv_cache = bytearray(4096)", "(un)?available: .*"),
 }
 
 
@@ -75,8 +75,8 @@ def test_no_example_is_left_out():
     assert {str(page.relative_to(ROOT)) for page in PAGES if blocks(page, "python")} == {
         *EXAMPLES,
         "README.md",
-        "docs/cuda.md",
-        "docs/ray.md",
+        "docs/operations/cuda.md",
+        "docs/integrations/ray.md",
     }
 
 
@@ -103,7 +103,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_pod_of_the_kubernetes_guide_gets_ready_and_is_reached(tmp_path):
-    service, workload = yaml.safe_load_all(*blocks("docs/kubernetes.md", "yaml"))
+    service, workload = yaml.safe_load_all(*blocks("docs/guides/kubernetes.md", "yaml"))
     (container,) = workload["spec"]["template"]["spec"]["containers"]
     variables = {one["name"]: one["value"] for one in container["env"]}
     (mount,) = container["volumeMounts"]
@@ -135,19 +135,21 @@ def test_the_pod_of_the_kubernetes_guide_gets_ready_and_is_reached(tmp_path):
 
 def test_the_tables_are_those_of_the_code():
     subprocess.run([sys.executable, ROOT / "tests/python/doc_tables.py", "--check"], check=True)
-    assert set(inspect.signature(towline.Node).parameters) == first_column("settings.md", "Settings")
+    assert set(inspect.signature(towline.Node).parameters) == first_column(
+        "reference/settings.md", "Settings"
+    )
 
 
 def test_all_statistics_errors_and_causes_are_explained(source):
-    assert first_column("monitoring.md", "Statistics") == set(source.stats())
+    assert first_column("operations/monitoring.md", "Statistics") == set(source.stats())
     errors = {name for name in towline.__all__ if getattr(towline, name) in towline.Error.__subclasses__()}
-    assert first_column("api.md", "Errors") == errors | {
+    assert first_column("reference/api.md", "Errors") == errors | {
         "EndOfStream",
         "EOFError",
         "TimeoutError",
         "ValueError",
     }
-    assert first_column("tools.md", "towline doctor") > {*CURES, "advertised", "path"}
+    assert first_column("operations/tools.md", "towline doctor") > {*CURES, "advertised", "path"}
 
 
 def test_troubleshooting_quotes_real_messages():
@@ -155,7 +157,7 @@ def test_troubleshooting_quotes_real_messages():
         file.read_text() for ending in ("cpp", "h") for file in (ROOT / "src").rglob(f"*.{ending}")
     )
     code = re.sub(r'"\s+"', "", code)
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/operations/troubleshooting.md").read_text(), re.M)
     phrases = [
         part for cell in cells for quoted in re.findall(r"`(.*?)`", cell) for part in quoted.split(" … ")
     ]
@@ -165,7 +167,9 @@ def test_troubleshooting_quotes_real_messages():
 
 
 def test_the_tests_that_hold_the_promises_exist():
-    named = re.findall(r"`((?:Test[A-Z]|test_|tests/)[\w/.]+)`", (ROOT / "docs/guarantees.md").read_text())
+    named = re.findall(
+        r"`((?:Test[A-Z]|test_|tests/)[\w/.]+)`", (ROOT / "docs/reference/guarantees.md").read_text()
+    )
     defined = "".join(file.read_text() for file in (ROOT / "tests/python").glob("test_*.py"))
     assert len(named) > 12
     for name in named:

@@ -1,4 +1,4 @@
-"""Each layer uses only those before it, as docs/design.md has them."""
+"""Each layer uses only those before it, as docs/internals/design.md has them."""
 
 import ast
 import pathlib

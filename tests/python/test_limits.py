@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md holds what it states, and past it comes a quick refusal that names it."""
+"""Each limit of docs/reference/limits.md holds, and past it comes a quick refusal that names it."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Promises 1 to 5 of docs/guarantees.md, on every path, with processes frozen, killed and restarted."""
+"""Promises 1 to 5 of docs/reference/guarantees.md, on every path, with peers frozen, killed and restarted."""
 
 import time
 

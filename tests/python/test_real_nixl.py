@@ -10,7 +10,7 @@ from support import with_helpers
 
 pytestmark = pytest.mark.slow
 
-# NIXL's result and Towline's. docs/nixl.md gives the reasons.
+# NIXL's result and Towline's. docs/integrations/nixl.md gives the reasons.
 DELIBERATE = {
     "get_xfer_descs 6": ("'raises RuntimeError'", "'raises TypeError'"),
     "register host memory as VRAM": ("'raises nixlBackendError'", "'nixlRegDList'"),

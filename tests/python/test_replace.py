@@ -430,6 +430,6 @@ def test_the_real_mooncake_store_works():
 
 
 def test_the_guides_check_of_a_python_names_the_drop_in():
-    guide = (Path(__file__).parents[2] / "docs" / "run.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs/integrations/run.md").read_text()
     (code,) = re.findall(r"^towline run python -c '(.*)'$", guide, re.MULTILINE)
     assert output(*RUN, sys.executable, "-c", code).endswith("towline/compat/mooncake.py")

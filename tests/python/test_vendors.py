@@ -16,7 +16,7 @@ from towline.compat import memfabric, mooncake
 
 pytestmark = pytest.mark.slow
 
-# Mooncake's result and Towline's. docs/drop-in.md gives the reasons.
+# Mooncake's result and Towline's. docs/integrations/mooncake.md gives the reasons.
 DELIBERATE = {
     "probe of nobody": (-102, -1),
     "register overlapping": (-7, 0),

@@ -1,4 +1,4 @@
-"""The wire format, written from docs/wire-format.md and sharing no code with the library.
+"""The wire format, written from docs/internals/wire-format.md and sharing no code with the library.
 
 It has no TLS, so over TCP a node with a token needs `encrypt=False` to welcome it.
 """

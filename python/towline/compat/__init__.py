@@ -1,1 +1,1 @@
-"""The APIs of other transfer engines, over Towline. docs/drop-in.md lists how they differ."""
+"""The APIs of other transfer engines, over Towline. docs/integrations/mooncake.md lists how they differ."""

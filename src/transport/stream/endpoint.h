@@ -1,6 +1,6 @@
 // Chunks over a data connection, which is a TCP stream or a Unix socket. The reader sends a Fetch for each,
-// and the source answers in order, as docs/wire-format.md says. A chunk that is no longer wanted is still
-// carried to its end, so that a cancel needs no new connection.
+// and the source answers in order, as docs/internals/wire-format.md says. A chunk that is no longer wanted is
+// still carried to its end, so that a cancel needs no new connection.
 #pragma once
 
 #include "memory/copy_guard.h"

@@ -319,7 +319,9 @@ def test_the_stores_client_gets_the_token_file(instance, tmp_path):
 
 def test_the_guides_settings_work(start):
     small = {"ec_ip": HOST, "ec_port": 0, "ec_buffer_size": 8 * MIB}
-    transfers = [json.loads(text) | small for text in snippets("vllm.md", r"'(\{.*?\})'")]
+    transfers = [
+        json.loads(text) | small for text in snippets("integrations/vllm-encoder.md", r"'(\{.*?\})'")
+    ]
     encoder, consumer = started(*(start(INSTANCE, transfer) for transfer in transfers))
     assert_delivered(*relay(encoder, consumer, {"cat": 64}))
 

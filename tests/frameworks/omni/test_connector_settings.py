@@ -103,7 +103,7 @@ def test_warnings_show_unless_the_program_has_chosen_otherwise(workshop, sender,
 
 
 def test_the_guides_deployment_loads_and_its_settings_pass(workshop, sender, tmp_path):
-    (text,) = snippets("vllm-omni.md", r"```yaml\n(.*?)```")
+    (text,) = snippets("integrations/vllm-omni.md", r"```yaml\n(.*?)```")
     (tmp_path / "deploy.yaml").write_text(text)
     loaded, devices = workshop.load(str(tmp_path / "deploy.yaml"))
     connector = loaded["connectors"]["towline"]

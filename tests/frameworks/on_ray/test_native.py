@@ -49,7 +49,7 @@ def gets(actor):
 
 
 def test_the_example_of_the_guide(capsys):
-    (code,) = snippets("ray.md", r"```python\n(.*?)```")
+    (code,) = snippets("integrations/ray.md", r"```python\n(.*?)```")
     exec(code, {"__name__": "__main__"})
     assert "[(7, 1048576.0), (7, 1048576.0)]" in capsys.readouterr().out
 

@@ -1,6 +1,6 @@
 """Compares the KV connectors under faults, through real servers under steady requests.
 
-docs/vllm-kv.md has the method and the results. It fails only if Towline's own connector does.
+docs/integrations/vllm-kv.md has the method and the results. It fails only if Towline's own connector does.
 """
 
 import dataclasses

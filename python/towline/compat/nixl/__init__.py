@@ -1,4 +1,4 @@
-"""The names of `nixl`, for host and CUDA memory. docs/nixl.md lists the differences."""
+"""The names of `nixl`, for host and CUDA memory. docs/integrations/nixl.md lists the differences."""
 
 from towline.compat.nixl._api import (
     DEFAULT_COMM_PORT,

@@ -1,4 +1,4 @@
-"""The connector for vllm-omni. docs/vllm-omni.md is its guide."""
+"""The connector for vllm-omni. docs/integrations/vllm-omni.md is its guide."""
 
 from towline.integrations._settings import written_for
 

@@ -1,4 +1,4 @@
-"""A tensor transport for Ray. docs/ray.md is its guide."""
+"""A tensor transport for Ray. docs/integrations/ray.md is its guide."""
 
 from towline.integrations._settings import written_for
 

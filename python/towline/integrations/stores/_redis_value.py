@@ -1,4 +1,4 @@
-"""An entry's bytes in Redis, as docs/store.md writes them down. Every later release must read version 1."""
+"""An entry's bytes in Redis, as docs/integrations/store.md has them. Every release must read version 1."""
 
 import struct
 import zlib

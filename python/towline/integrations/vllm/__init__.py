@@ -1,4 +1,4 @@
-"""vLLM's connectors: for encoder outputs (docs/vllm.md), and for KV caches (docs/vllm-kv.md)."""
+"""vLLM's connectors for encoder outputs and for KV caches. docs/integrations/ has a page for each."""
 
 import importlib
 

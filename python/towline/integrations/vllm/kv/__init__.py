@@ -1,4 +1,4 @@
-"""vLLM's KV connector, from prefill to decode. docs/vllm-kv.md is its guide."""
+"""vLLM's KV connector, from prefill to decode. docs/integrations/vllm-kv.md is its guide."""
 
 from towline.integrations._settings import written_for
 

@@ -77,6 +77,10 @@ enum class Reason : std::uint8_t {
   kAborted,
   kWindowFull,
   kNoChunk,
+  // What has become of a key.
+  kAlreadyRead,
+  kWithdrawn,
+  kPushedInstead,
 };
 
 /// Such as "key_not_offered".

@@ -77,11 +77,11 @@ class Node {
   Op take_async(const std::string& key, TakeOptions options = {});
   Item take(const std::string& key, const TakeOptions& options = {});
   /// The resident item, which is not evicted while its tensors live. They must not be changed.
-  std::optional<Item> lookup(const std::string& content);
+  std::optional<Item> lookup(const std::string& content, const std::string& group = {});
   /// Copies `item` into the cache, unless the content is resident, and returns it as `lookup` would.
   /// Waits for room, and throws kPoolFull at the deadline.
   Item keep(const std::string& content, Item item, Seconds timeout = Seconds{30},
-            const Interrupt& interrupt = {});
+            const Interrupt& interrupt = {}, const std::string& group = {});
   DeliveryState status(const std::string& key) const;
   /// Forgets all content, and returns the number of items. Deliveries and tensors that use it stay valid.
   std::size_t clear_cache();

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "towline/tensor.h"
+#include "towline/trace.h"
 
 namespace towline {
 
@@ -46,7 +47,7 @@ struct Options {
   Seconds max_lease{600};
   Seconds delivery_ttl{300};
   double receive_share = 0.125;
-  bool prefault = true;
+  std::optional<bool> prefault{};
   std::string socket_dir{};
   unsigned threads = 0;
   unsigned streams = 0;
@@ -61,6 +62,9 @@ struct Options {
   /// Gets one line at a time, with no control characters. It runs on any thread, and must neither block nor
   /// throw.
   std::function<void(LogLevel, const std::string&)> log{};
+  /// Runs on the caller's thread as a transfer starts, so that it can note the caller's trace. It returns
+  /// what is to get that transfer's span, or null.
+  std::function<SpanSink()> trace{};
 
   /// Sets one option from text, as in `set("pool", "256 MiB")`. Throws kInvalidArgument.
   void set(std::string_view name, std::string_view value);

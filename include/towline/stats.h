@@ -36,6 +36,24 @@ struct HolderStats {
   std::uint64_t bytes = 0;
   /// Since the slot was taken.
   double seconds = 0;
+  /// That of the call or the delivery that holds it, or held it last. It may be empty.
+  std::string group{};
+};
+
+/// The memory that the calls and deliveries of one group hold, in the pool or of the caller.
+struct GroupStats {
+  std::string group;
+  std::uint64_t items = 0;
+  std::uint64_t bytes = 0;
+  /// The age of the oldest item.
+  double seconds = 0;
+};
+
+/// One way in which transfers to this node have been slower than the hardware allows.
+struct FallbackStats {
+  std::uint64_t bytes = 0;
+  /// The warning with the cause and the cure, or empty.
+  std::string detail;
 };
 
 /// A port that RDMA uses, as it was when the node started.
@@ -83,6 +101,8 @@ struct Stats {
   std::uint64_t pool_waiters = 0;
   /// The 16 largest.
   std::vector<HolderStats> pool_holders;
+  /// The 16 largest.
+  std::vector<GroupStats> groups;
   /// Resident content that nothing refers to. It is not part of `pool_bytes_used`.
   std::uint64_t cache_items = 0;
   std::uint64_t cache_bytes = 0;
@@ -125,6 +145,8 @@ struct Stats {
   /// The bytes received by how they moved: "inline", "mapped", "attach", "cuda_ipc", "cuda_staged", "ring",
   /// "stream", "rdma" or "rdma_staged".
   Tally bytes_by_route;
+  /// The part of them that took a slow path, by its kind. All kinds are always there.
+  std::map<std::string, FallbackStats> fallbacks;
   /// The part of them whose checksum was compared.
   std::uint64_t bytes_verified = 0;
   /// All that this node has read over RDMA, by its own NIC.

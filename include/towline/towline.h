@@ -9,4 +9,5 @@
 #include "towline/stats.h"
 #include "towline/streams.h"
 #include "towline/tensor.h"
+#include "towline/trace.h"
 #include "towline/watch.h"

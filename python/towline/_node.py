@@ -279,16 +279,16 @@ class Node:
         core = self._core.take_async(*_take_arguments(key, timeout, flat, content, bool(exclusive)))
         return _autograd.receiving(self, core, flat, _nesting.join)
 
-    def lookup(self, content: str) -> Any:
+    def lookup(self, content: str, *, group: str | None = None) -> Any:
         """The resident item, or None. It is not evicted while its tensors live."""
-        item = self._core.lookup(_arguments.text(content, "content"))
+        item = self._core.lookup(_arguments.text(content, "content"), _arguments.optional(group, "group"))
         return None if item is None else _nesting.join(*item, None)
 
-    def keep(self, content: str, data: object, *, timeout: float = 30) -> Any:
+    def keep(self, content: str, data: object, *, timeout: float = 30, group: str | None = None) -> Any:
         """Copies `data` into the cache, unless the content is resident, and returns it as `lookup` would."""
         content, seconds = _arguments.text(content, "content"), _arguments.seconds(timeout, "timeout")
-        flat = _nesting.Flat(data, borrowed=False)
-        return _nesting.join(*self._core.keep(content, flat.metadata(), flat.leaves, seconds), None)
+        group, flat = _arguments.optional(group, "group"), _nesting.Flat(data, borrowed=False)
+        return _nesting.join(*self._core.keep(content, flat.metadata(), flat.leaves, seconds, group), None)
 
     def status(self, key: str) -> str:
         """Where the delivery of `key` stands here, such as "unknown", "filling", "ready" or "cancelled"."""

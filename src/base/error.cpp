@@ -27,7 +27,7 @@ std::string_view name(Reason reason) {
        "not_registered",  "memory_gone",    "device",          "by_caller",
        "by_peer",         "node_closed",    "limit",           "out_of_resources",
        "bad_setting",     "stream_ended",   "aborted",         "window_full",
-       "no_chunk"});
+       "no_chunk",        "already_read",   "withdrawn",       "pushed_instead"});
   const auto index = static_cast<std::size_t>(reason);
   return kNames.at(index < kNames.size() ? index : 0);
 }

@@ -92,6 +92,12 @@ std::uint64_t held_in(const std::string& folder) {
   return std::max(own, total);
 }
 
+std::uint64_t id_on_this_machine(std::string_view place) {
+  std::uint64_t id = 0;
+  hmac_sha256(boot_id(), place).copy(reinterpret_cast<char*>(&id), sizeof id);
+  return id;
+}
+
 }  // namespace
 
 unsigned allowed_cores() {
@@ -134,8 +140,11 @@ std::uint64_t host_id(const std::string& socket_dir) {
   struct stat place{};
   if (::stat(socket_dir.empty() ? "/proc/thread-self/ns/net" : socket_dir.c_str(), &place) != 0)
     return random_id();
-  std::uint64_t id = 0;
-  hmac_sha256(boot_id(), cat(place.st_dev, ' ', place.st_ino)).copy(reinterpret_cast<char*>(&id), sizeof id);
+  return id_on_this_machine(cat(place.st_dev, ' ', place.st_ino));
+}
+
+std::uint64_t machine_id() {
+  static const std::uint64_t id = id_on_this_machine("");
   return id;
 }
 

@@ -26,6 +26,9 @@ const std::string& boot_id();
 /// ones.
 std::uint64_t host_id(const std::string& socket_dir);
 
+/// The same for all processes under this kernel.
+std::uint64_t machine_id();
+
 struct UsableMemory {
   std::uint64_t bytes = 0;
   /// The cgroup's file that leaves no more than `bytes`. Empty if the machine itself has no more.

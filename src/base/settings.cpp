@@ -14,7 +14,8 @@ struct Setting {
   std::string_view name;
   std::variant<std::string Options::*, std::uint64_t Options::*, unsigned Options::*, bool Options::*,
                double Options::*, Seconds Options::*, Transport Options::*,
-               std::vector<std::string> Options::*, std::optional<unsigned> Options::*>
+               std::vector<std::string> Options::*, std::optional<unsigned> Options::*,
+               std::optional<bool> Options::*>
       member;
   /// scripts/build docs makes the manual's table from it.
   std::string_view help;
@@ -56,8 +57,10 @@ constexpr auto kSettings = std::to_array<Setting>({
      "The share of the pool that offers cannot fill, so that slow readers cannot stop this node's own reads. "
      "While no offer exists, `empty` may take it"},
     {"prefault", &Options::prefault,
-     "Takes the pool's pages at start, huge ones where it can, so that no transfer waits for them. NICs and "
-     "pinning take them in any case"},
+     "When the pool takes its memory, in huge pages where it can. `auto` takes it in the background from the "
+     "pool's first use. `true` takes it at the start. `false` takes each page when it is first written, "
+     "unless "
+     "NICs or a GPU need the whole pool at the start"},
     {"socket_dir", &Options::socket_dir, "A folder that pods on one host share, for the `shm` transport"},
     {"threads", &Options::threads,
      "Threads that copy on this host, and as many again that carry TCP and ring transfers for all peers. 0 "
@@ -119,6 +122,11 @@ void parse(std::string_view text, bool& flag) {
     reject_value(text, "true or false");
 }
 
+void parse(std::string_view text, std::optional<bool>& flag) {
+  flag.reset();
+  if (fold(text) != "auto") parse(text, flag.emplace());
+}
+
 // A number with one of two optional units, the first of which is `1 / divisor` of the plain number.
 std::optional<double> scaled(std::string_view text, std::string_view small, double divisor,
                              std::string_view plain) {
@@ -163,6 +171,7 @@ std::string show(std::uint64_t bytes) {
 std::string show(unsigned count) { return cat(count); }
 std::string show(std::optional<unsigned> index) { return index ? cat(*index) : "auto"; }
 std::string show(bool flag) { return flag ? "true" : "false"; }
+std::string show(std::optional<bool> flag) { return flag ? show(*flag) : "auto"; }
 std::string show(double share) { return cat(share); }
 std::string show(Seconds seconds) { return cat(seconds.count(), " s"); }
 std::string show(Transport transport) { return cat(name(transport)); }

@@ -6,7 +6,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS blocking.cpp calls.cpp courier.cpp exporting.cpp
-  importing.cpp module.cpp node.cpp raw.cpp results.cpp settings.cpp streams.cpp)
+  importing.cpp module.cpp node.cpp raw.cpp results.cpp settings.cpp streams.cpp tracing.cpp)
 target_include_directories(_core PRIVATE ..)
 target_compile_options(_core PRIVATE ${TOWLINE_WARNINGS})
 target_link_libraries(_core PRIVATE towline)

@@ -110,6 +110,7 @@ void define_module(nb::module_& module) {
   define_raw(module);
   define_node(module);
   define_settings(module);
+  tracing::define(module);
   module.def("begin_exit", [] { exiting_thread = PyThread_get_thread_ident(); });
   module.def("run_courier", courier::run);
   module.def("stop_courier", courier::stop);

@@ -70,6 +70,7 @@ void log_to_python(LogLevel level, Text message) {
 void construct(PythonNode* self, const Settings& settings) {
   Options options = options_of(settings);
   options.log = log_to_python;
+  options.trace = tracing::start;
   nb::module_::import_("logging");  // Else the courier would, with the GIL, during the first transfer.
   without_gil([&](const Interrupt& /*unused*/) { return new (self) PythonNode(options); });
 }
@@ -146,16 +147,16 @@ void change_registration(PythonNode& node, const nb::list& leaves) {
   courier::finish_releases();
 }
 
-nb::object lookup(PythonNode& node, Text content) {
-  std::optional<Item> item = node.lookup(content);
+nb::object lookup(PythonNode& node, Text content, Text group) {
+  std::optional<Item> item = node.lookup(content, group);
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
 }
 
 nb::tuple keep(PythonNode& node, Text content, const nb::bytes& metadata, const nb::list& leaves,
-               double timeout) {
+               double timeout, Text group) {
   const Item item = item_of(metadata, leaves);
   return to_python(without_gil([&](const Interrupt& interrupt) {
-                     return node.keep(content, item, Seconds(timeout), interrupt);
+                     return node.keep(content, item, Seconds(timeout), interrupt, group);
                    }),
                    true);
 }

@@ -14,11 +14,11 @@ namespace towline {
 namespace {
 
 // The kernel would map any size, and kill the process when it is filled.
-void check_fits(std::uint64_t pool) {
+void check_fits(std::uint64_t pool, std::uint64_t missing) {
   const UsableMemory usable = usable_memory();
   // For the pool's page tables, and the node's stacks and buffers.
   const std::uint64_t overhead = std::min(usable.bytes, usable.bytes / 128 + 16 * kMiB);
-  if (pool <= usable.bytes - overhead) return;
+  if (missing <= usable.bytes - overhead) return;
   fail(Code::kUnavailable, Reason::kTooLarge, "pool is ", format_size(pool),
        ", but this process may use only ", format_size(usable.bytes - overhead), " more for it",
        hint("lower pool (TOWLINE_POOL)", usable.limit_file.empty()
@@ -44,7 +44,7 @@ Pool::Pool(const Options& options) {
     if (problem) fail(problem->code(), "device: ", *problem);
     return;
   }
-  if (options.pool > 0) check_fits(options.pool);
+  if (options.pool > 0) check_fits(options.pool, options.pool);
   shared_ = SharedMemory::create("towline-pool", bytes);
   addresses_ = shared_->addresses();
   pool_mappings::add(addresses_, shared_->file());
@@ -121,8 +121,15 @@ std::vector<Range> Pool::part_of(const Layout& layout) const {
   return inside;
 }
 
-void Pool::prefault() {
-  if (shared_) shared_->prefault();
+// Other processes may have taken the memory since the start.
+void Pool::prefault(const std::function<bool()>& goes_on) {
+  constexpr std::uint64_t kStep = 32 * kMiB;
+  for (std::uint64_t at = 0; shared_ && at < addresses_.length && goes_on(); at += kStep) {
+    const Range part{at, std::min(kStep, addresses_.length - at)};
+    check_fits(addresses_.length,
+               addresses_.length - std::clamp(shared_->resident_bytes(), at, addresses_.length));
+    shared_->prefault(part);
+  }
 }
 
 Outcome Pool::pin(int device) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -44,10 +45,15 @@ class Pool {
   /// The memory of the pool that lies within the bounds of each segment.
   std::vector<Range> part_of(const Layout& layout) const;
 
-  void prefault();
+  /// Takes a host pool's pages for as long as `goes_on` says, also while they are in use. Throws kUnavailable
+  /// rather than take the last memory that the process may have.
+  void prefault(const std::function<bool()>& goes_on);
   /// Lets GPUs reach a host pool without a copy in between. Only the first call tries, and reports a failure.
   Outcome pin(int device);
   bool is_pinned() const { return is_pinned_; }
+
+  /// The node has shown it to the NICs and GPUs that it has.
+  std::atomic<bool> is_exported = false;
 
  private:
   int device_ = kHost;

@@ -21,6 +21,10 @@ constexpr int kCollapse = 25;
 constexpr std::uint64_t kPage = 4096;
 constexpr std::uint64_t kHugePage = 2 * kMiB;
 
+__attribute__((no_sanitize("thread"))) void touch(const volatile char* byte) {
+  [[maybe_unused]] const char read = *byte;
+}
+
 // A free address at which huge pages can be mapped. The kernel sees to that only if they are its default.
 void* aligned_address(std::uint64_t bytes) {
   if (bytes < kHugePage) return nullptr;
@@ -71,16 +75,24 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const Fd& file) {
   return memory;
 }
 
+std::uint64_t SharedMemory::resident_bytes() const {
+  struct stat status{};
+  return ::fstat(file_.get(), &status) == 0 ? static_cast<std::uint64_t>(status.st_blocks) * 512 : 0;
+}
+
 // Distributions give shared memory no huge pages, but from Linux 6.1 a range that is not empty can ask for
 // one. They speed up copies, and spare each reader a fault for every 64 KiB that it reads for the first time.
-void SharedMemory::prefault() {
-  for (std::uint64_t at = 0; at + kHugePage <= size_; at += kHugePage) {
+// Each call holds the process's address space for one huge page only.
+void SharedMemory::prefault(Range part) {
+  for (std::uint64_t at = part.offset; at < part.end(); at += kHugePage) {
+    const std::uint64_t bytes = std::min(kHugePage, part.end() - at);
     ::madvise(data_ + at, kPage, kPopulateWrite);
-    if (::madvise(data_ + at, kHugePage, kCollapse) != 0 && errno != EAGAIN) break;
+    if (bytes == kHugePage) ::madvise(data_ + at, bytes, kCollapse);
+    if (::madvise(data_ + at, bytes, kPopulateWrite) == 0) continue;
+    if (errno != EINVAL) fail_errno(Code::kUnavailable, "cannot take the pool's memory");
+    // Kernels before 5.14. It only reads, as the pages may be in use.
+    for (std::uint64_t page = at; page < at + bytes; page += kPage) touch(data_ + page);
   }
-  if (::madvise(data_, size_, kPopulateWrite) == 0) return;
-  if (errno != EINVAL) fail_errno(Code::kUnavailable, "cannot take the pool's memory");
-  for (std::uint64_t at = 0; at < size_; at += kPage) data_[at] = 0;  // Kernels before 5.14.
 }
 
 }  // namespace towline

@@ -20,7 +20,9 @@ class SharedMemory {
   ~SharedMemory();
 
   /// Takes all pages now, huge ones where it can, so that no transfer waits for them.
-  void prefault();
+  void prefault(Range part);
+  /// Zero if that is not known.
+  std::uint64_t resident_bytes() const;
 
   char* data() const { return data_; }
   std::uint64_t size() const { return size_; }

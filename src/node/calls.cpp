@@ -208,14 +208,16 @@ Call take(const std::string& key, TakeOptions options) {
   return call;
 }
 
-Call lookup(const std::string& content) {
+Call lookup(const std::string& content, const std::string& group) {
   Call call = call_of(Verb::kLookup, {});
+  call.op->tag.group = checked_name("group", group, true);
   call.op->tag.key = call.op->content = checked_name("content", content);
   return call;
 }
 
-Call keep(const std::string& content, Item item, Seconds timeout) {
+Call keep(const std::string& content, Item item, Seconds timeout, const std::string& group) {
   Call call = call_of(Verb::kKeep, timeout);
+  call.op->tag.group = checked_name("group", group, true);
   call.op->tag.key = call.op->content = checked_name("content", content);
   call.op->result.metadata = item.metadata;
   add_source(call, "keep", std::move(item), true);

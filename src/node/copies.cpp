@@ -6,6 +6,7 @@
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
 #include "protocol/relays.h"
+#include "transport/route_table.h"
 
 namespace towline {
 
@@ -91,6 +92,9 @@ void Copies::grant(protocol::Lease& lease, ExportMap shareable) const {
   lease.memory->ready = lease.layout.size() - grant.unwritten;
   lease.memory->shareable = std::move(shareable);
   backend_.open_lease(lease.name, lease.memory, lease.abilities, grant);
+  if (lease.offer != nullptr && lease.offer->trace)
+    lease.offer->trace->route =
+        name(route_for(backend_.transport(lease.name.session), grant.route, lease.layout));
   state_.try_send(lease.name.session, std::move(grant));
 }
 
@@ -184,9 +188,10 @@ void Copies::make_transfer(protocol::Operation& op, std::shared_ptr<Checksum> su
 }
 
 void Copies::on_transfer_ended(protocol::Operation& op, const Outcome& outcome) const {
-  const bool may_fall_back =
-      outcome && !op.is_ending() && op.pull.grant && state_.open_session(op.session) != nullptr;
-  if (!may_fall_back || !backend_.fall_back(op.session, op.transfer->route(), *outcome))
+  const bool is_from_a_peer = !op.is_ending() && op.pull.grant && state_.open_session(op.session) != nullptr;
+  if (is_from_a_peer && !outcome)
+    attempt([&] { backend_.on_fetched(op.session, *op.pull.grant, *op.transfer); });
+  if (!is_from_a_peer || !outcome || !backend_.fall_back(op.session, op.transfer->route(), *outcome))
     return protocol::pulls::on_copied(state_, op, outcome);
   *op.pull.grant = {.request = op.id,
                     .unwritten = op.pull.grant->unwritten,

@@ -1,5 +1,6 @@
 #include "node/dialer.h"
 
+#include "base/machine.h"
 #include "base/safeguard.h"
 #include "protocol/peer_clock.h"
 #include "transport/verbs/endpoints.h"
@@ -11,6 +12,15 @@ namespace {
 bool is_own_address(const net::Connected& remote) {
   return remote.address.is_loopback() ||
          remote.address.address().host == SocketAddress::near_end(remote.stream.fd()).address().host;
+}
+
+// TCP is no fallback where either end has asked for it.
+Fallback fallback_to_tcp(const NetworkContext& context, const wire::Welcome& welcome) {
+  if (context.options.transport != Transport::kAuto || !welcome.has_socket) return Fallback::kNone;
+  if (welcome.machine == machine_id()) return Fallback::kTcpOnOneHost;
+  return context.fabric || context.has_rdma_hardware || welcome.why_no_rdma.empty()
+             ? Fallback::kTcpInsteadOfRdma
+             : Fallback::kNone;
 }
 
 }  // namespace
@@ -128,6 +138,7 @@ void Dialer::on_probed(const DialPtr& dial, const Outcome& problem) {
          " has transport=rdma, but ", *problem);
   }
   if (context_.options.transport == Transport::kAuto) dial->peer.why_tcp += cat("; and ", problem->what());
+  dial->peer.fallback = fallback_to_tcp(context_, dial->remote.welcome);
   dial->peer.rdma.reset();
   open(*dial, Transport::kTcp, dial->remote);
 }

@@ -2,6 +2,7 @@
 
 #include "memory/cuda/ordering.h"
 #include "node/copies.h"
+#include "node/spans.h"
 #include "protocol/offers.h"
 #include "protocol/regions.h"
 #include "protocol/returns.h"
@@ -68,6 +69,8 @@ Op Executor::start(Call call, bool has_waiter) {
   const bool needs_limit = call.stages || call.op->verb == Verb::kTake || call.op->verb == Verb::kNext ||
                            (call.op->verb == Verb::kGet && !call.op->waits());
   const StreamWait wait = stream_wait_of(call, needs_limit);
+  if (SpanSink sink = options_.trace && has_a_span(call.op->verb) ? options_.trace() : nullptr)
+    call.op->trace = std::make_unique<protocol::Trace>(std::move(sink));
   const auto completion = std::make_shared<Completion>(weak_from_this(), has_waiter);
   Op handle = Completion::handle(completion);
 
@@ -81,6 +84,7 @@ Op Executor::start(Call call, bool has_waiter) {
   op->completion = completion;
   op->awaits_streams = wait != nullptr;
   const Outcome problem = attempt([&] {
+    op->enter(protocol::Activity::kWaitForPeer, op->began);
     engine_->start(*op);
     if (op->awaits_streams) wait_for_streams(*op, wait);
   });
@@ -224,12 +228,20 @@ void Executor::finish(protocol::Operation& op) {
   if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, state.now)) {
     if (protocol::Session* session = state.peers.session(op.session)) session->bytes_received += received;
   }
+  note_origin(state, op);
+  if (op.trace) attempt([&] { trace(op); });
   deferred_.ended.push(engine_->take(op));
   if (op.item == nullptr) return;
   if (op.item->kind == protocol::Item::Kind::kPooled) return void(op.pool = state.items.pool());
   protocol::Item& item = *std::exchange(op.item, nullptr);
   op.result.tensors = item.holders == 1 ? std::move(item.tensors) : item.tensors;
   state.items.let_go(item);
+}
+
+void Executor::trace(const protocol::Operation& op) {
+  Span span = span_of(engine_->state(), op);
+  if (!is_usual_end(op)) span.error = op.outcome;
+  deferred_.spans.emplace_back(op.trace->sink, std::move(span));
 }
 
 // Memory is let go before a status is given, so that a caller who sees the status also sees the room.
@@ -245,6 +257,10 @@ void Executor::end_turn(std::unique_lock<std::mutex>& lock) noexcept {
     const ReserveScope callers_code(false);
     attempt([&] { options_.log(log.first, log.second); });
   }
+  for (auto& traced : work.spans) {
+    const ReserveScope callers_code(false);
+    attempt([&] { traced.first(std::move(traced.second)); });
+  }
   for (const auto& [completion, is_copied] : work.staged) completion->set_staged(is_copied);
   for (const auto& [completion, outcome] : work.reports) completion->finish(outcome, nullptr);
   while (auto op = work.ended.pop()) complete(std::move(op));
@@ -252,6 +268,7 @@ void Executor::end_turn(std::unique_lock<std::mutex>& lock) noexcept {
 
 void Executor::complete(std::unique_ptr<protocol::Operation> op) {
   op->details.reset();
+  op->trace.reset();
   op->stream_wait.reset();
   op->transfer.reset();
   op->pull.grant.reset();

@@ -109,6 +109,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   struct DeferredWork {
     std::vector<std::shared_ptr<const void>> released;
     std::vector<std::pair<LogLevel, std::string>> logs;
+    std::vector<std::pair<SpanSink, Span>> spans;
     /// With whether the source is in the pool.
     std::vector<std::pair<std::shared_ptr<Completion>, bool>> staged;
     /// The status of operations that go on, and the operations that have ended.
@@ -121,6 +122,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void perform(protocol::Action action);
   void report(protocol::Operation& op);
   void finish(protocol::Operation& op);
+  void trace(const protocol::Operation& op);
   void complete(std::unique_ptr<protocol::Operation> op);
   void place_result(protocol::Operation& op, const std::shared_ptr<Pool>& pool);
 

@@ -27,7 +27,8 @@ std::string inspect_node(const std::string& address, const Options& options, con
 
 Stats fit_for_peers(Stats stats, const Options& options) {
   if (options.isolate || stats.open_to_anyone) {
-    for (HolderStats& holder : stats.pool_holders) holder.key.clear();
+    for (HolderStats& holder : stats.pool_holders) holder.key = holder.group = "";
+    for (GroupStats& group : stats.groups) group.group.clear();
   }
   return stats;
 }

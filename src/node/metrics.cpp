@@ -12,14 +12,14 @@ std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
       op.verb == protocol::Verb::kSample)
     return 0;
   const std::uint64_t bytes = op.pull.destination.size();
-  std::uint64_t rest = bytes;
-  for (const Route route : {Route::kCudaIpc, Route::kCudaStaged, Route::kRdma, Route::kRdmaStaged}) {
-    const std::uint64_t own = op.transfer ? std::min(op.transfer->counted(route), rest) : 0;
-    if (own > 0) count_received(route, op.pull.transport, own);
-    rest -= own;
+  if (op.transfer) {
+    for (std::uint8_t route = 0; const std::uint64_t own : op.transfer->bytes_by_route()) {
+      if (own > 0) count_received(Route{route}, op.pull.transport, own);
+      ++route;
+    }
+  } else {
+    count_received(Route::kInline, op.pull.transport, bytes);
   }
-  if (rest > 0 || bytes == 0)
-    count_received(op.transfer ? op.transfer->route() : Route::kInline, op.pull.transport, rest);
   if (op.verb == protocol::Verb::kHop) bytes_relayed_ += bytes;
   if (op.pull.is_verified) bytes_verified_ += bytes;
   return bytes;

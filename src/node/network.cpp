@@ -5,6 +5,7 @@
 #include "base/crypto.h"
 #include "base/heap_reserve.h"
 #include "net/handshake.h"
+#include "node/slow_paths.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline {
@@ -53,10 +54,11 @@ Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Regio
       warn_of_loss_(net::seldom(warner(log_))),
       acceptor_(options, incarnation_, warner(log_)),
       reporter_(threads, peer_timeout_, std::move(stats)),
-      exporter_(std::move(pool), regions, incarnation_, options),
+      exporter_(pool, regions, incarnation_, options),
       context_{.options = options,
                .address = acceptor_.address(),
                .enter = std::move(enter),
+               .pool = std::move(pool),
                .resources = std::make_shared<NodeResources>(options, std::move(thread_pool)),
                .workers = {threads, options.threads},
                .warn_of_shortage = net::seldom(warner(log_)),
@@ -145,7 +147,8 @@ void Network::introduce(SessionId id) {
   if (session.has_introduced_itself) return;
   const bool is_local = session.peer.transport == Transport::kShm;
   if (is_local) session.connection->attach(exporter_.files());
-  send(id, wire::Introduce{incarnation_, is_local ? exporter_.board_address() : 0});
+  send(id, wire::Introduce{incarnation_, is_local ? exporter_.board_address() : 0, session.peer.fallback,
+                           session.peer.why_tcp});
   session.has_introduced_itself = true;
 }
 
@@ -234,6 +237,11 @@ void Network::fetch_from_gpu(Session& session, const wire::Grant& grant,
   transfer->note_route(Route::kRdma);
   data_of(session, wire::Purpose::kRdma)
       .fetch(grant.request, transfer, verbs::make_plan(grant, destination, regions_, options_.isolate));
+}
+
+void Network::on_fetched(SessionId id, const wire::Grant& grant, const Transfer& transfer) {
+  note_slow_paths(context_, at(id), grant, transfer,
+                  [this](const std::string& line) { log_(LogLevel::kWarning, line); });
 }
 
 bool Network::fall_back(SessionId id, Route route, const Error& why) {
@@ -349,7 +357,8 @@ wire::Welcome Network::welcome(const net::Accepted& accepted, std::uint64_t tick
           .clock = protocol::to_wire(Clock::now()),
           .why_no_rdma = why_no_rdma(),
           .needs_rdma = options_.transport == Transport::kRdma,
-          .host = host_};
+          .host = host_,
+          .machine = machine_id()};
 }
 
 wire::Abilities Network::meet(Session& session, std::vector<Fd> files, std::uint64_t board_address,
@@ -358,9 +367,14 @@ wire::Abilities Network::meet(Session& session, std::vector<Fd> files, std::uint
   session.incarnation = incarnation;
   if (session.peer.transport != Transport::kShm) return {};
   const pid_t pid = session.connection->stream().socket().peer_pid();
-  const auto warn_of_gpu = [log = options_.log, name = session.peer.name](const std::string& cause) {
-    if (log)
-      log(LogLevel::kWarning, printable(cat("GPU memory of ", name, " takes a slower route: ", cause), 2000));
+  const auto warn_of_gpu = [log = options_.log, fallbacks = fallbacks(), name = session.peer.name](
+                               Reach closed, const std::string& cause) {
+    const std::string warning =
+        printable(cat("GPU memory of ", name, " takes a slower route: ", cause), 2000);
+    // What has closed the mapping may close the ring on the GPU too, and is not told again.
+    if (closed == Reach::kDirect) fallbacks->explain(Fallback::kExtraGpuCopy, warning);
+    fallbacks->explain(Fallback::kGpuThroughHost, warning);
+    if (log) log(LogLevel::kWarning, warning);
   };
   return session.local_peer
       .emplace(LocalPeer::Introduction{std::move(files), pid, board_address, incarnation},
@@ -471,12 +485,17 @@ void Network::on_introduce(Session& session, const wire::Introduce& introduce) {
   const wire::Abilities abilities =
       meet(session, has_files ? session.connection->take_files() : std::vector<Fd>(), introduce.board_address,
            introduce.incarnation);
+  if (!introduce.why_tcp.empty() && session.peer.transport == Transport::kTcp) {
+    session.peer.why_tcp = "as the peer puts it, " + printable(introduce.why_tcp, 2000);
+    if (introduce.fallback <= Fallback::kTcpInsteadOfRdma) session.peer.fallback = introduce.fallback;
+  }
   engine_.introduced(session.peer.session, session.peer.name, abilities);
 }
 
 void Network::report(Stats& stats) const {
   stats.incarnation = incarnation_;
   stats.ranks = ranks_;
+  context_.fallbacks->report(stats);
   stats.open_to_anyone = options_.allow_anonymous && options_.token.empty();
   stats.connections_rejected = acceptor_.rejected();
   stats.connections_replaced = context_.connections_replaced;

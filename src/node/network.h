@@ -47,6 +47,7 @@ class Network final : public Backend, private DataConnections::Owner {
                   wire::Abilities reader, wire::Grant& grant) override;
   void close_lease(protocol::RemoteRequestId lease) override;
   void fetch(SessionId id, const wire::Grant& grant, const std::shared_ptr<Transfer>& transfer) override;
+  void on_fetched(SessionId id, const wire::Grant& grant, const Transfer& transfer) override;
   bool fall_back(SessionId id, Route route, const Error& why) override;
   void submit(const std::shared_ptr<const CopyJob>& job) override;
   void offload(SessionId id, std::function<void()> work) override {
@@ -63,6 +64,7 @@ class Network final : public Backend, private DataConnections::Owner {
   /// Sends what a `flush` has left waiting in the kernel.
   void push() { sessions_.push(); }
   bool has_pushed_all() const { return sessions_.has_pushed_all(); }
+  const std::shared_ptr<Fallbacks>& fallbacks() const { return context_.fallbacks; }
   Retirements& retirements() { return retirements_; }
   void set_region_epoch(std::uint64_t epoch) { exporter_.board().set_epoch(epoch); }
   LocalPeer::RegionReader region_reader(SessionId id) const {

@@ -5,9 +5,11 @@
 #include <optional>
 #include <string>
 
+#include "memory/pool.h"
 #include "net/acceptor.h"
 #include "net/connector.h"
 #include "transport/verbs/path.h"
+#include "transport/verbs/topology.h"
 #include "transport/worker.h"
 
 namespace towline {
@@ -26,6 +28,7 @@ struct Peer {
   Transport transport = Transport::kTcp;
   /// With TCP: why no faster transport is in use.
   std::string why_tcp{};
+  Fallback fallback = Fallback::kNone;
   /// With RDMA; and on one host, once GPU memory has had to be read through a NIC.
   std::shared_ptr<verbs::Path> rdma{};
 };
@@ -38,12 +41,15 @@ struct NetworkContext {
   const Options& options;
   const std::string address;
   const Enter enter;
+  const std::shared_ptr<const Pool> pool;
+  const std::shared_ptr<Fallbacks> fallbacks = std::make_shared<Fallbacks>();
   const std::shared_ptr<NodeResources> resources;
   Workers workers;
   net::Connector connector{options};
   /// Null if there is a reason why not.
   std::shared_ptr<verbs::Fabric> fabric{};
   std::string why_no_rdma{};
+  const bool has_rdma_hardware = verbs::has_active_port();
   net::Warn warn_of_shortage{};
   net::Warn warn_of_replacement{};
   std::uint64_t connections_replaced = 0;

@@ -30,6 +30,7 @@ NicKeeper::NicKeeper(NetworkContext& context, const LeaseBoard& board, const Pol
   if (opened.problem && options.transport == Transport::kRdma)
     fail(Code::kUnavailable, Reason::kNoTransport, "transport is rdma, but ", *opened.problem);
   context.fabric = opened.fabric;
+  if (context.fabric) context.fabric->fallbacks = context.fallbacks;
   if (opened.problem) context.why_no_rdma = printable(opened.problem->what(), 4096);
   watch(opened.events);
   // Under auto, only a choice of NICs shows that RDMA was expected.
@@ -108,6 +109,7 @@ void NicKeeper::on_opened(Opened& opened) {
   if (!gained.empty() || lost_.empty()) watch(opened.events);
   if (gained.empty()) return;
   if (context_.fabric) context_.fabric->is_replaced = true;
+  opened.fabric->fallbacks = context_.fallbacks;
   std::swap(context_.fabric, opened.fabric);
   context_.why_no_rdma.clear();
   on_new_fabric_();

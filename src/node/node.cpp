@@ -105,14 +105,15 @@ Item Node::take(const std::string& key, const TakeOptions& options) {
   return Completion::of(take_async(key, options)).await(options.interrupt);
 }
 
-std::optional<Item> Node::lookup(const std::string& content) {
-  const Op op = usable().start(calls::lookup(content));
+std::optional<Item> Node::lookup(const std::string& content, const std::string& group) {
+  const Op op = usable().start(calls::lookup(content, group));
   Item item = op.result();
   return Completion::of(op).number() > 0 ? std::optional(std::move(item)) : std::nullopt;
 }
 
-Item Node::keep(const std::string& content, Item item, Seconds timeout, const Interrupt& interrupt) {
-  return start_and_stage(usable(), calls::keep(content, std::move(item), timeout), interrupt).result();
+Item Node::keep(const std::string& content, Item item, Seconds timeout, const Interrupt& interrupt,
+                const std::string& group) {
+  return start_and_stage(usable(), calls::keep(content, std::move(item), timeout, group), interrupt).result();
 }
 
 DeliveryState Node::status(const std::string& key) const {

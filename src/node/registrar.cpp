@@ -27,9 +27,10 @@ void check_shareable(const cuda::Buffer& buffer) {
 
 }  // namespace
 
-Registrar::Registrar(Options options, const std::shared_ptr<Pool>& pool)
+Registrar::Registrar(Options options, const std::shared_ptr<Pool>& pool, std::shared_ptr<Fallbacks> fallbacks)
     : options_(std::move(options)),
       pool_(pool),
+      fallbacks_(std::move(fallbacks)),
       pool_addresses_(pool->addresses()),
       pool_device_(pool->device()) {}
 
@@ -94,6 +95,7 @@ void Registrar::export_to_nics(MemoryRegion& region) {
       complain(rdma_problem_, "Some memory goes without some NICs: " + keys->problem);
   });
   if (!problem) return;
+  fallbacks_->explain(Fallback::kRdmaStaged, cat(kStaged, problem->what()));
   complain(rdma_problem_, cat(kStaged, problem->what()),
            region.device == kHost || !fabric->has_told_of_gpudirect.exchange(true));
 }
@@ -121,7 +123,20 @@ void Registrar::prepare_device(int device) {
   pin_pool(device);
 }
 
+void Registrar::allow_pinning() {
+  std::unique_lock lock(mutex_);
+  may_pin_ = true;
+  const std::optional<int> device = pin_for_;
+  lock.unlock();
+  if (device) pin_pool(*device);
+}
+
 void Registrar::pin_pool(int device) {
+  {
+    const std::lock_guard lock(mutex_);
+    pin_for_ = device;
+    if (!may_pin_) return;
+  }
   const auto pool = options_.pool == 0 ? nullptr : pool_.lock();
   if (const Outcome problem = pool ? pool->pin(device) : std::nullopt)
     complain(pinning_problem_, cat(kStaged, problem->what()));

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/fallbacks.h"
 #include "memory/pool.h"
 #include "memory/region_table.h"
 #include "towline/stats.h"
@@ -19,7 +20,7 @@ class Fabric;
 /// and reported, and that memory is staged. Thread-safe.
 class Registrar : public std::enable_shared_from_this<Registrar> {
  public:
-  Registrar(Options options, const std::shared_ptr<Pool>& pool);
+  Registrar(Options options, const std::shared_ptr<Pool>& pool, std::shared_ptr<Fallbacks> fallbacks);
 
   /// `fabric` is empty, and `why_no_rdma` is not, if the node has no RDMA.
   void set_fabric(std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
@@ -33,9 +34,11 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
   /// Adds the exports. False if it is GPU memory that is not all mapped. Throws kUnavailable only if a GPU
   /// cannot copy at all.
   bool export_region(MemoryRegion& region);
-  /// The process is using that GPU, so the pool is to be pinned. The second has another thread do it.
+  /// The process is using that GPU, so the pool is to be pinned, but not before `allow_pinning`. The second
+  /// has another thread do it.
   void pin_pool(int device);
   void notice(int device);
+  void allow_pinning();
   void report(Stats& stats);
 
  private:
@@ -47,6 +50,7 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
 
   const Options options_;
   const std::weak_ptr<Pool> pool_;
+  const std::shared_ptr<Fallbacks> fallbacks_;
   const Range pool_addresses_;
   const int pool_device_;
   std::atomic<std::uint64_t> nics_ = 0;
@@ -55,6 +59,8 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
   std::string why_no_rdma_;
   std::uint64_t mended_proofs_ = 0;
   std::set<int> noticed_;
+  bool may_pin_ = false;
+  std::optional<int> pin_for_;
   /// The latest of each kind.
   std::string rdma_problem_;
   std::string sharing_problem_;

@@ -65,6 +65,7 @@ class JsonWriter {
     member("pool_largest_gap", stats.pool_largest_gap);
     member("pool_waiters", stats.pool_waiters);
     member("pool_holders", stats.pool_holders);
+    member("groups", stats.groups);
     member("cache_items", stats.cache_items);
     member("cache_bytes", stats.cache_bytes);
     member("evictions", stats.evictions);
@@ -88,6 +89,7 @@ class JsonWriter {
     member("bytes_received", stats.bytes_received);
     member("bytes_sent", stats.bytes_sent);
     member("bytes_by_route", stats.bytes_by_route);
+    member("fallbacks", stats.fallbacks);
     member("bytes_verified", stats.bytes_verified);
     member("bytes_by_nic", stats.bytes_by_nic);
     member("rdma_reads_abandoned", stats.rdma_reads_abandoned);
@@ -118,6 +120,19 @@ class JsonWriter {
     member("key", holder.key);
     member("bytes", holder.bytes);
     member("seconds", holder.seconds);
+    member("group", holder.group);
+  }
+
+  void members(const GroupStats& group) {
+    member("group", group.group);
+    member("items", group.items);
+    member("bytes", group.bytes);
+    member("seconds", group.seconds);
+  }
+
+  void members(const FallbackStats& fallback) {
+    member("bytes", fallback.bytes);
+    member("detail", fallback.detail);
   }
 
   void members(const NicStats& nic) {

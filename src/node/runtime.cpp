@@ -8,6 +8,7 @@
 #include "memory/cuda/buffers.h"
 #include "memory/cuda/ordering.h"
 #include "node/inspection.h"
+#include "node/spans.h"
 #include "protocol/direct_reads.h"
 #include "towline/node.h"
 
@@ -26,13 +27,13 @@ std::shared_ptr<Runtime> Runtime::open(const Options& options) {
   auto runtime = std::make_shared<Runtime>(resolved(options));
   runtime->open_network();
   const std::shared_ptr<Pool> pool = runtime->engine().state().items.pool();
-  if (options.prefault) pool->prefault();
   runtime->keep_regions(pool);
   cuda::Driver* cuda = cuda::started_driver();
   if (const std::optional<int> device = cuda != nullptr ? cuda->device_in_use() : std::nullopt)
     runtime->registrar_->pin_pool(*device);
-  if (options.pool > 0)
-    runtime->add_regions({{pool->addresses(), false, pool->device(), MemoryRegion::Kind::kPool, pool}});
+  runtime->awaits_first_use_ = !options.prefault.has_value() && pool->device() == kHost;
+  if (options.prefault == true) pool->prefault([] { return true; });
+  if (!runtime->awaits_first_use_) runtime->export_pool(pool);
   runtime->threads_.spawn("towline-control",
                           [runtime, progress = runtime->progress_] { runtime->control(*progress); });
   return runtime;
@@ -59,7 +60,7 @@ void Runtime::open_network() {
 }
 
 void Runtime::keep_regions(const std::shared_ptr<Pool>& pool) {
-  registrar_ = std::make_shared<Registrar>(options_, pool);
+  registrar_ = std::make_shared<Registrar>(options_, pool, network_->fallbacks());
   registrar_->set_fabric(network_->fabric(), network_->why_no_rdma());
   const auto renew = [this, weak = weak_from_this()](MemoryRegion& region) {
     bool is_open = false;
@@ -72,6 +73,34 @@ void Runtime::keep_regions(const std::shared_ptr<Pool>& pool) {
     return is_open;
   };
   region_keeper_ = std::make_unique<RegionKeeper>(engine().regions(), registrar_, thread_pool_, renew);
+}
+
+void Runtime::export_pool(const std::shared_ptr<Pool>& pool) {
+  registrar_->allow_pinning();
+  if (options_.pool > 0)
+    add_regions({{pool->addresses(), false, pool->device(), MemoryRegion::Kind::kPool, pool}});
+  pool->is_exported = true;
+}
+
+// The huge pages come first, as pinning and NICs hold on to whichever pages they find. Until then, both
+// stage.
+void Runtime::take_pool_in_background() {
+  awaits_first_use_ = false;
+  threads_.spawn("towline-pool", [this, alive = shared_from_this(), pool = engine().state().items.pool()] {
+    const auto is_open = [this] { return !weak_progress_.expired(); };
+    const Outcome problem = attempt([&] {
+      pool->prefault(is_open);
+      if (is_open()) export_pool(pool);
+    });
+    if (!problem || !is_open() || problem->reason() == Reason::kNodeClosed || !options_.log) return;
+    attempt([&] {
+      options_.log(
+          LogLevel::kWarning,
+          cat("The pool cannot take all its memory. Transfers through it are slower, and the kernel may "
+              "kill this process if it fills up: ",
+              problem->what()));
+    });
+  });
 }
 
 void Runtime::on_new_fabric() {
@@ -207,6 +236,7 @@ bool Runtime::read_directly(const std::string& address, const Pieces& pieces, st
     if (pieces.lengths[at] == 0 || pieces.lengths[at] > direct::kMostBytes - total) return false;
     there.at(at) = {reinterpret_cast<void*>(pieces.there[at]), pieces.lengths[at]};
   }
+  const SpanSink sink = options_.trace ? options_.trace() : nullptr;
   const Time began = Clock::now();
   std::unique_lock lock(mutex_);
   const protocol::Session* session = direct::session_for(engine().state(), address, pieces);
@@ -219,8 +249,12 @@ bool Runtime::read_directly(const std::string& address, const Pieces& pieces, st
   lock.lock();
   bool has_landed = false;
   attempt([&] { has_landed = direct::land(engine().state(), id, pieces, buffer.data()); });
-  if (has_landed) metrics().count_direct_read(total, Clock::now() - began);
-  return has_landed;
+  if (!has_landed) return false;
+  const Duration took = Clock::now() - began;
+  metrics().count_direct_read(total, took);
+  lock.unlock();
+  if (sink) attempt([&] { sink(span_of_direct_read(address, total, took)); });
+  return true;
 }
 
 void Runtime::end_epoch() {
@@ -344,6 +378,7 @@ void Runtime::on_settled() {
     control_wakes_at_ = deadline;
     progress_->poller().wake();
   }
+  if (awaits_first_use_ && engine().state().items.has_used_pool()) take_pool_in_background();
 }
 
 Time Runtime::next_deadline() {

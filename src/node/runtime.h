@@ -54,6 +54,9 @@ class Runtime final : public Executor {
 
   void open_network();
   void keep_regions(const std::shared_ptr<Pool>& pool);
+  /// Shows the pool to NICs and GPUs, which takes all its pages.
+  void export_pool(const std::shared_ptr<Pool>& pool);
+  void take_pool_in_background();
   void on_new_fabric();
   /// Ends the direct reads of all regions.
   void end_epoch();
@@ -79,6 +82,8 @@ class Runtime final : public Executor {
   std::shared_ptr<Registrar> registrar_;
   std::unique_ptr<RegionKeeper> region_keeper_;
   const Time started_ = Clock::now();
+  /// The pool has taken no memory yet, and does so once it is used.
+  bool awaits_first_use_ = false;
   Time control_wakes_at_ = kNever;
 };
 

@@ -294,7 +294,7 @@ Error Admission::shortage(Id id, std::uint64_t lent) const {
 
   constexpr std::size_t kNamed = 4;
   std::string held;
-  for (const HolderStats& holder : holders(kNamed, {})) {
+  for (const auto& [its_id, holder] : holders(kNamed, {})) {
     held += cat(held.empty() ? "" : ", ",
                 holder.key.empty() ? "a tensor from empty()" : holder.use + ' ' + quote(holder.key), " (",
                 format_size(holder.bytes), ")");
@@ -307,26 +307,24 @@ Error Admission::shortage(Id id, std::uint64_t lent) const {
                     hint("free some of that, raise pool, or ", way_around_the_pool(entry.request.use)));
 }
 
-std::vector<HolderStats> Admission::holders(std::size_t most, Time now) const {
-  std::vector<HolderStats> found;
+std::vector<std::pair<Admission::Id, HolderStats>> Admission::holders(std::size_t most, Time now) const {
+  std::vector<std::pair<Id, HolderStats>> found;
   for (auto next = largest_first_.begin(); next != largest_first_.end() && found.size() < most; ++next) {
     const Entry& holder = entries_.at(next->second);
     const Request& request = holder.request;
     const char* own = request.key.empty() ? "tensor" : "kept";
     const char* others = request.use == Use::kOffer ? "offer" : "received";
-    found.push_back({request.use == Use::kTensor ? own : others, request.key, holder.slot.length,
-                     Seconds(now - holder.since).count()});
+    found.emplace_back(holder.id, HolderStats{request.use == Use::kTensor ? own : others, request.key,
+                                              holder.slot.length, Seconds(now - holder.since).count()});
   }
   return found;
 }
 
-void Admission::report(Stats& stats, Time now) const {
-  constexpr std::size_t kReportedHolders = 16;
+void Admission::report(Stats& stats) const {
   stats.pool_bytes = space_.pinned().capacity();
   stats.pool_bytes_used = stats.pool_bytes - space_.pinned().free_bytes();
   stats.pool_largest_gap = space_.pinned().room(space_.most_extents());
   stats.pool_waiters = waiting_;
-  stats.pool_holders = holders(kReportedHolders, now);
   stats.cache_bytes = space_.evictable_bytes();
   stats.cache_items = space_.evictable_slots();
 }

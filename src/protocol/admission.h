@@ -76,7 +76,9 @@ class Admission {
   /// A put's copy has become the offer of its key.
   void set_offered(const Slot& slot, Id offer);
 
-  void report(Stats& stats, Time now) const;
+  void report(Stats& stats) const;
+  /// The largest slots that cannot be evicted.
+  std::vector<std::pair<Id, HolderStats>> holders(std::size_t most, Time now) const;
 
  private:
   enum class State : std::uint8_t {
@@ -129,7 +131,6 @@ class Admission {
   void set_state(Entry& entry, State state);
   void unlist_offer(Entry& offer);
   void match_put(std::string_view key);
-  std::vector<HolderStats> holders(std::size_t most, Time now) const;
 
   PoolSpace space_;
   /// The pool as it would be with its lasting slots alone.

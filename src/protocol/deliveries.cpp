@@ -351,6 +351,13 @@ void advance(State& state, Delivery& delivery) {
     }
   }
   report(state, delivery);
+  if (const Operation* take = state.deliveries.line(delivery.tag.key)->takes.front();
+      take != nullptr && delivery.state != DeliveryState::kReady) {
+    take->enter(delivery.state == DeliveryState::kWaiting   ? Activity::kWaitForRoom
+                : delivery.state == DeliveryState::kFilling ? Activity::kCopy
+                                                            : Activity::kWaitForPeer,
+                state.now);
+  }
   if (delivery.state != DeliveryState::kReady) return;
   compare_senders(state, delivery, delivery.item->checksum);
   Operation* take = takes::first(state, delivery);

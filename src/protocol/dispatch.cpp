@@ -2,6 +2,7 @@
 
 #include "base/options.h"
 #include "base/overloaded.h"
+#include "protocol/absences.h"
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
 #include "protocol/direct_reads.h"
@@ -69,6 +70,7 @@ void dispatch(Engine& engine, Session& session, wire::Message& message) {
       [&](wire::Grant& grant) { pulls::on_grant(state, session, grant); },
       [&](wire::Ready& ready) { pulls::on_ready(state, session, ready); },
       [&](wire::Deny& deny) { pulls::on_deny(state, session, deny); },
+      [&](wire::Absence& word) { absences::on_word(state, session, word); },
       [&](wire::Announce& announce) { deliveries::on_announce(state, introduced(session), announce); },
       [&](wire::Commit& commit) { deliveries::on_commit(state, session, commit); },
       [&](wire::Settle& settle) { deliveries::on_settle(state, session, settle); },

@@ -2,10 +2,12 @@
 
 #include "base/heap_reserve.h"
 #include "base/safeguard.h"
+#include "protocol/absences.h"
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
 #include "protocol/dispatch.h"
 #include "protocol/follows.h"
+#include "protocol/holders.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
 #include "protocol/pushes.h"
@@ -69,7 +71,7 @@ bool Engine::settle() {
 
 bool Engine::settle_admission() {
   OpId replaced = 0;
-  Item* item = state_.budget > 0 ? state_.items.decide(state_.now, replaced) : nullptr;
+  Item* item = state_.budget > 0 ? state_.items.decide(replaced) : nullptr;
   if (item == nullptr) return false;
   state_.spend();
   Operation* user = state_.ops.find(item->user);
@@ -93,6 +95,8 @@ std::unique_ptr<Operation> Engine::take(Operation& op) {
                        !TOWLINE_WITHOUT(keeping_delivery_of_failed_take);
     stays ? returns::keep(state_, op, *source) : state_.items.let_go(*source);
   }
+  const std::string& group = op.verb == Verb::kTake ? op.pull.group : op.tag.group;
+  if (op.item != nullptr && !group.empty()) op.item->group = group;
   const bool has_result =
       receives || op.verb == Verb::kEmpty || op.verb == Verb::kKeep || op.verb == Verb::kLookup;
   if (op.item != nullptr && (op.outcome || !has_result))
@@ -141,6 +145,7 @@ void Engine::on_timer(Id id) {
   if (Sender* sender = state_.deliveries.senders.find(id)) return deliveries::on_timer(state_, *sender);
   if (Relay* relay = state_.deliveries.relays.find(id)) return relays::on_timer(state_, *relay);
   if (Lease* lease = state_.leases.all.find(id)) {
+    if (lease->stage == Lease::Stage::kWaiting) return absences::on_timer(state_, *lease);
     offers::deny(state_, *lease,
                  make_error(Code::kExpired, Reason::kLeaseEnded,
                             lease->stage == Lease::Stage::kFollowing ? "the next chunk stayed unread for"
@@ -408,7 +413,8 @@ void Engine::check_open() const {
 }
 
 void Engine::report(Stats& stats) const {
-  state_.items.report(stats, state_.now);
+  state_.items.report(stats);
+  report_holders(state_, stats);
   stats.offers = state_.ops.count(Role::kOffer);
   stats.pushes = state_.ops.count(Role::kPush) + state_.ops.count(Role::kWrite);
   stats.leases = state_.leases.active;

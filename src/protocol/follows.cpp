@@ -277,6 +277,8 @@ void on_read_deadline(State& state, Operation& read) {
   };
   if (follow.stage == Stage::kConnecting && !follow.is_ending())
     return state.finish(read, late(follow.use.peer->why_absent()));
+  if (inbox_of(follow).window == 0 && follow.pull.why_absent)
+    return state.finish(read, late(*follow.pull.why_absent));
   state.finish(read, inbox_of(follow).window == 0
                          ? late(Reason::kKeyNotOffered,
                                 "the peer was reached, but has no such stream, or that has all its readers")

@@ -7,6 +7,7 @@ namespace towline::protocol {
 Item& ItemTable::add(std::unique_ptr<Item>&& item) {
   Item& added = items_.add(std::move(item));
   by_kind_.at(static_cast<std::size_t>(added.kind)).push_back(added.link);
+  added.held_since = now_;
   for (const Range range : added.lent) lent_.add(range);
   return added;
 }
@@ -43,7 +44,10 @@ Item& ItemTable::acquire(const std::string& content, const std::shared_ptr<const
 }
 
 Item& ItemTable::hold(Item& item) {
-  if (item.holders++ == 0) admission_.pin(item.slot);
+  if (item.holders++ > 0) return item;
+  admission_.pin(item.slot);
+  item.group.clear();
+  item.held_since = now_;
   return item;
 }
 
@@ -99,8 +103,8 @@ std::vector<Id> ItemTable::with_content() const {
   return items_.ids([](const Item& item) { return !item.content.empty(); });
 }
 
-Item* ItemTable::decide(Time now, OpId& replaced) {
-  const auto decision = admission_.decide(lent_.bytes(), now);
+Item* ItemTable::decide(OpId& replaced) {
+  const auto decision = admission_.decide(lent_.bytes(), now_);
   if (!decision) return nullptr;
   for (const Id evicted : decision->evicted) {
     forget_content(*find(evicted));
@@ -111,7 +115,7 @@ Item* ItemTable::decide(Time now, OpId& replaced) {
   if (replaced != 0) return &item;
   item.slot = decision->slot;
   item.layout = pool_->layout(item.slot, *item.manifest);
-  item.has_room = true;
+  item.has_room = has_used_pool_ = true;
   return &item;
 }
 
@@ -119,8 +123,8 @@ std::vector<Tensor> ItemTable::tensors_of(const Item& item) const {
   return item.kind == Item::Kind::kPooled ? place(*item.manifest, *pool_, item.slot) : item.tensors;
 }
 
-void ItemTable::report(Stats& stats, Time now) const {
-  admission_.report(stats, now);
+void ItemTable::report(Stats& stats) const {
+  admission_.report(stats);
   stats.cache_hits = hits_;
   stats.cache_misses = misses_;
   stats.evictions = evictions_;

@@ -40,6 +40,10 @@ struct Item {
   std::uint64_t unwritten = 0;
   /// The operation or the lease that waits for its room, or that ends if its region is withdrawn.
   Id user = 0;
+  /// For the statistics: the group of the last operation that has left it to a holder, and since when it has
+  /// been held.
+  std::string group{};
+  Time held_since{};
 
   // Of tensors.
   std::vector<Tensor> tensors{};
@@ -57,6 +61,11 @@ struct Item {
   List<Delivery> deliveries{};
   /// The operation that copies a push into it.
   OpId fill = 0;
+  /// How that push came.
+  struct Origin {
+    SessionId session = 0;
+    std::string_view route{};
+  } origin{};
 
   // Of pieces.
   Right right = Right::kRead;
@@ -80,8 +89,8 @@ class ItemTable {
     std::function<void(OpId withdrawal)> on_quiet;
   };
 
-  ItemTable(const Options& options, std::shared_ptr<Pool> pool, Callbacks callbacks)
-      : admission_(options), pool_(std::move(pool)), callbacks_(std::move(callbacks)) {}
+  ItemTable(const Options& options, std::shared_ptr<Pool> pool, Callbacks callbacks, const Time& now)
+      : now_(now), admission_(options), pool_(std::move(pool)), callbacks_(std::move(callbacks)) {}
 
   Item& add(std::unique_ptr<Item>&& item);
   /// A pooled item, which asks for room unless it needs no bytes. Throws kPoolFull if it could never fit.
@@ -106,7 +115,7 @@ class ItemTable {
   std::vector<Id> with_content() const;
 
   /// The next item whose request is decided. It has room, or else may have that of the offer `replaced`.
-  Item* decide(Time now, OpId& replaced);
+  Item* decide(OpId& replaced);
   Error shortage(const Item& item) const { return admission_.shortage(item.id, lent_.bytes()); }
   Time next_review() const { return admission_.next_review(); }
   /// A later put of its key may have the room of this put's copy.
@@ -119,12 +128,17 @@ class ItemTable {
   const std::shared_ptr<Pool>& pool() const { return pool_; }
   std::shared_ptr<Pool> take_pool() { return std::move(pool_); }
   const List<Item>& all(Item::Kind kind) const { return by_kind_.at(static_cast<std::size_t>(kind)); }
-  void report(Stats& stats, Time now) const;
+  /// Whether any slot has been granted.
+  bool has_used_pool() const { return has_used_pool_; }
+  void report(Stats& stats) const;
+  auto largest_holders(std::size_t most) const { return admission_.holders(most, now_); }
 
  private:
   void forget_content(Item& item);
   void release(Item& item);
 
+  /// The time of the turn.
+  const Time& now_;
   Admission admission_;
   std::shared_ptr<Pool> pool_;
   Callbacks callbacks_;
@@ -134,6 +148,7 @@ class ItemTable {
   /// The pool memory that offers lend without having copied into it.
   RangeSet lent_;
   OwningQueue<Item> released_;
+  bool has_used_pool_ = false;
   std::uint64_t evictions_ = 0;
   std::uint64_t hits_ = 0;
   std::uint64_t misses_ = 0;

@@ -87,10 +87,19 @@ struct LeaseTable {
     Time until;
   };
 
+  /// What became of a key that is no longer offered.
+  struct Ending {
+    Reason reason;
+    Time at;
+    /// If it had just one.
+    std::string reader{};
+  };
+
   Slab<Lease> all{kLeases};
   /// A key is here while it has any of that.
   std::unordered_map<std::string, Key> keys;
   ExpiringMap<Abort> aborts{std::chrono::hours(1)};
+  ExpiringMap<Ending> endings{std::chrono::hours(1)};
   std::size_t waiting = 0;
   std::size_t active = 0;
   /// Those that are revoked and have no offer to wait for them.

@@ -3,6 +3,7 @@
 #include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "memory/checksum.h"
+#include "protocol/absences.h"
 #include "protocol/parts.h"
 #include "protocol/pulls.h"
 #include "protocol/regions.h"
@@ -36,6 +37,7 @@ void stop_waiting(State& state, Lease& lease) {
   if (!lease.link.is_linked()) return;
   lease.link.unlink();
   --state.leases.waiting;
+  state.timers.clear(lease);
   tidy(state, lease.key);
 }
 
@@ -51,7 +53,7 @@ void finish_if_quiet(State& state, Operation& op) {
 
 // Gives the offer its outcome. Its leases must have ended, or be about to.
 void end(State& state, Operation& op, const Outcome& outcome) {
-  unlist(state, op);
+  unlist(state, op, outcome);
   state.fence(op, outcome);
   finish_if_quiet(state, op);
 }
@@ -76,6 +78,7 @@ bool send_or_open(State& state, Lease& lease) {
   }
   wire::Grant grant = grant_of(lease);
   grant.route = wire::Route::kInline;
+  if (lease.offer != nullptr && lease.offer->trace) lease.offer->trace->route = "inline";
   grant.payload.source = &lease.layout;
   const bool is_read_by_address = lease.item->kind == Item::Kind::kExposed && lease.offer == nullptr;
   const bool is_final = grant.is_final = is_read_by_address && lease.notes.empty();
@@ -86,6 +89,8 @@ bool send_or_open(State& state, Lease& lease) {
 
 void grant(State& state, Lease& lease) {
   if (state.open_session(lease.name.session) == nullptr) return;
+  if (Operation* offer = lease.offer)
+    offer->enter(offer->awaits_streams ? Activity::kWaitForGpu : Activity::kCopy, state.now);
   bool is_final = false;
   const Outcome problem =
       must_wait(state, lease) ? std::nullopt : attempt([&] { is_final = send_or_open(state, lease); });
@@ -103,12 +108,6 @@ void serve(State& state, OpId id) {
   stop_waiting(state, *next);
   state.open_session(next->name.session) != nullptr ? lend_from(state, *next, *op) : erase(state, *next);
   state.sweep({}, nullptr, [&state, id] { serve(state, id); });
-}
-
-Error not_found(bool is_offered) {
-  return is_offered ? make_error(Code::kNotFound, Reason::kReadersUsedUp,
-                                 "other reads have claimed all readers of the offer")
-                    : make_error(Code::kNotFound, Reason::kKeyNotOffered, "the peer has no such key");
 }
 
 // Throws unless the key's stream or offer may make way for `op`.
@@ -208,6 +207,7 @@ void put(State& state, Operation& op) {
   op.in_line.unlink();
   state.ops.set_role(op, op.verb == Verb::kStream ? Role::kStream : Role::kOffer);
   op.stage = Stage::kOpen;
+  op.enter(Activity::kWaitForPeer, state.now);
   op.offer.is_for_anybody = op.verb == Verb::kPut && op.offer.readers >= kAnyReaders;
   if (op.item != nullptr) state.items.set_offered(*op.item, op.id);
   state.timers.set(op, state.now + op.offer.ttl);
@@ -216,8 +216,9 @@ void put(State& state, Operation& op) {
   serve(state, op.id);
 }
 
-void unlist(State& state, const Operation& op) {
+void unlist(State& state, const Operation& op, const Outcome& outcome) {
   if (!is_listed(op)) return;
+  absences::remember(state, op, outcome);
   state.leases.keys.at(op.tag.key).offer = nullptr;
   tidy(state, op.tag.key);
 }
@@ -225,6 +226,7 @@ void unlist(State& state, const Operation& op) {
 void open(State& state, Operation& op, Role role) {
   state.ops.set_role(op, role);
   op.stage = Stage::kOpen;
+  op.enter(Activity::kWaitForPeer, state.now);
   op.offer.readers = std::numeric_limits<std::uint64_t>::max();
 }
 
@@ -243,7 +245,7 @@ void withdraw(State& state, Operation& op, const Outcome& outcome) {
 
 void retire(State& state, Operation& op, const Error& why) {
   if (op.offer.leases.empty()) return end(state, op, why);
-  unlist(state, op);
+  unlist(state, op, why);
   op.stage = Stage::kRetired;
   op.outcome = why;
   state.timers.clear(op);
@@ -289,8 +291,10 @@ void on_get(State& state, Session& session, wire::Get& get) {
     Operation* op = state.ops.find(get.push);
     const bool is_open =
         op != nullptr && (op->role == Role::kPush || op->role == Role::kWrite) && !op->is_ending();
-    return is_open && op->item != nullptr ? lend_from(state, *lease, *op)
-                                          : deny(state, *lease, not_found(false));
+    return is_open && op->item != nullptr
+               ? lend_from(state, *lease, *op)
+               : deny(state, *lease,
+                      make_error(Code::kNotFound, Reason::kKeyNotOffered, "the peer has no such key"));
   }
   if (state.is_store && !state.is_closing && get.want != wire::Want::kStream && !relays::is_key(get.key)) {
     Item* resident = state.items.find_resident(get.key);
@@ -305,11 +309,12 @@ void on_get(State& state, Session& session, wire::Get& get) {
     return;
   if (has_a_reader_left(offer) && (key->second.waiting.empty() || !get.wait))
     return lend_from(state, *lease, *offer);
-  if (!get.wait) return deny(state, *lease, not_found(offer != nullptr));
+  if (!get.wait) return deny(state, *lease, absences::why_not(state, get.key));
   lease->key = std::move(get.key);
   LeaseTable::Key& line = state.leases.keys[lease->key];
   (describes ? line.describing : line.waiting).push_back(lease->link);
   ++state.leases.waiting;
+  absences::plan_word(state, *lease, std::chrono::milliseconds(get.patience_ms));
 }
 
 Lease* add_lease(State& state, Session& session, wire::RequestId request, wire::Abilities abilities) {
@@ -402,7 +407,7 @@ void end_lease(State& state, Lease& lease, bool is_consumed, const Outcome& why)
   (op != nullptr ? op->offer.revocations : state.leases.closing) += is_in_use ? 1 : 0;
   if (op == nullptr) return;
 
-  --op->offer.lease_count;
+  if (--op->offer.lease_count == 0) op->enter(Activity::kWaitForPeer, state.now);
   if (op->is_ending()) return finish_if_quiet(state, *op);
   if (is_consumed && --op->offer.readers == 0) return end(state, *op, std::nullopt);
   if (!is_consumed && !op->offer.retries) {

@@ -16,7 +16,7 @@ void forget(State& state, Operation& op);
 /// and nothing replaces it.
 void put(State& state, Operation& op);
 /// Frees its key, and comes before its stage changes.
-void unlist(State& state, const Operation& op);
+void unlist(State& state, const Operation& op, const Outcome& outcome);
 /// Lets peers read the item of a push or a write by the operation's id.
 void open(State& state, Operation& op, Role role);
 /// Ends the offer with `outcome`, and revokes its leases.

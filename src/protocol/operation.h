@@ -8,6 +8,7 @@
 
 #include "protocol/item_table.h"
 #include "protocol/peer_table.h"
+#include "protocol/trace.h"
 #include "towline/op.h"
 
 namespace towline {
@@ -28,6 +29,7 @@ struct PreparedList {
 namespace towline::protocol {
 
 struct Lease;
+using Activity = Span::Activity;
 
 /// The names by which an operation can be cancelled.
 struct Tag {
@@ -153,6 +155,8 @@ struct Operation {
     OpId hop = 0;
     OpId offer = 0;
     bool has_landed = false;
+    /// What the source has said of a key that it does not offer.
+    Outcome why_absent;
   };
 
   /// Of an item that peers read.
@@ -231,6 +235,8 @@ struct Operation {
   Offer offer;
   Remote remote;
   std::unique_ptr<Details> details;
+  /// Null unless its caller wants a span.
+  std::unique_ptr<Trace> trace;
 
   towline::Item result;
   std::vector<RankResult> ranks;
@@ -253,6 +259,9 @@ struct Operation {
   /// the reads or writes of its stream, or the watches of this node.
   List<Operation>::Link in_line{this};
 
+  void enter(Activity activity, Time now) const {
+    if (trace) trace->enter(activity, now);
+  }
   void adopt(Operation& child) {
     child.parent = id;
     ++children;

@@ -3,6 +3,7 @@
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "memory/copy.h"
+#include "protocol/absences.h"
 #include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
@@ -63,6 +64,11 @@ wire::Want want_of(const Operation& op) {
   return op.verb == Verb::kNext ? wire::Want::kChunk : wire::Want::kItem;
 }
 
+std::uint32_t patience_ms(const State& state, const Operation& op) {
+  const auto left = std::chrono::floor<std::chrono::milliseconds>(op.timeout - (state.now - op.began));
+  return static_cast<std::uint32_t>(std::clamp<std::int64_t>(left.count(), 0, UINT32_MAX));
+}
+
 void ask(State& state, Operation& op, Session& session) {
   op.stage = Stage::kAsking;
   op.session = session.id;
@@ -78,7 +84,7 @@ void ask(State& state, Operation& op, Session& session) {
     }
     state.try_send(session.id, wire::Get{op.id, op.tag.key, op.pull.push == 0 && op.waits(), abilities,
                                          op.pull.choice.select, op.pull.push, op.pull.choice.only,
-                                         want_of(op), op.number});
+                                         want_of(op), op.number, patience_ms(state, op)});
   });
 }
 
@@ -118,6 +124,7 @@ bool copy_source(const State& state, Operation& op) {
 // `grant` is null if the source is an item of this node. Returns false if the bytes have yet to land.
 bool start_copy(State& state, Operation& op, const wire::Grant* grant) {
   op.stage = Stage::kCopying;
+  op.enter(op.awaits_streams ? Activity::kWaitForGpu : Activity::kCopy, state.now);
   if (op.awaits_streams) return false;
   op.pull.destination = layout_for(state, *op.item, op.pull.manifest);
   if (op.pull.destination.size() == 0 || op.verb == Verb::kEmpty) return true;
@@ -134,6 +141,7 @@ void copy_or_keep(State& state, Operation& op, wire::Grant& grant) {
   bool has_landed = false;
   or_fail(state, op, [&] {
     op.stage = Stage::kAwaitingRoom;
+    op.enter(Activity::kWaitForRoom, state.now);
     has_landed = !op.item->awaits_room() && start_copy(state, op, &grant);
     if (has_landed) return;
     op.pull.payload = grant.payload.bytes;
@@ -187,7 +195,7 @@ Error timeout_of(const State& state, const Operation& op) {
   if (op.stage != Stage::kAsking) return after(Reason::kCopyUnfinished, "the copy did not finish");
   if (op.verb != Verb::kGet && op.verb != Verb::kDescribe)
     return after(Reason::kNoAnswer, "the peer does not answer", or_summing);
-  return after(Reason::kKeyNotOffered, "the peer was reached, but did not offer the key", or_summing);
+  return after(absences::explain(state, op, op.pull.why_absent));
 }
 
 // Only a GPU can hang, so a copy between the host's memories gets all the time that it needs.
@@ -245,6 +253,7 @@ void land(State& state, Operation& op, Session& session, std::string_view payloa
 void stage(State& state, Operation& op) {
   state.ops.set_role(op, Role::kStaging);
   op.stage = Stage::kAwaitingRoom;
+  op.enter(op.awaits_streams ? Activity::kWaitForGpu : Activity::kWaitForRoom, state.now);
   if (op.awaits_streams) return;
   const bool is_offer = op.sends();
   or_fail(state, op, [&] {
@@ -308,7 +317,9 @@ void on_deny(State& state, const Session& session, const wire::Deny& deny) {
   if (!deny.why) malformed("a denial gives no cause");
   Operation* op = state.ops.find(deny.request);
   if (op == nullptr || op->session != session.id || op->is_ending()) return;
-  const Error why = make_error(deny.why->code(), AtPeer{session.address}, *deny.why);
+  const bool lacks_key = deny.why->code() == Code::kNotFound && op->pull.push == 0;
+  const Error why = make_error(deny.why->code(), AtPeer{session.address},
+                               lacks_key ? absences::explain(state, *op, deny.why) : *deny.why);
   if (op->role == Role::kFollow) follows::on_lost(state, *op, why);
   if (op->role == Role::kPull && !op->pull.has_landed) fail(state, *op, why);
 }

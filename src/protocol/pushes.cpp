@@ -1,6 +1,7 @@
 #include "protocol/pushes.h"
 
 #include "base/safeguard.h"
+#include "protocol/absences.h"
 #include "protocol/fanout.h"
 #include "protocol/offers.h"
 #include "protocol/relay_plan.h"
@@ -147,6 +148,7 @@ void start(State& state, Operation& op) {
   push.deadline = std::clamp(op.waits() ? op.deadline() : state.now + state.max_lease, state.now,
                              state.now + kLongestPush);
   offers::open(state, op, Role::kPush);
+  absences::remember(state, op, std::nullopt);
   state.timers.set(op, push.deadline);
   push.fanout.start(state, op.id, push.addresses);
   advance(state, op);
@@ -184,6 +186,7 @@ void on_progress(State& state, const Session& session, const wire::Progress& pro
   if (progress.bypasses) return;
   if (push_of(*op).phase != Phase::kCommitted) rank->relay = progress.relay;
   rank->step = progress.step;
+  if (progress.step == wire::Step::kWaiting) op->enter(Activity::kWaitForRoom, state.now);
   rank->shortage = is_bad_news ? progress.why : std::nullopt;
   advance(state, *op);
 }

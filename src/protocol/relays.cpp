@@ -256,6 +256,7 @@ bool attach(State& state, Operation& pull, const Sender& sender, Time deadline) 
   if (!is_usable(state, relay->upstream)) return ++state.hops_bypassed, tell_of_bypass(state, *relay), false;
   state.ops.set_role(pull, Role::kPull);
   pull.stage = Stage::kRelayed;
+  pull.enter(Activity::kCopy, state.now);
   pull.result.metadata = delivery.manifest->metadata;
   state.timers.set(pull, deadline);
   start_hop(state, *relay, pull);

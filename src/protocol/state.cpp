@@ -22,7 +22,8 @@ State::State(const Options& options, std::shared_ptr<Pool> pool)
             {[this](const std::string& content) {
                watches::publish(*this, {.kind = Event::Kind::kEvicted, .content = content});
              },
-             [this](OpId withdrawal) { regions::on_quiet(*this, withdrawal); }}),
+             [this](OpId withdrawal) { regions::on_quiet(*this, withdrawal); }},
+            now),
       peers(timers, [this](Id peer) { emit(Action::Kind::kDial, peer); }) {}
 
 void State::queue(SessionId session, wire::Message&& message) {

@@ -70,7 +70,7 @@ Error for_readers(const Error& why) {
 // Its status waits for its writes, and so frees the memory of all.
 void end(State& state, Operation& stream, const Outcome& outcome) {
   Log& log = log_of(stream);
-  offers::unlist(state, stream);
+  offers::unlist(state, stream, outcome);
   state.wind_down(stream, outcome);
   while (outcome && !stream.offer.leases.empty())
     offers::deny(state, *stream.offer.leases.front(), for_readers(*outcome));
@@ -398,7 +398,7 @@ void retire(State& state, Operation& stream, const Error& why) {
   if (stream.offer.lease_count < stream.offer.readers) note_loss(log_of(stream), why, 0);
   stream.offer.readers = stream.offer.lease_count;
   if (log_of(stream).is_closed) {
-    offers::unlist(state, stream);
+    offers::unlist(state, stream, why);
     stream.stage = Stage::kRetired;
   }
   advance(state, stream);

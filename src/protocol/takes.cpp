@@ -20,6 +20,17 @@ Outcome mismatch(const Operation& take, const Delivery& delivery) {
                               : std::nullopt;
 }
 
+template <class... Parts>
+Error why_none(Code code, DeliveryState now, const Parts&... parts) {
+  if (now == DeliveryState::kTaken)
+    return make_error(code, Reason::kAlreadyRead, parts..., ", as an earlier take has had it");
+  if (now == DeliveryState::kUnknown)
+    return make_error(code, Reason::kNoDelivery, parts...,
+                      hint("if the sender used put(), read the key with get()"));
+  return make_error(code, now == DeliveryState::kExpired ? Reason::kTtlPassed : Reason::kNoDelivery,
+                    parts...);
+}
+
 }  // namespace
 
 void start(State& state, Operation& op) {
@@ -36,8 +47,8 @@ void start(State& state, Operation& op) {
     return table.endings.put(key, {now, std::nullopt}, state.now);
   }
   if (!op.waits() && now != DeliveryState::kReady) {
-    return state.finish(op, make_error(Code::kNotFound, Reason::kNoDelivery,
-                                       "no delivery is ready (its state is ", name(now), ")"));
+    return state.finish(
+        op, why_none(Code::kNotFound, now, "no delivery is ready (its state is ", name(now), ")"));
   }
   table.add_take(op);
   state.ops.set_role(op, Role::kTake);
@@ -75,13 +86,14 @@ Time stretched(const State& state, const Operation& take) {
 void on_deadline(State& state, Operation& op) {
   const DeliveryTable::Ending* ending = state.deliveries.endings.find(op.tag.key, state.now);
   const std::string cause = ending != nullptr && ending->why ? cat(": ", ending->why->what()) : "";
+  const DeliveryState now = state.deliveries.state(op.tag.key, state.now);
   fail(state, op,
-       make_error(Code::kTimeout, Reason::kNoDelivery, "timed out: no delivery became ready (its state is ",
-                  name(state.deliveries.state(op.tag.key, state.now)), cause, ")"));
+       why_none(Code::kTimeout, now, "timed out: no delivery became ready (its state is ", name(now), cause,
+                ")"));
 }
 
 void fail(State& state, Operation& op, const Error& why) {
-  const bool has_given_up = why.reason() == Reason::kNoDelivery || why.reason() == Reason::kByCaller;
+  const bool has_given_up = why.code() == Code::kTimeout || why.reason() == Reason::kByCaller;
   if (has_given_up && op.item != nullptr) state.deliveries.polls.put(op.tag.key, state.now, state.now);
   Delivery* delivery = counting_on(state, op);
   state.deliveries.remove_take(op);

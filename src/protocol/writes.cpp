@@ -30,6 +30,7 @@ void send(State& state, Operation& op, Session& session) {
     --session.wanted_writes;
     return finish(state, op, problem);
   }
+  if (op.trace && is_inline) op.trace->route = "inline";
   if (next_renewal(session) < session.timer.when()) sessions::schedule(state, session);
 }
 

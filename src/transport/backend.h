@@ -55,6 +55,9 @@ class Backend : public protocol::Outbox {
   /// kRefused if it is out of bounds.
   virtual void fetch(SessionId session, const wire::Grant& grant,
                      const std::shared_ptr<Transfer>& transfer) = 0;
+  /// A transfer from that session has succeeded.
+  virtual void on_fetched(SessionId /*session*/, const wire::Grant& /*grant*/, const Transfer& /*transfer*/) {
+  }
   /// A transfer has failed on `route`. True if it is worth fetching again, with a grant that names no route.
   virtual bool fall_back(SessionId session, Route route, const Error& why) = 0;
   /// Runs a copy or a checksum within this process, also once the node has hung up on all its peers.

@@ -11,6 +11,7 @@ Exporter::Exporter(std::shared_ptr<Pool> pool, const RegionTable& regions, std::
     : pool_(std::move(pool)),
       regions_(regions),
       board_(incarnation),
+      is_isolated_(options.isolate),
       shows_neighbours_(!options.isolate && (pool_->file() >= 0 || pool_->device() != kHost) &&
                         board_.memory().file() >= 0),
       attach_limit_(options.attach_limit) {}
@@ -23,6 +24,7 @@ std::vector<int> Exporter::files() const {
 
 ExportSet Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
                          wire::Abilities reader, wire::Grant& grant, const ExportMap& shareable) {
+  grant.chooses_staging = chooses_staging(source, transport);
   if (transport == Transport::kShm && !shows_neighbours_) return {};
   for (const RouteRule& rule : kRouteTable) {
     if (rule.transport != transport || rule.granted == wire::Route::kFetched) continue;
@@ -56,6 +58,14 @@ std::optional<Coverage> Exporter::try_rule(const RouteRule& rule, const Layout& 
   if (rule.route != Route::kRdma) return Coverage();
   Coverage coverage = regions_.cover(source, false, Right::kRead);
   return coverage.exports.empty() ? std::nullopt : std::optional(std::move(coverage));
+}
+
+// The pool is registered with the NICs a moment after its first use.
+bool Exporter::chooses_staging(const Layout& source, Transport transport) const {
+  if (is_isolated_) return true;
+  if (transport == Transport::kShm)
+    return source.device() == kHost && (source.size() > attach_limit_ || source.is_fine());
+  return source.is_fine() || (!pool_->is_exported && source.lies_within(pool_->addresses()));
 }
 
 // A reader maps each export by itself, so only a segment of one run may span several.

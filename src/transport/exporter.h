@@ -39,11 +39,13 @@ class Exporter {
   /// Nothing if the rule does not suit.
   std::optional<Coverage> try_rule(const RouteRule& rule, const Layout& source, wire::Abilities reader,
                                    const ExportMap& shareable) const;
+  bool chooses_staging(const Layout& source, Transport transport) const;
   Coverage cover_for_mapping(const Layout& source, const ExportMap& shareable) const;
 
   std::shared_ptr<Pool> pool_;
   const RegionTable& regions_;
   LeaseBoard board_;
+  const bool is_isolated_;
   const bool shows_neighbours_;
   const std::uint64_t attach_limit_;
   std::map<protocol::RemoteRequestId, LeaseWord> words_;

@@ -23,4 +23,6 @@ enum class Route : std::uint8_t {
 constexpr auto kRouteNames = std::to_array<std::string_view>(
     {"inline", "mapped", "attach", "cuda_ipc", "cuda_staged", "ring", "rdma", "rdma_staged", "stream"});
 
+constexpr std::string_view name(Route route) { return kRouteNames.at(static_cast<std::size_t>(route)); }
+
 }  // namespace towline

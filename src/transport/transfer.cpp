@@ -40,6 +40,15 @@ void Transfer::tell_progress(Range chunk) {
   on_progress_(bytes);
 }
 
+Transfer::BytesByRoute Transfer::bytes_by_route() const {
+  BytesByRoute bytes{};
+  std::uint64_t rest = destination_.size();
+  for (std::size_t route = 0; route < bytes.size(); ++route)
+    rest -= bytes.at(route) = std::min(counted_.at(route).load(), rest);
+  bytes.at(static_cast<std::size_t>(route())) += rest;
+  return bytes;
+}
+
 void Transfer::end(Outcome outcome) {
   {
     const std::lock_guard lock(mutex_);

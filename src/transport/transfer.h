@@ -70,7 +70,11 @@ class Transfer {
   /// For the statistics of a transfer whose stretches take different routes. Bytes that nobody has counted go
   /// to `route`.
   void count(Route route, std::uint64_t bytes) { counted_.at(static_cast<std::size_t>(route)) += bytes; }
-  std::uint64_t counted(Route route) const { return counted_.at(static_cast<std::size_t>(route)); }
+  using BytesByRoute = std::array<std::uint64_t, kRouteNames.size()>;
+  BytesByRoute bytes_by_route() const;
+  /// The bytes that NICs have moved from or to a staging buffer.
+  void count_staged_for_nics(std::uint64_t bytes) { staged_for_nics_ += bytes; }
+  std::uint64_t staged_for_nics() const { return staged_for_nics_; }
   /// As in a grant. It is set before the first chunk.
   void note_fault() { has_faulted_ = true; }
   bool has_faulted() const { return has_faulted_; }
@@ -98,6 +102,7 @@ class Transfer {
   std::atomic<bool> has_lent_pages_ = false;
   std::atomic<Route> route_ = Route::kInline;
   std::array<std::atomic<std::uint64_t>, kRouteNames.size()> counted_{};
+  std::atomic<std::uint64_t> staged_for_nics_ = 0;
   bool has_faulted_ = false;
   std::mutex mutex_;
   std::function<void(std::uint64_t)> on_progress_;

@@ -170,6 +170,7 @@ class Reader {
   void read(Gid& gid) { take(gid.size()).copy(reinterpret_cast<char*>(gid.data()), gid.size()); }
   void read(bool& flag) { flag = read<std::uint8_t>() != 0; }
   void read(Reason& reason) { reason = static_cast<Reason>(read<std::uint8_t>()); }
+  void read(Fallback& fallback) { fallback = static_cast<Fallback>(read<std::uint8_t>()); }
   void read(Index::Kind& kind) { kind = read_enum(Index::Kind::kSlice, Index::Kind::kEllipsis); }
   void read(Answer& answer) { answer = read_enum(Answer::kLeaseEnded, Answer::kUnreadable); }
   void read(Step& step) { step = read_enum(Step::kWaiting, Step::kFailed); }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/fallbacks.h"
 #include "memory/layout.h"
 #include "memory/manifest.h"
 #include "towline/error.h"
@@ -104,11 +105,13 @@ struct Welcome {
   std::uint64_t capabilities = 0;
   /// The same for nodes that can be neighbours.
   std::uint64_t host = 0;
+  /// The same for nodes under one kernel.
+  std::uint64_t machine = 0;
   auto fields() {
     return std::tie(ticket, peer_timeout_ms, has_socket, board_address, ranks, ranks_later, clock,
                     why_no_rdma, needs_rdma, capabilities);
   }
-  auto extras() { return std::tie(host); }
+  auto extras() { return std::tie(host, machine); }
 };
 
 /// The last message of a connection, and the error for whatever was under way on it.
@@ -181,8 +184,10 @@ struct Get {
   std::vector<Part> only{};
   Want want = Want::kItem;
   std::uint64_t chunk = 0;
+  /// How long the reader waits for the key.
+  std::uint32_t patience_ms = 0;
   auto fields() { return std::tie(request, key, wait, abilities, select, push); }
-  auto extras() { return std::tie(only, want, chunk); }
+  auto extras() { return std::tie(only, want, chunk, patience_ms); }
 };
 
 enum class Route : std::uint8_t {
@@ -218,6 +223,8 @@ struct Grant {
   Stretches stretches{};
   /// A neighbour that cannot map the source's GPU may read it over RDMA.
   bool has_nics = false;
+  /// The source has the reader take copies on purpose, which is no slow path to warn of.
+  bool chooses_staging = false;
   /// It does not travel. An earlier try has met a fault, in memory that may be gone or be a device's.
   bool has_faulted = false;
 
@@ -225,7 +232,7 @@ struct Grant {
     return std::tie(request, manifest, route, payload, segments, word, stamp, keys, unwritten, checksum,
                     is_for_anybody, is_final);
   }
-  auto extras() { return std::tie(stretches.list, has_nics); }
+  auto extras() { return std::tie(stretches.list, has_nics, chooses_staging); }
 };
 
 /// A leased item has grown.
@@ -238,6 +245,14 @@ struct Ready {
 
 /// Ends a request from the source's side, before or after its grant.
 struct Deny {
+  RequestId request = 0;
+  Outcome why{};
+
+  auto fields() { return std::tie(request, why); }
+};
+
+/// Says why the key of a request that waits is not offered. The request goes on.
+struct Absence {
   RequestId request = 0;
   Outcome why{};
 
@@ -298,7 +313,11 @@ struct Roster {
 struct Introduce {
   std::uint64_t incarnation = 0;
   std::uint64_t board_address = 0;
+  /// If the dialer has chosen TCP: which slow path that is, and why.
+  Fallback fallback = Fallback::kNone;
+  std::string why_tcp{};
   auto fields() { return std::tie(incarnation, board_address); }
+  auto extras() { return std::tie(fallback, why_tcp); }
 };
 
 /// Asks the dialer, which need not be reachable, to open a round of data connections on which it is the
@@ -553,10 +572,11 @@ struct Next {
 };
 
 /// A message's type number is its position here, from 1.
-using Message = std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release,
-                             Fetch, Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle,
-                             Cancel, Subscribe, Ack, Notice, Read, Write, Permit, Revoke, Written, Retire,
-                             UseRdma, Survey, Ports, Join, Joined, Stage, Staged, UseQueue, Report, Ready,
-                             Prepare, RegionLease, BytesRead, Share, Shared, Retired, Relaying, Chunks, Next>;
+using Message =
+    std::variant<Hello, Challenge, Proof, Welcome, Goodbye, Heartbeat, Get, Grant, Deny, Release, Fetch,
+                 Roster, Introduce, WantConnections, Announce, Commit, Progress, Settle, Cancel, Subscribe,
+                 Ack, Notice, Read, Write, Permit, Revoke, Written, Retire, UseRdma, Survey, Ports, Join,
+                 Joined, Stage, Staged, UseQueue, Report, Ready, Prepare, RegionLease, BytesRead, Share,
+                 Shared, Retired, Relaying, Chunks, Next, Absence>;
 
 }  // namespace towline::wire

@@ -53,7 +53,8 @@ class Pooled {
   bool has(Id id) const { return slots.contains(id); }
   Stats stats() const {
     Stats stats;
-    admission.report(stats, now);
+    admission.report(stats);
+    for (auto& [id, holder] : admission.holders(16, now)) stats.pool_holders.push_back(std::move(holder));
     return stats;
   }
 

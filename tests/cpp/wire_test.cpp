@@ -51,7 +51,7 @@ std::vector<wire::Message> samples() {
       wire::Release{1, true, false},
       wire::Fetch{1, 2, 3, true, 4, 5, 6, true},
       wire::Roster{{"a:1", "b:2"}},
-      wire::Introduce{1, 2},
+      wire::Introduce{1, 2, Fallback::kTcpOnOneHost, "why"},
       wire::WantConnections{2, 3, wire::Purpose::kGpu},
       wire::Announce{1, 2, "key", "group", "content", manifest, 3, true},
       wire::Commit{1, {"a:1", 2, 3, true}, 4},
@@ -85,7 +85,8 @@ std::vector<wire::Message> samples() {
       wire::Retired{1},
       wire::Relaying{1, true},
       wire::Chunks{1, {{manifest, true, {"bytes"}, 2}, {}}, true, 3},
-      wire::Next{1, 2, true}};
+      wire::Next{1, 2, true},
+      wire::Absence{1, why}};
 }
 
 TEST(Wire, EveryMessageSurvivesItsEncoding) {
@@ -156,11 +157,12 @@ TEST(Wire, AFrameThatEndsEarlyIsRefused) {
       whole_without_extras += problem ? 0 : 1;
       EXPECT_TRUE(!problem || is_error(problem, Code::kRefused, "ends early"));
     }
-    const Overloaded extras{[](const wire::Hello&) { return 4U; },  [](const wire::Goodbye&) { return 2U; },
-                            [](const wire::Grant&) { return 2U; },  [](const wire::Fetch&) { return 1U; },
-                            [](const wire::Get&) { return 3U; },    [](const wire::Welcome&) { return 1U; },
-                            [](const wire::Commit&) { return 2U; }, [](const wire::Progress&) { return 2U; },
-                            [](const auto&) { return 0U; }};
+    const Overloaded extras{
+        [](const wire::Hello&) { return 4U; },     [](const wire::Goodbye&) { return 2U; },
+        [](const wire::Grant&) { return 3U; },     [](const wire::Fetch&) { return 1U; },
+        [](const wire::Get&) { return 4U; },       [](const wire::Welcome&) { return 2U; },
+        [](const wire::Introduce&) { return 2U; }, [](const wire::Commit&) { return 2U; },
+        [](const wire::Progress&) { return 2U; },  [](const auto&) { return 0U; }};
     EXPECT_EQ(whole_without_extras, std::visit(extras, message));
   }
 }

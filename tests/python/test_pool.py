@@ -230,3 +230,46 @@ def test_a_replacement_that_finds_no_room_leaves_the_old_offer(source, reader):
         source.put("key", pattern(25 * MIB), timeout=0.05)
     assert same(reader.get(source.address, "key"), pattern(10 * MIB))
     del tensor
+
+
+def test_a_pool_takes_its_memory_from_its_first_use():
+    script = """
+        import re, numpy, towline
+        from support import pattern, same, wait_until
+
+        def resident():
+            maps = open("/proc/self/smaps").read()
+            return [int(kib) >> 10 for kib in re.findall(r"rw-s [^\\n]*towline-pool.*?Rss: *(\\d+)", maps, re.S)]
+
+        source, reader = towline.Node(pool="128MiB"), towline.Node(pool="64MiB")
+        source.put("own memory", pattern(4 << 20), copy=False)
+        reader.get(source.address, "own memory", out=numpy.empty(4 << 20, "uint8"))
+        print(resident())
+        # These write while the pages are being taken.
+        tensors = [source.keep(f"content {seed}", pattern(4 << 20, seed)) for seed in range(24)]
+        wait_until(lambda: sorted(resident()) == [0, 128])
+        print(all(same(tensor, pattern(4 << 20, seed)) for seed, tensor in enumerate(tensors)))
+    """
+    assert run_script(script).splitlines() == ["[0, 0]", "True"]
+
+
+def test_groups_show_who_holds_memory(source, reader):
+    def groups(node):
+        return [(one["group"], one["items"], one["bytes"] // MIB) for one in node.stats()["groups"]]
+
+    source.put("copied", pattern(MIB), group="a")
+    source.put("lent", pattern(4 * MIB), copy=False, group="a", readers=2)
+    source.put("nobody's", pattern(8 * MIB))
+    kept = source.keep("content", pattern(2 * MIB), group="b")
+    source.push(reader.address, "pushed", kept, copy=False, group="b").result()
+    assert groups(source) == [("a", 2, 5), ("b", 1, 2)]
+    assert [one["group"] for one in source.stats()["pool_holders"]] == ["", "b", "a"]
+
+    held = [reader.get(source.address, "lent", group="c")]
+    assert groups(reader) == [("c", 1, 4), ("b", 1, 2)]
+    held.append(reader.take("pushed"))
+    assert groups(reader) == [("c", 1, 4), ("b", 1, 2)]
+    del held, kept
+    wait_until(lambda: not groups(reader) and groups(source) == [("a", 2, 5)])
+    held = source.lookup("content", group="d")
+    assert groups(source) == [("a", 2, 5), ("d", 1, 2)], held

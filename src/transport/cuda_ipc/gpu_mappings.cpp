@@ -19,7 +19,7 @@ void GpuTrouble::note(Reach way, const Error& why) {
   // Room for a ring comes back within moments.
   own.retry_at = Clock::now() + (why.reason() == Reason::kNoRoom ? kLeastGpuPenalty : own.penalty);
   lock.unlock();
-  if (is_news) warn_(why.what());
+  if (is_news) warn_(way, why.what());
 }
 
 bool GpuTrouble::is_closed(Reach way) const {

@@ -13,7 +13,7 @@ namespace towline {
 /// Why a neighbour's GPU memory has had to take a slower route. Thread-safe.
 class GpuTrouble {
  public:
-  using Warn = std::function<void(const std::string&)>;
+  using Warn = std::function<void(Reach closed, const std::string& cause)>;
 
   explicit GpuTrouble(Warn warn) : warn_(std::move(warn)) {}
 

@@ -125,12 +125,18 @@ LocalPeer::LocalPeer(const Introduction& introduction, protocol::SessionId sessi
 
 std::string LocalPeer::findings() const {
   if (!board_) return "same host; everything goes through a shared ring: " + obstacle_;
-  const Outcome forbidden = process_ ? process_->obstacle() : Error(Code::kUnavailable, obstacle_);
+  const std::string forbidden = why_no_attach();
   return cat("same host; its pool is mapped, and its other memory ",
-             forbidden ? cat("goes through a shared ring: ", forbidden->what())
-                       : "is read by cross-memory attach, or through a shared ring if the item is above its "
-                         "attach_limit",
+             !forbidden.empty()
+                 ? "goes through a shared ring: " + forbidden
+                 : "is read by cross-memory attach, or through a shared ring if the item is above its "
+                   "attach_limit",
              gpu_trouble_->findings());
+}
+
+std::string LocalPeer::why_no_attach() const {
+  const Outcome forbidden = process_ ? process_->obstacle() : std::nullopt;
+  return forbidden ? forbidden->what() : obstacle_;
 }
 
 LocalPeer::RegionReader LocalPeer::region_reader() const {

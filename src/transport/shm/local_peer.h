@@ -49,6 +49,8 @@ class LocalPeer {
   wire::Abilities abilities() const { return {.map = board_ != nullptr, .attach = process_ != nullptr}; }
   /// How bytes will move, and why not in a faster way.
   std::string findings() const;
+  /// Empty while attach works.
+  std::string why_no_attach() const;
 
   /// Null if the ring has to take that route's place. Throws kRefused if the grant is out of bounds.
   std::shared_ptr<const CopyJob> job(Route route, const wire::Grant& grant,

@@ -179,7 +179,8 @@ StagingRing::Memory Fabric::make_ring(std::uint64_t bytes, int device, bool on_h
     ring_setbacks_[place] = {problem, Clock::now() + kRingPause};
     lock.unlock();
     if (place != kHost && !has_told_of_gpudirect.exchange(true))
-      warn(cat("GPU memory goes to the NICs through the host, which is slower: ", problem->what()));
+      warn(Fallback::kRdmaStaged,
+           cat("GPU memory goes to the NICs through the host, which is slower: ", problem->what()));
   }
   if (place == kHost) throw Error(problem.value());
   return make_ring(bytes, device, true, lend);
@@ -211,7 +212,8 @@ bool Fabric::has(const std::string& nic) const {
   return std::ranges::count(places_, nic, &NicPlace::name) > 0;
 }
 
-void Fabric::warn(const std::string& message) const {
+void Fabric::warn(Fallback fallback, const std::string& message) const {
+  fallbacks->explain(fallback, message);
   if (log_) log_(LogLevel::kWarning, message);
 }
 

@@ -82,9 +82,12 @@ class Fabric {
   Duration longest_silence() const { return longest_silence_; }
   bool has(const std::string& nic) const;
 
-  void warn(const std::string& message) const;
+  /// Logs the cause of a slow path.
+  void warn(Fallback fallback, const std::string& message) const;
   void report(Stats& stats) const;
 
+  /// The node's, which sets it before any other use.
+  std::shared_ptr<Fallbacks> fallbacks = std::make_shared<Fallbacks>();
   RailIndex rails;
   std::array<std::atomic<std::uint64_t>, wire::kMaxNics> bytes_read{};
   std::atomic<std::uint64_t> reads_abandoned = 0;

@@ -341,6 +341,7 @@ VerbsReader::Step VerbsReader::finish(Job& job) {
   if (job.plan().note_success() && job.plan().ends() != std::pair<std::uint64_t, std::uint64_t>())
     path_->note_unreachable(job.plan().ends());
   job.transfer().count(job.source_slot ? Route::kRdmaStaged : Route::kRdma, job.bytes);
+  if (job.source_slot || job.own_slot) job.transfer().count_staged_for_nics(job.bytes);
   if (job.source_slot && job.own_slot) path_->note_staging({});
   if (job.source_slot) job.transfer().note_route(Route::kRdmaStaged);
   job.chunk.complete(job.source_slot ? wire::Answer::kHeld : wire::Answer::kLent);

@@ -59,4 +59,15 @@ std::size_t gpus_before(const std::string& bus_id) {
   return count;
 }
 
+bool has_active_port() {
+  constexpr int kActive = 4;
+  std::error_code absent;
+  for (const auto& device : std::filesystem::directory_iterator("/sys/class/infiniband", absent)) {
+    for (const auto& port : std::filesystem::directory_iterator(device.path() / "ports", absent)) {
+      if (int state = 0; std::ifstream(port.path() / "state") >> state && state == kActive) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace towline::verbs

@@ -27,4 +27,7 @@ bool crosses_the_cpu(const Place& one, const Place& other);
 /// How many of NVIDIA's GPUs have a lower PCI address, whichever of them this process may see.
 std::size_t gpus_before(const std::string& bus_id);
 
+/// Whether the kernel shows an RDMA port that is up. It does also where this process cannot open the device.
+bool has_active_port();
+
 }  // namespace towline::verbs

@@ -1,6 +1,8 @@
 """What the drop-ins and the connectors share."""
 
+import configparser
 import functools
+import importlib
 import ipaddress
 import logging
 from typing import Any
@@ -46,6 +48,7 @@ def split_host(name: str) -> tuple[str, int]:
 
 def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
     """Like the engines that it stands for, it only warns of RDMA that it cannot have."""
+    _trace_if_asked()
     node = Node(**options)
     stats = node.stats()
     if expects_rdma and stats["rdma_problem"] and not stats["nics"] and not _chooses_nics(options):
@@ -68,6 +71,19 @@ def serve_metrics() -> None:
             metrics.serve(printable(listen))
         except Error as error:
             raise about("TOWLINE_METRICS_LISTEN", error) from None
+
+
+def _trace_if_asked() -> None:
+    if not (word := variable("TOWLINE_TRACING")):
+        return
+    is_on = configparser.RawConfigParser.BOOLEAN_STATES.get(word.lower())
+    if is_on is None:
+        warn_once(f"TOWLINE_TRACING must be true or false, not {word!r}")
+    elif is_on:
+        try:
+            importlib.import_module("towline.tracing").enable()
+        except ImportError as error:
+            warn_once(f"TOWLINE_TRACING is set, but {error}")
 
 
 def _chooses_nics(options: dict[str, Any]) -> bool:

@@ -4,19 +4,25 @@ Each transfer becomes a child of the span that was current when it was called. I
 time went. docs/operations/tracing.md lists the names and the attributes.
 """
 
+import atexit
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 try:
-    from opentelemetry import context, trace
+    from opentelemetry import context, propagate, trace
 except ImportError as error:
     raise ImportError("towline.tracing needs OpenTelemetry: pip install 'towline[tracing]'") from error
 
 from towline import _core
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "flush", "request"]
 
 # In the order of `Span::Activity`.
 _PHASES = "towline.wait_for_peer", "towline.wait_for_room", "towline.wait_for_gpu", "towline.copy"
+
+_IN_REQUEST = context.create_key("towline-request")
 
 _tracer: trace.Tracer
 _traces_roots = True
@@ -27,11 +33,14 @@ def enable(tracer_provider: trace.TracerProvider | None = None, *, roots: bool =
 
     Args:
         tracer_provider: Where the spans go. The default is OpenTelemetry's global provider.
-        roots: Whether a transfer that is called outside any trace starts a trace of its own.
+        roots: Whether a transfer outside any trace and any `request` starts a trace of its own.
     """
     global _tracer, _traces_roots
     _tracer, _traces_roots = trace.get_tracer("towline", _core.VERSION, tracer_provider), roots
     _core.set_tracing(True)
+    # Registered anew, so that it runs before the provider shuts down.
+    atexit.unregister(flush)
+    atexit.register(flush)
 
 
 def disable() -> None:
@@ -39,11 +48,38 @@ def disable() -> None:
     _core.set_tracing(False)
 
 
+def flush(timeout: float = 5) -> None:
+    """Waits until the spans of all ended transfers have reached the provider. The process's exit does so too.
+
+    Args:
+        timeout: The longest wait, in seconds.
+    """
+    deadline = time.monotonic() + timeout
+    while _core.queued_spans() > 0 and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+@contextlib.contextmanager
+def request(headers: Mapping[str, str]) -> Iterator[None]:
+    """Within this block, transfers join the trace that `headers` name, or else start their own.
+
+    Args:
+        headers: Those of a request from another process, such as `{"traceparent": "00-..."}`.
+    """
+    token = context.attach(context.set_value(_IN_REQUEST, True, propagate.extract(headers)))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
 def _context() -> object:
     """The core calls this as a transfer starts. None means that the transfer gets no span."""
     current = context.get_current()
     parent = trace.get_current_span(current).get_span_context()
-    return current if (parent.trace_flags.sampled if parent.is_valid else _traces_roots) else None
+    if parent.is_valid:
+        return current if parent.trace_flags.sampled else None
+    return current if _traces_roots or context.get_value(_IN_REQUEST, current) else None
 
 
 def _emit(parent: Any, record: tuple[Any, ...]) -> None:

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include "base/per_process.h"
 #include "bindings/courier.h"
 #include "bindings/gil.h"
 #include "bindings/results.h"
@@ -14,7 +15,12 @@ namespace {
 // Python makes spans far more slowly than small transfers end. Past this many that wait, they are dropped.
 constexpr std::int64_t kMostQueuedSpans = 4096;
 
-std::atomic<std::int64_t> queued_spans = 0;
+struct Backlog {
+  std::atomic<std::int64_t> spans = 0;
+};
+
+std::atomic<std::int64_t>& queued_spans() { return per_process<Backlog>().spans; }
+
 thread_local const Caller* current_caller = nullptr;
 
 std::int64_t nanoseconds(Span::Time time) {
@@ -45,16 +51,16 @@ SpanSink sink_for_caller() {
   const std::shared_ptr<PyObject> context(
       found.release().ptr(), [](PyObject* last) { courier::release([last] { Py_DECREF(last); }); });
   return [context](Span span) {
-    if (queued_spans >= kMostQueuedSpans) return;
+    if (queued_spans() >= kMostQueuedSpans) return;
     courier::defer([context, span = std::move(span)] {
-      --queued_spans;
       try {
         emit(context.get(), span);
       } catch (nb::python_error& error) {
         error.discard_as_unraisable("tracing for Towline");
       }
+      --queued_spans();
     });
-    ++queued_spans;
+    ++queued_spans();
   };
 }
 
@@ -76,6 +82,7 @@ SpanSink start() {
 
 void define(nb::module_& module) {
   module.def("set_tracing", [](bool on) { is_on = on; });
+  module.def("queued_spans", [] { return queued_spans().load(); });
 }
 
 }  // namespace towline::bindings::tracing

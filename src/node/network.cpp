@@ -54,11 +54,10 @@ Network::Network(const Options& options, std::shared_ptr<Pool> pool, const Regio
       warn_of_loss_(net::seldom(warner(log_))),
       acceptor_(options, incarnation_, warner(log_)),
       reporter_(threads, peer_timeout_, std::move(stats)),
-      exporter_(pool, regions, incarnation_, options),
+      exporter_(std::move(pool), regions, incarnation_, options),
       context_{.options = options,
                .address = acceptor_.address(),
                .enter = std::move(enter),
-               .pool = std::move(pool),
                .resources = std::make_shared<NodeResources>(options, std::move(thread_pool)),
                .workers = {threads, options.threads},
                .warn_of_shortage = net::seldom(warner(log_)),
@@ -203,6 +202,9 @@ void Network::fetch(SessionId id, const wire::Grant& grant, const std::shared_pt
   Session& session = at(id);
   const Layout& destination = transfer->destination();
   const Route route = route_for(session.peer.transport, grant.route, destination);
+  if (!transfer->has_started() &&
+      (grant.chooses_staging || exporter_.stages_on_purpose(destination, session.peer.transport)))
+    transfer->choose_staging();
   if (route == Route::kCudaIpc) return fetch_from_gpu(session, grant, transfer);
   if (const auto job = session.local_peer ? session.local_peer->job(route, grant, transfer) : nullptr) {
     transfer->note_route(route);

@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 
-#include "memory/pool.h"
 #include "net/acceptor.h"
 #include "net/connector.h"
 #include "transport/verbs/path.h"
@@ -41,7 +40,6 @@ struct NetworkContext {
   const Options& options;
   const std::string address;
   const Enter enter;
-  const std::shared_ptr<const Pool> pool;
   const std::shared_ptr<Fallbacks> fallbacks = std::make_shared<Fallbacks>();
   const std::shared_ptr<NodeResources> resources;
   Workers workers;

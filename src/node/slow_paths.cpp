@@ -61,16 +61,14 @@ void note_slow_paths(const NetworkContext& context, const Session& session, cons
   const Transfer::BytesByRoute moved = transfer.bytes_by_route();
   const auto by = [&](Route route) { return moved.at(static_cast<std::size_t>(route)); };
   note(session.peer.rdma ? Fallback::kTcpInsteadOfRdma : session.peer.fallback, by(Route::kStream));
-  if (context.options.isolate || grant.chooses_staging) return;
+  if (transfer.chooses_staging()) return;
   if (grant.route == wire::Route::kCudaIpc && grant.stretches.fit(destination.size()) &&
       destination.device() != kHost) {
     const std::uint64_t wanted = bytes_between_gpus(grant.stretches, destination);
     note(Fallback::kExtraGpuCopy, by(Route::kCudaStaged));
     note(Fallback::kGpuThroughHost, wanted - std::min(wanted, by(Route::kCudaIpc) + by(Route::kCudaStaged)));
   } else if (!session.local_peer) {
-    const bool is_by_choice = destination.is_fine() || (!context.pool->is_exported &&
-                                                        destination.lies_within(context.pool->addresses()));
-    note(Fallback::kRdmaStaged, is_by_choice ? 0 : transfer.staged_for_nics());
+    note(Fallback::kRdmaStaged, transfer.staged_for_nics());
   } else if (by(Route::kRing) > 0 && grant.route != wire::Route::kCudaIpc &&
              !session.local_peer->why_no_attach().empty()) {
     note(Fallback::kExtraHostCopy, by(Route::kRing));

@@ -24,7 +24,9 @@ std::vector<int> Exporter::files() const {
 
 ExportSet Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
                          wire::Abilities reader, wire::Grant& grant, const ExportMap& shareable) {
-  grant.chooses_staging = chooses_staging(source, transport);
+  const bool suits_the_ring = transport == Transport::kShm && source.device() == kHost &&
+                              (source.size() > attach_limit_ || source.is_fine());
+  grant.chooses_staging = suits_the_ring || stages_on_purpose(source, transport);
   if (transport == Transport::kShm && !shows_neighbours_) return {};
   for (const RouteRule& rule : kRouteTable) {
     if (rule.transport != transport || rule.granted == wire::Route::kFetched) continue;
@@ -61,11 +63,10 @@ std::optional<Coverage> Exporter::try_rule(const RouteRule& rule, const Layout& 
 }
 
 // The pool is registered with the NICs a moment after its first use.
-bool Exporter::chooses_staging(const Layout& source, Transport transport) const {
-  if (is_isolated_) return true;
-  if (transport == Transport::kShm)
-    return source.device() == kHost && (source.size() > attach_limit_ || source.is_fine());
-  return source.is_fine() || (!pool_->is_exported && source.lies_within(pool_->addresses()));
+bool Exporter::stages_on_purpose(const Layout& memory, Transport transport) const {
+  return is_isolated_ ||
+         (transport == Transport::kRdma &&
+          (memory.is_fine() || (!pool_->is_exported && memory.lies_within(pool_->addresses()))));
 }
 
 // A reader maps each export by itself, so only a segment of one run may span several.

@@ -28,6 +28,8 @@ class Exporter {
   /// reader has to fetch the payload. `shareable` is the driver-mapped memory that needs no region.
   ExportSet open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
                  wire::Abilities reader, wire::Grant& grant, const ExportMap& shareable = {});
+  /// Whether this node has that memory, at either end of a transfer, staged though a device might reach it.
+  bool stages_on_purpose(const Layout& memory, Transport transport) const;
   /// After this the reader cannot succeed with bytes that it has yet to read.
   void close(protocol::RemoteRequestId lease);
   /// The reader has stopped. Returns the exports that it may have mapped though they are already retired.
@@ -39,7 +41,6 @@ class Exporter {
   /// Nothing if the rule does not suit.
   std::optional<Coverage> try_rule(const RouteRule& rule, const Layout& source, wire::Abilities reader,
                                    const ExportMap& shareable) const;
-  bool chooses_staging(const Layout& source, Transport transport) const;
   Coverage cover_for_mapping(const Layout& source, const ExportMap& shareable) const;
 
   std::shared_ptr<Pool> pool_;

@@ -75,6 +75,9 @@ class Transfer {
   /// The bytes that NICs have moved from or to a staging buffer.
   void count_staged_for_nics(std::uint64_t bytes) { staged_for_nics_ += bytes; }
   std::uint64_t staged_for_nics() const { return staged_for_nics_; }
+  /// It is staged on purpose, which is no slow path. It is set before the first chunk.
+  void choose_staging() { chooses_staging_ = true; }
+  bool chooses_staging() const { return chooses_staging_; }
   /// As in a grant. It is set before the first chunk.
   void note_fault() { has_faulted_ = true; }
   bool has_faulted() const { return has_faulted_; }
@@ -103,6 +106,7 @@ class Transfer {
   std::atomic<Route> route_ = Route::kInline;
   std::array<std::atomic<std::uint64_t>, kRouteNames.size()> counted_{};
   std::atomic<std::uint64_t> staged_for_nics_ = 0;
+  bool chooses_staging_ = false;
   bool has_faulted_ = false;
   std::mutex mutex_;
   std::function<void(std::uint64_t)> on_progress_;

@@ -12,7 +12,7 @@ import towline
 from agents import OnGpu
 from gpu_driver import Stream
 from paths import routes
-from support import MIB, PATIENCE, pattern, run_script, wait_until
+from support import MIB, PATIENCE, fallbacks, pattern, run_script, wait_until
 
 DATA = pattern(MIB)
 
@@ -38,7 +38,7 @@ def test_it_is_chosen_unasked(make_node, spawn):
 def test_isolate_on_either_side_prevents_it(make_node, spawn, side):
     peer = spawn(isolate=side == "reader")
     assert gpu.holds(read_by(peer, make_node(isolate=side == "source"), DATA, copy=True), DATA)
-    assert routes(peer) == {"ring": MIB}
+    assert (routes(peer), fallbacks(peer)) == ({"ring": MIB}, {})
 
 
 def test_of_allocated_memory_only_what_is_registered_is_exported(node, peer):
@@ -71,6 +71,8 @@ def test_each_stretch_of_an_item_takes_its_own_route(node, peer):
     peer.start(node.address, "key")
     assert all(map(gpu.holds, peer.all_contents("key"), parts))
     assert routes(peer) == {"ring": MIB, "cuda_staged": 2 * MIB, "cuda_ipc": 12 * MIB}
+    assert fallbacks(peer) == {"extra_gpu_copy": 2 * MIB}
+    assert "register()" in peer.stats()["fallbacks"]["extra_gpu_copy"]["detail"]
 
 
 def test_two_nodes_of_one_process_share_a_peer(make_node, peer):
@@ -201,6 +203,10 @@ class TestTheNextRoute:
         assert routes(node) == {"ring": 2 * MIB}
         wait_until(lambda: "out of memory" in caplog.text)
         assert len(caplog.records) == 1
+        assert node.stats()["fallbacks"]["gpu_through_host"] == {
+            "bytes": 2 * MIB,
+            "detail": caplog.messages[0],
+        }
 
     def test_for_a_driver_without_the_calls_that_map_memory(self, node, monkeypatch):
         folder = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0]

@@ -37,6 +37,25 @@ def let_the_node_catch_up(node):
 
 
 class TestProducers:
+    def test_a_span_shows_the_wait_for_the_gpu(self, node, peer, stream):
+        sdk = pytest.importorskip("opentelemetry.sdk.trace")
+        from towline import tracing
+
+        names, provider, processor = [], sdk.TracerProvider(shutdown_on_exit=False), sdk.SpanProcessor()
+        processor.on_end = lambda span: names.append(span.name)
+        provider.add_span_processor(processor)
+        out = gpu.canaries(SIZE, stream=stream)
+        peer.put("key", OnGpu(pattern(SIZE)))
+        with gpu.held(stream):
+            tracing.enable(provider)
+            get = node.get_async(peer.address, "key", out=out)
+            tracing.disable()
+            wait_for_stats(peer, leases=1)
+            stays_pending(get)
+        get.result(PATIENCE)
+        wait_until(lambda: "towline.get" in names)
+        assert names == [f"towline.{name}" for name in ("wait_for_peer", "wait_for_gpu", "copy", "get")]
+
     @pytest.mark.parametrize("size", [KIB, SIZE])
     def test_a_lent_source_is_read_after_its_producer(self, path, node, peer, place, stream, size):
         source = place(gpu.host_canaries(size), stream=stream)

@@ -6,7 +6,7 @@ import pytest
 
 import gpu
 from agents import OnGpu
-from support import MIB, SANITIZED, pattern, run_script
+from support import MIB, SANITIZED, pattern, run_script, wait_until
 
 
 def test_a_host_only_process_never_starts_cuda(peer):
@@ -99,13 +99,20 @@ class TestPinning:
         """
         assert run_script(script) == "False False"
 
+    def test_by_default_not_before_the_pool_is_used(self, make_node):
+        node = make_node(device="cpu", prefault=None)
+        node.register(gpu.canaries(8))
+        assert not node.stats()["pool_pinned"]
+        node.put("key", gpu.canaries(8))
+        wait_until(lambda: node.stats()["pool_pinned"])
+
     @gpu.needs_knobs
     def test_never_within_a_call_that_must_not_block(self):
         script = """
             import faulthandler, gpu, towline
             from support import PATIENCE, wait_for_stats
             faulthandler.dump_traceback_later(PATIENCE / 4, exit=True)
-            node = towline.Node(pool="8MiB")
+            node = towline.Node(pool="8MiB", prefault=False)
             with gpu.turned("hang_pinning"):
                 node.get_async(node.address, "absent", out=gpu.canaries(8))
             wait_for_stats(node, pool_pinned=True)
@@ -181,7 +188,8 @@ def test_a_child_that_is_forked_before_cuda_starts_can_use_it():
 def test_exit_in_mid_transfer_is_clean(path, peer):
     peer.put("key", OnGpu(pattern(8 * MIB)), readers=10**9)
     script = f"""
-        import sys, gpu, towline
+        import logging, sys, gpu, towline
+        logging.getLogger("towline").addFilter(lambda record: "Slow path" not in record.getMessage())
         node = towline.Node(pool="64MiB", device="cuda", **{path.options})
         tensor = node.get(sys.argv[1], "key")
         tensor.record_stream(0)

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import time
 
 import pytest
@@ -150,6 +151,21 @@ class TestALimitOnMemory:
         caller, peer = start(near, pool="64MiB", **limited), start(near)
         assert gets(caller, peer)
         assert pushes(caller, peer, copy=True)
+
+    def test_a_pool_is_not_prefaulted_into_memory_that_has_gone_since_the_start(self, make_cgroup):
+        cgroup = make_cgroup("memory", limit_in_bytes=256 * MIB)
+        script = f"""
+            import logging, os, numpy, towline
+            from support import wait_until
+            open("{cgroup}/container/cgroup.procs", "w").write(str(os.getpid()))
+            node, lines = towline.Node(pool="160MiB"), []
+            logging.getLogger("towline").addFilter(lambda record: lines.append(record.getMessage()))
+            weights = numpy.ones(160 << 20, numpy.uint8)
+            node.keep("content", b"data")
+            wait_until(lambda: lines)
+            print(*lines)
+        """
+        assert re.match("The pool cannot take all its memory.*lower pool", run_script(script))
 
     def test_memory_in_use_counts_and_cached_files_do_not(self, make_cgroup, near, tmp_path):
         cgroup = make_cgroup("memory", limit_in_bytes=256 * MIB)

@@ -239,7 +239,8 @@ def test_a_pool_takes_its_memory_from_its_first_use():
 
         def resident():
             maps = open("/proc/self/smaps").read()
-            return [int(kib) >> 10 for kib in re.findall(r"rw-s [^\\n]*towline-pool.*?Rss: *(\\d+)", maps, re.S)]
+            pools = re.findall(r"(?s)rw-s [^\\n]*towline-pool.*?Rss: *(\\d+)", maps)
+            return [int(kib) >> 10 for kib in pools]
 
         source, reader = towline.Node(pool="128MiB"), towline.Node(pool="64MiB")
         source.put("own memory", pattern(4 << 20), copy=False)

@@ -167,10 +167,52 @@ def test_no_span_where_none_is_wanted(record, source, reader, how):
     put = source.put("key", b"data")
     reader.get(source.address, "key")
     put.result()
-    later = record()
-    reader.describe(source.put("last", 1) and source.address, "last")
-    later.one("describe")
+    towline.tracing.flush()
     assert not spans.exporter.get_finished_spans()
+
+
+def test_headers_name_the_trace(record, source):
+    spans = record(roots=False)
+    with towline.tracing.request({"traceparent": f"00-{7:032x}-{9:016x}-01"}):
+        source.put("joined", 1).cancel()
+    with towline.tracing.request({"traceparent": "junk"}):
+        source.put("alone", 1).cancel()
+    with towline.tracing.request({"traceparent": f"00-{7:032x}-{9:016x}-00"}):
+        source.put("not sampled", 1).cancel()
+    with towline.tracing.request({}):
+        source.put("last", 1).cancel()
+    wait_until(lambda: len(spans.all("put")) == 3)
+    joined, alone, last = spans.all("put")
+    assert (joined.context.trace_id, joined.parent.span_id, alone.parent) == (7, 9, None)
+    assert facts(last)["key"] == "last"
+
+
+@pytest.mark.parametrize(("word", "printed"), [(" Yes", "True"), ("0", "False")])
+def test_a_variable_turns_it_on_for_a_drop_in(monkeypatch, word, printed):
+    script = """
+        import sys
+        from towline.compat.mooncake import TransferEngine
+        TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        print(hasattr(sys.modules.get("towline.tracing"), "_tracer"))
+    """
+    monkeypatch.setenv("TOWLINE_TRACING", word)
+    assert run_script(script) == printed
+
+
+def test_the_last_spans_are_exported_at_the_exit():
+    script = """
+        import towline, towline.tracing
+        from opentelemetry.sdk.trace import TracerProvider, export
+        provider = TracerProvider()
+        exporter = export.ConsoleSpanExporter(formatter=lambda span: "x" * (span.name == "towline.put"))
+        provider.add_span_processor(export.BatchSpanProcessor(exporter))
+        towline.tracing.enable(provider)
+        node = towline.Node(pool=0)
+        for _ in range(200):
+            node.put("key", 1, copy=False, group="all")
+        node.cancel(group="all")
+    """
+    assert run_script(script) == "x" * 200
 
 
 def test_towline_imports_nothing_of_it_until_asked():

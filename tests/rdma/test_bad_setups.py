@@ -3,13 +3,14 @@
 import ctypes
 import re
 import resource
+import subprocess
 
 import pytest
 
 import towline
-from fabric import exchange, far, near, reason
+from fabric import InPod, exchange, far, near, reason
 from processes import Agent
-from support import KIB, MIB, pattern, same
+from support import KIB, MIB, fallbacks, pattern, same, wait_until
 
 
 class Unprivileged(Agent):
@@ -96,6 +97,37 @@ def test_memory_beyond_the_limit_is_staged(spawn, make_node):
     exchange(source, reader, 28 * MIB)
     assert reader.stats()["bytes_by_route"] == {"rdma_staged": 28 * MIB}
     assert re.match("available.*locked.*ulimit -l", source.stats()["rdma"])
+    assert fallbacks(reader) == {"rdma_staged": 28 * MIB}
+
+
+class OnAnotherMachine(InPod):
+    def __init__(self, options):
+        assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS
+        random = "/proc/sys/kernel/random"
+        subprocess.run(
+            f"mount --make-rprivate / && mount --bind {random}/uuid {random}/boot_id", shell=True, check=True
+        )
+        super().__init__(options)
+
+
+def test_tcp_from_a_machine_with_rdma_is_a_slow_path(spawn, make_node, pod, caplog):
+    source = spawn(**{**pod, "kind": OnAnotherMachine}, transport="auto", device_name="mlx5_7")
+    reader = make_node(transport="auto")
+    exchange(source, reader, MIB)
+    assert fallbacks(reader) == {"tcp_instead_of_rdma": MIB}
+    wait_until(lambda: re.search("Slow path.*the peer has no RDMA.*mlx5_7.*towline doctor", caplog.text))
+
+
+def test_a_pool_reaches_the_nics_after_its_first_use_and_is_no_slow_path_until_then(make_node):
+    source, reader = make_node(prefault=None), make_node(prefault=None)
+
+    def is_direct():
+        source.put("key", pattern(MIB))
+        assert same(reader.get(source.address, "key"), pattern(MIB))
+        return reader.stats()["bytes_by_route"].get("rdma")
+
+    wait_until(is_direct)
+    assert not fallbacks(reader)
 
 
 @pytest.mark.parametrize(

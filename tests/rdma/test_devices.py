@@ -169,7 +169,8 @@ class TestLosingADevice:
             op = start_and_catch(reader, source, cables[0])
             with cables[0].broken("down"):
                 assert same(op.result(), pattern(SIZE))
-                assert "stream" in reader.stats()["bytes_by_route"]
+                stats = reader.stats()
+                assert stats["fallbacks"]["tcp_instead_of_rdma"]["bytes"] == stats["bytes_by_route"]["stream"]
                 assert reason(reader).startswith("TCP")
                 assert cables[0].near in reason(reader)
 

@@ -36,6 +36,11 @@ def same(received, expected):
     return array.dtype == expected.dtype and np.array_equal(array, expected)
 
 
+def fallbacks(node):
+    """The bytes of each slow path that has any."""
+    return {cause: one["bytes"] for cause, one in node.stats()["fallbacks"].items() if one["bytes"]}
+
+
 def received(node):
     return sum(node.stats()["bytes_received"].values())
 

@@ -27,10 +27,11 @@ from vllm.v1.structured_output import StructuredOutputManager
 from ec.rank import BLOCK_SIZE, BLOCKS, Rank, configure
 from harness import PATIENCE
 from remote import Remote
+from spans import Traced
 from vllm import SamplingParams
 
 
-class Instance:
+class Instance(Traced):
     """`transfer` is what `--ec-transfer-config` takes, and `options` are further `EngineArgs`.
 
     `parallel` has fields of vLLM's ParallelConfig. Several workers meet on `port`. With `lag`, each
@@ -76,7 +77,9 @@ class Instance:
             )
             offset += tokens + 1
         sampling = SamplingParams(max_tokens=tokens_out, extra_args={"ec_transfer_params": params})
-        self._requests[name] = Request(name, [0] * offset, sampling, None, mm_features=features)
+        self._requests[name] = Request(
+            name, [0] * offset, sampling, None, mm_features=features, trace_headers=self.trace_headers
+        )
         self._outcomes[name] = SimpleNamespace(finish=None, encoded=[], seen={}, by_rank=[], params=None)
         self._scheduler.add_request(self._requests[name])
 

@@ -25,10 +25,11 @@ from harness import PATIENCE
 from kv.planning import configure, plan_cache
 from kv.rank import Rank, Work
 from remote import Remote
+from spans import Traced
 from vllm import SamplingParams
 
 
-class Instance:
+class Instance(Traced):
     """`transfer` is what `--kv-transfer-config` takes, and `options` are further `EngineArgs`.
 
     The workers meet on `port`. With `async_scheduling`, a step is planned before the last has its result.
@@ -67,7 +68,9 @@ class Instance:
 
     def submit(self, name, prompt, params, tokens_out=1):
         sampling = SamplingParams(max_tokens=tokens_out, extra_args={"kv_transfer_params": params})
-        self._requests[name] = Request(name, prompt, sampling, None, block_hasher=self._hasher)
+        self._requests[name] = Request(
+            name, prompt, sampling, None, block_hasher=self._hasher, trace_headers=self.trace_headers
+        )
         self._outcomes[name] = SimpleNamespace(
             finish=None, params=None, computed=0, is_right=True, waited=-time.monotonic()
         )

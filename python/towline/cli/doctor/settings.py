@@ -12,7 +12,7 @@ from towline._variables import variable
 from towline.cli import children
 from towline.cli.doctor.finding import Finding, sentence
 
-_OTHER_VARIABLES = "TOWLINE_REPLACE", "TOWLINE_METRICS_LISTEN"
+_OTHER_VARIABLES = "TOWLINE_REPLACE", "TOWLINE_METRICS_LISTEN", "TOWLINE_TRACING"
 
 
 def check() -> Finding:

@@ -122,11 +122,13 @@ class Fetching:
         )
 
     def _start_pull(self, timeout: float) -> None:
-        content = self._fetch.content
-        self._pull = self._node.get_async(
-            str(self._fetch.encoder),
-            content,
-            timeout=timeout,
-            out=self._out,
-            content=content if self._out is None else None,
-        )
+        content, origin = self._fetch.content, self._fetch.origin
+        with origin.traced():
+            self._pull = self._node.get_async(
+                str(self._fetch.encoder),
+                content,
+                timeout=timeout,
+                out=self._out,
+                group=origin.group,
+                content=content if self._out is None else None,
+            )

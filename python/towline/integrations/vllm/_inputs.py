@@ -12,6 +12,7 @@ from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._holdings import Holdings
 from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Fetch, Plan, Report, log
+from towline.integrations.vllm._origin import Origin
 from towline.integrations.vllm._params import Handle, announced, handle_of, has_entry
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm._weights import content_of
@@ -149,7 +150,13 @@ class Inputs:
         width = config.width(feature.modality)
         if handle:
             shape = tokens, width or handle.width or 0
-            fetch = Fetch(content_of(identifier, handle.weights), shape, handle.key, handle.address)
+            fetch = Fetch(
+                content_of(identifier, handle.weights),
+                shape,
+                handle.key,
+                handle.address,
+                Origin.of(request, config.vllm),
+            )
         elif config.has_store and width:
             fetch = Fetch(identifier, (tokens, width))
         else:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, ECConnectorWorkerMetadata
 
+from towline.integrations.vllm._origin import Origin
+
 # Under vLLM's logger, which gives it vLLM's format and level.
 log = logging.getLogger("vllm.towline")
 
@@ -19,6 +21,7 @@ class Send(NamedTuple):
     key: str
     # Without a lease the output is merely cached.
     is_leased: bool
+    origin: Origin
 
 
 class Fetch(NamedTuple):
@@ -28,6 +31,7 @@ class Fetch(NamedTuple):
     shape: tuple[int, int]
     key: str | None = None
     encoder: str | None = None
+    origin: Origin = Origin()
 
 
 class Arrival(NamedTuple):

@@ -12,6 +12,7 @@ from vllm.distributed.ec_transfer.ec_connector.utils import (
 
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Send, SendReport
+from towline.integrations.vllm._origin import Origin
 from towline.integrations.vllm._params import Handle, Lease, announced, consumer_of, part_of, withdraw
 
 # A small output counts for more than its bytes, so that the number of leases has a bound too.
@@ -60,7 +61,9 @@ class Outputs:
         indices = {feature.identifier: index for index, feature in enumerate(request.mm_features)}
         for identifier, index in indices.items():
             consumer = consumer_of(request) if is_leased else None
-            send = Send(name, identifier, consumer, uuid.uuid4().hex, is_leased)
+            send = Send(
+                name, identifier, consumer, uuid.uuid4().hex, is_leased, Origin.of(request, self._config.vllm)
+            )
             outputs.append(_Output(send, self._size(request, index) if is_leased else 0, self._weights))
             self._outputs[send.key] = outputs[-1]
             self._held_bytes += outputs[-1].size

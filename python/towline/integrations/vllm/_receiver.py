@@ -140,7 +140,11 @@ class Receiver:
             content = fetch.content
             name = content if fetch.encoder is not None else content_of(content, weights)
             try:
-                item = self._held[content] if content in self._held else self._node.lookup(name)
+                item = (
+                    self._held[content]
+                    if content in self._held
+                    else self._node.lookup(name, group=fetch.origin.group)
+                )
             except towline.InvalidArgument as error:
                 self._fail(content, str(error), report)
                 continue

@@ -128,20 +128,21 @@ class Sender:
             raise
 
     def _place(self, output: _Output, send: Send, tensor: torch.Tensor) -> object:
-        source = self._node.lookup(output.content)
+        group = send.origin.group
+        source = self._node.lookup(output.content, group=group)
         keep: Callable[[], None] | None = None
         try:
             # One that is only pulled waits for the GPU, as it must be resident when the encoder answers.
             if source is None and send.consumer and is_cuda(tensor.device.type):
                 source = self._queue_copy(tensor)
-                keep = functools.partial(self._keep, output, source)
+                keep = functools.partial(self._keep, output, source, group)
             elif source is None:
-                source = self._node.keep(output.content, within_reach(tensor), timeout=0)
+                source = self._node.keep(output.content, within_reach(tensor), timeout=0, group=group)
         except towline.PoolFull:
             self._tally.add(pool_overflows=1)
             # vLLM's own tensor would keep its whole batch alive, in memory that vLLM takes to be free.
             source = tensor.detach().to("cpu", copy=True)
-            output.offer = self._offer(output.content, source)
+            output.offer = self._offer(output.content, source, group)
         output.source = source
         if keep:
             self._keeper.submit(keep)
@@ -154,9 +155,9 @@ class Sender:
         slot.record_stream(torch.cuda.current_stream())
         return slot
 
-    def _keep(self, output: _Output, slot: towline.Tensor) -> None:
+    def _keep(self, output: _Output, slot: towline.Tensor, group: str | None) -> None:
         try:
-            resident = self._node.keep(output.content, slot, timeout=0)
+            resident = self._node.keep(output.content, slot, timeout=0, group=group)
         except towline.Error:
             self._tally.add(pool_overflows=1)
             resident = None
@@ -164,10 +165,10 @@ class Sender:
             if output.pushes and resident is not None:
                 output.source = resident
             elif output.pushes:
-                output.offer = self._offer(output.content, slot)
+                output.offer = self._offer(output.content, slot, group)
 
-    def _offer(self, content: str, source: object) -> towline.Op:
-        return self._node.put(content, source, readers=sys.maxsize, ttl=FOREVER, copy=False)
+    def _offer(self, content: str, source: object, group: str | None) -> towline.Op:
+        return self._node.put(content, source, readers=sys.maxsize, ttl=FOREVER, copy=False, group=group)
 
     def _release(self, send: Send, output: _Output) -> None:
         with self._lock:
@@ -191,9 +192,16 @@ class Sender:
     def _push(self, send: Send, content: str, source: object, size: int) -> towline.Op | None:
         """If it fails, the consumer pulls."""
         try:
-            push = self._node.push(
-                str(send.consumer), send.key, source, content=content, copy=False, timeout=self._timeout
-            )
+            with send.origin.traced():
+                push = self._node.push(
+                    str(send.consumer),
+                    send.key,
+                    source,
+                    content=content,
+                    copy=False,
+                    timeout=self._timeout,
+                    group=send.origin.group,
+                )
         except towline.Error as error:
             self._failed(send, error)
             return None

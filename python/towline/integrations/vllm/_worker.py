@@ -13,6 +13,7 @@ from towline.integrations._settings import pool_set_by
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Report, log
 from towline.integrations.vllm._metrics import Sampler
+from towline.integrations.vllm._origin import trace_if_vllm_does
 from towline.integrations.vllm._ranks import gathered
 from towline.integrations.vllm._receiver import Receiver
 from towline.integrations.vllm._sender import Sender
@@ -27,6 +28,7 @@ def is_first_stage(config: Config) -> bool:
 
 class Worker:
     def __init__(self, config: Config, tally: Tally) -> None:
+        trace_if_vllm_does(config.vllm)
         groups = _groups(config)
         rank = 0
         for group in reversed(groups):

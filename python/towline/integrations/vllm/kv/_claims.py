@@ -15,6 +15,7 @@ from vllm.v1.request import RequestStatus
 import towline
 from towline._text import printable
 from towline.integrations.vllm._messages import log
+from towline.integrations.vllm._origin import Origin
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
 from towline.integrations.vllm.kv._config import Config
@@ -199,8 +200,8 @@ class Claims:
             )
             blocks = all_blocks[index][wish.local_tokens // size : end]
             spans.append(Span([block.block_id for block in blocks if not block.is_null], offered_end - end))
-        key = _params.blocks_key(request, wish.offer_id)
-        return Load(request.request_id, key, geometry, spans, reference.is_early)
+        key, origin = _params.blocks_key(request, wish.offer_id), Origin.of(request, self._config.vllm)
+        return Load(request.request_id, key, geometry, spans, reference.is_early, origin)
 
     def _accept(self, read: towline.Op, reference: _params.Reference, own: Geometry) -> bytes:
         try:

@@ -13,6 +13,7 @@ from vllm.v1.request import RequestStatus
 from towline._adapting import warn_once
 from towline._text import printable
 from towline.integrations.vllm._messages import log
+from towline.integrations.vllm._origin import Origin
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
 from towline.integrations.vllm.kv._config import Config
@@ -111,7 +112,8 @@ class Holds:
         offer_id = early_id or (uuid.uuid5(self._secret, completion) if completion else uuid.uuid4()).hex
         prefill.preemptions, prefill.is_offered = request.num_preemptions, offer_id in self._blocks
         blocks = [] if prefill.is_offered else self._hold(request, offer_id)
-        prefill.offer = Offer(offer_id, _params.blocks_key(request, offer_id), blocks, bool(early_id))
+        key, origin = _params.blocks_key(request, offer_id), Origin.of(request, self._config.vllm)
+        prefill.offer = Offer(offer_id, key, blocks, bool(early_id), origin)
         # An early decoder would read before the answer confirms the step.
         if not (early_id and self._doubts_steps):
             self._offer(prefill)

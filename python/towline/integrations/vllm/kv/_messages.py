@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from towline.integrations.vllm._origin import Origin
 from towline.integrations.vllm.kv._geometry import Geometry
 
 
@@ -15,6 +16,7 @@ class Offer:
     key: str
     blocks: list[list[int]]
     is_early: bool
+    origin: Origin
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Load:
     geometry: bytes = b""
     spans: list[Span] = field(default_factory=list)
     is_early: bool = False
+    origin: Origin = field(default_factory=Origin)
 
 
 @dataclass

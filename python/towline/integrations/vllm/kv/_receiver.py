@@ -44,7 +44,8 @@ class Receiver:
     def start(self, load: Load) -> None:
         loading = self._loads[load.request] = _Loading([], has_failed=not load.geometry)
         try:
-            loading.ops.extend(self._gets(load) if load.geometry else ())
+            with load.origin.traced():
+                loading.ops.extend(self._gets(load) if load.geometry else ())
         except towline.Error as error:
             self._fail(load.request, error)
 
@@ -98,6 +99,7 @@ class Receiver:
                 out=towline.pages(dict(tensors), span.blocks),
                 select=(blocks, *between, slice(read.heads.start, read.heads.stop)),
                 only=tensors,
+                group=load.origin.group,
             )
 
     def _plan_reads(self, geometry: bytes) -> dict[_Read, dict[str, torch.Tensor]]:

@@ -69,7 +69,12 @@ class Sender:
                 if not (tensors and blocks):
                     continue
                 data, key = towline.pages(tensors, blocks), f"{offer.key}/{group}"
-                ops.append(self._node.put(key, data, readers=ANY_READERS, ttl=math.inf, copy=False, ready=0))
+                with offer.origin.traced():
+                    ops.append(
+                        self._node.put(
+                            key, data, readers=None, ttl=None, copy=False, ready=0, group=offer.origin.group
+                        )
+                    )
                 self._growing.append(growth := _Growth(ops[-1]))
                 for name, tensor in tensors.items() if offer.is_early and self._follows_layers else ():
                     growth.layers.append(

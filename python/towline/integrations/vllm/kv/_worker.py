@@ -13,6 +13,7 @@ import towline
 from towline._adapting import open_node
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._metrics import Sampler
+from towline.integrations.vllm._origin import trace_if_vllm_does
 from towline.integrations.vllm._ranks import gathered
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv._cache import Cache
@@ -25,6 +26,7 @@ from towline.integrations.vllm.kv._sender import ANY_READERS, Sender
 
 class Worker:
     def __init__(self, config: Config, tensors: dict[str, torch.Tensor], tally: Tally) -> None:
+        trace_if_vllm_does(config.vllm)
         parallel = config.vllm.parallel_config
         ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         across = [parallel_state.get_tp_group()] if ranks > 1 else []

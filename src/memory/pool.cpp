@@ -1,9 +1,11 @@
 #include "memory/pool.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/machine.h"
 #include "base/options.h"
+#include "base/per_process.h"
 #include "base/threads.h"
 #include "memory/allocator.h"
 #include "memory/cuda/own_memory.h"
@@ -14,8 +16,9 @@ namespace towline {
 namespace {
 
 // The kernel would map any size, and kill the process when it is filled.
-void check_fits(std::uint64_t pool, std::uint64_t missing) {
-  const UsableMemory usable = usable_memory();
+void check_fits(std::uint64_t pool, std::uint64_t missing, std::uint64_t promised = 0) {
+  UsableMemory usable = usable_memory();
+  usable.bytes -= std::min(usable.bytes, promised);
   // For the pool's page tables, and the node's stacks and buffers.
   const std::uint64_t overhead = std::min(usable.bytes, usable.bytes / 128 + 16 * kMiB);
   if (missing <= usable.bytes - overhead) return;
@@ -26,6 +29,20 @@ void check_fits(std::uint64_t pool, std::uint64_t missing) {
                                              : cat(", or raise the memory limit of ",
                                                    format_size(usable.limit), " in ", usable.limit_file)));
 }
+
+/// The process's pools that take their memory at their first use.
+struct LazyPools {
+  std::mutex mutex;
+  std::set<const SharedMemory*> all;
+
+  /// Needs the lock.
+  std::uint64_t missing_bytes() const {
+    std::uint64_t bytes = 0;
+    for (const SharedMemory* pool : all)
+      bytes += pool->size() - std::min(pool->size(), pool->resident_bytes());
+    return bytes;
+  }
+};
 
 }  // namespace
 
@@ -44,14 +61,21 @@ Pool::Pool(const Options& options) {
     if (problem) fail(problem->code(), "device: ", *problem);
     return;
   }
-  if (options.pool > 0) check_fits(options.pool, options.pool);
+  auto& lazy = per_process<LazyPools>();
+  const std::lock_guard lock(lazy.mutex);
+  if (options.pool > 0) check_fits(options.pool, options.pool, lazy.missing_bytes());
   shared_ = SharedMemory::create("towline-pool", bytes);
   addresses_ = shared_->addresses();
   pool_mappings::add(addresses_, shared_->file());
+  if (!options.prefault.has_value() && shared_->file() >= 0) lazy.all.insert(shared_.get());
 }
 
 Pool::~Pool() {
-  if (shared_) pool_mappings::remove(addresses_);
+  if (shared_) {
+    pool_mappings::remove(addresses_);
+    const std::lock_guard lock(per_process<LazyPools>().mutex);
+    per_process<LazyPools>().all.erase(shared_.get());
+  }
   if (hold_)
     attempt([this] {
       release_in_background(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(

@@ -57,13 +57,19 @@ bool can_touch(std::uint64_t address, bool writing) {
 }
 
 // Reading the map takes milliseconds in a large process. So the last one counts for memory that it showed as
-// writable, if the kernel says that all of that is still mapped, and both its ends are writable.
+// writable, if the kernel says that all of that is still mapped, and pages all over it are writable. A
+// hole between those is found by the transfer that meets it, which fails.
 bool is_still_writable(Range range) {
   const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
   const std::uint64_t lead = range.offset % page;
-  return was_host_memory(range, true) &&
-         ::msync(reinterpret_cast<void*>(range.offset - lead), lead + range.length, MS_ASYNC) == 0 &&
-         is_accessible(range, true);
+  if (!was_host_memory(range, true) ||
+      ::msync(reinterpret_cast<void*>(range.offset - lead), lead + range.length, MS_ASYNC) != 0)
+    return false;
+  constexpr std::uint64_t kProbes = 8;
+  for (std::uint64_t at = 0; at < range.length; at += std::max(page, range.length / kProbes)) {
+    if (!can_touch(range.offset + at, true)) return false;
+  }
+  return can_touch(range.end() - 1, true);
 }
 
 Region inspect_one(Range range, bool& has_read_the_map) {

@@ -16,11 +16,10 @@ std::uint64_t bytes_between_gpus(const Stretches& source, const Layout& destinat
 }
 
 std::string explanation(Fallback fallback, const Session& session) {
-  const Peer& peer = session.peer;
   switch (fallback) {
     case Fallback::kTcpOnOneHost:
       return cat(
-          "TCP, although that node is on this machine: ", peer.why_tcp,
+          "TCP, although that node is on this machine, as the two cannot reach each other's Unix sockets",
           ". For shared memory, give both processes one network namespace, or one folder as socket_dir "
           "(TOWLINE_SOCKET_DIR). If TCP is intended, set transport=tcp (TOWLINE_TRANSPORT)");
     case Fallback::kTcpInsteadOfRdma:

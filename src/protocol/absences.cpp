@@ -21,7 +21,8 @@ Outcome recall(const State& state, const std::string& key) {
   }
   const LeaseTable::Ending* ending = state.leases.endings.find(key, state.now);
   if (ending == nullptr) return std::nullopt;
-  const std::string ago = cat(' ', format_duration(state.now - ending->at), " ago");
+  const std::string ago = cat(
+      ' ', format_duration(std::chrono::round<std::chrono::milliseconds>(state.now - ending->at)), " ago");
   if (ending->reason == Reason::kAlreadyRead) {
     return absent(ending->reason, "the key was already read", ending->reader.empty() ? "" : " by ",
                   ending->reader, ago, hint("for more readers, offer it with a larger `readers`"));

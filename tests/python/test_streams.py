@@ -169,7 +169,7 @@ def test_each_reader_gets_all_chunks_however_late_it_comes(source, make_node):
         wait_until(lambda: reader.address in writer.op.readers())  # noqa: B023
     writer.op.result(PATIENCE)
     assert writer.op.readers() == [reader.address for reader in readers]
-    with pytest.raises(towline.Timeout, match="no such stream"):
+    with pytest.raises(towline.Timeout, match="already read"):
         readers[0].read_stream(source.address, "key", timeout=0.1).read()
 
 

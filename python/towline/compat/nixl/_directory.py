@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 import queue
 import threading
 import time
@@ -49,6 +48,7 @@ class Directory:
         self._notes: collections.deque[tuple[_core.Op, Peer | None]] = collections.deque()
         self._fetches: list[towline.Op] = []
         self._catching_up = threading.Lock()
+        self._publishing = threading.RLock()  # A finaliser may deregister memory.
         self._published: towline.Op | None = None
         self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._on_change()
@@ -177,9 +177,10 @@ class Directory:
     def _on_change(self) -> None:
         """A fetch waits until the listener's metadata is up to date."""
         if self._is_listening:
-            self._changes.put(None)
-            if published := self._published:
-                published.cancel_async()
+            with self._publishing:
+                self._changes.put(None)
+                if self._published:
+                    self._published.cancel_async()
 
     def _attend(self) -> None:
         """What has to happen although the program makes no call."""
@@ -195,8 +196,9 @@ class Directory:
             self._changes.get()
         # Text is a plain value, and so needs no pool.
         text = self._encode(None).hex()
-        if self._changes.empty():
-            self._published = self.node.put(_METADATA_KEY, text, readers=2**62, ttl=math.inf)
+        with self._publishing:
+            if self._changes.empty():
+                self._published = self.node.put(_METADATA_KEY, text, readers=None, ttl=None)
         time.sleep(_TICK_SECONDS / 10)  # A program that registers for each request has many changes.
 
     def _send(self, address: str, kind: bytes, text: bytes | None, peer: Peer | None) -> None:

@@ -7,6 +7,7 @@ from vllm.config.utils import hash_config
 
 import towline
 from towline import _core
+from towline._variables import variable
 from towline.integrations import _devices
 from towline.integrations._settings import NODE_OPTIONS, check_names, seconds, size
 from towline.integrations.stores import Namespace, SharedStore
@@ -93,6 +94,8 @@ class Config:
         """In a worker, whose own GPU is torch's current one."""
         return {
             "receive_share": None if self.consumes else 0,
+            # Every rank will use its pool, so ranks that do not fit a pod's memory together fail at the start.
+            "prefault": variable("TOWLINE_PREFAULT") or True,
             **{name: self.extra[name] for name in NODE_OPTIONS if name in self.extra},
             "pool": self.pool if has_pool else 0,
             "device": _devices.current_gpu() if has_pool and self.has_gpu_pool else "cpu",

@@ -94,7 +94,7 @@ class Config:
         """In a worker, whose own GPU is torch's current one."""
         return {
             "receive_share": None if self.consumes else 0,
-            # Every rank will use its pool, so ranks that do not fit a pod's memory together fail at the start.
+            # The pool will be used. This way, ranks that do not fit a pod together fail at the start.
             "prefault": variable("TOWLINE_PREFAULT") or True,
             **{name: self.extra[name] for name in NODE_OPTIONS if name in self.extra},
             "pool": self.pool if has_pool else 0,

@@ -11,10 +11,11 @@ import sys
 import pytest
 import yaml
 
+import snippets
 import towline
 from commands import command, running
 from hosts import Site
-from support import in_namespace, run_script
+from support import run_script
 from towline.cli import _parser
 from towline.cli.inspection import CURES
 
@@ -34,50 +35,49 @@ def first_column(page, heading):
     }
 
 
-# What each page's example takes for granted, and what it prints. Those of CUDA and Ray run in their suites.
+def with_file_names(page):
+    """The README's two blocks are two processes, also where they do not name their files."""
+    if page != ROOT / "README.md":
+        return page.read_text()
+    return re.sub(r"```python\n(?!# )", lambda at: f"{at[0]}# at{at.start()}.py\n", page.read_text())
+
+
 EXAMPLES = {
-    "docs/guides/push.md": ("import towline", r"\[b'embedding', b'embedding'\]"),
-    "docs/guides/streams.md": ("import numpy, towline", r"0 \(16,\)\n1 \(16,\)\n2 \(16,\)"),
-    "docs/reference/data.md": ("", r"Batch torch\.Size\(\[2, 8\]\) torch\.bfloat16"),
-    "docs/guides/pages.md": ("import numpy, torch, towline", "True"),
-    "docs/operations/monitoring.md": ("", "1073741824"),
-    "docs/operations/rdma.md": ("import towline; kv_cache = bytearray(4096)", "(un)?available: .*"),
+    f"{page.relative_to(ROOT)}:{example.line}": example
+    for page in PAGES
+    for example in snippets.examples(with_file_names(page))
 }
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
-def test_the_examples_run(page):
-    (code,), (given, printed) = blocks(page, "python"), EXAMPLES[page]
-    assert re.fullmatch(printed, run_script(f"{given}\n{code}", prefix=in_namespace(), is_tidy=True))
+@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
+def test_the_examples_run(example, tmp_path):
+    if example.tested_in:
+        assert (ROOT / example.tested_in).exists()
+    else:
+        snippets.check(example, tmp_path)
 
 
-@pytest.mark.parametrize("first", ["sender", "reader"])
-def test_the_example_of_the_readme_runs_as_two_processes(first):
-    both = """
-        import subprocess, sys
-        first = subprocess.Popen([sys.executable, "-c", sys.argv[1]], stdout=subprocess.PIPE)
-        try:
-            first.stdout.readline()
-            subprocess.run([sys.executable, "-c", sys.argv[2]], check=True)
-            print(first.communicate(timeout=30)[0].decode())
-        finally:
-            first.kill()
-        sys.exit(first.returncode)
-    """
-    sender, reader = blocks("README.md", "python")
-    # The first process prints a line once it has its node, and only then does the other start.
-    early, late = (sender, reader) if first == "sender" else (reader, sender)
-    codes = re.sub(r"(towline\.Node\(.*\))", r"\1; print(flush=True)", early), late
-    assert run_script(both, *codes, prefix=in_namespace(), is_tidy=True) == "torch.Size([256, 3584]) (16, 16)"
+def test_examples_are_told_apart_by_headings_file_names_and_comments():
+    def block(language, text):
+        return f"```{language}\n{text}\n```\n"
+
+    page = [
+        *(block("python", "# a.py"), "And:\n", block("python", "# b.py"), "Prints:\n", block("text", "ab")),
+        *("# Heading\n", block("python", "# c.py"), "One.\n", "Two.\n", block("text", "no output")),
+        *("<!-- tested in there -->", block("python", "# d.py"), block("python", "alone")),
+    ]
+    assert [(list(one.files), one.output, one.tested_in) for one in snippets.examples("\n".join(page))] == [
+        (["a.py", "b.py"], "ab\n", None),
+        (["c.py"], None, None),
+        (["d.py"], None, "there"),
+        (["example.py"], None, None),
+    ]
 
 
-def test_no_example_is_left_out():
-    assert {str(page.relative_to(ROOT)) for page in PAGES if blocks(page, "python")} == {
-        *EXAMPLES,
-        "README.md",
-        "docs/operations/cuda.md",
-        "docs/integrations/ray.md",
-    }
+@pytest.mark.parametrize("code", ["print(2)", "print(1); exit(3)", "import os; print(1); os.write(2, b'!')"])
+def test_an_example_fails_on_other_output_an_error_or_a_warning(code, tmp_path):
+    with pytest.raises(AssertionError, match=r"the page shows|b\.py ended"):
+        snippets.check(snippets.Example(1, {"a.py": "", "b.py": code}, "1\n"), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,9 +1,11 @@
 """Two and three stages on TowlineECConnector, behind vLLM's proxy, against a single instance."""
 
+import operator
 import subprocess
 
 import towline
 from harness import HOST, fresh_port, wait_for
+from serving import guided
 from serving.commands import stock_proxy, vllm_serve
 from serving.kv import ROUTES
 from serving.pairs import CONNECTORS, Pair
@@ -27,9 +29,9 @@ def ask(server, model, picture):
     return answer.get("token_ids"), answer["message"]["content"]
 
 
-def encodings(server):
+def encodings(log):
     """The CPU plug-in logs each run of the encoder."""
-    return server.log.read_text().count("ENCODED")
+    return log.read_text().count("ENCODED")
 
 
 def encoder_transfer(role, port, **extra):
@@ -61,18 +63,18 @@ def two_stages(fleet, model, source, expected):
         return decoder.metric(f"vllm:towline_connector_{way}_total")
 
     def step(what, server, picture, encoder, runs, way="received"):
-        before, counted = encodings(encoder), count(way)
+        before, counted = encodings(encoder.log), count(way)
         server.wait()
         tokens, text = ask(server, model, picture)
-        same, ran = bool(tokens) and tokens == expected[picture][0], encodings(encoder) - before
+        same, ran = bool(tokens) and tokens == expected[picture][0], encodings(encoder.log) - before
         came = count(way) - counted
         print(
             f"{what}: {text!r}, {'as' if same else 'NOT as'} the single instance. "
-            f"The encoder ran {ran} time(s), and the decoder {encodings(decoder)}. "
+            f"The encoder ran {ran} time(s), and the decoder {encodings(decoder.log)}. "
             f"The decoder has {way} {came:.0f} output(s)",
             flush=True,
         )
-        return same and ran == runs and came == 1 and encodings(decoder) == 0
+        return same and ran == runs and came == 1 and encodings(decoder.log) == 0
 
     store = fleet.enter_context(
         subprocess.Popen(["towline", "store", "--listen", store_address, "--pool", "256MiB"])
@@ -129,19 +131,36 @@ def three_stages(fleet, model, source, expected, name):
     routes = [f"--{stage}-servers-urls={server.url}" for stage, server in stages.items()]
     proxy = fleet.start(f"{name}-proxy", stock_proxy(source, PROXY, *routes, "--no-rewrite"))
     proxy.wait()
+    logs = [server.log for server in stages.values()]
+    passed = compare(proxy, pair.decode, logs, model, expected, pair.connector.computed)
+    passed &= took_route(pair.metrics_port, ROUTES)
+    for server in stages.values():
+        server.stop()
+    return passed
+
+
+def by_guide(fleet, model, expected):
+    steps = "Prepare vLLM", "Start the three instances", "Start the proxy", "Check the result"
+    with guided.following(fleet, "three-stages.md", *steps) as folder:
+        logs = [folder / f"{stage}.log" for stage in ("encoder", "prefill", "decode")]
+        return compare(guided.PROXY, guided.DECODE, logs, model, expected, CONNECTORS["towline"].computed)
+
+
+def compare(proxy, decoder, logs, model, expected, computed):
+    """Prints the findings, and tells whether all is well. `logs` are those of the three stages."""
+
+    def counts():
+        return decoder.metric("vllm:prompt_tokens_total"), decoder.transferred_tokens(), *map(encodings, logs)
+
+    before = counts()
     same = [ask(proxy, model, picture)[0] == tokens for picture, (tokens, _) in expected.items()]
-    runs = [encodings(server) for server in stages.values()]
-    asked, moved = pair.decode.metric("vllm:prompt_tokens_total"), pair.decode.transferred_tokens()
+    asked, moved, *runs = map(operator.sub, counts(), before)
     print(
         f"{sum(same)} of {len(same)} answers are the single instance's. The stages encoded {runs} times. "
         f"{moved:.0f} of the decoder's {asked:.0f} prompt tokens came by external_kv_transfer",
         flush=True,
     )
-    passed = took_route(pair.metrics_port, ROUTES) and all(same)
-    passed &= moved == asked - pair.connector.computed * len(same) > 0
-    for server in stages.values():
-        server.stop()
-    return passed and runs == [len(same), 0, 0]
+    return all(same) and moved == asked - computed * len(same) > 0 and runs == [len(same), 0, 0]
 
 
 def check(fleet, model, source, names):
@@ -154,7 +173,10 @@ def check(fleet, model, source, names):
     for name in names:
         print(f"{name}:", flush=True)
         arguments = fleet, model, source, expected
-        results.append(two_stages(*arguments) if name == "two-stages" else three_stages(*arguments, name))
+        if name == "towline":
+            results.append(by_guide(fleet, model, expected))
+        else:
+            results.append(two_stages(*arguments) if name == "two-stages" else three_stages(*arguments, name))
     return all(results)
 
 

@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import HOST, fresh_port
-from serving import random_models
+from serving import guided, random_models
 from serving.commands import EXAMPLES, small_machine, vllm_serve
 from serving.pairs import CONNECTORS, Pair
 from serving.server import Endpoint
@@ -24,6 +24,13 @@ PROMPTS = [
 ]
 # The cache is vLLM's own memory, which a neighbour reads by these. The first brings the cache's description.
 ROUTES = {"inline", "attach", "ring"}
+_CHECK = "Check that Towline carries the cache"
+# The page, and the steps that start and check its servers.
+GUIDES = {
+    "guide": ("prefill-decode.md", "Start the two instances", "Start the proxy", "Check the result"),
+    "nixl": ("from-nixl.md", "Switch vLLM", _CHECK),
+    "mooncake": ("from-mooncake.md", "Switch vLLM", _CHECK),
+}
 
 
 def complete(server, model, prompts=PROMPTS):
@@ -105,6 +112,14 @@ def passes_vllms_tests(pair, proxy, model, source):
     return not failures and loaded > len(PROMPTS) and not failed
 
 
+def by_guide(fleet, model, expected, name):
+    with guided.following(fleet, *GUIDES[name]):
+        if name == "guide":
+            return compare(guided.PROXY, guided.DECODE, model, expected, CONNECTORS["towline"].computed)
+        passed = compare(guided.PROXY, guided.DECODE, model, expected, computed=0)
+        return took_route(guided.DECODE_METRICS_PORT, ROUTES) and passed
+
+
 def by_launch_script(fleet, model, expected):
     """Its proxy asks both instances at once."""
     port = fresh_port()
@@ -147,6 +162,8 @@ def check(fleet, model, source, names):
         print(f"{name}:", flush=True)
         if name in random_models.CONFIGS:
             results.append(on_random_model(fleet, source, name))
+        elif name in GUIDES:
+            results.append(by_guide(fleet, model, expected(), name))
         elif name == "launch":
             results.append(by_launch_script(fleet, model, expected()))
         else:
@@ -155,4 +172,4 @@ def check(fleet, model, source, names):
 
 
 if __name__ == "__main__":
-    judge(check, __doc__, [*CONNECTORS, "launch", *random_models.CONFIGS])
+    judge(check, __doc__, ["towline", *GUIDES, "nixl-push", "launch", *random_models.CONFIGS])

@@ -21,7 +21,6 @@ class Connector:
 
 CONNECTORS = {
     "towline": Connector("TowlineKVConnector", prefix=(), computed=1),
-    "mooncake": Connector("MooncakeConnector", {"mooncake_protocol": "tcp"}),
     "nixl": Connector("NixlConnector"),
     "nixl-push": Connector("NixlPushConnector"),
 }

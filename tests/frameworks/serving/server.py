@@ -127,12 +127,12 @@ class Fleet(contextlib.ExitStack):
         super().__init__()
         require_loopback_only()
         logs.mkdir(parents=True, exist_ok=True)
-        self._logs = logs
+        self.logs = logs
         for number in (signal.SIGTERM, signal.SIGHUP):
             self.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
 
     def start(self, name, command, port=None, **environment):
-        server = Server(command, self._logs / f"{name}.log", environment, port)
+        server = Server(command, self.logs / f"{name}.log", environment, port)
         self.callback(server.stop)
         server.start()
         return server

@@ -9,12 +9,31 @@ from towline._errors import Error, InvalidArgument, about
 
 
 def to_torch(item: object) -> Any:
-    """The same nesting, with `tensor.torch()` in the place of each `Tensor`. `item` is left as it is."""
+    """Returns the item with a torch view in the place of each `Tensor`.
+
+    Args:
+        item: A received item, which is left as it is.
+
+    Returns:
+        The same nesting, with `tensor.torch()` for each `Tensor`, also inside registered types. All other
+        values are passed on unchanged.
+    """
     return _Conversion(Tensor.torch).of(item, ())
 
 
 def to_numpy(item: object) -> Any:
-    """The same nesting, with `tensor.numpy()` in the place of each `Tensor`. `item` is left as it is."""
+    """Returns the item with a NumPy view in the place of each `Tensor`.
+
+    Args:
+        item: A received item, which is left as it is.
+
+    Returns:
+        The same nesting, with `tensor.numpy()` for each `Tensor`, also inside registered types. All other
+        values are passed on unchanged.
+
+    Raises:
+        InvalidArgument: A tensor lies on a GPU, or has a dtype that NumPy lacks.
+    """
     return _Conversion(Tensor.numpy).of(item, ())
 
 

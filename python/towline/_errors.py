@@ -2,16 +2,23 @@
 
 
 class Error(Exception):
-    """The base of all Towline errors. Act on the class and on `reason`, as the wording may change."""
+    """The base class of all of Towline's errors.
+
+    The message names the key, the peer and the cause, but its wording may change. Let your program act on the
+    class and on the attributes, which also survive pickling.
+
+    Attributes:
+        reason: The cause, more exactly than the class gives it, such as `"token"`. It is one of [the
+            reasons](errors.md#reasons), to which later releases may add.
+        peer: The address of the other node, or `None` if the error concerns no peer.
+        hint: What to do about the error, or `None` if that is not known. The message ends with it.
+        detail: The message without the hint.
+    """
 
     reason: str = "other"
-    """The cause, more exactly than the class gives it, such as "token". Later releases may add some."""
     peer: str | None = None
-    """The address of the other node, if the error concerns one."""
     hint: str | None = None
-    """What to do about it, if that is known. The message ends with it."""
     detail: str = ""
-    """The message without the hint."""
 
     def __init__(
         self, *args: object, reason: str = "other", peer: str | None = None, hint: str | None = None
@@ -23,19 +30,29 @@ class Error(Exception):
 
 
 class Timeout(Error, TimeoutError):
-    """The operation's deadline passed."""
+    """The operation's time limit has passed.
+
+    The message says what was missing: the peer, the key or the end of the copy.
+    """
 
 
 class Cancelled(Error):
-    """The operation was cancelled, here or by another node, or its node closed."""
+    """The operation was cancelled, by this node or by another, or its node has closed.
+
+    A take also raises it when the sender gives up, and a stream's reader when the writer aborts.
+    """
 
 
 class Expired(Error):
-    """The offer or the lease ended before the read did."""
+    """An offer, a lease or a delivery ended before it had been read.
+
+    The offer was withdrawn, was replaced or outlived its `ttl`, the sender ended this reader's lease, or
+    nobody took the delivery within `delivery_ttl`.
+    """
 
 
 class NotFound(Error):
-    """The key is absent, and the call had `timeout=0`."""
+    """The key is absent, and the call did not wait for it because `timeout` was 0."""
 
 
 class EndOfStream(NotFound, EOFError):
@@ -43,35 +60,55 @@ class EndOfStream(NotFound, EOFError):
 
 
 class PeerLost(Error):
-    """The peer died, fell silent or closed."""
+    """The peer has died, has closed its node or was silent for `peer_timeout`.
+
+    The next call to that peer connects again.
+    """
 
 
 class PoolFull(Error):
-    """The pool had no room by the deadline."""
+    """The pool had no room in time, or can never hold the item.
+
+    The message gives the free bytes, the largest holders and any request that is waiting ahead.
+    """
 
 
 class Refused(Error):
-    """The token, the version or the protocol does not match."""
+    """The two nodes cannot talk to each other.
+
+    The token is wrong or missing, the nodes have no wire version in common, or the program at that address is
+    not Towline.
+    """
 
 
 class Unavailable(Error):
-    """A transport, a device or a resource cannot be had."""
+    """Something that the call needs is not available.
+
+    That may be the transport that the settings name, a device, a port, memory or a registered type. It is
+    also raised when the node is closed, and when this node or the peer has too many operations.
+    """
 
 
 class InvalidArgument(Error, ValueError):
-    """The call is wrong, and changed nothing."""
+    """The call is wrong.
+
+    It has changed nothing, unless its memory was unmapped in the middle of the transfer.
+    """
 
 
 class Corrupt(Error):
-    """With `checksum=True`: the destination does not hold what the source had."""
+    """With `checksum=True`, the destination differs from the source.
+
+    The read does not count as one of the offer's `readers`, so you can repeat it.
+    """
 
 
 class Unfenced(Error):
-    """A copy could not be stopped. The only error that does not free the buffer."""
+    """A copy could not be stopped. This is the only error after which you must not reuse the buffer."""
 
 
 class Pending(Error):
-    """A wait ran out. The operation goes on."""
+    """The timeout of `Op.result` has run out. The operation goes on, and still uses its buffers."""
 
 
 def about(subject: str, error: Error) -> Error:

@@ -10,9 +10,12 @@ from towline._errors import Error, Refused, Unavailable
 
 
 class Op(Coroutine[Any, Any, Any]):
-    """An operation under way. Wait for it with `result()` or `await`. Dropping it cancels nothing.
+    """An operation that is under way or has ended. Calls such as `Node.put` return one.
 
-    Once it has ended, Towline no longer uses its buffers, unless the error is `Unfenced`.
+    Wait for it with `result()`, or with `await` in asyncio. Cancelling a task that awaits it cancels the
+    operation, but dropping the `Op` cancels nothing.
+
+    Once the operation has ended, Towline no longer uses its buffers, unless the error is `Unfenced`.
     """
 
     def __init__(
@@ -33,13 +36,22 @@ class Op(Coroutine[Any, Any, Any]):
         self._lock = threading.RLock()  # A signal handler or a finaliser may ask for the result too.
 
     def done(self) -> bool:
+        """Returns whether the operation has ended, in success or in an error."""
         core = self._core
         return core is None or core.done()
 
     def result(self, timeout: float | None = None) -> Any:
-        """Waits for the end, and returns the data received or a push's `ranks()`, or raises the error.
+        """Waits for the operation to end. Ctrl-C during the wait cancels the operation.
 
-        Raises `Pending`, and ends nothing, if `timeout` runs out. Ctrl-C cancels the operation.
+        Args:
+            timeout: How long to wait, or `None` to wait until the operation ends.
+
+        Returns:
+            The item for a get, a take or a stream's read, `ranks()` for a push, and `None` for a put.
+
+        Raises:
+            Pending: `timeout` ran out. The operation goes on, so its buffers are still in use.
+            Error: The operation has failed with this error.
         """
         patience = None if timeout is None else _arguments.seconds(timeout, "timeout")
         core = self._core
@@ -65,41 +77,68 @@ class Op(Coroutine[Any, Any, Any]):
         return self._value
 
     def ranks(self) -> dict[str, str | Error]:
-        """For a push that has ended, in success or not: "copied", "shared" or the error, by address."""
+        """Returns the outcome of a push at each rank, also after the push has failed.
+
+        Returns:
+            A dict by address. A value is `"copied"`, or `"shared"` if the rank needed no bytes from this
+            push, or the error at that rank.
+
+        Raises:
+            Pending: The push has not ended yet.
+        """
         core = self._core
         if core is not None:
             return core.ranks()
         return self._value if isinstance(self._value, dict) and not self._join else {}
 
     def readers(self) -> list[str]:
-        """For a put or a stream: the address of each node that has read all of it so far."""
+        """Returns the address of each node that has read all of a put or a stream so far.
+
+        Each address appears once, shortly after that reader's own call has returned.
+        """
         return [] if self._sending is None else self._sending.readers()
 
     def copied(self) -> "Op":
-        """For a put or a push: an operation that ends when its source may change.
+        """Returns an operation that ends when you may change the source of a put or a push.
 
-        That is once the source is in the pool, or else with this operation. Cancelling it before then
-        cancels this one.
+        With `copy=True`, that is once the source has been copied into the pool. Otherwise it ends together
+        with this operation, and with the same error. Cancelling it before it has ended cancels this operation
+        too.
         """
         return self if self._sending is None else Op(self._node, self._sending.copied())
 
     def cancel(self) -> bool:
-        """Ends the operation, and returns once it has ended. False if it ended in another way."""
+        """Cancels the operation, and returns once its buffers are free.
+
+        Returns:
+            `True` if the operation has ended in `Cancelled`, and `False` if it ended in another way.
+        """
         core = self._core
         return core is not None and core.cancel()
 
     def cancel_async(self) -> None:
-        """Starts that and returns at once. The buffers are free only when the operation is done."""
+        """Starts to cancel the operation and returns at once. Its buffers are in use until it is done."""
         if (core := self._core) is not None:
             core.cancel_async()
 
     def set_ready(self, size: int) -> None:
-        """For a put with `ready`: the first `size` bytes of its tensors are written, and will not change."""
+        """Announces that more of a [growing item](data.md#growing-items) has been written.
+
+        Args:
+            size: How many bytes are now written, counted from the item's start. They must not change until
+                the put has ended. A size that is not above the last one changes nothing, and a size past the
+                end means the whole item.
+        """
         if (core := self._core) is not None:
             core.set_ready(_arguments.size(size, "size"))
 
     def on_done(self, callback: Callable[[], object]) -> None:
-        """Calls `callback` once the operation has ended, on another thread or this one. It must not block."""
+        """Arranges for `callback` to be called once the operation has ended.
+
+        Args:
+            callback: A function without arguments, which must not block. It runs on a thread of Towline's, or
+                at once on this thread if `result()` has already returned.
+        """
         core = self._core
         if core is None:
             callback()
@@ -119,12 +158,13 @@ class Op(Coroutine[Any, Any, Any]):
         return self.result()
 
     def send(self, value: object, /) -> Any:
+        """Lets asyncio run the `Op` as a coroutine. Do not call it yourself."""
         if self.done():
             raise StopIteration(self.result())
         return self._wakeup()
 
     def throw(self, error: Any, *legacy: Any) -> NoReturn:
-        """A task that stops waiting cancels the operation, so its buffers are free when it ends."""
+        """Lets asyncio cancel the operation when a task stops waiting for it. Do not call it yourself."""
         with contextlib.suppress(Unavailable):  # In a forked child.
             # A task that is only collected has cancelled nothing, and another may yet want the result.
             if not self.cancel() and not isinstance(error, GeneratorExit):
@@ -132,7 +172,7 @@ class Op(Coroutine[Any, Any, Any]):
         raise error
 
     def close(self) -> None:
-        """Does nothing: only `cancel` and a cancelled task end an operation early."""
+        """Does nothing, and exists because an `Op` is a coroutine. Use `cancel` to end an operation."""
 
     def _give_back(self) -> None:
         """If an item has arrived and nobody has been given it, leaves it for the next get or take."""

@@ -17,7 +17,13 @@ Index = tuple[int, int, int, int, list[int]]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """What `Node.describe` tells of a tensor."""
+    """The description of one tensor, which `Node.describe` returns in its place.
+
+    Attributes:
+        shape: The tensor's shape.
+        dtype: The name of its dtype, such as `"bfloat16"`.
+        nbytes: Its size in bytes.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -25,7 +31,11 @@ class TensorSpec:
 
 
 class Pages:
-    """Scattered pages of one tensor, or of each tensor in a list. Made by `towline.pages`."""
+    """Scattered pages of one or more tensors, which `towline.pages` returns.
+
+    Attributes:
+        tensors (object): The tensors that were given to `towline.pages`.
+    """
 
     def __init__(self, tensors: object, indices: object, dim: int) -> None:
         self.tensors = tensors
@@ -35,9 +45,22 @@ class Pages:
 
 
 def pages(tensors: object, indices: object, dim: int = 0) -> Pages:
-    """The slices `indices` along `dim` of a tensor, or of each tensor in a list. Valid as data and as `out`.
+    """Names some slices of tensors, such as one request's blocks of a KV cache, without copying them.
 
-    Nothing is copied. A reader without `out` gets what `tensor.index_select(dim, indices)` would give.
+    Use the result as the data of a put or a push, or as `out`, also inside other containers. A reader without
+    `out` gets what `tensor.index_select(dim, indices)` would give. See [Pages](../guides/pages.md).
+
+    Args:
+        tensors: A tensor, or a list or dict of tensors that all use the same indices.
+        indices: The pages' numbers, as a list, a range, or a one-dimensional array or tensor. They must not
+            be negative, and a destination must not name a page twice.
+        dim: The dimension along which the pages are numbered.
+
+    Returns:
+        The pages, in the order of `indices`.
+
+    Raises:
+        InvalidArgument: `indices` is not a sequence of integers.
     """
     return Pages(tensors, indices, dim)
 

@@ -29,18 +29,38 @@ class _Write(Op):
 
 
 class StreamWriter:
-    """Made by `Node.open_stream`. Leaving its `with` block closes it, and an exception there aborts it."""
+    """The writing end of a stream, which `Node.open_stream` returns.
+
+    Use it in a `with` or `async with` block. Leaving the block closes the stream, and an exception in the
+    block aborts it. Dropping an open writer aborts the stream too.
+
+    Attributes:
+        op (Op): Ends when all readers have read the stream to its end. Cancelling it aborts the stream.
+    """
 
     def __init__(self, node: object, core: _core.StreamWriter) -> None:
         self._node = node  # A stream keeps its node open.
         self._core = core
         self.op = Op(node, core.op())
-        """Ends when all readers have read to the end. Cancelling it aborts the stream."""
 
     def write(self, data: object, *, copy: bool = True, timeout: float = 30) -> Op:
-        """Adds a chunk, and waits up to `timeout` while the window is full. If it raises, it has added none.
+        """Adds a chunk to the stream, and waits while the window is full.
 
-        The result ends when `data` may change: at once with `copy`, and else once all have read it.
+        A write that raises has added nothing, so you may repeat it.
+
+        Args:
+            data: The chunk, which is any data that `Node.put` takes.
+            copy: If true, the call copies `data`. If false, readers copy straight from `data`.
+            timeout: How long to wait for the readers to catch up, and for room in the pool.
+
+        Returns:
+            An operation that ends when you may change `data`. With `copy=True` it has already ended. With
+            `copy=False` it ends once all readers have read the chunk.
+
+        Raises:
+            Timeout: The window was still full at the time limit.
+            PoolFull: The pool had no room in time.
+            Error: The stream is closed or aborted, or has lost all its readers.
         """
         seconds = _arguments.seconds(timeout, "timeout")
         flat = _nesting.Flat(data, borrowed=False)
@@ -48,21 +68,34 @@ class StreamWriter:
         return DONE if core is None else Op(self._node, core)
 
     def write_async(self, data: object, *, copy: bool = True, timeout: float = 30) -> Op:
-        """Starts a `write` and returns at once. Await the result before you change `data`.
+        """Starts a `write`, with the same arguments, and returns at once.
 
-        A failure that you have not seen by the next write or the close aborts the stream.
+        A stream never has a gap. So if this write fails, and you write again or close before its result has
+        told you so, the stream is aborted.
+
+        Returns:
+            An operation that ends when you may change `data`. Await it, so that slow readers hold the writer
+            back.
         """
         seconds = _arguments.seconds(timeout, "timeout")
         flat = _nesting.Flat(data, borrowed=False)
         return _Write(self, self._core.write_async(flat.metadata(), flat.leaves, bool(copy), seconds))
 
     def close(self) -> Op:
-        """Ends the stream after the chunks so far, and returns `op` without waiting for it."""
+        """Ends the stream after the chunks that have been written. It does not wait for the readers.
+
+        Returns:
+            The writer's `op`. A process that is about to exit should wait for it.
+        """
         self._core.close()
         return self.op
 
     def abort(self, reason: object = "no reason was given") -> None:
-        """Readers get `Cancelled` with `reason`. Returns once the memory of all chunks is free."""
+        """Ends the stream with an error, and returns once the memory of all its chunks is free.
+
+        Args:
+            reason: The text that readers get in their `Cancelled` error.
+        """
         self._core.abort(str(reason).encode(errors="backslashreplace").decode())
 
     def __enter__(self) -> "StreamWriter":
@@ -85,7 +118,11 @@ class StreamWriter:
 
 
 class StreamReader:
-    """Made by `Node.read_stream`. It serves `for` and `async for`, and closes when it is dropped."""
+    """The reading end of a stream, which `Node.read_stream` returns.
+
+    Iterate over it with `for` or `async for` to get the chunks in order. It closes when you leave its `with`
+    or `async with` block, or drop it.
+    """
 
     def __init__(self, node: object, core: _core.StreamReader, timeout: float) -> None:
         self._node = node
@@ -101,9 +138,25 @@ class StreamReader:
         only: str | Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """The next chunk, as `Node.get` would return it. Raises `EOFError` after the last.
+        """Waits for the next chunk and returns it.
 
-        After any other error the chunk stays for the next read, unless the stream itself has failed.
+        If the call fails while the stream itself is intact, the chunk stays for the next read.
+
+        Args:
+            out: Your own tensors to receive into, as for `Node.get`.
+            select: The part to read of each tensor, as for `Node.get`.
+            only: The paths to read, as for `Node.get`.
+            timeout: How long to wait. The default is the `timeout` of `Node.read_stream`.
+
+        Returns:
+            The chunk, as `Node.get` returns an item.
+
+        Raises:
+            EndOfStream: The last chunk has already been read. This error is also an `EOFError`.
+            Timeout: No chunk came in time.
+            NotFound: `timeout` is 0, and this node knows of no further chunk yet.
+            Cancelled: The writer has aborted the stream.
+            PeerLost: The writer died, closed its node or fell silent.
         """
         if out is None and select is None and only is None and timeout is None:
             chunk = self._core.try_read(_nesting.join, _ABSENT)
@@ -122,12 +175,16 @@ class StreamReader:
         only: str | Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Op:
-        """Starts a `read` and returns at once. Reads get the chunks in the order of their calls."""
+        """Starts a `read`, with the same arguments, and returns at once.
+
+        Returns:
+            An operation whose result is the chunk. Reads get the chunks in the order of their calls.
+        """
         flat, call, join = self._call(out, select, only, timeout)
         return _autograd.receiving(self, self._core.read_async(call), flat, join)
 
     def close(self) -> None:
-        """Leaves the stream, and returns once the reads under way have ended."""
+        """Leaves the stream, and returns once the reads that were under way have ended."""
         self._core.close()
 
     def _call(

@@ -59,11 +59,22 @@ def register_type(
     rebuild: Callable[[Any], Any] | None = None,
     name: str | None = None,
 ) -> _Class:
-    """Lets values of exactly this class keep their type. Call it at both ends. It returns `cls`.
+    """Lets values of a class keep their type when they are sent. Call it in both processes.
 
-    A dataclass, a namedtuple and a mapping need no more. For any other class, `flatten(value)` gives data
-    that Towline can send, and `rebuild(data)` makes the value again. The two ends know the class by `name`,
-    which by default is its module and its own name.
+    A dataclass, a namedtuple or a mapping needs only `cls`, so the function also works as a decorator. Any
+    other class needs `flatten` and `rebuild`. See [Your own types](data.md#your-own-types).
+
+    Args:
+        cls: The class. Its subclasses are not covered.
+        flatten: A function that turns a value into data that Towline can send.
+        rebuild: A function that turns such data back into a value.
+        name: The name by which both processes know the class. The default is its module and its own name.
+
+    Returns:
+        `cls`, unchanged.
+
+    Raises:
+        InvalidArgument: The class needs `flatten` and `rebuild`, or another class has that name.
     """
     if not isinstance(cls, type):
         raise InvalidArgument(f"register_type takes a class, not {_arguments.shown(cls)}")

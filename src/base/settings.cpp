@@ -22,69 +22,80 @@ struct Setting {
 
 constexpr auto kSettings = std::to_array<Setting>({
     {"listen", &Options::listen,
-     "The node's one port. Port 0 takes a free one, and so does a range such as `host:15000-17000`"},
+     "The address that the node listens on, which is its only port. Port 0 takes any free port, and a range "
+     "such as `host:15000-17000` takes a free port within it"},
     {"advertise", &Options::advertise,
-     "The host, the port or both that `node.address` gives in the place of `listen`, as behind a port "
-     "mapping"},
+     "The host, the port or both that peers must use if they differ from `listen`, as behind a port mapping. "
+     "`node.address` then gives them"},
     {"pool", &Options::pool,
-     "Memory for copied offers, received items and `empty`. With 0, only `copy=False`, `out=`, `cancel` and "
-     "`watch` work"},
+     "The size of the pool, which holds copied offers, received items and the tensors of `empty`. With 0, "
+     "only `copy=False`, `out=`, `cancel` and `watch` work"},
     {"device", &Options::device,
-     "Where the pool lies: `cpu`, a GPU such as `cuda:1`, or `cuda` for the one in use"},
+     "Where the pool lies: `cpu`, a GPU such as `cuda:1`, or `cuda` for the current GPU"},
     {"transport", &Options::transport,
-     "`auto`, `shm`, `tcp` or `rdma`. A named one is obeyed in both directions, or the read fails"},
+     "`auto`, `shm`, `tcp` or `rdma`. If you name a transport, the node uses it in both directions, and a "
+     "transfer that cannot use it fails"},
     {"token", &Options::token,
-     "The secret that peers must prove. Use a long random one. Without it, only the same user on the same "
-     "host gets in"},
+     "The secret that all nodes share, which should be long and random. Without it, only processes of the "
+     "same user on the same host can connect"},
     {"token_file", &Options::token_file,
-     "A file that holds the token, such as a mounted secret. It is read when the node starts"},
-    {"allow_anonymous", &Options::allow_anonymous, "Without a token, lets anyone in. Set it at both ends"},
+     "A file that holds the token, such as a mounted secret. The node reads it once, when it starts"},
+    {"allow_anonymous", &Options::allow_anonymous,
+     "Lets anyone connect to a node that has no token. Set it at both ends"},
     {"encrypt", &Options::encrypt,
-     "With a token, TCP connections use TLS 1.3. They are plain only if this is false at both ends"},
+     "Whether nodes with a token use TLS 1.3 over TCP. A connection is unencrypted only if this is false at "
+     "both ends"},
     {"isolate", &Options::isolate,
-     "Uses only routes that copy, so that peers see no memory but the items that they read"},
+     "Uses only routes that copy, so that a peer sees no memory except the items that it reads"},
     {"checksum", &Options::checksum,
-     "Compares a checksum of each source and its destination. One end's setting is enough"},
+     "Compares a checksum of the source with one of the destination after each transfer. Setting it at one "
+     "end is enough"},
     {"peer_timeout", &Options::peer_timeout,
-     "Silence after which a peer counts as dead. Peers may differ in it"},
-    {"ranks", &Options::ranks, "The addresses that this node stands for; in a variable, joined by commas"},
-    {"ranks_later", &Options::ranks_later, "Makes senders wait until `node.ranks` is set"},
-    {"store", &Options::store, "Lets peers read this node's cache and push to it without a take"},
-    {"max_lease", &Options::max_lease, "The longest that a live reader may hold one of this node's offers"},
-    {"delivery_ttl", &Options::delivery_ttl, "How long a pushed item waits to be taken"},
+     "How long a peer may be silent before it counts as dead. Each node may have its own value"},
+    {"ranks", &Options::ranks,
+     "The addresses of the ranks that a push to this node goes to. In a variable, join them with commas"},
+    {"ranks_later", &Options::ranks_later, "Makes senders wait until the program has set `node.ranks`"},
+    {"store", &Options::store, "Lets peers read this node's cache, and push to it without a `take`"},
+    {"max_lease", &Options::max_lease,
+     "The longest time that a live reader may take to read one of this node's offers"},
+    {"delivery_ttl", &Options::delivery_ttl, "How long a pushed item waits to be taken before it expires"},
     {"receive_share", &Options::receive_share,
-     "The share of the pool that offers cannot fill, so that slow readers cannot stop this node's own reads. "
-     "While no offer exists, `empty` may take it"},
+     "The share of the pool that offers may not fill, so that slow readers cannot keep this node from "
+     "receiving. While the node has no offer, `empty` may use this share too"},
     {"prefault", &Options::prefault,
      "Takes the pool's pages at start, huge ones where it can, so that no transfer waits for them. NICs and "
      "pinning take them in any case"},
-    {"socket_dir", &Options::socket_dir, "A folder that pods on one host share, for the `shm` transport"},
+    {"socket_dir", &Options::socket_dir,
+     "A folder that the pods on one host share, so that they can use the `shm` transport"},
     {"threads", &Options::threads,
-     "Threads that copy on this host, and as many again that carry TCP and ring transfers for all peers. 0 "
-     "means the cores, up to 8; past 16 cores half of them, up to 32"},
+     "The number of threads that copy between processes on this host. As many further threads carry the "
+     "`stream` and `ring` routes for all peers. 0 means one for each core, up to 8, and with more than 16 "
+     "cores one for every two cores, up to 32"},
     {"streams", &Options::streams,
-     "Connections on which this node reads bulk data from each peer, at most 16. 0 means the cores, up to 4; "
-     "past 32 cores an eighth of them, up to 8"},
+     "The number of connections on which this node reads bulk data from each peer, at most 16. 0 means one "
+     "for each core, up to 4, and with more than 32 cores one for every eight cores, up to 8"},
     {"attach_limit", &Options::attach_limit,
-     "The largest item in this node's caller memory that neighbours read by cross-memory attach. Raise it to "
-     "keep the copying off this node's threads"},
+     "The largest item in this node's caller memory that neighbours read by the `attach` route. Raise it to "
+     "move the work of copying from this node's threads to the reader's"},
     {"device_name", &Options::device_name,
-     "The NICs to use, joined by commas; all if there are none. Without its own variable it reads "
-     "`RDMA_DEVICE_NAME`"},
-    {"gid_index", &Options::gid_index, "The GID to use on every NIC"},
+     "The RDMA NICs to use, joined by commas. By default the node uses all. If its own variable is unset, "
+     "`RDMA_DEVICE_NAME` applies"},
+    {"gid_index", &Options::gid_index, "The index of the GID to use on every NIC"},
     {"traffic_class", &Options::traffic_class,
-     "That of RDMA packets, up to 255. Without its own variable it reads `NCCL_IB_TC`"},
+     "The traffic class of RDMA packets, up to 255. If its own variable is unset, `NCCL_IB_TC` applies"},
     {"service_level", &Options::service_level,
-     "That of RDMA packets, up to 15. Without its own variable it reads `NCCL_IB_SL`"},
+     "The service level of RDMA packets, up to 15. If its own variable is unset, `NCCL_IB_SL` applies"},
     {"ack_timeout", &Options::ack_timeout,
-     "An RDMA packet is sent again after 4.096 microseconds times 2 to this power, six times at most. From 8 "
-     "to 24; raise it on a congested fabric"},
+     "How long a NIC waits before it sends an RDMA packet again, which it does at most six times. The wait "
+     "is 4.096 microseconds times 2 to this power, which may be from 8 to 24. Raise it on a congested "
+     "fabric"},
     {"pkey_index", &Options::pkey_index,
-     "The InfiniBand partition, by its place in the port's table, up to 255. Without its own variable it "
-     "reads `NCCL_IB_PKEY`"},
+     "The InfiniBand partition, as an index into the port's table, up to 255. If its own variable is unset, "
+     "`NCCL_IB_PKEY` applies"},
     {"gpu_nics", &Options::gpu_nics,
-     "The NICs that are next to each GPU, where the machine does not show it: `0=mlx5_0,1=mlx5_1`. A GPU is "
-     "its CUDA ordinal or its PCI address, and may come twice. Python also takes a dict"},
+     "The NICs that are nearest to each GPU, for a machine that hides its PCI layout: `0=mlx5_0,1=mlx5_1`. "
+     "Name a GPU by its CUDA ordinal or its PCI address, once for each of its NICs. Python also takes a "
+     "dict"},
 });
 
 constexpr std::array<std::string_view, 4> kTransports = {"auto", "shm", "tcp", "rdma"};

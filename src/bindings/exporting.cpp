@@ -340,22 +340,51 @@ void define_tensor(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
   nb::class_<PythonTensor> tensor(
       module, "Tensor", nb::type_slots(slots.data()), nb::is_weak_referenceable(),
-      "A dense tensor, as a rule in a node's pool. Its slot returns when it and all its views are gone.");
-  tensor.def_prop_ro("shape", [](Self self) { return nb::tuple(nb::cast(self.tensor.shape)); })
-      .def_prop_ro("dtype", [](Self self) { return self.tensor.dtype.name(); })
-      .def_prop_ro("device", [](Self self) { return name_of_device(self.tensor.device); })
-      .def_prop_ro("nbytes", [](Self self) { return self.tensor.nbytes(); })
+      R"(A dense tensor that Towline has received or allocated, usually in a node's pool.
+
+`torch()`, `numpy()`, DLPack and `memoryview` give views of it without a copy. An item's room in the pool
+is freed when the last of its tensors and their views is gone, and also the `Op` that received it.
+[Data](data.md#tensor) says how a `Tensor` compares, converts and is pickled.)");
+  tensor
+      .def_prop_ro(
+          "shape", [](Self self) { return nb::tuple(nb::cast(self.tensor.shape)); }, "The tensor's shape.")
+      .def_prop_ro(
+          "dtype", [](Self self) { return self.tensor.dtype.name(); },
+          R"(The name of the tensor's dtype, such as `"bfloat16"`.)")
+      .def_prop_ro(
+          "device", [](Self self) { return name_of_device(self.tensor.device); },
+          R"(Where the tensor lies: `"cpu"`, or a GPU such as `"cuda:0"`.)")
+      .def_prop_ro(
+          "nbytes", [](Self self) { return self.tensor.nbytes(); }, "The tensor's size in bytes.")
       .def(
           "numpy", [](nb::handle self) { return convert("to_numpy", self); },
-          "A NumPy view. bfloat16 and float8 need ml_dtypes.")
+          R"(Returns a NumPy array that shares this tensor's memory.
+
+Raises:
+    InvalidArgument: The tensor lies on a GPU, or has a dtype that NumPy lacks.
+    Unavailable: NumPy is not installed, or `ml_dtypes`, which bfloat16 and float8 need.)")
       .def("torch", to_torch, nb::kw_only(), "shared"_a = false,
-           "A torch view. That of cached content is private, unless `shared` promises not to write to it.")
+           R"(Returns a torch tensor that shares this tensor's memory, on the same device.
+
+The view of a cached item is private, so that a change to it never reaches the cache.
+
+Args:
+    shared: For a cached item, return the cache's own memory instead. You must not write to it.
+
+Raises:
+    Unavailable: torch is not installed.)")
       .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", [](Self self) { return dlpack_device(self.tensor); })
       .def(
           "record_stream", [](Self self, nb::handle stream) { record_stream(self.tensor, stream); },
-          "Keeps the slot, and calls that are given the tensor, until the work on this stream has ended.")
+          R"(Tells Towline that work on a CUDA stream uses this tensor.
+
+The tensor's room in the pool is not reused until that work has ended, and calls that are given the tensor
+wait for the work. `torch()` already records the current stream, so call this for any other.
+
+Args:
+    stream: A `torch.cuda.Stream`, or a CUDA stream's handle. It must exist until the room is freed.)")
       .def("__bytes__", to_bytes)
       .def("__len__",
            [](Self self) {

@@ -90,8 +90,9 @@ def test_the_commands_have_real_options_and_scripts(page):
         assert not word or f"#   {script}{word}" in (ROOT / script).read_text(), f"{script}{word}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", ["README.md", "examples/README.md"])
+def test_the_links_outside_the_site_lead_somewhere(page):
+    page = ROOT / page
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists(), target
@@ -140,15 +141,32 @@ def test_the_tables_are_those_of_the_code():
     )
 
 
-def test_all_statistics_errors_and_causes_are_explained(source):
+def test_the_reference_shows_each_public_name_once():
+    pages = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    assert sorted(re.findall(r"^::: towline\.(\w+)$", pages, re.M)) == sorted(towline.__all__)
+
+
+def public_members():
+    for name in towline.__all__:
+        yield pytest.param(whole := getattr(towline, name), id=name)
+        for part, member in vars(whole).items():
+            if not part.startswith("_") and (callable(member) or isinstance(member, property)):
+                yield pytest.param(member, id=f"{name}.{part}")
+
+
+@pytest.mark.parametrize("member", list(public_members()))
+def test_a_docstring_explains_each_public_member_and_its_arguments(member):
+    """The site leaves out a member that has no docstring."""
+    text = member.__doc__ or ""
+    # nanobind, dataclasses and namedtuples make up a docstring, which is only the signature.
+    assert re.sub(r"\A\w*\(.*", "", text).strip()
+    if inspect.isfunction(member) and not member.__name__.endswith(("_async", "send", "throw")):
+        arguments = [name for name in inspect.signature(member).parameters if name != "self"]
+        assert re.findall(r"^ +([a-z_]+): ", text, re.M) == arguments
+
+
+def test_all_statistics_and_causes_are_explained(source):
     assert first_column("operations/monitoring.md", "Statistics") == set(source.stats())
-    errors = {name for name in towline.__all__ if getattr(towline, name) in towline.Error.__subclasses__()}
-    assert first_column("reference/api.md", "Errors") == errors | {
-        "EndOfStream",
-        "EOFError",
-        "TimeoutError",
-        "ValueError",
-    }
     assert first_column("operations/tools.md", "towline doctor") > {*CURES, "advertised", "path"}
 
 

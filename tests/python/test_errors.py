@@ -101,5 +101,5 @@ def test_the_manual_lists_every_reason():
     names = [
         re.sub(r"\B([A-Z])", r"_\1", name).lower() for name in re.findall(r"(?m)^  k(\w+),", enumeration)
     ]
-    table = (ROOT / "docs/reference/api.md").read_text().partition("| Reason |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/reference/errors.md").read_text().partition("| Reason |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"(?m)^\| `(\w+)`", table)) == sorted(names)

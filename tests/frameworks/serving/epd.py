@@ -143,7 +143,8 @@ def by_guide(fleet, model, expected):
     steps = "Prepare vLLM", "Start the three instances", "Start the proxy", "Check the result"
     with guided.following(fleet, "three-stages.md", *steps) as folder:
         logs = [folder / f"{stage}.log" for stage in ("encoder", "prefill", "decode")]
-        return compare(guided.PROXY, guided.DECODE, logs, model, expected, CONNECTORS["towline"].computed)
+        passed = compare(guided.PROXY, guided.DECODE, logs, model, expected, CONNECTORS["towline"].computed)
+        return took_route(guided.DECODE.port, ROUTES) and passed
 
 
 def compare(proxy, decoder, logs, model, expected, computed):

@@ -10,8 +10,7 @@ from serving.server import Endpoint
 
 ROOT = pathlib.Path(__file__).parents[3]
 # The ports of all guides.
-PROXY, PREFILL, DECODE = Endpoint(8000), Endpoint(8001), Endpoint(8002)
-DECODE_METRICS_PORT = 9400
+PROXY, DECODE = Endpoint(8000), Endpoint(8002)
 # A reader's shell would not have these.
 _UNSET = "VLLM_HOST_IP", "VLLM_TARGET_DEVICE", "PYTHONPATH"
 

@@ -114,10 +114,9 @@ def passes_vllms_tests(pair, proxy, model, source):
 
 def by_guide(fleet, model, expected, name):
     with guided.following(fleet, *GUIDES[name]):
-        if name == "guide":
-            return compare(guided.PROXY, guided.DECODE, model, expected, CONNECTORS["towline"].computed)
-        passed = compare(guided.PROXY, guided.DECODE, model, expected, computed=0)
-        return took_route(guided.DECODE_METRICS_PORT, ROUTES) and passed
+        computed = CONNECTORS["towline"].computed if name == "guide" else 0
+        passed = compare(guided.PROXY, guided.DECODE, model, expected, computed)
+        return took_route(guided.DECODE.port, ROUTES) and passed
 
 
 def by_launch_script(fleet, model, expected):

@@ -77,7 +77,8 @@ class Node {
   Op take_async(const std::string& key, TakeOptions options = {});
   Item take(const std::string& key, const TakeOptions& options = {});
   /// The resident item, which is not evicted while its tensors live. They must not be changed.
-  std::optional<Item> lookup(const std::string& content);
+  /// Unless it `counts`, it is neither a hit nor a miss in the statistics.
+  std::optional<Item> lookup(const std::string& content, bool counts = true);
   /// Copies `item` into the cache, unless the content is resident, and returns it as `lookup` would.
   /// Waits for room, and throws kPoolFull at the deadline.
   Item keep(const std::string& content, Item item, Seconds timeout = Seconds{30},

@@ -87,9 +87,11 @@ struct Stats {
   std::uint64_t cache_items = 0;
   std::uint64_t cache_bytes = 0;
   std::uint64_t evictions = 0;
-  /// Lookups, pushes with a content id and reads of a store, by whether the content was there or on its way.
+  /// Lookups, and pushes to it with a content id, by whether the content was there or on its way.
   std::uint64_t cache_hits = 0;
   std::uint64_t cache_misses = 0;
+  /// Of a store: peers' reads that have "found" resident content, and those that failed as it was "absent".
+  Tally store_reads;
   /// Caller memory that registrations and operations hold. Overlaps count once, but memory that is also
   /// exposed by address counts twice.
   std::uint64_t registered_bytes = 0;

@@ -5,7 +5,8 @@ import ipaddress
 import logging
 from typing import Any
 
-from towline._arguments import whole_number
+from towline import _nesting
+from towline._arguments import text, whole_number
 from towline._errors import Error, InvalidArgument, about
 from towline._node import Node
 from towline._text import printable
@@ -57,6 +58,12 @@ def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
     except Error as error:  # Serving the model matters more.
         warn_once(str(error))
     return node
+
+
+def peek(node: Node, content: str) -> Any:
+    """A `lookup` that is neither a hit nor a miss, for content that its push counts."""
+    item = node._core.lookup(text(content, "content"), counts=False)
+    return None if item is None else _nesting.join(*item, None)
 
 
 def serve_metrics() -> None:

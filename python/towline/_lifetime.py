@@ -28,6 +28,7 @@ class _Process:
         self.has_warned_of_fork = False
 
 
+SHARES_METRICS = "_TOWLINE_SHARES_METRICS"
 _EXIT_DRAIN_SECONDS = 1
 _process = _Process()
 
@@ -39,6 +40,15 @@ def adopt(node: _Node) -> None:
             courier = threading.Thread(target=_core.run_courier, name="towline-courier", daemon=True)
             courier.start()
             _process.courier = courier
+    share_metrics()
+
+
+def share_metrics() -> None:
+    """Does nothing unless an ancestor serves them: a vLLM server, or `towline run --metrics`."""
+    if SHARES_METRICS in os.environ:
+        from towline import _process_tree  # noqa: PLC0415 - slow to import.
+
+        _process_tree.answer_scrapes()
 
 
 def nodes() -> list[_Node]:

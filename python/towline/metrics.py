@@ -1,18 +1,20 @@
 """The statistics of nodes as Prometheus metrics. docs/operations/monitoring.md lists them."""
 
 import errno
+import json
 import os
 import threading
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, Protocol
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Protocol
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector as _Collector
 
 from towline import _arguments, _core, _lifetime
-from towline._errors import Error, Pending, Unavailable
+from towline._errors import Unavailable
 
 __all__ = ["Collector", "serve"]
 
@@ -20,39 +22,35 @@ __all__ = ["Collector", "serve"]
 _COUNTERS = (
     ("received_bytes", "bytes_received", "transport", "Payload of completed transfers to the node"),
     ("sent_bytes", "bytes_sent", "transport", "Payload of completed transfers from the node"),
-    ("route_received_bytes", "bytes_by_route", "route", "The bytes received, by how they moved"),
-    ("nic_received_bytes", "bytes_by_nic", "nic", "All that the node has read over RDMA"),
-    ("relayed_bytes", "bytes_relayed", None, "Payload of pushes that came from another rank"),
-    ("errors", "errors", "cause", "Operations that failed, by the name of the error"),
-    ("cache_hits", "cache_hits", None, "Requests for content that was resident or on its way"),
-    ("cache_misses", "cache_misses", None, "Requests for content that was not"),
-    ("cache_evictions", "evictions", None, "Items that were evicted or cleared"),
-    ("rejected_connections", "connections_rejected", None, "Connections that never passed the handshake"),
-    (
-        "replaced_connections",
-        "connections_replaced",
-        None,
-        "Data connections opened in the place of lost ones",
-    ),
+    ("route_received_bytes", "bytes_by_route", "route", "The received payload, by the route that it took"),
+    ("nic_received_bytes", "bytes_by_nic", "nic", "Bytes that the node has read over RDMA, by its own NIC"),
+    ("relayed_bytes", "bytes_relayed", None, "The received payload that another rank passed on"),
     (
         "bypassed_hops",
         "hops_bypassed",
         None,
-        "Pushes read from their sender, as a relay was slow or unusable",
+        "Pushes read from their sender because a relay was slow or lost",
     ),
+    ("errors", "errors", "cause", "Operations that failed or were cancelled, by the name of the error"),
+    ("cache_hits", "cache_hits", None, "Lookups and incoming pushes whose content the node already had"),
+    ("cache_misses", "cache_misses", None, "Lookups and incoming pushes whose content the node lacked"),
+    ("cache_evictions", "evictions", None, "Items that were evicted or cleared from the cache"),
+    ("store_reads", "store_reads", "result", "Peers' reads of a store, by whether it had the content"),
+    ("rejected_connections", "connections_rejected", None, "Connections that never passed the handshake"),
+    ("replaced_connections", "connections_replaced", None, "Data connections opened to replace lost ones"),
 )
 _GAUGES = (
     ("pool_bytes", "pool_bytes", None, "The size of the pool"),
-    ("pool_used_bytes", "pool_bytes_used", None, "What cannot be evicted from the pool"),
-    ("pool_largest_gap_bytes", "pool_largest_gap", None, "The largest item that fits in the pool"),
+    ("pool_used_bytes", "pool_bytes_used", None, "The part of the pool that cannot be evicted"),
+    ("pool_largest_gap_bytes", "pool_largest_gap", None, "The largest item that fits in the pool now"),
     ("pool_waiters", "pool_waiters", None, "Calls that wait for room in the pool"),
-    ("cache_bytes", "cache_bytes", None, "Resident content that nothing refers to"),
-    ("cache_items", "cache_items", None, "The number of those items"),
-    ("registered_bytes", "registered_bytes", None, "Caller memory that the node holds"),
+    ("cache_bytes", "cache_bytes", None, "The size of the cached items that nothing uses"),
+    ("cache_items", "cache_items", None, "The number of cached items that nothing uses"),
+    ("registered_bytes", "registered_bytes", None, "The program's own memory that the node holds"),
     ("staging_bytes", "staging_bytes", None, "Rings and other buffers that payloads pass through"),
     ("open", "open", "kind", "Offers, leases, gets, pushes and the like that have not ended"),
-    ("peers", "peers_by_transport", "transport", "Nodes with which there is a session"),
-    ("uptime_seconds", "uptime", None, "Since the node started"),
+    ("peers", "peers_by_transport", "transport", "Nodes with which the node has a session"),
+    ("uptime_seconds", "uptime", None, "The time since the node started"),
 )
 _DURATIONS = (
     "operation_seconds",
@@ -61,28 +59,38 @@ _DURATIONS = (
     "A histogram of the time from a call to its success",
 )
 _OPEN = "offers", "leases", "waiting_readers", "gets", "pushes", "deliveries", "takes", "streams"
-# A series that starts at 1 hides its first error from `increase`.
-_NO_ERRORS = {
-    error.__name__: 0
-    for error in Error.__subclasses__()
-    if error.__module__ == "towline" and error is not Pending
-}
+# `stats()` has these entries only once they occur. A series that starts above 0 hides that from `increase`.
+_ZEROES = json.loads(_core.zero_stats())
 
 
 class _Source(Protocol):
     def stats(self) -> dict[str, Any]: ...
 
 
-class Collector(_Collector):
-    """For `prometheus_client.REGISTRY.register`. It costs nothing between scrapes.
+class _Collects(Protocol):
+    def collect(self) -> Iterable[Metric]: ...
 
-    It covers the nodes or drop-in engines that it is given, or else every open node of this process.
+
+_left_out: weakref.WeakSet[_Source] = weakref.WeakSet()
+
+
+def leave_out(node: _Source) -> None:
+    """For a node that carries only a connector's leases, whose calls would pass for transfers and errors."""
+    _left_out.add(node)
+
+
+class Collector(_Collector):
+    """The metrics of nodes, for `prometheus_client.REGISTRY.register`.
+
+    It covers the nodes or drop-in engines that it is given, or else every open node of this process. It reads
+    their statistics at each scrape, and costs nothing in between.
     """
 
     def __init__(self, *sources: _Source) -> None:
         self._sources = sources
 
     def collect(self) -> Iterator[Metric]:
+        """Yields each metric, with the series of all the nodes."""
         nodes = self._read()
         for family, rows in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, key, label, text in rows:
@@ -100,17 +108,51 @@ class Collector(_Collector):
 
     def _read(self) -> dict[str, dict[str, Any]]:
         nodes = {}
-        for source in self._sources or _lifetime.nodes():
+        for source in self._sources or [node for node in _lifetime.nodes() if node not in _left_out]:
             stats = source.stats()
             if stats.get("incarnation"):  # Otherwise it has closed, or is an engine that has not started.
+                peers = [peer["transport"] for peer in stats["peers"].values()]
                 nodes[stats["address"]] = {
                     **stats,
-                    "errors": _NO_ERRORS | stats["errors"],
+                    **{key: _ZEROES[key] | stats[key] for key in ("bytes_by_route", "durations", "errors")},
                     "open": {kind: stats[kind] for kind in _OPEN},
-                    "peers_by_transport": Counter(peer["transport"] for peer in stats["peers"].values()),
+                    "peers_by_transport": {name: peers.count(name) for name in stats["bytes_sent"]},
                 }
         return nodes
 
+
+class OwnProcess(_Collector):
+    """All that this process has: the metrics of its nodes, and what its connectors count."""
+
+    _others: ClassVar[list[weakref.ref[_Collects]]] = []
+
+    @classmethod
+    def add(cls, collector: _Collects) -> None:
+        """Includes its metrics for as long as it exists."""
+        cls._others.append(weakref.ref(collector))
+        _lifetime.share_metrics()
+
+    def collect(self) -> Iterator[Metric]:
+        collectors = [Collector(), *filter(None, (other() for other in self._others))]
+        return merged(family for collector in collectors for family in collector.collect())
+
+
+def merged(families: Iterable[Metric]) -> Iterator[Metric]:
+    """One family for each name, in which series with the same labels are added up."""
+    firsts: dict[str, Metric] = {}
+    totals: defaultdict[str, Counter[tuple[str, tuple[tuple[str, str], ...]]]] = defaultdict(Counter)
+    for family in families:
+        firsts.setdefault(family.name, family)
+        for sample in family.samples:
+            totals[family.name].update({(sample.name, tuple(sample.labels.items())): sample.value})
+    for name, first in firsts.items():
+        family = Metric(name, first.documentation, first.type)
+        for (sample_name, labels), value in totals[name].items():
+            family.add_sample(sample_name, dict(labels), value)
+        yield family
+
+
+os.register_at_fork(after_in_child=OwnProcess._others.clear)
 
 _lock = threading.Lock()
 _served: dict[tuple[int, str], str] = {}
@@ -125,13 +167,15 @@ def serve(listen: str | int | tuple[str, int]) -> str:
     with _lock:
         key = os.getpid(), (str(listen) if isinstance(listen, int) else _arguments.address(listen)).strip()
         if key not in _served:
-            _served[key] = _start(*_core.parse_listen(key[1]))
+            _served[key] = start_server(OwnProcess(), key[1])
         return _served[key]
 
 
-def _start(host: str, first: int, last: int) -> str:
+def start_server(collector: _Collector, listen: str) -> str:
+    """Serves `collector` on the first free port of `listen`, on a thread. Returns the "host:port"."""
+    host, first, last = _core.parse_listen(listen)
     registry = prometheus_client.CollectorRegistry()
-    registry.register(Collector())
+    registry.register(collector)
     for port in range(first, last + 1):
         try:
             server, _ = prometheus_client.start_http_server(port, host, registry)

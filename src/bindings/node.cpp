@@ -13,6 +13,7 @@
 #include "bindings/calls.h"
 #include "bindings/courier.h"
 #include "bindings/settings.h"
+#include "node/metrics.h"
 #include "node/report.h"
 
 namespace nb = nanobind;
@@ -146,8 +147,8 @@ void change_registration(PythonNode& node, const nb::list& leaves) {
   courier::finish_releases();
 }
 
-nb::object lookup(PythonNode& node, Text content) {
-  std::optional<Item> item = node.lookup(content);
+nb::object lookup(PythonNode& node, Text content, bool counts) {
+  std::optional<Item> item = node.lookup(content, counts);
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
 }
 
@@ -201,7 +202,7 @@ void define_node(nb::module_& module) {
       .def("push_async", push<&Node::push_async>)
       .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("take_async", take_async)
-      .def("lookup", lookup)
+      .def("lookup", lookup, nb::arg(), nb::arg("counts") = true)
       .def("keep", keep)
       .def("status", [](const PythonNode& node, Text key) { return name(node.status(key)); })
       .def("clear_cache", &Node::clear_cache)
@@ -213,6 +214,7 @@ void define_node(nb::module_& module) {
       .def("raw", &Node::raw)
       .def("stats", [](const PythonNode& node) { return to_json(node.stats()); })
       .def("close", close);
+  module.def("zero_stats", [] { return to_json(Metrics::zeroes()); });
 }
 
 }  // namespace towline::bindings

@@ -208,8 +208,9 @@ Call take(const std::string& key, TakeOptions options) {
   return call;
 }
 
-Call lookup(const std::string& content) {
+Call lookup(const std::string& content, bool counts) {
   Call call = call_of(Verb::kLookup, {});
+  call.op->is_counted_lookup = counts;
   call.op->tag.key = call.op->content = checked_name("content", content);
   return call;
 }

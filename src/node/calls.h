@@ -43,7 +43,7 @@ Call append(protocol::OpId stream, const std::string& key, Item chunk, const Wri
 Call follow(const std::string& address, const std::string& key, const std::string& group);
 Call next(protocol::OpId follow, const std::string& address, const std::string& key, ReadOptions options);
 Call take(const std::string& key, TakeOptions options);
-Call lookup(const std::string& content);
+Call lookup(const std::string& content, bool counts = true);
 Call keep(const std::string& content, Item item, Seconds timeout);
 Call cancel_at(const std::vector<std::string>& addresses, protocol::Filter filter, Seconds timeout);
 /// Without addresses, it is of this node.

@@ -221,7 +221,8 @@ void Executor::report(protocol::Operation& op) {
 void Executor::finish(protocol::Operation& op) {
   protocol::State& state = engine_->state();
   if (op.outcome && op.completion && !is_usual_end(op)) metrics_.count_error(op.outcome->code());
-  if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, state.now)) {
+  // By the time of the turn, an operation that ends in its first would have taken none.
+  if (const std::uint64_t received = op.outcome ? 0 : metrics_.count_success(op, now())) {
     if (protocol::Session* session = state.peers.session(op.session)) session->bytes_received += received;
   }
   deferred_.ended.push(engine_->take(op));

@@ -5,6 +5,11 @@
 #include "transport/transfer.h"
 
 namespace towline {
+namespace {
+
+constexpr auto kTimed = std::to_array<const char*>({"get", "put", "push", "take", "read", "write"});
+
+}  // namespace
 
 std::uint64_t Metrics::count_success(const protocol::Operation& op, Time now) {
   if (op.verb <= protocol::Verb::kWrite) count_duration(op.verb, now - op.began);
@@ -47,7 +52,6 @@ void Metrics::count_received(Route route, Transport transport, std::uint64_t byt
 }
 
 void Metrics::report(Stats& stats) const {
-  constexpr auto kTimed = std::to_array<const char*>({"get", "put", "push", "take", "read", "write"});
   for (std::size_t verb = 0; verb < kTimed.size(); ++verb) {
     const auto& counts = durations_.at(verb).counts;
     if (std::reduce(counts.begin(), counts.end()) > 0) stats.durations[kTimed.at(verb)] = durations_.at(verb);
@@ -68,6 +72,17 @@ void Metrics::report(Stats& stats) const {
   for (std::size_t code = 0; code < errors_.size(); ++code) {
     if (errors_.at(code) > 0) stats.errors[std::string(name(static_cast<Code>(code)))] = errors_.at(code);
   }
+}
+
+Stats Metrics::zeroes() {
+  Stats stats;
+  for (const char* verb : kTimed) stats.durations[verb] = {};
+  for (const std::string_view route : kRouteNames) stats.bytes_by_route[std::string(route)] = 0;
+  for (std::size_t number = 1; number < std::tuple_size_v<decltype(errors_)>; ++number) {
+    if (const auto code = static_cast<Code>(number); code != Code::kPending)
+      stats.errors[std::string(name(code))] = 0;
+  }
+  return stats;
 }
 
 }  // namespace towline

@@ -16,6 +16,8 @@ class Metrics {
   std::uint64_t count_success(const protocol::Operation& op, Time now);
   void count_direct_read(std::uint64_t bytes, Duration took);
   void report(Stats& stats) const;
+  /// Has a zero for each operation, route and error, which `report` leaves out until they have occurred.
+  static Stats zeroes();
 
  private:
   void count_duration(protocol::Verb verb, Duration took);

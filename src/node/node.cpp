@@ -105,8 +105,8 @@ Item Node::take(const std::string& key, const TakeOptions& options) {
   return Completion::of(take_async(key, options)).await(options.interrupt);
 }
 
-std::optional<Item> Node::lookup(const std::string& content) {
-  const Op op = usable().start(calls::lookup(content));
+std::optional<Item> Node::lookup(const std::string& content, bool counts) {
+  const Op op = usable().start(calls::lookup(content, counts));
   Item item = op.result();
   return Completion::of(op).number() > 0 ? std::optional(std::move(item)) : std::nullopt;
 }

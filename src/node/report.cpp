@@ -70,6 +70,7 @@ class JsonWriter {
     member("evictions", stats.evictions);
     member("cache_hits", stats.cache_hits);
     member("cache_misses", stats.cache_misses);
+    member("store_reads", stats.store_reads);
     member("registered_bytes", stats.registered_bytes);
     member("offers", stats.offers);
     member("leases", stats.leases);

@@ -186,7 +186,7 @@ Operation& Engine::add(std::unique_ptr<Operation>& op, std::unique_ptr<Item>& me
 void Engine::start(Operation& op) {
   const bool wants_content = op.verb == Verb::kLookup || op.verb == Verb::kKeep;
   Item* resident = wants_content ? state_.items.find_resident(op.content) : nullptr;
-  if (op.verb == Verb::kLookup) state_.items.count_request(resident != nullptr);
+  if (op.is_counted_lookup) state_.items.count_request(resident != nullptr);
   op.number = resident != nullptr ? 1 : 0;
   if (resident != nullptr) return pulls::hand(state_, op, *resident, resident->manifest->metadata, kNever);
   if (op.verb == Verb::kAppend) return streams::append(state_, op);
@@ -417,6 +417,7 @@ void Engine::report(Stats& stats) const {
   stats.deliveries = state_.deliveries.size();
   stats.takes = state_.ops.count(Role::kTake);
   stats.streams = state_.ops.count(Role::kStream) + state_.ops.count(Role::kFollow);
+  stats.store_reads = {{"found", state_.store_reads_found}, {"absent", state_.store_reads_absent}};
   stats.hops_bypassed = state_.hops_bypassed;
   stats.bytes_verified += state_.chunk_bytes_verified;
   stats.sessions = state_.peers.open_sessions().size();

@@ -292,10 +292,12 @@ void on_get(State& state, Session& session, wire::Get& get) {
     return is_open && op->item != nullptr ? lend_from(state, *lease, *op)
                                           : deny(state, *lease, not_found(false));
   }
-  if (state.is_store && !state.is_closing && get.want != wire::Want::kStream && !relays::is_key(get.key)) {
+  const bool asks_store =
+      state.is_store && !state.is_closing && get.want != wire::Want::kStream && !relays::is_key(get.key);
+  if (asks_store) {
     Item* resident = state.items.find_resident(get.key);
     if (resident != nullptr && describes) return describe(state, *lease, resident->manifest);
-    if (!describes) state.items.count_request(resident != nullptr);
+    if (resident != nullptr) ++state.store_reads_found;
     if (resident != nullptr) return lend(state, *lease, state.items.hold(*resident));
   }
   const auto key = state.leases.keys.find(get.key);
@@ -305,6 +307,7 @@ void on_get(State& state, Session& session, wire::Get& get) {
     return;
   if (has_a_reader_left(offer) && (key->second.waiting.empty() || !get.wait))
     return lend_from(state, *lease, *offer);
+  if (asks_store && !describes && !get.wait && offer == nullptr) ++state.store_reads_absent;
   if (!get.wait) return deny(state, *lease, not_found(offer != nullptr));
   lease->key = std::move(get.key);
   LeaseTable::Key& line = state.leases.keys[lease->key];

@@ -226,6 +226,8 @@ struct Operation {
   Item* source = nullptr;
   /// Work on a GPU's stream must end before the caller's memory is touched.
   bool awaits_streams = false;
+  /// A lookup that is a hit or a miss in the statistics.
+  bool is_counted_lookup = false;
 
   Pull pull;
   Offer offer;

@@ -133,6 +133,8 @@ class State {
   std::array<std::uint64_t, 4> bytes_sent{};
   std::array<std::uint64_t, 4> chunk_bytes{};
   std::uint64_t chunk_bytes_verified = 0;
+  std::uint64_t store_reads_found = 0;
+  std::uint64_t store_reads_absent = 0;
   std::uint64_t hops_bypassed = 0;
   Time next_bypass_warning{};
 

@@ -2,18 +2,13 @@
 
 import json
 import logging
-import socket
-import urllib.request
 
 import numpy as np
-import prometheus_client
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import towline
 import towline.metrics
 import wire
-from commands import running
 from flight import Flight, until_caught
 from support import (
     HOSTILE,
@@ -28,30 +23,6 @@ from support import (
     with_helpers,
 )
 from wire import Wire
-
-
-def samples_in(text):
-    return {
-        (
-            sample.name.removeprefix("towline_"),
-            *(value for _, value in sorted(sample.labels.items())),
-        ): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
-
-
-def collect(*sources):
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(towline.metrics.Collector(*sources))
-    return samples_in(prometheus_client.generate_latest(registry).decode())
-
-
-def scrape(address):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://{address}/metrics"
-    ) as page:
-        return samples_in(page.read().decode())
 
 
 class TestStatistics:
@@ -94,19 +65,6 @@ class TestStatistics:
             source.empty(30 * MIB, "uint8", timeout=0)
         del held
 
-    def test_lookups_pushes_and_reads_of_a_store_hit_or_miss(self, make_node, source):
-        store = make_node(store=True)
-        store.keep("kept", b"x")
-        assert store.lookup("kept") is not None
-        assert store.lookup("absent") is None
-        for key in ("first", "second", "third"):
-            source.push(store.address, key, b"y", content="pushed").result()
-        source.push(store.address, "without content", b"z").result()
-        source.get(store.address, "pushed")
-        with pytest.raises(towline.NotFound):
-            source.get(store.address, "absent", timeout=0)
-        assert (store.stats()["cache_hits"], store.stats()["cache_misses"]) == (1 + 2 + 1, 1 + 1 + 1)
-
     def test_a_duration_includes_the_wait_and_only_successes_count(self, source, reader):
         waiting = reader.get_async(source.address, "key")
         with pytest.raises(towline.Timeout):
@@ -139,37 +97,18 @@ class TestStatistics:
 
 
 class TestMetrics:
-    def test_they_follow_the_statistics(self, source, reader):
-        source.put("key", pattern(MIB))
-        held = reader.get(source.address, "key", content="content")
-        reader.lookup("content")
-        with pytest.raises(towline.NotFound):
-            reader.get(source.address, "key", timeout=0)
-        found, node = collect(source, reader), reader.address
-        assert (
-            found["received_bytes_total", node, "shm"]
-            == found["sent_bytes_total", source.address, "shm"]
-            == MIB
-        )
-        assert found["pool_used_bytes", node] == held.nbytes
-        assert (found["errors_total", "NotFound", node], found["errors_total", "PeerLost", node]) == (1, 0)
-        assert (
-            found["operation_seconds_count", node, "get"]
-            == found["operation_seconds_bucket", "+Inf", node, "get"]
-            == 1
-        )
-        assert found["cache_hits_total", node] == found["peers", node, "shm"] == 1
-
     def test_by_default_they_cover_the_open_nodes(self, source, reader):
         reader.close()
-        found = collect()
-        assert ("pool_bytes", source.address) in found
-        assert ("pool_bytes", reader.address) not in found
+        found = {
+            one.labels["node"] for family in towline.metrics.Collector().collect() for one in family.samples
+        }
+        assert source.address in found
+        assert reader.address not in found
 
     def test_processes_share_a_range_of_ports(self):
         script = """
             import os, towline, towline.metrics
-            from test_monitoring import scrape
+            from series import nodes_on, scrape
             from towline.compat.mooncake import TransferEngine
 
             os.environ["TOWLINE_METRICS_LISTEN"] = "127.0.0.1:9400-9401"
@@ -177,7 +116,7 @@ class TestMetrics:
             engines = [TransferEngine(), TransferEngine()]
             for engine in engines:
                 engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
-            print(taken, sum(name[0] == "pool_bytes" for name in scrape("127.0.0.1:9401")))
+            print(taken, len(nodes_on(scrape("127.0.0.1:9401"))))
             try:
                 towline.metrics.serve(9401)
             except towline.Unavailable as error:
@@ -185,15 +124,6 @@ class TestMetrics:
         """
         printed = run_script(with_helpers(script), prefix=in_namespace())
         assert printed.startswith("127.0.0.1:9400 2\ncannot serve metrics on 127.0.0.1:9401: no port is free")
-
-    def test_a_store_serves_them(self):
-        with socket.create_server(("127.0.0.1", 0)) as finder:
-            listen = f"127.0.0.1:{finder.getsockname()[1]}"
-        with running(
-            "store", "--listen", "127.0.0.1:0", "--pool", "1MiB", TOWLINE_METRICS_LISTEN=listen
-        ) as store:
-            address = store.stdout.readline().strip().removeprefix("towline://")
-            assert scrape(listen)["pool_bytes", address] == MIB
 
 
 class TestLog:

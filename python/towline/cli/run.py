@@ -11,6 +11,7 @@ from typing import Any
 
 import towline
 from _towline_replace import VARIABLE, parse
+from towline._lifetime import SHARES_METRICS
 from towline._text import printable
 from towline._variables import variable
 
@@ -21,11 +22,11 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a command with Towline in the place of NIXL, Mooncake's engine and MemFabric's",
-        usage="%(prog)s [-h] [--replace ENGINES] [--] COMMAND [ARGUMENT ...]",
+        usage="%(prog)s [-h] [--replace ENGINES] [--metrics ADDRESS] [--] COMMAND [ARGUMENT ...]",
         description="Runs a command. In it and in all its children, nixl, mooncake.engine and "
         "memfabric_hybrid are Towline's. Both ends of a transfer must switch.",
         epilog="Exit status: that of the command, 127 if it is not found, 126 if it cannot be run, "
-        "2 for a wrong option.",
+        "2 for a wrong option, 1 if the port for the metrics cannot be had.",
     )
     parser.add_argument(
         "--replace",
@@ -33,6 +34,12 @@ def add_parser(subparsers: Any) -> None:
         default="",
         metavar="ENGINES",
         help=f"nixl, mooncake or memfabric, with commas; all or none (default: {VARIABLE}, or else all)",
+    )
+    parser.add_argument(
+        "--metrics",
+        metavar="ADDRESS",
+        help="serve the Prometheus metrics of all the command's processes on host:port, or on :port for "
+        "every interface. vLLM needs no such port, as its own /metrics has them (default: no port)",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its own arguments")
     parser.set_defaults(run=lambda arguments: _run(parser, arguments))
@@ -52,12 +59,16 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
     # An empty entry would put the working directory on the path.
     search_path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
+    variables = {VARIABLE: arguments.replace, "PYTHONPATH": search_path}
+    if arguments.metrics is not None:
+        from towline.cli import exporter  # noqa: PLC0415 - slow to import.
+
+        exporter.start(arguments.metrics)
+        variables[SHARES_METRICS] = "1"
     # Python ignores these two, and the command would inherit that.
     before = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
-        os.execvpe(
-            command[0], command, {**os.environ, VARIABLE: arguments.replace, "PYTHONPATH": search_path}
-        )
+        os.execvpe(command[0], command, {**os.environ, **variables})
     except OSError as error:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -180,11 +180,8 @@ class Instance:
         """Without, requests end with no output, as when vLLM's prefix cache has their tokens."""
         self._ranks[0].set_encoding(runs)
 
-    def metrics(self, sample_seconds=0):
-        """vLLM's /metrics, after one more step."""
-        for rank in self._ranks:
-            rank.sample_every(sample_seconds)
-        self._step()
+    def metrics(self):
+        """vLLM's /metrics. The engine takes no step for it."""
         return prometheus_client.generate_latest(get_prometheus_registry()).decode()
 
     def log(self):

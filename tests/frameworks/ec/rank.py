@@ -123,9 +123,6 @@ class Rank:
     def set_encoding(self, runs):
         self._runs_encoder = runs
 
-    def sample_every(self, seconds):
-        mock.patch("towline.integrations.vllm._metrics._SAMPLE_SECONDS", seconds).start()
-
     def close(self):
         ec_transfer.ensure_ec_transfer_shutdown()
 

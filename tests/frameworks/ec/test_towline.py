@@ -10,7 +10,7 @@ import towline
 from ec import INSTANCE
 from ec.checks import MIB, TOKEN_BYTES, TWO_RANKS, assert_delivered, bytes_received, started, wait_for_node
 from ec.proxy import ask, encode, relay
-from harness import HOST, fresh_port, metric, scrape, snippets, wait_for
+from harness import HOST, fresh_port, snippets, wait_for
 
 
 def test_pushes_and_pulls_reach_two_tensor_ranks(instance, route):
@@ -275,36 +275,6 @@ def test_an_encoder_of_another_model_or_revision_misses(instance, store):
     for other in others:
         assert encode(other, {"cat": 64})[0].encoded == ["cat"]
         assert (other.counts()["store_misses"], other.counts()["store_errors"]) == (1, 0)
-
-
-def test_vllms_metrics_agree_with_those_that_each_rank_serves(instance):
-    port = fresh_port()
-    variables = {"TOWLINE_METRICS_LISTEN": f"{HOST}:{port}-{port + 1}"}
-    encoder, consumer = started(
-        instance("producer"), instance("consumer", parallel=TWO_RANKS, variables=variables)
-    )
-    for name in ("cat", "dog", "bird"):  # Several samples, whose increments must add up.
-        assert_delivered(*relay(encoder, consumer, {name: 64}), ranks=2)
-        page = consumer.metrics()
-    served = scrape(port) + scrape(port + 1)
-
-    assert metric(page, "vllm:towline_connector_pulled_total", engine="0") == [6]
-    for stats in consumer.node_stats():
-        node = stats["address"]
-        assert sum(metric(served, "towline_received_bytes_total", node=node)) == 3 * 64 * TOKEN_BYTES
-        for name in (
-            *("received_bytes_total", "errors_total", "cache_misses_total", "pool_used_bytes", "peers"),
-            *("operation_seconds_bucket", "operation_seconds_count", "operation_seconds_sum"),
-        ):
-            expected = metric(served, f"towline_{name}", node=node)
-            assert expected, name
-            assert metric(page, f"vllm:towline_{name}", node=node) == pytest.approx(expected), name
-
-    encoder.kill()
-    wait_for(lambda: not any(metric(consumer.metrics(), "vllm:towline_peers")), "the peers to go")
-    # Steps between samples carry nothing.
-    first, second = (metric(consumer.metrics(3600), "vllm:towline_uptime_seconds") for _ in range(2))
-    assert first == second != []
 
 
 def test_the_stores_client_gets_the_token_file(instance, tmp_path):

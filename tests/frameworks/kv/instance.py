@@ -157,8 +157,7 @@ class Instance:
         return not (self._scheduler.has_requests() or self._under_way or self.used_blocks())
 
     def metrics(self):
-        """vLLM's /metrics, after one more step."""
-        self._step()
+        """vLLM's /metrics. The engine takes no step for it."""
         return prometheus_client.generate_latest(get_prometheus_registry()).decode()
 
     def log(self):

@@ -113,7 +113,7 @@ def test_prefix_hits_at_either_end_move_only_the_rest(instance, attention):
     assert sizes[0] > sizes[1] == 6 * 4 * 16 * 128
     assert sizes[2] == 0
     await_idle(prefiller, decoder)
-    assert metric(prefiller.metrics(), "vllm:towline_kv_connector_released_total") == [3]
+    assert sum(metric(prefiller.metrics(), "vllm:towline_kv_connector_released_total")) == 3
 
 
 def test_more_requests_than_the_decoder_has_blocks_for(instance):
@@ -129,7 +129,7 @@ def test_more_requests_than_the_decoder_has_blocks_for(instance):
         outcome = await_outcome(decoder, name)
         assert (outcome.finish, outcome.is_right) == ("length", True)
     await_idle(prefiller, decoder)
-    assert metric(decoder.metrics(), "vllm:towline_kv_connector_loaded_total") == [300]
+    assert sum(metric(decoder.metrics(), "vllm:towline_kv_connector_loaded_total")) == 300
     assert not any(prefiller.on_each_rank("node_stats")[0]["errors"].values())
 
 

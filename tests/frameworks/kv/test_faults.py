@@ -21,8 +21,7 @@ from kv.router import (
 
 
 def count(instance, name):
-    (value,) = metric(instance.metrics(), f"vllm:towline_kv_connector_{name}_total")
-    return value
+    return sum(metric(instance.metrics(), f"vllm:towline_kv_connector_{name}_total"))
 
 
 def await_claim(prefiller):

@@ -1,8 +1,10 @@
 """TowlineConnector as vllm-omni's factory makes it."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import HOST, PATIENCE, fresh_port, metric, scrape, wait_for
+from harness import HOST, PATIENCE, fresh_port, scrape, wait_for
+from series import NODE, await_equal, calls, of_node, received, with_pool
 
 EMBEDDING = (2691, 3584)
 SMALL = (256, 512)
@@ -182,7 +184,13 @@ def test_each_stage_serves_its_metrics(stage):
     sender, receiver = stage(0, environment=variables), stage(1, environment=variables)
     sent, _ = sender.put("key", SMALL)
     assert receiver.get("key") == sent
+    assert receiver.get("absent") is None
 
-    assert sum(metric(scrape(port + 1), "towline_received_bytes_total")) == sent.size
-    assert metric(scrape(port + 1), "towline_operation_seconds_count", operation="get") == [1]
-    assert metric(scrape(port), "towline_pool_bytes", node=sender.health()["address"]) == [64 << 20]
+    idle = NODE | with_pool(64 << 20) | {"peers shm": 1}
+    loads = [
+        calls(put=1) | {"sent_bytes_total shm": sent.size},
+        calls(get=1) | received(sent.size, "shm", "mapped") | {"errors_total NotFound": 1},
+    ]
+    for offset, (one, load) in enumerate(zip((sender, receiver), loads, strict=True)):
+        page, address = functools.partial(scrape, port + offset), one.health()["address"]
+        await_equal(lambda page=page, address=address: of_node(page(), address), idle | load)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
 
+from towline.integrations._counts import ENCODER
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Plan, Report
-from towline.integrations.vllm._metrics import Metrics
 from towline.integrations.vllm._scheduler import Scheduler
 from towline.integrations.vllm._stats import Stats, Tally
 from towline.integrations.vllm._worker import Worker, is_first_stage
@@ -21,7 +21,7 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any) -> None:
         super().__init__(vllm_config, role)
         self._config = Config.of(vllm_config)
-        self._tally = Tally()
+        self._tally = Tally(ENCODER, vllm_config)
         has_claims = role is ECConnectorRole.SCHEDULER and self._config.consumes
         self._scheduler = Scheduler(self._config, self._tally, Claims(self._config) if has_claims else None)
         self._worker: Worker | None = None
@@ -40,23 +40,12 @@ class TowlineECConnector(ECConnectorBase):  # type: ignore[misc]
             worker.close()
 
     def get_ec_connector_stats(self) -> Stats | None:
-        counts, changes = self._tally.take(), self._worker.sampler.changes() if self._worker else []
-        return Stats.of(counts, changes) if counts or changes else None
+        counts = self._tally.take()
+        return Stats(counts) if counts else None
 
     @classmethod
     def build_ec_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        """For the log, which would print an empty line for changes alone."""
-        return Stats.of(data["counts"] if data else {}, [])
-
-    @classmethod
-    def build_prom_metrics(
-        cls,
-        vllm_config: Any,
-        metric_types: dict[type, type],
-        labelnames: list[str],
-        per_engine_labelvalues: dict[int, list[object]],
-    ) -> Metrics:
-        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+        return Stats(data or {})
 
     # A worker.
 

@@ -23,6 +23,7 @@ from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Send, log
 from towline.integrations.vllm._params import Lease
 from towline.integrations.vllm._stats import Tally
+from towline.metrics import leave_out
 
 # The `ttl` of an offer that the connector itself ends.
 FOREVER = 365 * 86400
@@ -205,6 +206,7 @@ class Claims:
     def __init__(self, config: Config) -> None:
         options: dict[str, Any] = config.node_options(has_pool=False) | {"threads": 1}
         self._node = towline.Node(listen="127.0.0.1:0", **options)
+        leave_out(self._node)
         self._lock = threading.Lock()
         # By the encoder's address and the lease, when to renew it.
         self._due: dict[tuple[str, Lease], float] = {}

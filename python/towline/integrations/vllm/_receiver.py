@@ -1,6 +1,7 @@
 """A rank that gets hold of encoder outputs, and gives them to the model when the scheduler says so."""
 
 import contextlib
+import functools
 import time
 from collections.abc import MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 import towline
+from towline._adapting import peek
 from towline.integrations._devices import is_cuda
 from towline.integrations.stores import SharedStore
 from towline.integrations.vllm._config import Config
@@ -40,6 +42,8 @@ class Receiver:
         # Those that are views of the pool, among the held and in vLLM's cache.
         self._held_views: dict[str, towline.Tensor] = {}
         self._model_views: set[str] = set()
+        if self.store:
+            tally.follow(functools.partial(_counts_of, self.store))
 
     @property
     def contents(self) -> set[str]:
@@ -84,9 +88,6 @@ class Receiver:
             elif lookup.done() or time.monotonic() > deadline:
                 lookup.cancel()
                 self._fail(content, None, report)
-        if self.store:
-            totals = self.store.stats()
-            self._tally.follow({f"store_{name}": totals[name] for name in _STORE_COUNTS})
 
     def close(self) -> None:
         self._held.clear()
@@ -129,7 +130,7 @@ class Receiver:
             if event.kind != "ready" or event.key is None:
                 continue
             # By its content, which a reset has made unknown if the push is from before that.
-            if event.content and (item := self._node.lookup(event.content)) is not None:
+            if event.content and (item := peek(self._node, event.content)) is not None:
                 self._hold(event.content, item, report, "received")
             with contextlib.suppress(towline.Error):
                 self._node.take(event.key, timeout=0)
@@ -139,13 +140,19 @@ class Receiver:
         for fetch in fetches:
             content = fetch.content
             name = content if fetch.encoder is not None else content_of(content, weights)
+            # A push is a hit or a miss of its own.
+            find = functools.partial(peek, self._node) if fetch.key else self._node.lookup
             try:
-                item = self._held[content] if content in self._held else self._node.lookup(name)
+                item = self._held[content] if content in self._held else find(name)
+                # It has arrived since the events were read, and counts as received with the next of them.
+                is_pushed = item is not None and fetch.key and self._node.status(fetch.key) == "ready"
             except towline.InvalidArgument as error:
                 self._fail(content, str(error), report)
                 continue
             if item is not None:
-                self._hold(content, item, report, None if content in self._held else "resident_hits")
+                self._hold(
+                    content, item, report, None if content in self._held or is_pushed else "resident_hits"
+                )
             elif fetch.encoder is not None:
                 self._fetching[content] = Fetching(self._node, fetch, self._config)
             else:
@@ -178,3 +185,8 @@ class Receiver:
         self._looking.pop(content, None)
         if fetching := self._fetching.pop(content, None):
             fetching.cancel()
+
+
+def _counts_of(store: SharedStore) -> dict[str, int]:
+    totals = store.stats()
+    return {f"store_{name}": totals[name] for name in _STORE_COUNTS}

@@ -12,7 +12,6 @@ from towline._adapting import open_node
 from towline.integrations._settings import pool_set_by
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Report, log
-from towline.integrations.vllm._metrics import Sampler
 from towline.integrations.vllm._ranks import gathered
 from towline.integrations.vllm._receiver import Receiver
 from towline.integrations.vllm._sender import Sender
@@ -37,7 +36,6 @@ class Worker:
         options = config.node_options(has_pool=sends or config.consumes)
         with pool_set_by("ec_buffer_size"):
             self._node = open_node(listen=(host, port), store=sends, ranks_later=leads, **options)
-        self.sampler = Sampler(self._node)
         if config.consumes:
             addresses = gathered(self._node.address, groups)
             if leads:

@@ -20,6 +20,7 @@ from towline.integrations.vllm.kv import _params
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry, check_fit
 from towline.integrations.vllm.kv._messages import Load, Plan, Span
+from towline.metrics import leave_out
 
 _REMEMBERED_PREFILLERS = 1024
 # A completion's samples share a reference, and arrive one by one.
@@ -56,6 +57,8 @@ class Claims:
         self._config, self._tally = config, tally
         options: dict[str, Any] = {**config.node_options, "threads": 1, "advertise": None}
         self._node = towline.Node(listen="127.0.0.1:0", **options) if config.consumes else None
+        if self._node:
+            leave_out(self._node)
         self._wishes: dict[str, _Wish] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
         # By the address and the engine's id, those that fit this instance.

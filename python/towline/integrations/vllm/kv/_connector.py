@@ -7,8 +7,8 @@ from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from towline.integrations.vllm._metrics import Relay
-from towline.integrations.vllm._stats import Change, Counts, Tally
+from towline.integrations._counts import HELD_BLOCKS, KV
+from towline.integrations.vllm._stats import Counts, Tally
 from towline.integrations.vllm.kv._claims import Claims
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry
@@ -20,13 +20,6 @@ from towline.integrations.vllm.kv._worker import Worker
 class Stats(Counts, metrics.KVConnectorStats): ...  # type: ignore[misc]
 
 
-class Metrics(Relay, metrics.KVConnectorPromMetrics):  # type: ignore[misc]
-    """With a prefix of its own, as a prefiller may have the encoder's connector too."""
-
-    connector, prefix = "TowlineKVConnector", "towline_kv_"
-    counts = "offered", "released", "unclaimed", "abandoned", "loaded", "failed"
-
-
 class TowlineKVConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """vLLM makes one in the scheduler, and one in each worker."""
 
@@ -36,13 +29,13 @@ class TowlineKVConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config = Config.of(vllm_config, kv_cache_config)
-        self._tally = Tally()
+        self._tally = Tally(KV, vllm_config)
         self._tensors: dict[str, torch.Tensor] = {}
         self._worker: Worker | None = None
         self._geometry: Geometry
-        self._shown_blocks: int | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             self._holds, self._claims = Holds(self._config, self._tally), Claims(self._config, self._tally)
+            self._tally.show(*HELD_BLOCKS, lambda: self._holds.block_count)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
@@ -57,22 +50,12 @@ class TowlineKVConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             worker.close()
 
     def get_kv_connector_stats(self) -> Stats | None:
-        changes: list[Change] = self._worker.sampler.changes() if self._worker else []
-        if self.role is base.KVConnectorRole.SCHEDULER and self._holds.block_count != self._shown_blocks:
-            self._shown_blocks = self._holds.block_count
-            changes.append(
-                ("gauge", "towline_held_blocks", "Blocks kept for decoders", {}, self._shown_blocks)
-            )
         counts = self._tally.take()
-        return Stats.of(counts, changes) if counts or changes else None
+        return Stats(counts) if counts else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data) if data else Stats.of({}, [])
-
-    @classmethod
-    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> Metrics:
-        return Metrics(*arguments, **keywords)
+        return Stats(data or {})
 
     # A worker. Until its cache is ready, vLLM only warms up.
 

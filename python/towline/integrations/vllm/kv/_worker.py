@@ -12,7 +12,6 @@ from vllm.utils.network_utils import get_ip
 import towline
 from towline._adapting import open_node
 from towline.integrations.vllm._messages import log
-from towline.integrations.vllm._metrics import Sampler
 from towline.integrations.vllm._ranks import gathered
 from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv._cache import Cache
@@ -34,7 +33,6 @@ class Worker:
         cache = Cache(config, tensors)
         self._memory, self._is_registered = cache.memory(), False
         self.register()
-        self.sampler = Sampler(self._node)
         self.sender = Sender(self._node, cache, config, tally, rank == stage == 0)
         self.receiver = Receiver(self._node, cache, config, rank)
         own = Stage(

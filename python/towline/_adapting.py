@@ -60,9 +60,9 @@ def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
     return node
 
 
-def peek(node: Node, content: str) -> Any:
+def peek(node: Node, content: str, group: str = "") -> Any:
     """A `lookup` that is neither a hit nor a miss, for content that its push counts."""
-    item = node._core.lookup(text(content, "content"), counts=False)
+    item = node._core.lookup(text(content, "content"), group, counts=False)
     return None if item is None else _nesting.join(*item, None)
 
 

@@ -460,26 +460,28 @@ class Node:
         core = self._core.take_async(*_take_arguments(key, timeout, flat, content, bool(exclusive)))
         return _autograd.receiving(self, core, flat, _nesting.join)
 
-    def lookup(self, content: str) -> Any:
+    def lookup(self, content: str, *, group: str | None = None) -> Any:
         """Looks for an item in this node's cache, without waiting.
 
         Args:
             content: The content id that was given to `push`, `get` or `keep`.
+            group: A label under which the statistics list this memory, such as a request's id.
 
         Returns:
             The item, or `None` if it is not cached. Its tensors are [read-only](data.md#resident-content),
             and it is not evicted while you hold them.
         """
-        item = self._core.lookup(_arguments.text(content, "content"))
+        item = self._core.lookup(_arguments.text(content, "content"), _arguments.optional(group, "group"))
         return None if item is None else _nesting.join(*item, None)
 
-    def keep(self, content: str, data: object, *, timeout: float = 30) -> Any:
+    def keep(self, content: str, data: object, *, timeout: float = 30, group: str | None = None) -> Any:
         """Copies data of this process into this node's cache, unless that content is already cached.
 
         Args:
             content: The content id under which to cache the item.
             data: A tensor, or tensors and plain values in dicts, lists and tuples.
             timeout: How long to wait for room in the pool.
+            group: A label under which the statistics list this memory, such as a request's id.
 
         Returns:
             The cached item, as `lookup` returns it.
@@ -488,8 +490,8 @@ class Node:
             PoolFull: The pool had no room in time, or is smaller than the item.
         """
         content, seconds = _arguments.text(content, "content"), _arguments.seconds(timeout, "timeout")
-        flat = _nesting.Flat(data, borrowed=False)
-        return _nesting.join(*self._core.keep(content, flat.metadata(), flat.leaves, seconds), None)
+        group, flat = _arguments.optional(group, "group"), _nesting.Flat(data, borrowed=False)
+        return _nesting.join(*self._core.keep(content, flat.metadata(), flat.leaves, seconds, group), None)
 
     def status(self, key: str) -> str:
         """Tells how far a push to this node has come.

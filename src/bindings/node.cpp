@@ -71,6 +71,7 @@ void log_to_python(LogLevel level, Text message) {
 void construct(PythonNode* self, const Settings& settings) {
   Options options = options_of(settings);
   options.log = log_to_python;
+  options.trace = tracing::start;
   nb::module_::import_("logging");  // Else the courier would, with the GIL, during the first transfer.
   without_gil([&](const Interrupt& /*unused*/) { return new (self) PythonNode(options); });
 }
@@ -147,16 +148,16 @@ void change_registration(PythonNode& node, const nb::list& leaves) {
   courier::finish_releases();
 }
 
-nb::object lookup(PythonNode& node, Text content, bool counts) {
-  std::optional<Item> item = node.lookup(content, counts);
+nb::object lookup(PythonNode& node, Text content, Text group, bool counts) {
+  std::optional<Item> item = node.lookup(content, group, counts);
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
 }
 
 nb::tuple keep(PythonNode& node, Text content, const nb::bytes& metadata, const nb::list& leaves,
-               double timeout) {
+               double timeout, Text group) {
   const Item item = item_of(metadata, leaves);
   return to_python(without_gil([&](const Interrupt& interrupt) {
-                     return node.keep(content, item, Seconds(timeout), interrupt);
+                     return node.keep(content, item, Seconds(timeout), interrupt, group);
                    }),
                    true);
 }
@@ -202,7 +203,7 @@ void define_node(nb::module_& module) {
       .def("push_async", push<&Node::push_async>)
       .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("take_async", take_async)
-      .def("lookup", lookup, nb::arg(), nb::arg("counts") = true)
+      .def("lookup", lookup, nb::arg(), nb::arg(), nb::arg("counts") = true)
       .def("keep", keep)
       .def("status", [](const PythonNode& node, Text key) { return name(node.status(key)); })
       .def("clear_cache", &Node::clear_cache)

@@ -40,6 +40,7 @@ plugins:
             extensions: [scripts/site/compiled_docstrings.py]
             filters: ["!^_"]
             members_order: source
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
             separate_signature: true
             show_root_heading: true
@@ -47,6 +48,7 @@ plugins:
             show_source: false
             show_labels: false
             show_signature_annotations: true
+            signature_crossrefs: true
             line_length: 90
 
 nav:

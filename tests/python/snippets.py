@@ -19,7 +19,7 @@ from markdown_it import MarkdownIt
 
 from commands import environment
 from hosts import Site
-from support import PATIENCE
+from support import wait_until
 
 
 @dataclasses.dataclass
@@ -60,24 +60,28 @@ def check(example, folder):
     with Site() as site, contextlib.ExitStack() as cleanup:
         processes = {}
         for name in example.files:
-            processes[name] = subprocess.Popen(
-                [*site.switch.inside, sys.executable, name],
-                cwd=folder,
-                env=environment(TOWLINE_PREFAULT="0"),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
+            with open(folder / f"{name}.out", "w") as output, open(folder / f"{name}.err", "w") as errors:
+                processes[name] = subprocess.Popen(
+                    [*site.switch.inside, sys.executable, name],
+                    cwd=folder,
+                    env=environment(TOWLINE_PREFAULT="0"),
+                    stdout=output,
+                    stderr=errors,
+                )
             cleanup.enter_context(processes[name])
             cleanup.callback(processes[name].kill)
-        results = {name: process.communicate(timeout=PATIENCE) for name, process in processes.items()}
-    failures = [
-        f"{name} ended with status {processes[name].returncode}: {errors}"
-        for name, (_, errors) in results.items()
-        if errors or processes[name].returncode
-    ]
-    assert not failures, "\n".join(failures)
-    printed = "".join(output for output, _ in results.values())
+
+        def is_decided():
+            statuses = [process.poll() for process in processes.values()]
+            return any(statuses) or None not in statuses  # The partners of a failed process would wait on.
+
+        wait_until(is_decided, pause=0.05)
+        for name, process in processes.items():
+            errors = (folder / f"{name}.err").read_text()
+            assert (process.returncode or 0, errors) == (0, ""), (
+                f"{name} has status {process.returncode}: {errors}"
+            )
+    printed = "".join((folder / f"{name}.out").read_text() for name in example.files)
     if example.output is not None:
         assert doctest.OutputChecker().check_output(example.output, printed, doctest.ELLIPSIS), (
             f"the page shows:\n{example.output}\nbut the example prints:\n{printed}"

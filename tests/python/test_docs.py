@@ -76,7 +76,7 @@ def test_examples_are_told_apart_by_headings_file_names_and_comments():
 
 @pytest.mark.parametrize("code", ["print(2)", "print(1); exit(3)", "import os; print(1); os.write(2, b'!')"])
 def test_an_example_fails_on_other_output_an_error_or_a_warning(code, tmp_path):
-    with pytest.raises(AssertionError, match=r"the page shows|b\.py ended"):
+    with pytest.raises(AssertionError, match=r"the page shows|b\.py has status"):
         snippets.check(snippets.Example(1, {"a.py": "", "b.py": code}, "1\n"), tmp_path)
 
 

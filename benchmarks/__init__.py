@@ -1,4 +1,4 @@
-"""Measures Towline beside Mooncake and NIXL. docs/performance.md gives the method."""
+"""Measures Towline beside Mooncake and NIXL. docs/internals/benchmark.md gives the method."""
 
 import sys
 from pathlib import Path

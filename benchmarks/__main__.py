@@ -4,6 +4,7 @@ Exits with 0 if all was measured, 1 if an engine is missing or failed, and 2 if 
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import math
@@ -12,17 +13,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks import manual, results
 from benchmarks.cases import backlog, frozen, readers, scatter
 from benchmarks.engines import limits
 from benchmarks.engines.lineup import CONTENDERS
-from benchmarks.harness import machine, namespace
+from benchmarks.harness import machine, namespace, pages
 from benchmarks.harness.case import FULL_MEMORY, Plan, Record, announce
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.workloads import MIB, WORKLOADS
 from loopback import require_loopback_only
 
-_INSIDE = "--inside-namespace"
 # What a process of an engine may take beside the memory that it walks through.
 _PROCESS_BYTES = 100 * MIB
 _SPEED_PARTS = (
@@ -105,7 +105,7 @@ def _parse() -> tuple[argparse.Namespace, Plan]:
     output.add_argument("--json", action="store_true", help="print every round as JSON")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the JSON there")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the speeds, as .svg or .png")
-    parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
+    pages.add_option(parser)
     options = parser.parse_args()
 
     if options.pages % math.lcm(*scatter.LAYERS):
@@ -120,30 +120,17 @@ def _parse() -> tuple[argparse.Namespace, Plan]:
             parser.error(f"cannot write {path}")
     if options.chart and (options.chart.suffix not in (".svg", ".png") or "speed" not in options.only):
         parser.error("--chart takes a file that ends in .svg or .png, and the part `speed`")
-    if options.chart and not importlib.util.find_spec("matplotlib"):
-        parser.error("--chart takes matplotlib")
+    if (options.chart or options.docs) and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart and --docs take matplotlib")
     memory = options.memory * MIB
     together = options.together or max(machine.spare_memory() * 4 // 5 // (2 * (memory + _PROCESS_BYTES)), 1)
-    names = (
-        "rounds",
-        "passes",
-        "engines",
-        "idle",
-        "deliveries",
-        "pages",
-        "calls",
-        "usual",
-        "readers",
-        "profiles",
-    )
-    return options, Plan(
-        workloads, memory, together=together, **{name: getattr(options, name) for name in names}
-    )
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Plan)}
+    given.update(workloads=workloads, memory=memory, together=together)
+    return options, Plan(**given)
 
 
 def _run(options: argparse.Namespace, plan: Plan) -> Record:
-    if not options.inside_namespace:
-        namespace.reexecute(["-m", "benchmarks", *sys.argv[1:], _INSIDE])
+    namespace.isolate()
     require_loopback_only()
     return results.measure(
         [*options.only, *(("backlog", "scatter") if "scale" in options.only else ())], plan
@@ -162,6 +149,8 @@ def _report(found: Record, options: argparse.Namespace) -> None:
         from benchmarks import chart  # noqa: PLC0415 - nothing else needs matplotlib.
 
         chart.draw(found, options.chart)
+    if options.docs:
+        manual.write(found, options.docs)
 
 
 def main() -> int:

@@ -13,13 +13,21 @@ from benchmarks.cases.comparison import figure
 from benchmarks.engines import limits
 from benchmarks.harness.case import Record
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.workloads import WORKLOADS, Workload
+from benchmarks.harness.workloads import BACK_TO_BACK, Workload
 
-_COLORS = {"Towline": "#0b62c4", "Towline's drop-in": "#6fb3f2", "NIXL": "#e08a1e", "Mooncake": "#8c8c8c"}
+_COLORS = {"Towline": "#0b62c4", "Towline with TLS": "#6fb3f2", "NIXL": "#e08a1e", "Mooncake": "#8c8c8c"}
 # Each panel's title, and the engines whose best is each bar.
 _PANELS = {
-    limits.TCP: ("Over TCP", [["towline-tcp"], ["drop-in-tcp"], ["nixl-tcp"], ["mooncake"]]),
-    limits.HOST: ("On one host", [["towline-host"], ["drop-in-host"], ["nixl-host", "nixl-tuned"]]),
+    limits.TCP: (
+        "Over TCP",
+        {
+            "Towline": ["towline-tcp"],
+            "Towline with TLS": ["towline-tls"],
+            "NIXL": ["nixl-tcp"],
+            "Mooncake": ["mooncake"],
+        },
+    ),
+    limits.HOST: ("On one host", {"Towline": ["towline-host"], "NIXL": ["nixl-host", "nixl-tuned"]}),
 }
 _INK = "#1f2328"
 _BAR = 0.2
@@ -32,10 +40,11 @@ def draw(results: Record, path: Path) -> None:
     speed = results.get("speed", {})
     if not speed.get("engines"):
         raise BenchmarkError("a chart takes the part `speed`")
-    workloads = [each for each in WORKLOADS if each.key in speed["workloads"] and any(each.targets)]
+    workloads = [each for each in BACK_TO_BACK if each.key in speed["workloads"]]
     with mpl.rc_context(_STYLE):
         chart = Figure(figsize=(9, 1.1 + 0.8 * len(workloads)), layout="constrained", facecolor="white")
-        for axes, panel in zip(chart.subplots(1, len(_PANELS), sharey=True), _PANELS, strict=True):
+        panels = chart.subplots(1, len(_PANELS), sharey=True, gridspec_kw={"wspace": 0.12})
+        for axes, panel in zip(panels, _PANELS, strict=True):
             _draw_panel(axes, panel, speed, workloads)
         marks = [
             *(Patch(color=color, label=name) for name, color in _COLORS.items()),
@@ -50,13 +59,14 @@ def _draw_panel(axes: Axes, panel: str, speed: Record, workloads: list[Workload]
     title, bars = _PANELS[panel]
     for row, workload in enumerate(workloads):
         found = [
-            max((figure(speed["engines"], key, workload.key) for key in keys), key=_rate) for keys in bars
+            max((figure(speed["engines"], key, workload.key) for key in keys), key=_rate)
+            for keys in bars.values()
         ]
         limit = figure(speed["limits"], panel, workload.key)
         scale = max(map(_rate, [*found, limit])) or 1
         top = row - _BAR * len(bars) / 2
-        for index, (each, color) in enumerate(zip(found, _COLORS.values(), strict=False)):
-            bar = axes.barh(top + (index + 0.5) * _BAR, _rate(each) / scale, _BAR * 0.9, color=color)
+        for index, (each, name) in enumerate(zip(found, bars, strict=True)):
+            bar = axes.barh(top + (index + 0.5) * _BAR, _rate(each) / scale, _BAR * 0.9, color=_COLORS[name])
             box = {"facecolor": "white", "edgecolor": "none", "pad": 0}
             axes.bar_label(bar, [_label(each, workload)], padding=3, fontsize=8, bbox=box)
         if limit:
@@ -75,6 +85,4 @@ def _rate(found: Record) -> float:
 
 
 def _label(found: Record, workload: Workload) -> str:
-    if not found:
-        return "no figure"
-    return f"{found['microseconds_per_call']:.1f} µs" if workload.is_small else f"{_rate(found):.2f} GB/s"
+    return workload.format(_rate(found)) if found else "no figure"

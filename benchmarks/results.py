@@ -104,17 +104,11 @@ def _merge(values: Sequence[Any]) -> Any:
 
 
 def show(found: Record, *, markdown: bool) -> None:
-    settings = "; ".join(f"{name}: {value}" for name, value in (found["machine"] | found["plan"]).items())
-    print(f"{settings}.")
+    print(machine.in_one_line(found["machine"] | found["plan"]))
     for table in (table for key, part in PARTS.items() if key in found for table in part.tables(found[key])):
         if table.rows:
             print(f"\n{table.caption}\n")
-            (_print_markdown if markdown else _print_aligned)(table)
-
-
-def _print_markdown(table: Table) -> None:
-    for cells in table.header, ["---"] * len(table.header), *table.rows:
-        print(f"| {' | '.join(cells)} |")
+            print(table.markdown()) if markdown else _print_aligned(table)
 
 
 def _print_aligned(table: Table) -> None:

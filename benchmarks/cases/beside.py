@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from benchmarks.harness.case import Case, Plan, Record, medians, verdict
+from benchmarks.harness.case import Case, Plan, Record, medians, p99, verdict
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.routes import Pairing
 from benchmarks.harness.walker import Walker
@@ -71,8 +71,8 @@ def _measure(crew: Crew, plan: Plan, pairing: Pairing) -> Record:
         source.offer(small)
         seconds, rate = reader.fetch_both(address, small, bulk)
         reader.check([*small, *bulk], pairing.route)
-        times = sorted(each * 1e6 for each in seconds)
-        rounds.append((median(times), times[len(times) * 99 // 100], times[-1], rate))
+        times = [each * 1e6 for each in seconds]
+        rounds.append((median(times), p99(times), max(times), rate))
     names = "median_microseconds", "p99_microseconds", "max_microseconds", "bulk_gb_per_second"
     is_judged = plan.is_full and len(small) == _CALLS
     return {**medians(names, rounds), "bulk": workload.label, "is_judged": is_judged}

@@ -7,7 +7,6 @@ from benchmarks.engines.lineup import CONTENDERS, Contender
 from benchmarks.harness.case import Record, Table, verdict
 from benchmarks.harness.workloads import WORKLOADS, Workload
 
-MIN_SHARE_OF_MEMCPY = 1
 MAX_OVER_DROP_IN = 1.5
 
 _OURS = [each for each in CONTENDERS if each.is_ours]
@@ -45,9 +44,8 @@ def _compare(speed: Record, contender: Contender, workload: str) -> Record:
         }
     if read := figure(engines, contender.drop_in, workload).get("microseconds_by_setup", {}).get("read"):
         record["over_drop_in"] = ours["microseconds_per_call"] / read
-    for name, limit in ("share_of_limit", contender.path), ("share_of_memcpy", limits.MEMCPY):
-        if found := figure(speed["limits"], limit, workload):
-            record[name] = ours["gb_per_second"] / found["gb_per_second"]
+    if limit := figure(speed["limits"], contender.path, workload):
+        record["share_of_limit"] = ours["gb_per_second"] / limit["gb_per_second"]
     return record
 
 
@@ -92,12 +90,6 @@ def tables(speed: Record) -> Iterator[Table]:
             f"{times:.2f}, {judge(ours, workload, times <= MAX_OVER_DROP_IN)}" if workload.is_small else "-"
         )
 
-    def memcpy(ours: Contender, workload: Workload, record: Record) -> str:
-        if ours.path != limits.POOL or workload.is_small:
-            return "-"
-        share = record["share_of_memcpy"]
-        return f"{share:.2f}, {judge(ours, workload, share >= MIN_SHARE_OF_MEMCPY)}"
-
     yield Table(
         "Time for a call, or GB/s (CPU seconds per GB); the setup that counts; the spread of its rounds:",
         header,
@@ -120,11 +112,6 @@ def tables(speed: Record) -> Iterator[Table]:
         "Towline's speed as a share of the machine's limit for its path:",
         header,
         compared("share_of_limit", lambda _, __, record: f"{record['share_of_limit']:.0%}"),
-    )
-    yield Table(
-        f"Speed over that of memcpy on one thread. The target is {MIN_SHARE_OF_MEMCPY}:",
-        header,
-        compared("share_of_memcpy", memcpy),
     )
 
 

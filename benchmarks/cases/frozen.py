@@ -8,7 +8,7 @@ from statistics import median
 
 import towline
 from benchmarks.harness import memory, routes
-from benchmarks.harness.case import Case, Plan, Record, verdict
+from benchmarks.harness.case import Case, Plan, Record, p99, verdict
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.routes import PAIRINGS, Options, Pairing
 from benchmarks.harness.walker import Walker
@@ -142,13 +142,11 @@ class _Condition:
         server.take_pushes(count)
 
     def record(self) -> Record:
-        by_call = dict(zip(CALLS, map(sorted, zip(*self._seconds, strict=True)), strict=True))
+        by_call = dict(zip(CALLS, zip(*self._seconds, strict=True), strict=True))
         return {
             "calls": len(self._seconds),
             "median_microseconds": {call: median(times) * 1e6 for call, times in by_call.items()},
-            "p99_microseconds": {
-                call: times[len(times) * 99 // 100] * 1e6 for call, times in by_call.items()
-            },
+            "p99_microseconds": {call: p99(times) * 1e6 for call, times in by_call.items()},
             "server_cpu_seconds": self._cpu_seconds,
         }
 

@@ -10,17 +10,18 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.engines.lineup import GPU_NIXL, GPU_ROWS, GPU_TOWLINE, Setup
+from benchmarks.engines.side import introduce
 from benchmarks.harness import machine, namespace
+from benchmarks.harness.case import verdict
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.gpu_side import PlainCopy, Side
 from benchmarks.harness.worker import Crew
-from benchmarks.harness.workloads import MIB, PAGE_LISTS, TENSOR, TENSORS, Draw, Work
+from benchmarks.harness.workloads import MIB, PAGE_LISTS, TENSOR, TENSORS, Draw, Work, count_calls
 from gpu_driver import DriverError, device_name
 
 LIMIT = "The limit: one contiguous copy in one process"
 _MOST_CALLS = 128
 _PATIENCE_SECONDS = 40
-_INSIDE = "--inside-namespace"
 
 
 class Load(NamedTuple):
@@ -74,14 +75,15 @@ def measure(setup: Setup, plan: Plan) -> list[float]:
             )
             for gpu, is_source in zip(plan.gpus, (True, False), strict=True)
         )
-        source.connect(destination.introduction())
-        destination.connect(source.introduction())
+        introduce(source, destination)
         if plan.is_busy:
             destination.start_model()
 
         def one_pass(work: Work) -> float:
-            source.offer(work)
-            seconds: float = (source if setup.writes else destination).run(work)
+            source.prepare(work)
+            destination.prepare(work)
+            source.offer()
+            seconds: float = (source if setup.writes else destination).drive() / count_calls(work)
             source.settle()
             destination.settle()
             return seconds
@@ -137,13 +139,14 @@ def _print_targets(columns: list[Load], rows: dict[str, list[float]]) -> None:
     for at, load in enumerate(columns):
         for other, least in (target for target in load.targets if target[0] in rows):
             ratio, name = rows[other][at] / rows[GPU_TOWLINE][at], "the limit" if other == LIMIT else other
-            verdict = "met" if ratio >= least else "missed"
-            print(f"{load.label}: {ratio:.2f} times {name}, for a target of {least}: {verdict}")
+            print(
+                f"{load.label}: {ratio:.2f} times {name}, for a target of {least}: {verdict(ratio >= least)}"
+            )
 
 
 def _report(plan: Plan, with_peers: bool) -> None:
     gpus = ", ".join(f"cuda:{gpu} ({device_name(gpu)})" for gpu in dict.fromkeys(plan.gpus))
-    print("; ".join(f"{name}: {value}" for name, value in {"GPU": gpus, **machine.describe()}.items()))
+    print(machine.in_one_line({"GPU": gpus, **machine.describe()}))
     labels = [label for label, setups in GPU_ROWS.items() if with_peers or setups[0].route]
     _print_targets(loads(plan.memory), _print_table(plan, labels))
     if not with_peers:
@@ -165,14 +168,12 @@ def main() -> int:
         "--devices", type=int, nargs=2, default=[0, 0], metavar=("FROM", "TO"), help="GPUs (default: 0 0)"
     )
     parser.add_argument("--no-peers", action="store_true", help="measure only Towline, on an idle GPU")
-    parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if min(options.memory, options.rounds) < 1 or min(options.devices) < 0:
         parser.error("--memory and --rounds must be at least 1, and --devices at least 0")
-    if not options.inside_namespace:
-        # Without one the peers refuse to start, and their rows say so.
-        with contextlib.suppress(BenchmarkError):
-            namespace.reexecute(["-m", __spec__.name, *sys.argv[1:], _INSIDE])
+    # Without a namespace the peers refuse to start, and their rows say so.
+    with contextlib.suppress(BenchmarkError):
+        namespace.isolate()
     try:
         _report(Plan(options.memory * MIB, options.devices, options.rounds), not options.no_peers)
     except (BenchmarkError, DriverError) as error:

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.harness.case import announce, verdict
+from benchmarks.harness import pages
+from benchmarks.harness.case import Table, announce, verdict
 from benchmarks.harness.errors import BenchmarkError
 from loopback import require_loopback_only
 from remote import Remote
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=2, help="each with fresh processes")
     parser.add_argument("--repeats", type=int, default=2, help="requests in each round")
+    pages.add_option(parser)
     options = parser.parse_args()
     require_loopback_only()
     multiprocessing.set_forkserver_preload([_INSTANCE.partition(":")[0]])
@@ -109,9 +111,7 @@ def main() -> None:
             times[id(setup)] += _seconds(setup, options.tokens, options.repeats)
             announce(f"Round {number + 1}: {setup}: {times[id(setup)][-1]:.3f} s")
 
-    print(
-        f"| Path | TowlineKVConnector | NixlConnector on NIXL | Ratio (target {TARGET}) |\n|---|--:|--:|--:|"
-    )
+    rows = []
     for path, row in _ROWS.items():
         both = row, _PEERS.get(path, _PEERS["TCP"])
         ours, theirs = (min(median(times[id(setup)]) for setup in side) for side in both)
@@ -119,8 +119,12 @@ def main() -> None:
             f"{one * 1e3:.0f} ms, {options.tokens * _TOKEN_BYTES / 1e9 / one:.1f} GB/s"
             for one in (ours, theirs)
         ]
-        outcome = verdict(theirs / ours >= TARGET, path in _PEERS)
-        print(f"| {path} | {' | '.join(cells)} | {theirs / ours:.2f}, {outcome} |")
+        rows.append(
+            [path, *cells, f"{theirs / ours:.2f}, {verdict(theirs / ours >= TARGET, path in _PEERS)}"]
+        )
+    header = ["Path", "`TowlineKVConnector`", "`NixlConnector` on NIXL", f"Ratio (target {TARGET})"]
+    caption = f"The median of {options.rounds * options.repeats} requests of {options.tokens:,} tokens."
+    pages.report("kv", Table(caption, header, rows), options.docs)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import towline
+from benchmarks.harness.case import Table
 from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.pages import add_option, report
 from benchmarks.harness.party import Party
 from benchmarks.harness.worker import Crew, Worker
 from gpu_driver import library, on
@@ -72,22 +74,25 @@ def _nanoseconds(source: Worker, reader: Worker, pages: int) -> NDArray[np.float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=101)
-    rounds = parser.parse_args().rounds
-    print(
-        f"| Memory | 2 pages, us | {PAGES:,} pages, us | A further page, ns (target {TARGET_NANOSECONDS}) |"
-    )
-    print("|---|--:|--:|--:|")
+    add_option(parser)
+    options, rows = parser.parse_args(), []
     for memory in "allocated", "mapped":
         with Crew() as crew:
             source, reader = (crew.start(Cache, memory, seed) for seed in (1, 2))
-            costs = [[_nanoseconds(source, reader, pages) for pages in (2, PAGES)] for _ in range(rounds)]
+            costs = [
+                [_nanoseconds(source, reader, pages) for pages in (2, PAGES)] for _ in range(options.rounds)
+            ]
         few, many = np.median(costs, axis=0)
         cells = (
             " + ".join(f"{end:.1f}" for end in ends)
             for ends in (few / 1000, many / 1000, (many - few) / PAGES)
         )
-        print(f"| {memory.capitalize()} | {' | '.join(cells)} |")
-    print("\nEach figure is the source's and then the reader's.")
+        rows.append([memory.capitalize(), *cells])
+    header = ["Memory", "2 pages, µs", f"{PAGES:,} pages, µs", "Each further page, ns"]
+    caption = (
+        f"CPU time at the source and at the reader. The target for a page is under {TARGET_NANOSECONDS} ns."
+    )
+    report("launching", Table(caption, header, rows), options.docs)
 
 
 if __name__ == "__main__":

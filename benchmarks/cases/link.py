@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 from benchmarks.harness.case import Case, Plan, Record, rates, verdict
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.namespace import configure, enter_own
-from benchmarks.harness.walker import Walker
+from benchmarks.harness.host import Host, address_of, join
 from benchmarks.harness.worker import Crew
 from benchmarks.harness.workloads import EMBEDDING, TENSOR, Move
 
 MIN_SHARE = 0.95
+# That of a new veth pair.
 MTU = 1500
 # The limiter makes up for a pause only as far as its burst, so that is small.
 BURST_BYTES = 256 << 10
 
-_HOSTS = ("10.0.0.1", "10.0.0.2")
 # The limiter counts whole Ethernet frames. Of a full one, IPv4 and TCP with timestamps take 52 bytes.
 _FRAME_OVER_PAYLOAD = (MTU + 14) / (MTU - 52)
 _PASS_SECONDS = 0.5
@@ -29,29 +28,13 @@ class Rate(NamedTuple):
     gigabits: int
 
 
-class End(Walker):
-    """One end of the link. Its network namespace has no name, and ends with its process."""
+class End(Host):
+    def listen_plainly(self) -> tuple[str, int]:
+        self._listener = socket.create_server((address_of(1), 0))
+        return address_of(1), self._listener.getsockname()[1]
 
-    def __init__(self) -> None:
-        """The node has to wait for its address, and starts in `open`."""
-        enter_own()
-
-    def lay_link(self, other_process: int) -> None:
-        configure(f"ip link add name wire type veth peer name wire netns {other_process}")
-
-    def open(self, host: str, gigabits: int, size: int, is_source: bool) -> tuple[str, int]:
-        """The node's address, and the port for the plain socket."""
-        configure(f"ip address add {host}/24 dev wire")
-        configure(f"ip link set dev wire mtu {MTU} up")
-        configure(f"tc qdisc add dev wire root tbf rate {gigabits}gbit burst {BURST_BYTES} latency 20ms")
-        # Without a token there is no TLS. Only the other end can reach this namespace.
-        options = {"listen": (host, 0), "allow_anonymous": True, "transport": "tcp", "pool": 0}
-        super().__init__(options, size, is_source)
-        self._listener = socket.create_server((host, 0))
-        return self.node.address, self._listener.getsockname()[1]
-
-    def connect_plainly(self, host: str, port: int) -> None:
-        self._adopt(socket.create_connection((host, port)))
+    def connect_plainly(self, address: tuple[str, int]) -> None:
+        self._adopt(socket.create_connection(address))
 
     def accept_plainly(self) -> None:
         self._adopt(self._listener.accept()[0])
@@ -79,12 +62,11 @@ def _measure(crew: Crew, plan: Plan, rate: Rate) -> Record:
     if not workloads:
         raise BenchmarkError(f"it takes {EMBEDDING.key} or {TENSOR.key}, and the memory for it")
     source, reader, gigabits = crew.start(End), crew.start(End), rate.gigabits
-    reader.ready()
-    source.lay_link(reader.pid)
-    for end, host in zip((source, reader), _HOSTS, strict=True):
-        end.tell("open", host, gigabits, plan.memory, end is source)
-    (address, port), _ = source.answer(), reader.answer()
-    reader.connect_plainly(_HOSTS[0], port)
+    # Without a token there is no TLS. Only the other end can reach these namespaces.
+    options = {"allow_anonymous": True, "transport": "tcp", "pool": 0}
+    limit = f"root tbf rate {gigabits}gbit burst {BURST_BYTES} latency 20ms"
+    address = join(source, reader, options, plan.memory, limit)
+    reader.connect_plainly(source.listen_plainly())
     source.accept_plainly()
 
     def run_pass(is_plain: bool, moves: Sequence[Move]) -> tuple[int, float]:

@@ -7,7 +7,8 @@ import sys
 from typing import Any, NamedTuple
 
 from benchmarks.engines.lineup import CONTENDERS
-from benchmarks.harness import machine, namespace
+from benchmarks.harness import machine, namespace, pages
+from benchmarks.harness.case import MISSED, Table, verdict
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.worker import Crew, Worker
 from benchmarks.harness.workloads import EMBEDDING, MIB
@@ -31,7 +32,6 @@ _ROWS = (
 # Plain "cpu" would pin Mooncake's pool, which takes a GPU's driver.
 _SETTINGS = {"host": namespace.HOST, "from_stage": 0, "protocol": "tcp", "memory_pool_device": "cpu:0"}
 _MEMORY = 512 * MIB
-_INSIDE = "--inside-namespace"
 
 # For each row and round, the mean seconds of a put and of a get.
 Times = dict[str, list[tuple[float, float]]]
@@ -72,37 +72,33 @@ def _pass(sender: Worker, receiver: Worker, label: str, number: int) -> tuple[fl
     return statistics.mean(puts), statistics.mean(gets)
 
 
-def _report(times: Times) -> bool:
-    """Prints the table, and tells whether the targets are met."""
-    print(f"\n| {EMBEDDING.label} | put, ms | get, ms | Both, ms | Range of rounds | Speed | Target |")
-    print("|---|--:|--:|--:|--:|--:|---|")
-    theirs = statistics.median(map(sum, times[_MOONCAKE.label]))
-    is_met = True
+def _table(times: Times) -> Table:
+    theirs, rows = statistics.median(map(sum, times[_MOONCAKE.label])), []
     for row in _ROWS:
         puts, gets = zip(*times[row.label], strict=True)
         both = [put + get for put, get in times[row.label]]
         speed = theirs / statistics.median(both)
-        medians = " | ".join(f"{1e3 * statistics.median(each):.2f}" for each in (puts, gets, both))
-        verdict = f"{row.target:g}, {'met' if speed >= row.target else 'missed'}" if row.target else ""
+        medians = (f"{1e3 * statistics.median(each):.2f}" for each in (puts, gets, both))
         spread = f"{1e3 * min(both):.2f} to {1e3 * max(both):.2f}"
-        print(f"| {row.label} | {medians} | {spread} | {speed:.2f} | {verdict} |")
-        is_met &= speed >= row.target
-    return is_met
+        outcome = f"{row.target:g}, {verdict(speed >= row.target)}" if row.target else ""
+        rows.append([row.label, *medians, spread, f"{speed:.2f}", outcome])
+    header = ["Connector", "`put`, ms", "`get`, ms", "Both, ms", "Range of the rounds", "Speed", "Target"]
+    return Table(f"The median of {len(times[_MOONCAKE.label])} rounds of {EMBEDDING.label}.", header, rows)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark omni", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, help="timed passes of each connector (default: 9)")
-    parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
+    pages.add_option(parser)
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     try:
-        if not options.inside_namespace:
-            namespace.reexecute(["-m", "benchmarks.cases.omni", *sys.argv[1:], _INSIDE])
+        namespace.isolate()
         facts = {**machine.describe(), "vllm-omni": importlib.metadata.version("vllm-omni")}
-        print("; ".join(f"{name}: {value}" for name, value in facts.items()), flush=True)
-        return 0 if _report(_measure(options.rounds)) else 1
+        print(machine.in_one_line(facts), end="\n\n", flush=True)
+        pages.report("omni", table := _table(_measure(options.rounds)), options.docs)
+        return int(any(MISSED in row[-1] for row in table.rows))
     except BenchmarkError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

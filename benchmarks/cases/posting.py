@@ -1,6 +1,7 @@
 """What the CPU pays for each page that RDMA moves, against a provider that does nothing."""
 
 import argparse
+import contextlib
 import ctypes
 import time
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from statistics import median
 import numpy as np
 
 import towline
+from benchmarks.harness.case import Table
 from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.pages import add_option, report
 
 TARGET_NANOSECONDS = 100
 LOADS = ((40_960, 4096, 1), (40_960, 4096, 80), (16_384, 32_768, 1))
@@ -29,10 +32,14 @@ class Cost:
 
 def _worker_nanoseconds() -> int:
     """The CPU time of the threads that post and complete."""
-    tasks = Path("/proc/self/task").iterdir()
-    workers = [int(task.name) for task in tasks if (task / "comm").read_text() == "towline-worker\n"]
-    # This is how the kernel names another thread's CPU clock.
-    return sum(time.clock_gettime_ns(~thread << 3 | 6) for thread in workers)
+    total = 0
+    for task in Path("/proc/self/task").iterdir():
+        # Other threads, such as those that connect queue pairs, may end meanwhile.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (task / "comm").read_text() == "towline-worker\n":
+                # This is how the kernel names another thread's CPU clock.
+                total += time.clock_gettime_ns(~int(task.name) << 3 | 6)
+    return total
 
 
 def _take_counts(provider: ctypes.CDLL) -> list[int]:
@@ -66,20 +73,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("provider", type=Path, help="the libibverbs.so.1 built from benchmarks/idle_verbs")
     parser.add_argument("--rounds", type=int, default=51)
+    add_option(parser)
     arguments = parser.parse_args()
     # A library that is already loaded under that name is the one that Towline gets.
     provider = ctypes.CDLL(str(arguments.provider.resolve()))
-    print(
-        f"| Pages | Posting and completing, ns a page (target {TARGET_NANOSECONDS}) "
-        "| Both nodes in all | READs a doorbell | READs a completion |"
-    )
-    print("|---|--:|--:|--:|--:|")
+    rows = []
     for pages, page_bytes, layers in LOADS:
         rounds = _rounds(provider, pages, page_bytes, layers)
         costs = [cost for _, cost in zip(range(1 + arguments.rounds), rounds, strict=False)][1:]
         figures = (median(getattr(cost, name) for cost in costs) for name in Cost.__annotations__)
         name = f"{pages:,} of {page_bytes // 1024} KiB" + (f", in {layers} layers" if layers > 1 else "")
-        print(f"| {name} | " + " | ".join(f"{figure:.0f}" for figure in figures) + " |")
+        rows.append([name, *(f"{figure:.0f}" for figure in figures)])
+    header = [
+        "Pages",
+        "Posting and completing, ns",
+        "Both nodes in all, ns",
+        "READs per doorbell",
+        "READs per completion",
+    ]
+    caption = (
+        f"CPU time for each page. The target for posting and completing is under {TARGET_NANOSECONDS} ns."
+    )
+    report("posting", Table(caption, header, rows), arguments.docs)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ from statistics import median
 
 from benchmarks.harness import memory
 from benchmarks.harness.case import Case, Plan, Record, verdict
+from benchmarks.harness.host import Host
 from benchmarks.harness.namespace import configure, enter_own
-from benchmarks.harness.routes import ENCRYPTIONS, Encryption, Options
-from benchmarks.harness.walker import Walker
+from benchmarks.harness.routes import ENCRYPTIONS, Encryption
 from benchmarks.harness.worker import Crew, Worker
 from benchmarks.harness.workloads import MIB, Move
 
@@ -33,21 +33,7 @@ class Switch:
         configure(f"tc qdisc add dev port{process} {_LIMIT}")
 
 
-class Station(Walker):
-    """A node on a host of its own, or on that of the process `neighbour`."""
-
-    def __init__(self, neighbour: int = 0) -> None:
-        enter_own(neighbour)
-
-    def connect(self, host: str) -> None:
-        configure(f"ip address add {host}/24 dev wire")
-        configure("ip link set dev wire up")
-        configure(f"tc qdisc add dev wire {_LIMIT}")
-
-    def open(self, host: str, options: Options, size: int, is_source: bool) -> str:
-        super().__init__({**options, "listen": (host, 0), "pool": 0}, size, is_source)
-        return self.node.address
-
+class Station(Host):
     def push(self, addresses: list[str]) -> float:
         started = time.perf_counter()
         self.node.push(addresses, "weights", self.memory, copy=False, timeout=100).result()
@@ -67,20 +53,20 @@ class Station(Walker):
         return int(counts[0]), int(counts[8])
 
 
-def _lay_out(crew: Crew, count: int) -> list[tuple[Worker, str]]:
+def _lay_out(crew: Crew, count: int) -> list[tuple[Worker, int]]:
     switch, stations = crew.start(Switch), [crew.start(Station) for _ in range(count)]
     for number, station in enumerate(stations, 1):
         station.ready()
         switch.plug(station.pid)
-        station.connect(f"10.0.0.{number}")
-    return [(station, f"10.0.0.{number}") for number, station in enumerate(stations, 1)]
+        station.bring_up(number, _LIMIT)
+    return [(station, number) for number, station in enumerate(stations, 1)]
 
 
 def _measure(crew: Crew, plan: Plan, encryption: Encryption) -> Record:
     size, stations = min(SIZE, plan.memory), _lay_out(crew, 1 + HOSTS)
     stations += [(crew.start(Station, stations[1][0].pid), stations[1][1]) for _ in range(RANKS - 1)]
     addresses = {
-        station: station.open(host, encryption.options, size, station is stations[0][0])
+        station: station.open(host, {**encryption.options, "pool": 0}, size, station is stations[0][0])
         for station, host in stations
     }
     sender, *ranks = addresses

@@ -1,74 +1,45 @@
 """Times the engines against each other, pass by pass, beside the machine's limits."""
 
-import gc
-import pkgutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchmarks.cases import comparison
 from benchmarks.engines import limits
-from benchmarks.engines.base import Call, Engine
 from benchmarks.engines.lineup import CONTENDERS, Contender, Setup
+from benchmarks.engines.side import EngineSide, introduce
 from benchmarks.harness import memory, routes
-from benchmarks.harness.case import Plan, Record, Table, announce, attempt
+from benchmarks.harness.case import Plan, Record, announce, attempt
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.samples import Figure, Sample
 from benchmarks.harness.worker import Crew, Worker
-from benchmarks.harness.workloads import Draw, Work, Workload, count_calls
+from benchmarks.harness.workloads import Work, Workload, count_calls
 
 
-class Side:
-    """One process of a pair."""
-
+class Side(EngineSide):
     def __init__(self, setup: Setup, size: int, is_source: bool) -> None:
+        super().__init__(setup, size, is_source)
         self._is_source = is_source
-        self._engine: Engine = pkgutil.resolve_name(setup.adapter)(
-            setup, size, drives=is_source == setup.writes
-        )
-        self._calls: list[Call] = []
-        self._cpu_at_start = 0.0
         if is_source:
-            memory.fill(self._engine.memory)
-        # The benchmark's own lists would set off collections inside the timed part.
-        gc.disable()
-
-    def introduction(self) -> object:
-        return self._engine.introduction()
-
-    def connect(self, introduction: object) -> None:
-        self._engine.connect(introduction)
+            memory.fill(self.engine.memory)
 
     def clear(self) -> None:
         # All of it, because clearing only the targets would leave them in the cache.
-        self._engine.memory.fill(0)
+        self.engine.memory.fill(0)
 
     def prepare(self, work: Work) -> None:
-        self._work = work
-        self._pages = memory.draw(work) if isinstance(work, Draw) else None
-        self._stats = self._engine.stats()
-        if self._engine.drives and self._pages:
-            self._calls = [self._engine.call_for_pages(self._pages)]
-        elif self._engine.drives and isinstance(work, list):
-            self._calls = self._engine.calls(work)
+        self._stats = self.engine.stats()
+        super().prepare(work)
 
     def start(self) -> None:
         self._cpu_at_start = time.process_time()
-        if self._is_source and self._pages:
-            self._engine.offer_pages(self._pages)
-        elif self._is_source and isinstance(self._work, list):
-            self._engine.offer(self._work)
-
-    def drive(self) -> float:
-        started = time.perf_counter()
-        for call in self._calls:
-            call()
-        return time.perf_counter() - started
+        if self._is_source:
+            self.offer()
 
     def drive_with_pauses(self, pause: float) -> float:
         """As if each call took as long as the median one, since a few are very slow to wake."""
         seconds = []
-        for call in self._calls:
+        for call in self.calls:
             time.sleep(pause)
             started = time.perf_counter()
             call()
@@ -77,13 +48,13 @@ class Side:
 
     def finish(self) -> float:
         """The CPU seconds of all threads since `start`."""
-        self._engine.settle()
+        self.engine.settle()
         return time.process_time() - self._cpu_at_start
 
-    def check(self) -> tuple[int, dict[str, int]]:
+    def check(self, work: Work) -> tuple[int, dict[str, int]]:
         """The bytes that were compared, and for Towline the routes by which they came."""
-        checked = memory.check_work(self._engine.memory, self._work)
-        setup, stats = self._engine.setup, self._engine.stats()
+        checked = memory.check_work(self.engine.memory, work)
+        setup, stats = self.engine.setup, self.engine.stats()
         if not setup.route:
             return checked, {}
         if {peer["encrypted"] for peer in stats["peers"].values()} != {setup.has_token}:
@@ -134,8 +105,7 @@ class _Pair:
                 for is_source in (False, True)
             ]
             try:
-                source.connect(destination.introduction())
-                destination.connect(source.introduction())
+                introduce(source, destination)
             except BenchmarkError as error:
                 self.absence = f"{self.setup.name}: {error}"
                 self.stop()
@@ -157,7 +127,7 @@ class _Pair:
         cpu_seconds = sum(side.finish() for side in self._sides)
         if number == 0:
             return Sample()
-        checked, moved = destination.check()
+        checked, moved = destination.check(work)
         if self.setup.route and sum(moved.values()) != checked:
             raise BenchmarkError(f"bytes moved by {moved}, and not {checked} in all")
         return Sample(count_calls(work), checked, seconds, cpu_seconds, moved)
@@ -218,5 +188,4 @@ def run(plan: Plan) -> Record:
     return {**record, "is_judged": plan.is_full, "comparisons": comparison.records(record)}
 
 
-def tables(records: Record) -> Iterator[Table]:
-    return comparison.tables(records)
+tables = comparison.tables

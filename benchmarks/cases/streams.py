@@ -4,9 +4,8 @@ import time
 from collections.abc import Sequence
 
 from benchmarks.harness.case import Case, Plan, Record, rates, verdict
-from benchmarks.harness.namespace import configure, enter_own
-from benchmarks.harness.routes import ENCRYPTIONS, Encryption, Options
-from benchmarks.harness.walker import Walker
+from benchmarks.harness.host import Host, join
+from benchmarks.harness.routes import ENCRYPTIONS, Encryption
 from benchmarks.harness.worker import Crew
 from benchmarks.harness.workloads import EMBEDDING, MIB, Move
 
@@ -17,20 +16,8 @@ MIN_LARGE_RATIO = 0.9
 _SMALL_BYTES = 64 * MIB
 
 
-class End(Walker):
+class End(Host):
     """Small chunks are copied by the sender and land where Towline puts them. Large ones move in place."""
-
-    def __init__(self) -> None:
-        enter_own()
-
-    def lay_link(self, other_process: int) -> None:
-        configure(f"ip link add name wire type veth peer name wire netns {other_process}")
-
-    def open(self, host: str, options: Options, size: int, is_source: bool) -> str:
-        configure(f"ip address add {host}/24 dev wire")
-        configure("ip link set dev wire up")
-        super().__init__({**options, "listen": (host, 0), "pool": 2 * _SMALL_BYTES}, size, is_source)
-        return self.node.address
 
     def send(self, moves: Sequence[Move], is_stream: bool) -> None:
         """Waits for the reader to start, and then sends as fast as it can."""
@@ -65,10 +52,7 @@ class End(Walker):
 
 def _measure(crew: Crew, plan: Plan, encryption: Encryption) -> Record:
     writer, reader = crew.start(End), crew.start(End)
-    reader.ready()
-    writer.lay_link(reader.pid)
-    address = writer.open("10.0.0.1", encryption.options, plan.memory, True)
-    reader.open("10.0.0.2", encryption.options, plan.memory, False)
+    address = join(writer, reader, {**encryption.options, "pool": 2 * _SMALL_BYTES}, plan.memory)
     small = tuple(Move(at, at, SMALL) for at in range(0, min(plan.memory, _SMALL_BYTES), SMALL))
     large = (
         tuple(EMBEDDING.moves(plan.memory)) if EMBEDDING.size <= plan.memory else (Move(0, 0, plan.memory),)

@@ -1,4 +1,7 @@
-// Bare ways to move pieces of memory, which bound what an engine can do. limits_probe.py loads this.
+// Bare ways to move pieces of memory, which bound what an engine can do. limits.py loads this.
+//
+// In bulk, each thread takes the next chunk and does the work of both ends on it. So the chunk stays in that
+// core's cache, and no time goes to messages, wake-ups or waiting for the other end.
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
@@ -7,30 +10,32 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <functional>
+#include <map>
 #include <span>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
+
+// The library's own loops compete with memcpy, so that the limit holds on each CPU that they are tuned for.
+#include "memory/kernels.cpp"  // NOLINT(bugprone-suspicious-include)
 
 namespace {
 
-constexpr size_t kMaxVectors = 1024;
+namespace host = towline::host;
+
 constexpr int kPipeBytes = 1 << 20;
-constexpr size_t kSmallBytes = 4096;
+constexpr size_t kPage = 4096;
 
 struct Piece {
   size_t source;
@@ -38,10 +43,11 @@ struct Piece {
   size_t size;
 };
 
-// The pieces of one thread or stream.
-struct Share {
+// Pieces that one thread moves at one time.
+struct Chunk {
   std::vector<iovec> from;
   std::vector<iovec> to;
+  size_t bytes = 0;
 };
 
 using Jobs = std::vector<std::function<void()>>;
@@ -87,6 +93,7 @@ struct Connection {
     const int on = 1;
     for (const int end : {int{reader}, int{writer}}) {
       must(setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "setsockopt");
+      must(fcntl(end, F_SETFL, O_NONBLOCK), "fcntl");
     }
   }
 
@@ -137,79 +144,125 @@ void consume(std::span<iovec>& vectors, size_t bytes) {
   }
 }
 
-// Calls `move`, which returns the bytes that it took, until no vectors are left.
-template <typename Move>
-void drain(std::span<iovec> vectors, const char* call, Move move) {
-  while (!vectors.empty()) {
-    consume(vectors, must(move(vectors.data(), std::min(vectors.size(), kMaxVectors)), call));
+// Copies one piece after the other. Both sides have the same lengths, in whole cache lines.
+void copy_in_order(host::Weave kernel, std::span<const iovec> to, std::span<const iovec> from) {
+  for (size_t index = 0; index < to.size(); ++index) {
+    const host::Strand strand{static_cast<char*>(to[index].iov_base),
+                              static_cast<char*>(from[index].iov_base)};
+    kernel({&strand, 1}, to[index].iov_len);
   }
 }
 
-void plain_copy(void* to, const void* from, size_t size) { std::memcpy(to, from, size); }
-
-#ifdef __x86_64__
-// `to` is aligned to a page.
-__attribute__((target("avx2"))) void avx2_copy(void* to, const void* from, size_t size) {
-  auto* out = static_cast<__m256i*>(to);
-  const auto* in = static_cast<const __m256i*>(from);
-  for (; size >= sizeof(__m256i); size -= sizeof(__m256i)) {
-    _mm256_stream_si256(out++, _mm256_loadu_si256(in++));
+// The same with several pages in turns, so that their cache and TLB misses overlap.
+void copy_woven(host::Weave kernel, std::span<const iovec> to, std::span<const iovec> from) {
+  std::array<host::Strand, 8> strands{};
+  size_t count = 0;
+  for (size_t index = 0; index < to.size(); ++index) {
+    for (size_t at = 0; at < to[index].iov_len; at += kPage) {
+      const host::Strand strand{static_cast<char*>(to[index].iov_base) + at,
+                                static_cast<char*>(from[index].iov_base) + at};
+      if (const size_t left = to[index].iov_len - at; left < kPage) {
+        kernel({&strand, 1}, left);
+        break;
+      }
+      strands[count++] = strand;
+      if (count == strands.size()) kernel({strands.data(), std::exchange(count, 0)}, kPage);
+    }
   }
-  std::memcpy(out, in, size);
+  kernel({strands.data(), count}, kPage);
 }
-#endif
 
-void copy(const Share& share, [[maybe_unused]] bool streams) {
-  auto* kernel = plain_copy;
-#ifdef __x86_64__
-  if (streams && __builtin_cpu_supports("avx2")) kernel = avx2_copy;
-#endif
-  for (size_t index = 0; index < share.to.size(); ++index) {
-    kernel(share.to[index].iov_base, share.from[index].iov_base, share.to[index].iov_len);
+// What one thread needs to move chunks in each way.
+class Mover {
+ public:
+  Mover() {
+    // If it is refused, the pipe is only smaller.
+    fcntl(pipe_in_, F_SETPIPE_SZ, kPipeBytes);
   }
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
-}
 
-void read_process(Share& share) {
-  const pid_t self = getpid();
-  std::span<iovec> from = share.from;
-  drain(share.to, "process_vm_readv", [&](iovec* to, size_t count) {
-    const ssize_t moved = process_vm_readv(self, to, count, from.data(), count, 0);
-    if (moved > 0) consume(from, moved);
-    return moved;
-  });
-}
+  void by_memcpy(Chunk& chunk) {
+    for (size_t index = 0; index < chunk.to.size(); ++index) {
+      std::memcpy(chunk.to[index].iov_base, chunk.from[index].iov_base, chunk.to[index].iov_len);
+    }
+  }
 
-void receive_all(int socket, Share& share) {
-  drain(share.to, "recvmsg", [&](iovec* to, size_t count) {
-    msghdr message{};
-    message.msg_iov = to;
-    message.msg_iovlen = count;
-    return recvmsg(socket, &message, MSG_WAITALL);
-  });
-}
+  template <auto kCopy>
+  void by_streaming(Chunk& chunk) {
+    kCopy(kernels_.streaming, chunk.to, chunk.from);
+  }
 
-void send_all(int socket, Share& share) {
-  drain(share.from, "writev",
-        [&](iovec* from, size_t count) { return writev(socket, from, static_cast<int>(count)); });
-}
+  void by_attach(Chunk& chunk) {
+    must(process_vm_readv(self_, chunk.to.data(), chunk.to.size(), chunk.from.data(), chunk.from.size(), 0),
+         "process_vm_readv");
+  }
 
-// Lends the pages to the socket, so that only the receiver copies.
-void splice_all(int socket, Share& share) {
-  std::array<int, 2> ends{};
-  must(pipe(ends.data()), "pipe");
-  const Descriptor out(ends[0]);
-  const Descriptor in(ends[1]);
-  fcntl(in, F_SETPIPE_SZ, kPipeBytes);  // If it is refused, the pipe is only smaller.
-  drain(share.from, "vmsplice", [&](iovec* from, size_t count) {
-    const ssize_t lent = vmsplice(in, from, std::min(count, kPipeBytes / kSmallBytes), 0);
-    for (ssize_t left = lent; left > 0;)
-      left -= must(splice(out, nullptr, socket, nullptr, left, 0), "splice");
-    return lent;
-  });
-}
+  template <auto kCopy>
+  void by_ring(Chunk& chunk) {
+    kCopy(kernels_.cached, buffered(chunk), chunk.from);
+    kCopy(kernels_.streaming, chunk.to, buffered(chunk));
+  }
+
+  void by_send(Chunk& chunk) { through_socket(chunk.from, chunk.to, false); }
+
+  void by_splice(Chunk& chunk) { through_socket(chunk.from, chunk.to, true); }
+
+  void by_splice_and_buffer(Chunk& chunk) {
+    iovec whole{buffer_.data(), chunk.bytes};
+    through_socket(chunk.from, {&whole, 1}, true);
+    copy_woven(kernels_.streaming, chunk.to, buffered(chunk));
+  }
+
+ private:
+  static std::array<int, 2> open_pipe() {
+    std::array<int, 2> ends{};
+    must(pipe2(ends.data(), O_NONBLOCK), "pipe2");
+    return ends;
+  }
+
+  // The bytes that a call moved, of which there are none if it would have had to wait.
+  static size_t moved(ssize_t result, const char* call) {
+    return result < 0 && errno == EAGAIN ? 0 : must(result, call);
+  }
+
+  // The places of the chunk's pieces, back to back in the buffer.
+  std::span<const iovec> buffered(const Chunk& chunk) {
+    places_.clear();
+    char* at = buffer_.data();
+    for (const iovec& piece : chunk.to) {
+      places_.push_back({std::exchange(at, at + piece.iov_len), piece.iov_len});
+    }
+    return places_;
+  }
+
+  // If the pages are lent to the socket, only the receiver copies.
+  void through_socket(std::span<iovec> from, std::span<iovec> to, bool lends) {
+    for (size_t in_pipe = 0; !to.empty();) {
+      if (!from.empty()) {
+        const auto count = static_cast<int>(from.size());
+        const size_t taken =
+            lends ? moved(vmsplice(pipe_in_, from.data(), count, SPLICE_F_NONBLOCK), "vmsplice")
+                  : moved(writev(connection_.writer, from.data(), count), "writev");
+        consume(from, taken);
+        if (lends) in_pipe += taken;
+      }
+      if (in_pipe > 0) {
+        in_pipe -= moved(splice(pipe_out_, nullptr, connection_.writer, nullptr, in_pipe,
+                                from.empty() ? 0 : SPLICE_F_MORE),
+                         "splice");
+      }
+      consume(to, moved(readv(connection_.reader, to.data(), static_cast<int>(to.size())), "readv"));
+    }
+  }
+
+  const host::Kernels& kernels_ = host::usable_kernels().front();
+  const pid_t self_ = getpid();
+  const Connection connection_;
+  const std::array<int, 2> pipe_ = open_pipe();
+  const Descriptor pipe_out_{pipe_[0]};
+  const Descriptor pipe_in_{pipe_[1]};
+  std::vector<iovec> places_;
+  alignas(kPage) std::array<char, kPipeBytes> buffer_{};
+};
 
 void poll_socket(int socket, void* to, size_t size) {
   size_t received = 0;
@@ -221,73 +274,89 @@ void poll_socket(int socket, void* to, size_t size) {
 }
 
 // Each piece is asked for by its number, once the one before has arrived.
-double round_trips_by_tcp(const Share& share) {
+double round_trips_by_tcp(const Chunk& all) {
   const Connection connection;
   const auto ask = [&] {
-    for (size_t index = 0; index < share.to.size(); ++index) {
+    for (size_t index = 0; index < all.to.size(); ++index) {
       must(send(connection.reader, &index, sizeof index, 0), "send");
-      poll_socket(connection.reader, share.to[index].iov_base, share.to[index].iov_len);
+      poll_socket(connection.reader, all.to[index].iov_base, all.to[index].iov_len);
     }
   };
   const auto answer = [&] {
-    for (size_t left = share.from.size(), index = 0; left > 0; --left) {
+    for (size_t left = all.from.size(), index = 0; left > 0; --left) {
       poll_socket(connection.writer, &index, sizeof index);
-      must(send(connection.writer, share.from[index].iov_base, share.from[index].iov_len, 0), "send");
+      must(send(connection.writer, all.from[index].iov_base, all.from[index].iov_len, 0), "send");
     }
   };
   return seconds_of({ask, answer});
 }
 
 // As between two processes, each piece is copied into a slot that both see, and out of it.
-double round_trips_by_memory(const Share& share) {
+double round_trips_by_memory(const Chunk& all) {
   constexpr int kPatience = 50'000;
   alignas(128) std::atomic<size_t> asked = 0;
   alignas(128) std::atomic<size_t> answered = 0;
-  alignas(128) std::array<char, kSmallBytes> slot{};
+  alignas(128) std::array<char, kPage> slot{};
   const auto ask = [&] {
-    for (size_t index = 0; index < share.to.size(); ++index) {
+    for (size_t index = 0; index < all.to.size(); ++index) {
       asked.store(index + 1, std::memory_order_release);
       spin_until(kPatience, [&] { return answered > index; });
-      std::memcpy(share.to[index].iov_base, slot.data(), std::min(share.to[index].iov_len, slot.size()));
+      std::memcpy(all.to[index].iov_base, slot.data(), std::min(all.to[index].iov_len, slot.size()));
     }
   };
   const auto answer = [&] {
-    for (size_t index = 0; index < share.from.size(); ++index) {
+    for (size_t index = 0; index < all.from.size(); ++index) {
       spin_until(kPatience, [&] { return asked > index; });
-      std::memcpy(slot.data(), share.from[index].iov_base, std::min(share.from[index].iov_len, slot.size()));
+      std::memcpy(slot.data(), all.from[index].iov_base, std::min(all.from[index].iov_len, slot.size()));
       answered.store(index + 1, std::memory_order_release);
     }
   };
   return seconds_of({ask, answer});
 }
 
+// Each has as many whole pieces as fit in `most_bytes`, and at least one.
+std::vector<Chunk> cut(std::span<const Piece> pieces, char* source, char* destination, size_t most_bytes) {
+  std::vector<Chunk> chunks;
+  for (const Piece& piece : pieces) {
+    if (chunks.empty() || chunks.back().bytes + piece.size > most_bytes) chunks.emplace_back();
+    chunks.back().from.push_back({source + piece.source, piece.size});
+    chunks.back().to.push_back({destination + piece.destination, piece.size});
+    chunks.back().bytes += piece.size;
+  }
+  return chunks;
+}
+
 }  // namespace
 
-// The seconds that the method `name` takes for the pieces, which `threads` threads or streams take in turn.
-extern "C" double limit_seconds(const char* name, size_t threads, char* source, char* destination,
-                                const Piece* pieces, size_t count) {
-  std::vector<Share> shares(threads);
-  for (size_t index = 0; index < count; ++index) {
-    const Piece& piece = pieces[index];
-    shares[index % threads].from.push_back({source + piece.source, piece.size});
-    shares[index % threads].to.push_back({destination + piece.destination, piece.size});
-  }
+// The seconds that the method `name` takes for the pieces. A chunk has at most 1,024 of them, and at most
+// 1 MiB if it passes through the buffer.
+extern "C" double limit_seconds(const char* name, size_t threads, size_t chunk_bytes, char* source,
+                                char* destination, const Piece* pieces, size_t count) {
   const std::string_view method = name;
-  if (method == "polled TCP") return round_trips_by_tcp(shares[0]);
-  if (method == "polled memory") return round_trips_by_memory(shares[0]);
-
-  std::deque<Connection> connections;
+  if (method.starts_with("polled")) {
+    const Chunk all = cut({pieces, count}, source, destination, SIZE_MAX).front();
+    return method == "polled TCP" ? round_trips_by_tcp(all) : round_trips_by_memory(all);
+  }
+  const std::map<std::string_view, void (Mover::*)(Chunk&)> methods{
+      {"memcpy", &Mover::by_memcpy},
+      {"streaming stores", &Mover::by_streaming<copy_in_order>},
+      {"woven streaming stores", &Mover::by_streaming<copy_woven>},
+      {"process_vm_readv", &Mover::by_attach},
+      {"ring", &Mover::by_ring<copy_in_order>},
+      {"woven ring", &Mover::by_ring<copy_woven>},
+      {"send", &Mover::by_send},
+      {"splice", &Mover::by_splice},
+      {"splice and buffer", &Mover::by_splice_and_buffer}};
+  const auto move = methods.at(method);
+  std::vector<Chunk> chunks = cut({pieces, count}, source, destination, chunk_bytes);
+  std::vector<Mover> movers(threads);
+  std::atomic<size_t> next = 0;
   Jobs jobs;
-  for (Share& share : shares) {
-    if (method == "send" || method == "splice") {
-      const Connection& connection = connections.emplace_back();
-      jobs.emplace_back([&] { receive_all(connection.reader, share); });
-      jobs.emplace_back([&] { (method == "send" ? send_all : splice_all)(connection.writer, share); });
-    } else if (method == "process_vm_readv") {
-      jobs.emplace_back([&] { read_process(share); });
-    } else {
-      jobs.emplace_back([&] { copy(share, method == "streaming stores"); });
-    }
+  for (Mover& mover : movers) {
+    jobs.emplace_back([&] {
+      for (size_t index = next++; index < chunks.size(); index = next++) (mover.*move)(chunks[index]);
+      host::drain_streaming_stores();
+    });
   }
   return seconds_of(jobs);
 }

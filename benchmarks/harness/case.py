@@ -18,6 +18,7 @@ _Kind = TypeVar("_Kind")
 Record = dict[str, Any]
 
 FULL_MEMORY = 1024 * MIB
+MET, MISSED, NOT_JUDGED = "met", "MISSED", "not judged"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Table(NamedTuple):
     caption: str
     header: list[str]
     rows: list[list[str]]
+
+    def markdown(self) -> str:
+        header, *rows = (f"| {' | '.join(cells)} |" for cells in (self.header, *self.rows))
+        return "\n".join([header, "|---|" + "--:|" * (len(self.header) - 1), *rows])
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,11 @@ def attempt(measure: Callable[..., Record], *arguments: object) -> Record:
 
 
 def verdict(is_met: bool, is_judged: bool = True) -> str:
-    return ("met" if is_met else "MISSED") if is_judged else "not judged"
+    return (MET if is_met else MISSED) if is_judged else NOT_JUDGED
+
+
+def p99(values: Sequence[float]) -> float:
+    return sorted(values)[len(values) * 99 // 100]
 
 
 def medians(names: Sequence[str], rounds: Sequence[Sequence[float]]) -> Record:

@@ -4,15 +4,14 @@ import gc
 import importlib
 import threading
 import time
-from typing import Any
 
 import numpy as np
 
-from benchmarks.engines.base import Engine
 from benchmarks.engines.lineup import Setup
+from benchmarks.engines.side import EngineSide
 from benchmarks.harness import memory, routes
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.workloads import Draw, Work
+from benchmarks.harness.workloads import Work
 from gpu_driver import Stream, on
 from gpu_memory import Allocation
 
@@ -43,38 +42,18 @@ class _OnGpu:
         threading.Thread(target=multiply, daemon=True).start()
 
 
-class Side(_OnGpu):
+class Side(_OnGpu, EngineSide):
     def __init__(self, setup: Setup, size: int, gpu: int, is_source: bool) -> None:
-        super().__init__(gpu)
-        module, name = setup.adapter.split(":")
-        adapter = getattr(importlib.import_module(module), name)
-        self.engine: Engine = adapter(setup, size, is_source == setup.writes, gpu)
+        _OnGpu.__init__(self, gpu)
+        EngineSide.__init__(self, setup, size, is_source, gpu)
         self._memory = self.engine.memory.allocation
         self._contents = np.zeros(size, np.uint8)
         if is_source:
             memory.fill(self._contents)
         self.reset()
 
-    def introduction(self) -> object:
-        return self.engine.introduction()
-
-    def connect(self, introduction: Any) -> None:
-        self.engine.connect(introduction)
-
     def reset(self) -> None:
         self._memory.write(self._contents)
-
-    def offer(self, work: Work) -> None:
-        self.engine.offer_pages(memory.draw(work)) if isinstance(work, Draw) else self.engine.offer(work)
-
-    def run(self, work: Work) -> float:
-        """The seconds for each call."""
-        engine = self.engine
-        calls = [engine.call_for_pages(memory.draw(work))] if isinstance(work, Draw) else engine.calls(work)
-        started = time.perf_counter()
-        for call in calls:
-            call()
-        return (time.perf_counter() - started) / len(calls)
 
     def settle(self) -> None:
         self.engine.settle()

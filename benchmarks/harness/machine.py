@@ -7,12 +7,15 @@ import platform
 import re
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
 from benchmarks.harness.errors import BenchmarkError
 
-_PACKAGES = ("towline", "mooncake-transfer-engine-non-cuda", "nixl-cu12")
+MOONCAKE, NIXL = "mooncake-transfer-engine-non-cuda", "nixl-cu12"
+
+_SOURCES = Path(__file__).resolve().parents[2] / "src"
 
 
 def describe() -> dict[str, str]:
@@ -25,10 +28,14 @@ def describe() -> dict[str, str]:
         "the peers' congestion control": _read("/proc/sys/net/ipv4/tcp_congestion_control") or "unknown",
         "Python": platform.python_version(),
     }
-    for package in _PACKAGES:
+    for package in "towline", MOONCAKE, NIXL:
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
     return facts
+
+
+def in_one_line(facts: Mapping[str, object]) -> str:
+    return "; ".join(f"{name}: {value}" for name, value in facts.items()) + "."
 
 
 def spare_memory() -> int:
@@ -39,11 +46,11 @@ def spare_memory() -> int:
 
 
 def load_library(source: str) -> ctypes.CDLL:
-    """Compiles C++, and loads it into this process."""
+    """Compiles C++, which may include files of `src/`, and loads it into this process."""
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/library.so"
-        compiler = [os.environ.get("CXX", "g++"), "-std=c++20", "-O2", "-shared", "-fPIC", "-pthread"]
-        command = [*compiler, "-xc++", "-", "-o", library]
+        compiler = [os.environ.get("CXX", "g++"), "-std=c++20", "-O3", "-shared", "-fPIC", "-pthread"]
+        command = [*compiler, f"-I{_SOURCES}", "-xc++", "-", "-o", library]
         done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         if done.returncode:
             raise BenchmarkError(f"cannot compile a probe: {done.stderr[:300]}")

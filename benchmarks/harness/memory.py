@@ -34,10 +34,10 @@ def draw(work: Draw) -> Pages:
     return Pages(work.page_bytes, sources, destinations)
 
 
-def ordinary(size: int) -> Bytes:
-    """Anonymous memory on small pages. NumPy's own allocator would ask for huge ones."""
+def ordinary(size: int, *, on_huge_pages: bool = False) -> Bytes:
+    """Anonymous memory, which is touched. NumPy's own allocator would always ask for huge pages."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    mapping.madvise(mmap.MADV_HUGEPAGE if on_huge_pages else mmap.MADV_NOHUGEPAGE)
     memory = np.frombuffer(mapping, dtype=np.uint8)
     memory.fill(0)
     return memory

@@ -4,13 +4,12 @@ import ctypes
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
 
 from benchmarks.harness.errors import BenchmarkError
 
 HOST = "127.0.0.1"
 _CLONE_NEWNET = 0x40000000
+_INSIDE = "BENCHMARK_IS_ISOLATED"
 
 # Towline picks Reno for itself on loopback, so the namespace gives it to the peers too. Where /proc/sys is
 # read-only they keep the default, which the report names. Debian leaves `ip` off an ordinary user's path.
@@ -20,8 +19,10 @@ PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"
 """
 
 
-def reexecute(arguments: Sequence[str]) -> NoReturn:
-    """Replaces this process with Python, given `arguments`, in a new namespace."""
+def isolate() -> None:
+    """Starts this program again in a new namespace, and returns only there."""
+    if os.environ.pop(_INSIDE, None):
+        return
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     inside = [*unshare, "sh", "-c", _SET_UP, "sh"]
     # A trial, because nothing is left to explain a failure once this process is replaced.
@@ -33,7 +34,7 @@ def reexecute(arguments: Sequence[str]) -> NoReturn:
             f"cannot create a network namespace ({cause}). The peers listen on every interface, so they do "
             "not run outside one. It takes util-linux and iproute2, and root or user namespaces."
         ) from error
-    os.execvp(inside[0], [*inside, sys.executable, *arguments])
+    os.execvpe(inside[0], [*inside, sys.executable, *sys.orig_argv[1:]], {**os.environ, _INSIDE: "1"})
 
 
 def enter_own(neighbour: int = 0) -> None:

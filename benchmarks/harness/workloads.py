@@ -59,6 +59,12 @@ class Workload:
         """Small calls are judged by their time, and large ones by their rate."""
         return self.size == _PAGE and not self.pages
 
+    def format(self, gb_per_second: float) -> str:
+        if not self.is_small:
+            return f"{gb_per_second:.{1 if gb_per_second >= 1 else 2}f} GB/s"
+        microseconds = self.size / 1e3 / gb_per_second
+        return f"{microseconds:.{0 if microseconds >= 10 else 1}f} µs"
+
     def moves(self, memory: int, number: int = 0) -> list[Move]:
         """A walk through `memory` bytes that touches no byte twice. Each `number` shifts it, if it can."""
         pages = -(-self.size // _PAGE)
@@ -95,4 +101,5 @@ PAGE_LISTS = (
     Workload("32KiB-pages", "16,384 x 32 KiB", 32 << 10, Targets(3, 4, 2, 3), pages=16_384),
     Workload("4KiB-pages", "40,960 x 4 KiB", 4 << 10, Targets(7, 8, 4, 6), pages=40_960),
 )
+BACK_TO_BACK = (*TENSORS, *PAGE_LISTS)
 WORKLOADS = (SMALL, *SPACED, EMBEDDING, TENSOR, *PAGE_LISTS)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import xml.etree.ElementTree
@@ -12,12 +13,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.cases import speed
+from benchmarks import manual
+from benchmarks.cases import comparison, speed
 from benchmarks.engines import lineup
-from benchmarks.harness import memory, workloads
+from benchmarks.harness import memory, pages, workloads
 from benchmarks.harness.case import Plan
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.results import show
+from benchmarks.results import PARTS, show
 
 pytestmark = pytest.mark.slow
 
@@ -124,14 +126,12 @@ def test_every_engine_gives_checked_results(saved):
     results = json.loads(saved.read_text())
     engines, limits = results["speed"]["engines"], results["speed"]["limits"]
     assert engines.keys() == PEERS | OURS
-    assert limits.keys() == {"tcp", "host", "pool", "memcpy"}
+    assert limits.keys() == {"tcp", "host", "pool"}
     assert not results["speed"]["is_judged"], "a cache can hold a small run"
 
     for row, record in (engines | limits).items():
         setups = {"read", "write"} if row in PEERS | DROP_INS else {"get"} if row in OURS else set()
-        left_out = {each for each in SPACED if not setups & SPACED[each]} | (
-            {"4KiB"} if row == "memcpy" else set()
-        )
+        left_out = {each for each in SPACED if not setups & SPACED[each]}
         assert record["workloads"].keys() == SIZES.keys() - left_out
         for workload, figure in record["workloads"].items():
             if row in engines:
@@ -151,19 +151,19 @@ def test_every_engine_gives_checked_results(saved):
     assert results["speed"]["comparisons"].keys() == OURS
     for row, comparisons in results["speed"]["comparisons"].items():
         rivals = ("mooncake", "nixl-tcp") if row.endswith(("tcp", "tls")) else ("nixl-host", "nixl-tuned")
-        for workload, comparison in comparisons.items():
+        for workload, compared in comparisons.items():
             ours, *theirs = (engines[each]["workloads"].get(workload) for each in (row, *rivals))
             if not ours:
                 continue
             if row in ("towline-tcp", "towline-host"):
                 (read,) = engines[row.replace("towline", "drop-in")]["workloads"][workload]["rounds"]["read"]
                 times = ours["microseconds_per_call"] / (read["seconds"] * 1e6 / read["calls"])
-                assert comparison["over_drop_in"] == pytest.approx(times)
+                assert compared["over_drop_in"] == pytest.approx(times)
             for ratio, name, best in (
                 ("ratio", "gb_per_second", max),
                 ("cpu_ratio", "cpu_seconds_per_gb", min),
             ):
-                assert comparison[ratio] == pytest.approx(ours[name] / best(each[name] for each in theirs))
+                assert compared[ratio] == pytest.approx(ours[name] / best(each[name] for each in theirs))
 
     assert results["footprint"].keys() == {"tcp", "host", "ring"}
     for record in results["footprint"].values():
@@ -172,9 +172,92 @@ def test_every_engine_gives_checked_results(saved):
 
 def test_the_chart_shows_the_figures(saved):
     texts = set(xml.etree.ElementTree.parse(saved.with_suffix(".svg")).getroot().itertext())
-    for engine in "towline-tcp", "drop-in-host", "mooncake":
+    for engine in "towline-tcp", "towline-tls", "towline-host", "mooncake":
         figure = json.loads(saved.read_text())["speed"]["engines"][engine]["workloads"]["4KiB-pages"]
-        assert f"{figure['gb_per_second']:.2f} GB/s" in texts
+        assert workloads.PAGE_LISTS[1].format(figure["gb_per_second"]) in texts
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the manual."""
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    (tmp_path / "README.md").write_text("Before\n<!-- benchmark: ratios -->\nold\n<!-- end -->\nAfter\n")
+    return tmp_path
+
+
+def blocks_of(root):
+    text = "".join(page.read_text() for page in root.glob("docs/**/*.md"))
+    return dict(re.findall(r"^<!-- benchmark: (\S+) -->$(.*?)^<!-- end -->$", text, re.M | re.S))
+
+
+def as_if_full(run):
+    """A tiny run that passes for one of the full size."""
+    run = json.loads(json.dumps(run).replace('"is_judged": false', '"is_judged": true'))
+    run["plan"]["memory in MiB"] = 1024
+    return run
+
+
+def rewrite_manual(checkout, run):
+    """The blocks that have changed."""
+    (checkout / "run.json").write_text(json.dumps(run))
+    shown = benchmark("--from", checkout / "run.json", "--docs", checkout)
+    assert "Traceback" not in shown.stderr
+    return dict(blocks_of(checkout).items() - blocks_of(ROOT).items())
+
+
+@pytest.fixture
+def full_run(saved):
+    """A small memory cannot hold 256 MiB, so that workload gets the figures of 18.4 MiB."""
+    run = as_if_full(json.loads(saved.read_text()))
+    found = run["speed"]
+    rows = (row["workloads"] for row in (found["engines"] | found["limits"]).values())
+    for cells in found["workloads"], *rows, *found["comparisons"].values():
+        cells["256MiB"] = cells["18.4MiB"]
+    return run
+
+
+def test_the_manual_has_a_place_for_each_table():
+    assert blocks_of(ROOT).keys() >= manual.TABLES.keys() - {"ratios"} | {"targets", "posting", "launching"}
+    assert re.findall(r"^\| `(\w+)` \|", blocks_of(ROOT)["targets"], re.M) == list(PARTS)
+
+
+def test_the_manual_gets_the_figures_of_the_parts_that_ran(full_run, checkout):
+    full_run["speed"]["engines"]["nixl-tuned"]["workloads"]["4KiB-pages"]["gb_per_second"] = 77.7
+    full_run["speed"]["comparisons"]["towline-host"]["4KiB"]["ratio"] = 12.345678
+    full_run["footprint"]["host"]["idle_share"] = 1
+    full_run["footprint"]["tcp"]["idle_share"] = full_run["footprint"]["ring"]["idle_share"] = 0
+    full_run["footprint"]["tcp"]["added_bytes"] = full_run["footprint"]["ring"]["added_bytes"] = 0
+    changed = rewrite_manual(checkout, full_run)
+    assert changed.keys() == {"speed", "cpu", "spaced", "drop-in-mooncake", "drop-in-nixl", "targets"}
+    assert re.search(r"^\| One host: NIXL \|.* 77.7 GB/s \|$", changed["speed"], re.M)
+    assert "77.7 GB/s" in (checkout / "docs/speed.svg").read_text()
+    assert re.search(r"^\| `footprint` \|.*\| Missed in 1 of 3 cases \|$", changed["targets"], re.M)
+    assert len(set(changed["targets"].splitlines()) - set(blocks_of(ROOT)["targets"].splitlines())) <= 2
+    readme = (checkout / "README.md").read_text()
+    assert re.fullmatch(r"Before\n<!--.*\| NIXL, on one host \| 12.35 \|.*-->\nAfter\n", readme, re.S)
+    assert "old" not in readme
+
+
+def test_an_empty_block_ends_at_its_own_end(tmp_path):
+    text = "<!-- benchmark: one -->\n{}<!-- end -->\nProse\n<!-- benchmark: other -->\n<!-- end -->\n"
+    (tmp_path / "README.md").write_text(text.format(""))
+    pages.edit(tmp_path, "one", lambda _: "new\n")
+    assert (tmp_path / "README.md").read_text() == text.format("new\n")
+
+
+def test_the_manual_takes_nothing_from_a_small_run(saved, checkout):
+    assert rewrite_manual(checkout, json.loads(saved.read_text())) == {}
+
+
+def test_a_table_with_an_engine_that_failed_stays_as_it_is(full_run, checkout):
+    full_run["speed"]["engines"]["towline-tls"] = {"label": "Towline, TLS", "error": "it crashed"}
+    full_run["speed"]["comparisons"] = comparison.records(full_run["speed"])
+    assert rewrite_manual(checkout, full_run).keys() - {"targets"} == {
+        "spaced",
+        "drop-in-mooncake",
+        "drop-in-nixl",
+    }
+    assert (checkout / "docs/speed.svg").read_text() == (ROOT / "docs/speed.svg").read_text()
 
 
 @pytest.mark.parametrize(
@@ -204,7 +287,7 @@ def test_runs_that_do_not_belong_together_are_refused(saved, tmp_path, text, mes
     assert message in shown.stderr
 
 
-def test_the_parts_without_peers_give_results(capsys):
+def test_the_parts_without_peers_give_results(capsys, checkout):
     parts = "strided", "fanout", "link", "beside", "first", "reread"
     run = benchmark("--json", "--workloads", "18.4MiB", "--only", *parts)
     assert run.returncode == 0, run.stderr
@@ -226,9 +309,10 @@ def test_the_parts_without_peers_give_results(capsys):
 
     show(results, markdown=True)
     assert capsys.readouterr().out.count("| not judged |") == 4 + 2 + 2 + 2 + 8 + 2
+    assert rewrite_manual(checkout, as_if_full(results)).keys() - {"targets"} == {"sharding", "link"}
 
 
-def test_relays_and_streams_are_measured_with_and_without_tls():
+def test_relays_and_streams_are_measured_with_and_without_tls(checkout):
     run = benchmark("--json", "--only", "relay", "streams")
     assert run.returncode == 0, run.stderr
     results = json.loads(run.stdout)
@@ -239,6 +323,7 @@ def test_relays_and_streams_are_measured_with_and_without_tls():
         assert streams["small_ratio"] == pytest.approx(
             streams["small_chunks_per_second"] / streams["small_keys_per_second"]
         )
+    assert rewrite_manual(checkout, as_if_full(results)).keys() - {"targets"} == {"relay", "streams"}
 
 
 def test_the_scale_part_gives_checked_results(capsys):
@@ -396,5 +481,6 @@ def test_posting_turns_each_page_into_one_read_in_chains():
     build = ROOT / os.environ.get("TOWLINE_BUILD_DIR", "build/dev")
     provider = build / "benchmarks/idle_verbs/libibverbs.so.1"
     command = [sys.executable, "-m", "benchmarks.cases.posting", provider, "--rounds", "1"]
-    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert [row.split(" | ")[3:] for row in printed.splitlines()[2:]] == [["32", "32 |"]] * 2 + [["8", "8 |"]]
+    printed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    rows = [line.split(" | ")[3:] for line in printed.splitlines() if line.startswith("| ")][1:]
+    assert rows == [["32", "32 |"]] * 2 + [["8", "8 |"]]

@@ -111,6 +111,26 @@ need_redis() {
   uv pip install --quiet redis valkey
 }
 
+# Unpacks Prometheus and promtool into build/prometheus, as installing the package would start a service.
+need_prometheus() {
+  [[ ! -x build/prometheus/usr/bin/promtool ]] || return 0
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not Debian or Ubuntu: assuming that prometheus and promtool are installed" >&2
+    return
+  fi
+  local package packages=(prometheus) as_root=(env)
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Unpacking Prometheus..." >&2
+  flock scripts/common.sh "${as_root[@]}" apt-get update -qq
+  # Newer releases have a package for each.
+  [[ -z $(apt-cache madison promtool) ]] || packages+=(promtool)
+  mkdir -p build/prometheus
+  (cd build/prometheus && apt-get download -qq -o APT::Sandbox::User=root "${packages[@]}")
+  for package in build/prometheus/*.deb; do
+    dpkg-deb --extract "$package" build/prometheus && rm "$package"
+  done
+}
+
 need_peers() {
   need_mooncake
   uv pip install --quiet numpy memfabric-hybrid==1.3.0

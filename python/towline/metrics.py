@@ -23,6 +23,7 @@ _COUNTERS = (
     ("received_bytes", "bytes_received", "transport", "Payload of completed transfers to the node"),
     ("sent_bytes", "bytes_sent", "transport", "Payload of completed transfers from the node"),
     ("route_received_bytes", "bytes_by_route", "route", "The received payload, by the route that it took"),
+    ("fallback_bytes", "bytes_by_fallback", "cause", "The received payload that took a slow path"),
     ("nic_received_bytes", "bytes_by_nic", "nic", "Bytes that the node has read over RDMA, by its own NIC"),
     ("relayed_bytes", "bytes_relayed", None, "The received payload that another rank passed on"),
     (
@@ -115,6 +116,7 @@ class Collector(_Collector):
                 nodes[stats["address"]] = {
                     **stats,
                     **{key: _ZEROES[key] | stats[key] for key in ("bytes_by_route", "durations", "errors")},
+                    "bytes_by_fallback": {cause: one["bytes"] for cause, one in stats["fallbacks"].items()},
                     "open": {kind: stats[kind] for kind in _OPEN},
                     "peers_by_transport": {name: peers.count(name) for name in stats["bytes_sent"]},
                 }

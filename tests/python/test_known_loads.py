@@ -11,6 +11,7 @@ import series
 import towline
 import towline.metrics
 from commands import running
+from processes import Agent
 from relay import Relay
 from series import NODE, await_equal, calls, received, with_pool
 from support import ALWAYS_ATTACH, KIB, MIB, pattern, wait_for_stats
@@ -89,6 +90,16 @@ def test_a_part_counts_its_own_bytes_and_each_reader_counts(make_node):
     second.get(source.address, "key")
     expect(source, {"peers shm": 2, "sent_bytes_total shm": 5 * MIB}, calls(put=1))
     expect(first, SHM, received(MIB, "shm", "mapped"), calls(get=1))
+
+
+def test_a_slow_path(site):
+    """Pods of one machine that share no folder."""
+    options = {"listen": ":0", "token": "secret", "pool": POOL, "peer_timeout": 60}
+    source, reader = (site.host(lan=f"10.0.0.{number}/24").spawn(Agent, **options) for number in (1, 2))
+    source.offer("key", MIB)
+    reader.read(source.address, "key")
+    slow = {"fallback_bytes_total tcp_on_one_host": MIB, "peers tcp": 1}
+    expect(reader, slow, received(MIB, "tcp", "stream"), calls(get=1))
 
 
 def test_a_take_that_need_not_wait_still_takes_time(source, reader):

@@ -13,6 +13,8 @@ _LABELS = {
     "received_bytes_total": "shm tcp rdma cuda_ipc",
     "sent_bytes_total": "shm tcp rdma",
     "route_received_bytes_total": "inline mapped attach cuda_ipc cuda_staged ring rdma rdma_staged stream",
+    "fallback_bytes_total": """tcp_on_one_host tcp_instead_of_rdma extra_host_copy rdma_staged extra_gpu_copy
+        gpu_through_host""",
     "errors_total": """Timeout Cancelled Expired NotFound PeerLost PoolFull Refused Unavailable
         InvalidArgument Unfenced Corrupt""",
     "store_reads_total": "found absent",
@@ -44,7 +46,7 @@ def nodes_on(page):
 
 
 def of_node(page, address):
-    """A node's series, by names as in `NODE`. Times cannot be foretold, so they must agree with each other."""
+    """A node's series, by names as in `NODE`. Its times cannot be foretold, but must be consistent."""
     found, buckets = {}, {}
     for name, labels, value, *_ in samples(page):
         if labels.get("node") == address and "le" in labels:

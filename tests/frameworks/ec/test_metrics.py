@@ -9,7 +9,8 @@ from series import NODE, await_equal, calls, of_connector, of_node, received, wi
 
 SIZE = 64 * TOKEN_BYTES
 _NAMES = """pushes bytes_pushed pushes_failed pushes_cancelled leases_expired pool_overflows received pulled
-    resident_hits copies evictions fallbacks store_hits store_misses store_errors store_published store_dropped"""
+    resident_hits copies evictions fallbacks store_hits store_misses store_errors store_published
+    store_dropped"""
 
 
 def expect_counts(instance, **counts):

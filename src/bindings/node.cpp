@@ -13,6 +13,7 @@
 #include "bindings/calls.h"
 #include "bindings/courier.h"
 #include "bindings/settings.h"
+#include "node/metrics.h"
 #include "node/report.h"
 
 namespace nb = nanobind;
@@ -147,8 +148,8 @@ void change_registration(PythonNode& node, const nb::list& leaves) {
   courier::finish_releases();
 }
 
-nb::object lookup(PythonNode& node, Text content, Text group) {
-  std::optional<Item> item = node.lookup(content, group);
+nb::object lookup(PythonNode& node, Text content, Text group, bool counts) {
+  std::optional<Item> item = node.lookup(content, group, counts);
   return item ? nb::object(to_python(std::move(*item), true)) : nb::none();
 }
 
@@ -202,7 +203,7 @@ void define_node(nb::module_& module) {
       .def("push_async", push<&Node::push_async>)
       .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe)
       .def("take_async", take_async)
-      .def("lookup", lookup)
+      .def("lookup", lookup, nb::arg(), nb::arg(), nb::arg("counts") = true)
       .def("keep", keep)
       .def("status", [](const PythonNode& node, Text key) { return name(node.status(key)); })
       .def("clear_cache", &Node::clear_cache)
@@ -214,6 +215,7 @@ void define_node(nb::module_& module) {
       .def("raw", &Node::raw)
       .def("stats", [](const PythonNode& node) { return to_json(node.stats()); })
       .def("close", close);
+  module.def("zero_stats", [] { return to_json(Metrics::zeroes()); });
 }
 
 }  // namespace towline::bindings

@@ -208,9 +208,10 @@ Call take(const std::string& key, TakeOptions options) {
   return call;
 }
 
-Call lookup(const std::string& content, const std::string& group) {
+Call lookup(const std::string& content, const std::string& group, bool counts) {
   Call call = call_of(Verb::kLookup, {});
   call.op->tag.group = checked_name("group", group, true);
+  call.op->is_counted_lookup = counts;
   call.op->tag.key = call.op->content = checked_name("content", content);
   return call;
 }

@@ -85,6 +85,18 @@ def test_default_run_needs_no_array_library(tmp_path):
     assert "\x1b" not in text
 
 
+def test_a_file_needs_the_extra_but_not_torch(tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(raw_safetensors(b"abcdef", w=("BF16", [2], [2, 6]), q=("F8_E4M3", [1, 2], [0, 2])))
+    block = "import sys; sys.modules.update(torch=None, ml_dtypes=None)"
+    assert tensors_of(report(path, **on_startup(tmp_path, block))) == {
+        "w": fingerprint("bfloat16", [2], b"cdef"),
+        "q": fingerprint("float8_e4m3fn", [1, 2], b"ab"),
+    }
+    result = command("demo", path, **on_startup(tmp_path, "import sys; sys.modules['safetensors'] = None"))
+    assert_one_line_error(result, 1, "needs the package safetensors", "pip install 'towline[files]'")
+
+
 def test_default_tensors_all_differ_and_cross_tcp():
     found = report("--transport", "TCP", "--rounds", 1)
     tensors = tensors_of(found)
@@ -248,21 +260,21 @@ BAD_FILES = [
     ("gzip", gzip.compress(GOOD_NPY)),
     ("truncated", GOOD_NPY[:-1]),
     ("truncated", GOOD_SAFETENSORS[:-1]),
-    ("version is 4.0", GOOD_NPY.replace(b"NUMPY\x01", b"NUMPY\x04")),
+    ("(4, 0)", GOOD_NPY.replace(b"NUMPY\x01", b"NUMPY\x04")),
     ("pickled", npy_bytes(np.array([{}, None]))),
     ("structured", npy_bytes(np.zeros(2, "i4,f4"))),
     ("strings", npy_bytes(np.array(["a"]))),
     ("damaged", raw_npy("__import__('os').abort()")),
     ("damaged", raw_npy("(" * 5000)),
-    ("whole numbers", raw_npy("{'descr': '<f4', 'fortran_order': False, 'shape': (-1,)}")),
+    ("damaged", raw_npy("{'descr': '<f4', 'fortran_order': False, 'shape': (-1,)}")),
     ("too large", raw_safetensors(b"", a=("U8", [0, 2**62], [0, 0]))),
     ("damaged", GOOD_SAFETENSORS.replace(b":", b"=")),
     ("data_offsets", raw_safetensors(b"1", a=("U8", [1]))),
     ("F6_E2M3", raw_safetensors(b"123", a=("F6_E2M3", [4], [0, 3]))),
-    ("need 8 bytes", raw_safetensors(b"1234", a=("F32", [2], [0, 4]))),
-    ("overlaps", raw_safetensors(b"123", a=("U8", [2], [0, 2]), b=("U8", [2], [1, 3]))),
-    ("gap", raw_safetensors(b"123", a=("U8", [2], [1, 3]))),
-    ("last tensor ends", GOOD_SAFETENSORS + b"\n"),
+    ("invalid shape", raw_safetensors(b"1234", a=("F32", [2], [0, 4]))),
+    ("invalid offset", raw_safetensors(b"123", a=("U8", [2], [0, 2]), b=("U8", [2], [1, 3]))),
+    ("invalid offset", raw_safetensors(b"123", a=("U8", [2], [1, 3]))),
+    ("not fully covered", GOOD_SAFETENSORS + b"\n"),
     ("no tensors", safetensors.numpy.save({})),
 ]
 

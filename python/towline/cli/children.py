@@ -1,6 +1,7 @@
 """The processes that commands start, and the private nodes that they and their parents use."""
 
 import contextlib
+import logging
 import multiprocessing.connection
 import os
 import queue
@@ -10,67 +11,64 @@ import subprocess
 import sys
 import threading
 import time
+import typing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 import towline
+from towline import _lifetime
 from towline._text import printable
 
 # The `peer_timeout` of a node that must not give up on a dial: a probe of RDMA takes seconds to fail.
 DIAL_SECONDS = 15
 
+_Request = TypeVar("_Request")
 _Reply = TypeVar("_Reply")
 _EXIT_SECONDS = 2
 
 
-class Parent:
-    """A child's line to its command. The child exits when it closes, as it does if the command is killed."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.at_exit = contextlib.ExitStack()
-        self._connection = multiprocessing.connection.Connection(descriptor)
-        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        # On a thread of its own, so that the end is noticed in the middle of a request too.
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def receive(self, expected: Any) -> Any:
-        return msgspec.msgpack.decode(self._requests.get(), type=expected)
-
-    def reply(self, reply: object, error: str = "") -> None:
-        """With `error`, which names a class in `towline`, the reply is its message."""
-        with contextlib.suppress(OSError):  # The other end has closed, so this process is about to exit.
-            self._connection.send_bytes(msgspec.msgpack.encode((error, reply)))
-
-    def _listen(self) -> None:
+def _serve(answer: Callable[[Any], object], descriptor: int) -> None:
+    """A child's whole life. A reply is a pair, whose first part is empty or names the class of an error."""
+    connection = multiprocessing.connection.Connection(descriptor)
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    # On a thread of its own, so that the command's end is noticed in the middle of a request too.
+    threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
+    expected = typing.get_type_hints(answer)["request"]
+    while True:
         try:
-            with self.at_exit, contextlib.suppress(EOFError, OSError):
-                while True:
-                    self._requests.put(self._connection.recv_bytes())
-        finally:
-            os._exit(0)
+            reply = "", answer(msgspec.msgpack.decode(requests.get(), type=expected))
+        except towline.Error as error:
+            reply = type(error).__name__, printable(str(error))
+        with contextlib.suppress(OSError):  # The other end has closed, so this process is about to exit.
+            connection.send_bytes(msgspec.msgpack.encode(reply))
 
 
-def _run(program: Callable[[Parent], None], descriptor: int) -> None:
-    parent = Parent(descriptor)
+def _listen(connection: multiprocessing.connection.Connection, requests: queue.SimpleQueue[bytes]) -> None:
+    """Ends the child when its connection closes, as that does even if the command is killed."""
     try:
-        program(parent)
-    except towline.Error as error:
-        parent.reply(printable(str(error)), type(error).__name__)
-        threading.Event().wait()  # Until the command has read that, and closes the line.
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                requests.put(connection.recv_bytes())
+        signal.alarm(_EXIT_SECONDS)  # A node may be stuck in a driver.
+        logging.disable()  # An offer that is left unread is no news to the command's user.
+        for node in _lifetime.nodes():
+            node.close(timeout=0)
+    finally:
+        os._exit(0)
 
 
-class Child:
-    """A new Python that runs `program`. Its role is for messages, and for `ps` to show."""
+class Child(Generic[_Request]):
+    """A new Python that calls `answer` for each request. Its role is for messages, and for `ps` to show."""
 
-    def __init__(self, role: str, program: Callable[[Parent], None]) -> None:
+    def __init__(self, role: str, answer: Callable[[_Request], object]) -> None:
         self.role = role
         self.connection, theirs = multiprocessing.connection.Pipe()
         # With this process's import path, so that no file in the current directory stands in for a module.
         code = (
-            f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _run; "
-            f"from {program.__module__} import {program.__name__} as main; _run(main, {theirs.fileno()})"
+            f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; "
+            f"from {answer.__module__} import {answer.__name__} as answer; _serve(answer, {theirs.fileno()})"
         )
         with theirs:
             self.process = subprocess.Popen(
@@ -100,16 +98,29 @@ class Child:
 
 
 class Crew:
-    """The children of a command, none of which outlives it."""
+    """The children of a command. They end with the `with` block, and none outlives the command."""
 
     def __init__(self) -> None:
-        self._children: list[Child] = []
+        self._children: list[Child[Any]] = []
 
-    def start(self, role: str, program: Callable[[Parent], None]) -> Child:
-        self._children.append(Child(role, program))
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self._children:
+            child.connection.close()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for child in self._children:
+            child.reap(max(0, deadline - time.monotonic()))
+
+    def start(self, role: str, answer: Callable[[_Request], object]) -> Child[_Request]:
+        """`answer` is a function of a module. The annotation of its parameter `request` decodes each one."""
+        self._children.append(Child(role, answer))
         return self._children[-1]
 
-    def ask(self, child: Child, request: object, expected: type[_Reply], patience: float = 120) -> _Reply:
+    def ask(
+        self, child: Child[_Request], request: _Request, expected: type[_Reply], patience: float = 120
+    ) -> _Reply:
         """Waits for the reply. Raises the child's error, or `PeerLost` as soon as any child has died.
 
         The default patience is longer than any deadline in a child, so it only catches one that is frozen.
@@ -129,13 +140,6 @@ class Crew:
         if error:
             raise getattr(towline, error)(f"{child.role}: {msgspec.msgpack.decode(reply)}")
         return msgspec.msgpack.decode(reply, type=expected)
-
-    def close(self) -> None:
-        for child in self._children:
-            child.connection.close()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        for child in self._children:
-            child.reap(max(0, deadline - time.monotonic()))
 
 
 def on_loopback() -> dict[str, Any]:

@@ -23,13 +23,13 @@ _SIZES = "4KiB,1MiB,64MiB"
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "bench",
-        help="measure the link to another machine, or this host alone",
+        help="measure the link to another host, or between two processes on this one",
         description="Moves buffers of host or GPU memory again and again, checks the bytes, and shows the "
-        "speed and the latency. Run 'towline bench --serve' on one machine and 'towline bench ADDRESS' "
-        "on the other, with the same secret in TOWLINE_TOKEN. Without either, it measures between two "
-        "processes here.",
-        epilog="Exit status: 0 if all arrived intact, or for --serve after SIGTERM or Ctrl-C; 1 if not, or "
-        "if the server cannot be used; 2 for a wrong option.",
+        "speed and the latency. Run 'towline bench --serve' on one host and 'towline bench ADDRESS' "
+        "on the other, with the same secret in TOWLINE_TOKEN. With neither, it measures between two "
+        "processes on this host.",
+        epilog="The exit status is 0 if all bytes arrived intact, 1 if they did not or if the server cannot "
+        "be used, and 2 for a wrong option. The server exits with 0 after SIGTERM or Ctrl-C.",
     )
     role = parser.add_mutually_exclusive_group()
     role.add_argument(
@@ -48,28 +48,29 @@ def add_parser(subparsers: Any) -> None:
         type=_sizes,
         default=_SIZES,
         metavar="SIZES",
-        help="of one transfer; commas join several (default: %(default)s)",
+        help="the size of one transfer, or several sizes with commas (default: %(default)s)",
     )
     parser.add_argument(
         "--time",
         type=options.seconds,
         default=2,
         metavar="TIME",
-        help="for each size (default: %(default)s s)",
+        help="how long to measure each size (default: %(default)s s)",
     )
     parser.add_argument(
         "--parallel",
         type=options.count,
         default=1,
         metavar="N",
-        help="transfers in flight (default: %(default)s)",
+        help="how many transfers run at once (default: %(default)s)",
     )
-    parser.add_argument("--push", action="store_true", help="push to the server, and not get from it")
+    parser.add_argument("--push", action="store_true", help="push to the server instead of getting from it")
     parser.add_argument(
         "--device",
         type=_device,
         default="cpu",
-        help="cuda or cuda:N measures from GPU to GPU; with --serve, it names the GPU (default: %(default)s)",
+        help="where the buffers lie: cpu, cuda or cuda:N; with --serve, the GPU that the server uses "
+        "(default: %(default)s)",
     )
     options.add_transport(parser)
     options.add_timeout(parser)
@@ -164,11 +165,14 @@ def _print_json(
 
 
 def _serve(arguments: argparse.Namespace, gpu: str) -> int:
-    def announce(address: str) -> None:
-        hint = f"Serving. On the other machine, with the same TOWLINE_TOKEN, run: towline bench {address}"
-        streams.start_serving(json.dumps({"address": address}) if arguments.json else hint)
-
     # TOWLINE_LISTEN and TOWLINE_ADVERTISE are meant for the program that runs beside it.
-    with contextlib.suppress(KeyboardInterrupt, SystemExit):
-        server.serve({"listen": arguments.listen or _LISTEN, "transport": arguments.transport}, gpu, announce)
+    given = {
+        "listen": arguments.listen or _LISTEN,
+        "address_setting": "the server's --listen",
+        "transport": arguments.transport,
+    }
+    with contextlib.suppress(KeyboardInterrupt, SystemExit), server.open_node(given) as node:
+        hint = f"Serving. On the other host, with the same TOWLINE_TOKEN, run: towline bench {node.address}"
+        streams.start_serving(json.dumps({"address": node.address}) if arguments.json else hint)
+        server.serve(node, gpu)
     return 0

@@ -16,7 +16,7 @@ from towline.cli.bench import orders
 from towline.cli.bench.orders import PATIENCE_SECONDS, Answer, Order
 from towline.cli.inspection import CURES, inspect
 
-_CURES = CURES | {"refused": "Run 'towline bench --serve' there, and use the address that it prints."}
+_CURES = CURES | {"refused": "Run 'towline bench --serve' on that host, and use the address that it prints."}
 
 
 class Result(msgspec.Struct):

@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -16,27 +16,31 @@ from towline.cli.bench import orders
 from towline.cli.bench.orders import PATIENCE_SECONDS, Answer, Order
 
 _MOST_CLIENTS = 8
-_ANY_NUMBER = 2**62
 # A push that finds no take goes through the pool, which is slower and may be too small.
 _TAKES_AHEAD = 256
 
 
-def serve(options: dict[str, Any], gpu: str, on_listening: Callable[[str], None]) -> NoReturn:
+def open_node(options: dict[str, Any]) -> towline.Node:
+    node = towline.Node(**children.on_loopback() | options, pool="16MiB", device="cpu")
+    node.put(orders.GREETING, None, readers=None, ttl=None)
+    return node
+
+
+def serve(node: towline.Node, gpu: str) -> None:
+    """Returns once the node has closed."""
     places = threading.Semaphore(_MOST_CLIENTS)
-    with towline.Node(**children.on_loopback() | options, pool="16MiB", device="cpu") as node:
-        node.put(orders.GREETING, None, readers=_ANY_NUMBER, ttl=math.inf)
-        on_listening(node.address)
-        while True:
-            try:
-                order = msgspec.convert(node.take(orders.ORDERS, timeout=math.inf), Order)
-                if not places.acquire(blocking=False):
-                    _answer(
-                        node, order, "ready", Answer(f"the server is busy with {_MOST_CLIENTS} other clients")
-                    )
-                    continue
-            except (towline.Error, msgspec.ValidationError):
-                continue  # Whoever sent that has failed, or is no client.
-            threading.Thread(target=_carry_out, args=(node, order, gpu, places), daemon=True).start()
+    while True:
+        try:
+            order = msgspec.convert(node.take(orders.ORDERS, timeout=math.inf), Order)
+            if places.acquire(blocking=False):
+                threading.Thread(target=_carry_out, args=(node, order, gpu, places), daemon=True).start()
+            else:
+                busy = Answer(f"the server is busy with {_MOST_CLIENTS} other clients")
+                _answer(node, order, "ready", busy)
+        except (towline.Error, msgspec.ValidationError) as error:
+            # Any other error is that of a sender that has failed, or that is no client.
+            if isinstance(error, towline.Error) and error.reason == "node_closed":
+                return
 
 
 def _carry_out(node: towline.Node, order: Order, gpu: str, places: threading.Semaphore) -> None:
@@ -62,7 +66,7 @@ def _lifetime(order: Order) -> float:
 def _offer(node: towline.Node, order: Order, gpu: str) -> None:
     source = order.source(gpu)
     with orders.registered(node, source):
-        offer = node.put(order.key("data"), source, readers=_ANY_NUMBER, ttl=_lifetime(order), copy=False)
+        offer = node.put(order.key("data"), source, readers=None, ttl=_lifetime(order), copy=False)
         _answer(node, order, "ready", Answer())
         with contextlib.suppress(towline.Error):
             offer.result()
@@ -97,10 +101,12 @@ def _take(node: towline.Node, order: Order, gpu: str) -> None:
 def in_a_child(transport: str | None, gpu: str) -> Iterator[tuple[str, str]]:
     """Yields the address and the token of a server that ends with this process."""
     options = {**children.private(), "transport": transport}
-    with contextlib.closing(children.Crew()) as crew:
-        yield crew.ask(crew.start("the server", serve_parent), (options, gpu), str), options["token"]
+    with children.Crew() as crew:
+        yield crew.ask(crew.start("the server", start_serving), (options, gpu), str), options["token"]
 
 
-def serve_parent(parent: children.Parent) -> None:
-    options, gpu = parent.receive(tuple[dict[str, Any], str])
-    serve(options, gpu, parent.reply)
+def start_serving(request: tuple[dict[str, Any], str]) -> str:
+    options, gpu = request
+    node = open_node(options)
+    threading.Thread(target=serve, args=(node, gpu), daemon=True).start()
+    return node.address

@@ -12,10 +12,11 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "demo",
         help="move tensors between three processes and check every byte",
-        description="Starts a sender and two receivers on this machine, moves tensors between them, checks "
-        "every byte, and shows the path and the speed.",
-        epilog="TOWLINE_* variables apply, but the demo always listens on free ports of 127.0.0.1. "
-        "Exit status: 0 if everything arrived intact, 1 if not, 2 for a wrong option, setting or file.",
+        description="Starts a sender and two receivers on this host, moves tensors between them, checks "
+        "every byte, and shows the transport and the speed.",
+        epilog="The TOWLINE_* variables apply, but the demo always listens on free ports of 127.0.0.1. "
+        "Reading a file needs the extra 'towline[files]'. The exit status is 0 if everything arrived "
+        "intact, 1 if it did not, and 2 for a wrong option, setting or file.",
     )
     parser.add_argument(
         "file",

@@ -1,8 +1,6 @@
 """Leads the sender and the receivers through the work."""
 
-import contextlib
 import os
-import secrets
 from collections.abc import Callable
 
 import towline
@@ -10,7 +8,7 @@ from towline import _core
 from towline._errors import about
 from towline._text import printable
 from towline._variables import variable
-from towline.cli.children import Crew
+from towline.cli import children
 from towline.cli.demo import messages, worker
 from towline.cli.demo.report import Outcome, Process, Report
 from towline.cli.demo.workload import Workload
@@ -21,19 +19,18 @@ _SLOT_ALIGNMENT = 4096
 
 def run(work: Workload, transport: str | None, rounds: int, on_progress: Callable[[float], None]) -> Report:
     """`on_progress` is given the share of the work that is done, never while a get is being timed."""
-    # With TOWLINE_ALLOW_ANONYMOUS and no token, other users could read the file through the sender's port.
-    token = None if variable("TOWLINE_TOKEN") else secrets.token_hex(16)
-    start = messages.Start(_pool_bytes(work), transport, token)
+    pool = _pool_bytes(work)
+    start = messages.Start({**children.private(), "pool": pool, "transport": transport})
     # Resolved here, as a name such as /dev/stdin means another file in the sender.
     path = None if work.path is None else os.fsencode(os.path.realpath(work.path))
 
-    with contextlib.closing(Crew()) as crew:
-        sender, *receivers = members = [crew.start(role, worker.serve) for role in _ROLES]
+    with children.Crew() as crew:
+        sender, *receivers = members = [crew.start(role, worker.answer) for role in _ROLES]
         source, *destinations = [
             Process(member.role, member.process.pid, crew.ask(member, start, messages.Started).address)
             for member in members
         ]
-        report = Report(work, rounds, start.pool, source, destinations)
+        report = Report(work, rounds, pool, source, destinations)
         # Each item counts one byte more than it has, so that empty ones move the bar too.
         done, total = 0, (work.nbytes + len(work.items)) * rounds * len(receivers)
         for number, item in enumerate(work.items):

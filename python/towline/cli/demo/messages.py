@@ -1,6 +1,6 @@
 """What the demo's first process asks of its workers, and their replies. Tensors never travel this way."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -18,9 +18,7 @@ class Message(msgspec.Struct, tag=True):
 
 
 class Start(Message):
-    pool: int
-    transport: str | None
-    token: str | None
+    options: dict[str, Any]
 
 
 class Started(Message):

@@ -1,14 +1,12 @@
 """The program of the sender and of each receiver: one node, which does what it is asked."""
 
 import hashlib
-import logging
 import os
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import towline
-from towline.cli import children, files
 from towline.cli.demo import messages
 from towline.cli.demo.messages import Fingerprint
 
@@ -24,10 +22,8 @@ class _Worker:
 
     def answer(self, request: messages.Request) -> messages.Reply:
         match request:
-            case messages.Start(pool, transport, token):
-                self.node = towline.Node(
-                    **children.on_loopback(), pool=pool, transport=transport, token=token
-                )
+            case messages.Start(options):
+                self.node = towline.Node(**options)
                 return messages.Started(self.node.address)
             case messages.Load():
                 return self._load(request)
@@ -50,6 +46,8 @@ class _Worker:
             if request.path is None:
                 chunks = _noise(stored.nbytes)
             else:
+                from towline.cli import files  # noqa: PLC0415 - it needs an extra.
+
                 chunks = files.chunks(os.fsdecode(request.path), stored)
             tensors[place] = self.node.empty(stored.shape, stored.dtype)
             fingerprints[place] = Fingerprint(stored.dtype, stored.shape, _fill(tensors[place], chunks))
@@ -131,14 +129,8 @@ def _flattened(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, towline.
         yield "/".join(keys), data
 
 
-def serve(parent: children.Parent) -> None:
-    worker = _Worker()
+_worker = _Worker()
 
-    @parent.at_exit.callback
-    def close() -> None:
-        if hasattr(worker, "node"):
-            logging.disable()  # An offer that the demo leaves unread is no news to its user.
-            worker.node.close(timeout=0)
 
-    while True:
-        parent.reply(worker.answer(parent.receive(messages.Request)))
+def answer(request: messages.Request) -> messages.Reply:
+    return _worker.answer(request)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+import towline
 from towline import _core
-from towline.cli import files
-from towline.cli.files import Stored
+from towline.cli.stored import Stored
 
 # These bound the pools and an item's description, however large a file is.
 _MAX_ITEM_BYTES = 128 << 20
@@ -57,6 +57,12 @@ def from_models() -> Workload:
 
 
 def from_file(path: str) -> Workload:
+    try:
+        from towline.cli import files  # noqa: PLC0415 - it needs an extra.
+    except ModuleNotFoundError as error:
+        raise towline.Unavailable(
+            f"reading a file needs the package {error.name}", hint="run: pip install 'towline[files]'"
+        ) from None
     contents = files.describe(path)
     pieces = [piece for tensor in contents.tensors for piece in _pieces(tensor)]
     batches = [[piece] for piece in pieces] if len(pieces) <= _FEW_TENSORS else _batches(pieces)
@@ -76,7 +82,7 @@ def _pieces(tensor: Stored) -> Iterator[Stored]:
     offset = tensor.offset
     for number, rows in enumerate(runs, 1):
         name = f"{tensor.name} (part {number} of {len(runs)})"
-        yield Stored(name, tensor.dtype, (rows, *shape[axis + 1 :]), offset, tensor.swap)
+        yield Stored(name, tensor.dtype, (rows, *shape[axis + 1 :]), offset, tensor.is_swapped)
         offset += rows * strides[axis]
 
 

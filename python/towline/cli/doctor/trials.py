@@ -78,8 +78,8 @@ def _without_logs() -> Iterator[None]:
 
 def _ask_child(requests: dict[str, _Request]) -> dict[str, Result]:
     results = {}
-    with contextlib.closing(children.Crew()) as crew:
-        child = crew.start("the second process", read_all)
+    with children.Crew() as crew:
+        child = crew.start("the second process", read_trial)
         try:
             for name, request in requests.items():
                 results[name] = crew.ask(child, request, Result, 3 * _PATIENCE_SECONDS)
@@ -89,13 +89,8 @@ def _ask_child(requests: dict[str, _Request]) -> dict[str, Result]:
     return results
 
 
-def read_all(parent: children.Parent) -> None:
+def read_trial(request: _Request) -> Result:
     logging.disable()
-    while True:
-        parent.reply(_read(parent.receive(_Request)))
-
-
-def _read(request: _Request) -> Result:
     try:
         with towline.Node(**request.options) as node:
             arrived = bytes(node.get(request.address, "trial", timeout=_PATIENCE_SECONDS))

@@ -139,6 +139,8 @@ bool Socket::connect(const SocketAddress& endpoint) const {
   return true;
 }
 
+void Socket::limit_segments(int bytes) const { set_option(fd(), IPPROTO_TCP, TCP_MAXSEG, bytes); }
+
 Socket Socket::accept() const {
   Fd accepted(::accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!accepted && errno != EAGAIN && errno != ECONNABORTED) {

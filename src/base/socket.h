@@ -23,6 +23,8 @@ class Socket {
   /// True once it is connected. Until then, call it again: over TCP when the socket is writable, and on a
   /// Unix socket after a pause.
   bool connect(const SocketAddress& endpoint) const;
+  /// Before `connect`: keeps TCP's segments to that size, in both directions.
+  void limit_segments(int bytes) const;
   /// Empty if no connection waits. Throws kUnavailable if one waits and cannot be taken.
   Socket accept() const;
 

@@ -15,8 +15,6 @@
 #include <memory>
 #include <sstream>
 
-#include "base/error.h"
-
 namespace towline {
 namespace {
 
@@ -63,7 +61,7 @@ std::vector<SocketAddress> look_up(const Address& address, int flags) {
     fail_errno(Code::kUnavailable, "cannot resolve " + quote(address.host), problem);
   if (status != 0)
     fail(Code::kUnavailable, Reason::kNameNotFound, "cannot resolve ", quote(address.host), ": ",
-         ::gai_strerror(status));
+         ::gai_strerror(status), status == EAI_AGAIN ? hint_for_no_name_server() : Hint{});
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
   std::vector<SocketAddress> endpoints;
   for (; found != nullptr; found = found->ai_next) {
@@ -127,6 +125,10 @@ Address SocketAddress::address() const {
     return {};
   }
   return {host.data(), static_cast<std::uint16_t>(to_integer(port.data()).value_or(0))};
+}
+
+Hint hint_for_no_name_server() {
+  return hint("check that this host reaches the name servers in its /etc/resolv.conf");
 }
 
 std::string own_host(bool allow_ipv6) {

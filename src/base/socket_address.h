@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/address.h"
+#include "base/error.h"
 
 namespace towline {
 
@@ -31,6 +32,9 @@ struct SocketAddress {
   /// The numeric form. Empty for a Unix socket.
   Address address() const;
 };
+
+/// For a lookup that no name server has answered. A name that is unknown gets no hint.
+Hint hint_for_no_name_server();
 
 /// The address of the interface that has the default route, else of any other that is up, else loopback.
 /// IPv4 goes before IPv6. Reads the kernel's tables and sends nothing.

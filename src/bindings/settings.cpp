@@ -1,6 +1,7 @@
 #include "bindings/settings.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -13,6 +14,7 @@
 #include "memory/manifest.h"
 #include "memory/tensor.h"
 #include "memory/view.h"
+#include "net/listeners.h"
 #include "node/inspection.h"
 #include "transport/verbs/nic.h"
 
@@ -33,10 +35,21 @@ nb::tuple parse_listen(std::string_view text) {
   return nb::make_tuple(address.host, address.port, address.port + address.more_ports);
 }
 
-nb::object inspect(const std::string& address, const Settings& settings) {
+Inspection inspect_at(const net::Connector::Target& target, const Settings& settings, bool small_packets) {
   const Options options = resolved(options_of(settings));
-  return lenient_text(
-      without_gil([&](const Interrupt& interrupt) { return inspect_node(address, options, interrupt); }));
+  return without_gil(
+      [&](const Interrupt& interrupt) { return inspect_node(target, options, small_packets, interrupt); });
+}
+
+nb::object inspect(const std::string& address, const Settings& settings, bool small_packets) {
+  const Inspection found = inspect_at(Address::of_peer(address), settings, small_packets);
+  if (found.problem) throw Error(*found.problem);
+  return lenient_text(found.report);
+}
+
+nb::tuple inspect_neighbour(std::uint64_t incarnation, const Settings& settings) {
+  const Inspection found = inspect_at(net::Connector::Neighbour{incarnation}, settings, false);
+  return nb::make_tuple(found.pid, found.problem ? to_python(*found.problem) : lenient_text(found.report));
 }
 
 }  // namespace
@@ -62,7 +75,10 @@ void define_settings(nb::module_& module) {
   module.def("format_size", format_size);
   module.def("parse_seconds", [](std::string_view text) { return parse_seconds(text).count(); });
   module.def("item_size", [](std::string_view dtype) { return DType::parse(dtype).size(); });
-  module.def("inspect", inspect);
+  module.def("inspect", inspect, nb::arg(), nb::arg(), nb::arg("small_packets") = false);
+  module.def("inspect_neighbour", inspect_neighbour);
+  module.def("find_neighbours",
+             [] { return net::find_neighbours(resolved(Options::from_environment()).socket_dir); });
   module.def("check_rdma", [] { verbs::open_nics(resolved(Options::from_environment())); });
   module.def("check_cuda", [] { cuda::driver(); });
 }

@@ -6,7 +6,6 @@
 
 #include "base/credentials.h"
 #include "base/crypto.h"
-#include "base/options.h"
 #include "base/safeguard.h"
 
 namespace towline::net {
@@ -139,6 +138,9 @@ bool Acceptor::advance(PendingConnection& pending) const {
   while (const auto frame = connection.next_frame()) {
     if (transcript.hello.empty()) {
       hello = from_stranger<wire::Hello>(*frame);
+      // With this code the dialer goes on over TCP, as it would if there were no socket.
+      if (stream.is_local() && !hello.inspects && !allows_shm(options_))
+        fail(Code::kUnavailable, Reason::kUnreachable, "the Unix socket gives only statistics");
       const wire::Challenge challenge{choose_version(hello, stream.is_local()), incarnation_,
                                       random_bytes(kNonceBytes), can_encrypt && options_.encrypt};
       transcript = {std::string(*frame), wire::encode(challenge), hello.local};

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 
+#include "base/options.h"
 #include "base/poller.h"
 #include "net/connection.h"
 #include "net/handshake.h"
@@ -39,7 +40,8 @@ class Acceptor {
   }
 
   const std::string& address() const { return listeners_.address(); }
-  bool has_unix_socket() const { return listeners_.sockets().size() > 1; }
+  /// Whether it has one that takes sessions.
+  bool has_unix_socket() const { return allows_shm(options_) && listeners_.sockets().size() > 1; }
   std::uint64_t rejected() const { return rejected_; }
 
  private:

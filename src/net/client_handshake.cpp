@@ -7,9 +7,11 @@
 
 namespace towline::net {
 
-ClientHandshake::ClientHandshake(const Options& options, wire::Hello hello, const SocketAddress& address)
+ClientHandshake::ClientHandshake(const Options& options, wire::Hello hello, const SocketAddress& address,
+                                 std::optional<std::uint64_t> incarnation)
     : options_(options),
       hello_(std::move(hello)),
+      expected_(incarnation),
       connection_(Stream(Socket::open(address)), wire::kMaxWelcome),
       result_{.address = address} {}
 
@@ -63,6 +65,11 @@ void ClientHandshake::hear_challenge() {
     if (!std::holds_alternative<wire::Goodbye>(answer)) answer = expect<wire::Challenge>(*frame);
   } catch (const Error& error) {
     if (error.code() == Code::kUnavailable || hello_.local || hello_.ticket != 0) throw;
+    if (connection_.unread().starts_with("HTTP")) {
+      fail(Code::kRefused, Reason::kForeignPeer,
+           "the other end is an HTTP server, and does not speak Towline's protocol",
+           hint("use the node's own port, which 'towline top' lists on its host"));
+    }
     fail(error.code(), Reason::kForeignPeer, error, ", before any answer to Towline's handshake",
          hint("if the peer runs NIXL, Mooncake or MemFabric, both ends must switch to Towline"));
   }
@@ -74,6 +81,9 @@ void ClientHandshake::hear_challenge() {
   }
   const auto& challenge = std::get<wire::Challenge>(answer);
   check_version(challenge);
+  // Anybody can take a socket's name, and could pass the proof on to the node whose challenge this is.
+  if (expected_ && challenge.incarnation != *expected_)
+    fail(Code::kUnavailable, Reason::kUnreachable, "another node has that socket");
   result_.incarnation = challenge.incarnation;
   encrypts_ = hello_.encrypts || (challenge.encrypts && !options_.token.empty() && !hello_.local);
   // Either end of a session can read the other's offers, so the caller checks too.

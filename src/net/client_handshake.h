@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ struct Connected {
   Stream stream{};
   SocketAddress address{};
   std::uint64_t incarnation = 0;
+  /// For a neighbour: the process that listens there, or 0. It is also set if the handshake has failed.
+  pid_t pid = 0;
   wire::Welcome welcome{};
   std::vector<Fd> files{};
 };
@@ -33,8 +36,9 @@ class ClientHandshake {
     kDone,
   };
 
-  /// `options` must outlive it.
-  ClientHandshake(const Options& options, wire::Hello hello, const SocketAddress& address);
+  /// `options` must outlive it. If `incarnation` is given, only that node gets a proof.
+  ClientHandshake(const Options& options, wire::Hello hello, const SocketAddress& address,
+                  std::optional<std::uint64_t> incarnation);
 
   /// Goes as far as it can, or throws why the handshake has failed.
   void advance();
@@ -51,6 +55,7 @@ class ClientHandshake {
 
   const Options& options_;
   wire::Hello hello_;
+  std::optional<std::uint64_t> expected_;
   Connection connection_;
   Step step_ = Step::kConnection;
   Transcript transcript_;

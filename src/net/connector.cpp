@@ -25,6 +25,11 @@ void Connector::cancel(std::uint64_t id) {
   timers_.clear(dial.mapped());
 }
 
+bool Connector::is_resolving(std::uint64_t id) const {
+  const auto found = dials_.find(id);
+  return found != dials_.end() && !found->second.is_resolved();
+}
+
 void Connector::on_ready(Time now) {
   for (const std::uint64_t id : poller_->wait(now, kHandshakeStepsPerTurn)) step(id, now);
   for (const Resolver::Answer& answer : resolver_.take_answers()) {
@@ -42,7 +47,7 @@ void Connector::step(std::uint64_t id, Time now) {
   const auto found = dials_.find(id);
   if (found == dials_.end()) return;
   Dial& dial = found->second;
-  bool is_resolved = dial.handshake || !dial.addresses.empty();
+  bool is_resolved = dial.is_resolved();
   if (const Outcome problem = attempt([&] { is_resolved = is_resolved || resolve(dial); }))
     return finish(id, problem);
   if (!is_resolved) return;
@@ -80,18 +85,20 @@ void Connector::on_resolved(std::uint64_t id, const Resolver::Answer& answer) {
 }
 
 void Connector::advance(Dial& dial, Time now) {
+  const auto* neighbour = std::get_if<Neighbour>(&dial.target);
   if (!dial.handshake) {
     const SocketAddress address = dial.addresses.front();
     dial.addresses.erase(dial.addresses.begin());
-    dial.handshake = std::make_unique<ClientHandshake>(options_, dial.hello, address);
+    dial.handshake = std::make_unique<ClientHandshake>(
+        options_, dial.hello, address,
+        neighbour != nullptr ? std::optional(neighbour->incarnation) : std::nullopt);
+    if (segment_bytes_ != 0 && !address.is_local())
+      dial.handshake->stream().socket().limit_segments(segment_bytes_);
     dial.deadline = now + to_duration(options_.peer_timeout, "peer_timeout");
   }
   ClientHandshake& handshake = *dial.handshake;
   handshake.advance();
-  const auto* neighbour = std::get_if<Neighbour>(&dial.target);
-  if (neighbour != nullptr && handshake.step() > Step::kChallenge &&
-      handshake.result().incarnation != neighbour->incarnation)
-    fail(Code::kUnavailable, Reason::kUnreachable, "another node has that socket");
+  if (neighbour != nullptr && dial.pid == 0) dial.pid = handshake.stream().socket().peer_pid();
   if (handshake.step() == Step::kDone) return;
   if (handshake.step() == Step::kUnixSocket) return try_unix_socket(dial);
   const bool is_connecting = handshake.step() == Step::kConnection;
@@ -142,25 +149,8 @@ void Connector::finish(std::uint64_t id, const Outcome& error, Connected&& conne
   const auto dial = dials_.extract(id);
   if (!dial) return;
   timers_.clear(dial.mapped());
+  if (dial.mapped().pid != 0) connected.pid = dial.mapped().pid;
   dial.mapped().done(error, std::move(connected));
-}
-
-Connected connect_blocking(const Options& options, Connector::Target target, wire::Hello hello,
-                           const Interrupt& interrupt) {
-  Connector connector(options);
-  std::optional<Connected> result;
-  Outcome failure;
-  connector.connect(std::move(target), std::move(hello), [&](const Outcome& error, Connected&& connected) {
-    failure = error;
-    result = std::move(connected);
-  });
-  while (!result) {
-    if (await_ready(connector.fd(), false, connector.next_deadline(), interrupt))
-      connector.on_ready(Clock::now());
-    connector.tick(Clock::now());
-  }
-  if (failure) throw Error(*failure);
-  return std::move(*result);
 }
 
 }  // namespace towline::net

@@ -25,13 +25,17 @@ class Connector {
   /// Called once, from `on_ready` or `tick`. It may connect and cancel, and must not throw.
   using Done = std::function<void(const Outcome& error, Connected&& connected)>;
 
-  explicit Connector(Options options) : options_(std::move(options)) {}
+  /// `segment_bytes`, unless it is 0, is the most that a packet of its TCP connections carries.
+  explicit Connector(Options options, int segment_bytes = 0)
+      : options_(std::move(options)), segment_bytes_(segment_bytes) {}
 
   /// Tries the target's addresses in order, each for at most `peer_timeout`, from the first `tick` after
   /// `pause`. `hello` needs only the connection's purpose. Returns an id, which is never zero.
   std::uint64_t connect(Target target, wire::Hello hello, Done done, Duration pause = {});
   /// Its `done` is then not called. An id that has ended is ignored.
   void cancel(std::uint64_t id);
+  /// Whether it has no address yet. A lookup has no deadline but the system's own.
+  bool is_resolving(std::uint64_t id) const;
 
   /// Readable while `on_ready` has work. Each call of these two does only a few steps.
   int fd() const { return poller_->fd(); }
@@ -41,6 +45,8 @@ class Connector {
 
  private:
   struct Dial {
+    bool is_resolved() const { return handshake || !addresses.empty(); }
+
     std::uint64_t id;
     Target target;
     wire::Hello hello;
@@ -48,6 +54,7 @@ class Connector {
     /// Those that have not been tried. It has one or a handshake from when the target has been resolved.
     std::vector<SocketAddress> addresses{};
     std::unique_ptr<ClientHandshake> handshake{};
+    pid_t pid = 0;
     Time deadline{};
     Timer timer{};
     /// Why a neighbour's socket, which was there, could not be used.
@@ -63,6 +70,7 @@ class Connector {
   void finish(std::uint64_t id, const Outcome& error, Connected&& connected = {});
 
   Options options_;
+  int segment_bytes_;
   /// A lookup's thread wakes it, and may outlive the connector.
   std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
   Resolver resolver_{[weak = std::weak_ptr(poller_)] {
@@ -72,9 +80,5 @@ class Connector {
   TimerHeap timers_;
   std::uint64_t next_id_ = 1;
 };
-
-/// Waits for a connector of its own. Throws kCancelled on an interrupt.
-Connected connect_blocking(const Options& options, Connector::Target target, wire::Hello hello,
-                           const Interrupt& interrupt = {});
 
 }  // namespace towline::net

@@ -3,6 +3,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <filesystem>
+#include <fstream>
+
 #include "base/crypto.h"
 #include "base/options.h"
 #include "wire/messages.h"
@@ -89,9 +92,8 @@ std::string advertised(const Options& options, const Address& listen, const Addr
 
 Listeners::Listeners(const Options& options, std::uint64_t incarnation) {
   listen_on_port(options);
-  if (allows_shm(options)) {
-    listen_locally(options.socket_dir, wire::socket_name(incarnation));
-  }
+  // Also without shared memory, as the abstract socket is how `towline top` finds the node.
+  listen_locally(allows_shm(options) ? options.socket_dir : "", wire::socket_name(incarnation));
 }
 
 Listeners::~Listeners() {
@@ -128,6 +130,25 @@ void Listeners::listen_locally(const std::string& folder, const std::string& nam
     // Pods often run as different users. The handshake decides who gets in.
     ::chmod(socket_path_.c_str(), 0666);
   }
+}
+
+std::set<std::uint64_t> find_neighbours(const std::string& socket_dir) {
+  std::set<std::uint64_t> found;
+  const auto add = [&](std::string_view name) {
+    const auto incarnation = to_integer(name.substr(name.rfind('-') + 1), 16);
+    if (incarnation && name == wire::socket_name(*incarnation)) found.insert(*incarnation);
+  };
+  std::ifstream table("/proc/net/unix");
+  if (!table) fail_errno(Code::kUnavailable, "cannot read /proc/net/unix");
+  // The last column has a socket's name, with "@" before an abstract one.
+  for (std::string line; std::getline(table, line);) {
+    if (const std::size_t at = line.find(" @"); at != std::string::npos) add(line.substr(at + 2));
+  }
+  std::error_code problem;
+  for (std::filesystem::directory_iterator file(socket_dir, problem); !problem && file != end(file);
+       file.increment(problem))
+    add(file->path().filename().string());
+  return found;
 }
 
 }  // namespace towline::net

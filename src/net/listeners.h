@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,5 +31,9 @@ class Listeners {
   std::string address_;
   std::string socket_path_;
 };
+
+/// The incarnations that the Unix sockets of this network namespace and of `socket_dir` are named after.
+/// Anybody can make such a socket, and a node that was killed leaves its own in the folder.
+std::set<std::uint64_t> find_neighbours(const std::string& socket_dir);
 
 }  // namespace towline::net

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/threads.h"
+#include "net/connector.h"
 #include "net/stream.h"
 #include "towline/options.h"
 #include "towline/stats.h"
@@ -15,8 +16,18 @@
 
 namespace towline {
 
-/// The report, as `to_json` gives it. Uses the settings of a handshake, and does not try again.
-std::string inspect_node(const std::string& address, const Options& options, const Interrupt& interrupt = {});
+struct Inspection {
+  /// As `to_json` gives it; empty if there is a `problem`.
+  std::string report;
+  Outcome problem;
+  /// For a neighbour: the process that listens there, or 0 if that is in another PID namespace.
+  pid_t pid = 0;
+};
+
+/// Uses the settings of a handshake, and does not try again. `peer_timeout` also bounds the lookup of a name.
+/// Over TCP a report fills several packets. If it arrives only with `small_packets`, large ones are dropped.
+Inspection inspect_node(net::Connector::Target target, const Options& options, bool small_packets,
+                        const Interrupt& interrupt);
 
 /// Whoever knows a key can read its item. So a node that is isolated, or open to anyone, names none.
 Stats fit_for_peers(Stats stats, const Options& options);

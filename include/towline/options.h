@@ -30,6 +30,7 @@ enum class LogLevel : std::uint8_t {
 struct Options {
   std::string listen = "127.0.0.1:0";
   std::string advertise{};
+  std::string address_setting{};
   std::uint64_t pool = std::uint64_t{1} << 30U;
   std::string device = "cpu";
   Transport transport = Transport::kAuto;

@@ -67,6 +67,8 @@ using Tally = std::map<std::string, std::uint64_t>;
 struct Stats {
   std::string version;
   std::string address;
+  /// The option of that name: which setting of the program gives the host in `address`. It may be empty.
+  std::string address_setting;
   std::uint64_t incarnation = 0;
   /// In seconds.
   double uptime = 0;

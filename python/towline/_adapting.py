@@ -44,8 +44,13 @@ def split_host(name: str) -> tuple[str, int]:
     return host.strip(), port
 
 
-def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
-    """Like the engines that it stands for, it only warns of RDMA that it cannot have."""
+def open_node(*, expects_rdma: bool = False, host_from: str = "", **options: Any) -> Node:
+    """Like the engines that it stands for, it only warns of RDMA that it cannot have.
+
+    `host_from` names the setting that gave `listen` its host, which the user's `advertise` overrides.
+    """
+    if host_from and not (options.get("advertise") or variable("TOWLINE_ADVERTISE")):
+        options["address_setting"] = host_from
     node = Node(**options)
     stats = node.stats()
     if expects_rdma and stats["rdma_problem"] and not stats["nics"] and not _chooses_nics(options):

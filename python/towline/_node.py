@@ -35,6 +35,7 @@ class Node:
         *,
         listen: Address | int | None = None,
         advertise: Address | None = None,
+        address_setting: str | None = None,
         pool: int | str | None = None,
         device: object = None,
         transport: str | None = None,

@@ -26,6 +26,9 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"advertise", &Options::advertise,
      "The host, the port or both that `node.address` gives in the place of `listen`, as behind a port "
      "mapping"},
+    {"address_setting", &Options::address_setting,
+     "For a program that derives `listen` from a setting of its own: the name of that setting, which "
+     "`towline doctor` then advises. The connectors and drop-ins set it"},
     {"pool", &Options::pool,
      "Memory for copied offers, received items and `empty`. With 0, only `copy=False`, `out=`, `cancel` and "
      "`watch` work"},

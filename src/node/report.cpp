@@ -54,6 +54,7 @@ class JsonWriter {
   void members(const Stats& stats) {
     member("version", stats.version);
     member("address", stats.address);
+    member("address_setting", stats.address_setting);
     member("incarnation", stats.incarnation);
     member("uptime", stats.uptime);
     member("ranks", stats.ranks);

@@ -145,6 +145,7 @@ Stats Runtime::stats() {
   stats.registered_bytes = std::move(held).bytes();
   stats.version = version();
   stats.address = address_;
+  stats.address_setting = options_.address_setting;
   registrar_->report(stats);
   return stats;
 }

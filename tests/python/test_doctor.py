@@ -12,9 +12,11 @@ import pytest
 
 import support
 import wire
-from commands import assert_one_line_error, command, on_startup, running
+from commands import assert_one_line_error, command, http_server, on_startup, running
+from engines import Engine
 from hosts import Site
 from support import PATIENCE, in_namespace
+from towline._adapting import open_node
 
 
 def examine(*arguments, **variables):
@@ -38,14 +40,42 @@ def answering(reply):
         server.settimeout(PATIENCE)
 
         def answer():
-            with server.accept()[0] as caller:
+            with server, server.accept()[0] as caller:
                 caller.recv(1024)
                 caller.sendall(reply)
 
         thread = threading.Thread(target=answer)
+        address = f"127.0.0.1:{server.getsockname()[1]}"
         thread.start()
-        yield f"127.0.0.1:{server.getsockname()[1]}"
+        yield address
         thread.join()
+
+
+class Connector:
+    """Opens its node as the connectors do."""
+
+    def __init__(self, options):
+        self.node = open_node(listen=":7000", host_from="ec_ip", pool=0, **options)
+        self.address = self.node.address
+
+
+class MuteNameServer:
+    def __init__(self, _options):
+        self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self._socket.bind(("127.0.0.1", 53))
+        self._socket.settimeout(PATIENCE)
+        self.address = ""
+
+    def first_question(self):
+        return self._socket.recv(512)
+
+
+def looking_names_up(folder, sources, options=""):
+    """A prefix that gives a command its own nsswitch.conf, and loopback as its only name server."""
+    (folder / "nsswitch.conf").write_text(f"hosts: {sources}\n")
+    (folder / "resolv.conf").write_text(f"nameserver 127.0.0.1\noptions {options}\n")
+    mounts = 'for file in nsswitch.conf resolv.conf; do mount --bind "$0/$file" "/etc/$file"; done; exec "$@"'
+    return ["unshare", "--mount", "sh", "-ec", mounts, str(folder)]
 
 
 class TestThisMachine:
@@ -66,7 +96,7 @@ class TestThisMachine:
     def test_a_filter_that_forbids_attach_is_found(self, tmp_path):
         forbid = f"""
             import sys
-            if "read_all" in " ".join(sys.orig_argv):
+            if "read_trial" in " ".join(sys.orig_argv):
                 sys.path.append({os.path.dirname(support.__file__)!r})
                 from processes import Agent
                 Agent.forbid_attach(None)
@@ -77,7 +107,7 @@ class TestThisMachine:
         assert "forbidden" in checks["cross-memory attach"]["detail"]
 
     def test_a_second_process_that_dies_is_a_failure(self, tmp_path):
-        crash = "import os, sys; 'read_all' in ' '.join(sys.orig_argv) and os._exit(9)"
+        crash = "import os, sys; 'read_trial' in ' '.join(sys.orig_argv) and os._exit(9)"
         assert "status 9" in examine(**on_startup(tmp_path, crash))["tcp"]["detail"]
 
     @pytest.mark.parametrize(
@@ -160,7 +190,7 @@ class TestAnotherNode:
             (wire.frame(wire.GOODBYE, b"\7" + wire.text(b"words of a later release\x1b[2J")), "version"),
             (wire.frame(wire.CHALLENGE, struct.pack("<HQ", 9, 7) + wire.text(bytes(32)) + b"\0"), "version"),
             (wire.frame(wire.GOODBYE, b"\10" + wire.text(b"at the peer, no descriptor is left")), "other"),
-            (b"HTTP/1.1 400 Bad Request\r\n\r\n", "foreign"),
+            (b"SSH-2.0-OpenSSH_9.2\r\n", "foreign"),
             (b"\1\0\0\0\xff", "foreign"),
             (b"", "foreign"),
         ],
@@ -176,11 +206,47 @@ class TestAnotherNode:
         node.freeze()
         assert failures(examine(node.address, "--timeout", "200ms")) == {"connection": "silent"}
 
+    def test_an_http_port(self):
+        with http_server("metrics") as address:
+            checks = examine(address, "--timeout", 2)
+        assert failures(checks) == {"connection": "http"}
+        assert "towline top" in checks["connection"]["cure"]
+
+    def test_no_route(self):
+        assert failures(examine("10.1.2.3:7000", prefix=in_namespace())) == {"connection": "unreachable"}
+
+    def test_an_unknown_name(self, tmp_path):
+        prefix = [*in_namespace(), *looking_names_up(tmp_path, "files")]
+        assert failures(examine("nowhere.invalid:7000", prefix=prefix)) == {"connection": "name"}
+
     @pytest.mark.parametrize(
-        ("address", "cause"), [("10.1.2.3:7000", "unreachable"), ("nowhere.invalid:7000", "name")]
+        ("options", "timeout", "words"),
+        [
+            ("timeout:30 attempts:5", "500ms", "no answer for 0.5 s"),
+            ("timeout:1 attempts:1", 60, "Temporary"),
+        ],
+        ids=["the command gives up", "the resolver gives up"],
     )
-    def test_no_route_or_no_name(self, address, cause):
-        assert failures(examine(address, prefix=in_namespace())) == {"connection": cause}
+    def test_a_name_server_that_never_answers(self, site, tmp_path, options, timeout, words):
+        host = site.host()
+        server = host.spawn(MuteNameServer)
+        prefix = [*host.inside, *looking_names_up(tmp_path, "dns", options)]
+        checks = examine("prefill.invalid:7000", "--timeout", timeout, prefix=prefix)
+        assert failures(checks) == {"connection": "lookup"}
+        assert words in checks["connection"]["detail"]
+        assert b"prefill" in server.first_question()
+
+    @pytest.mark.parametrize(
+        ("switch_mtu", "expected"), [(1500, {"connection": "mtu"}), (8000, {"connection": "mtu"}), (9000, {})]
+    )
+    def test_a_switch_that_drops_jumbo_frames(self, site, switch_mtu, expected):
+        here, there = site.host(lan="10.0.0.1/24"), site.host(lan="10.0.0.2/24")
+        for host in (here, there):
+            host.run("ip link set dev lan mtu 9000 gso_max_segs 1")  # Packets as they are on a wire.
+            site.switch.run(f"ip link set dev {site.port(host, 'lan')} mtu {switch_mtu}")
+        there.spawn(listen=":7000", token="secret", pool=0).stats()
+        checks = examine("10.0.0.2:7000", "--timeout", 2, prefix=here.inside, TOWLINE_TOKEN="secret")
+        assert failures(checks) == expected
 
     @pytest.mark.parametrize("advertise", ["10.9.9.9", "127.0.0.1"])
     def test_an_advertised_address_that_cannot_be_reached(self, advertise):
@@ -192,6 +258,28 @@ class TestAnotherNode:
         assert f"{advertise}:7000" in checks["advertised address"]["detail"]
         assert "such as 10.0.0.2:7000" in checks["advertised address"]["cure"]
         assert checks["token"]["state"] == "warning"
+
+    @pytest.mark.parametrize(
+        ("kind", "options", "cure"),
+        [
+            (Connector, {}, "Set ec_ip to an address that its peers reach, such as 10.0.0.2."),
+            (Connector, {"advertise": "10.9.9.9"}, "Set its advertise (TOWLINE_ADVERTISE) to"),
+            (Engine, {"host": "10.9.9.9:7000"}, "Set the host name that the framework gives to initialize"),
+            (Engine, {"host": "10.0.0.2:7000"}, ""),
+        ],
+    )
+    def test_the_cure_names_the_setting_behind_the_address(self, site, kind, options, cure):
+        here, there = site.host(lan="10.0.0.1/24"), site.host(lan="10.0.0.2/24", other="10.1.0.2/24")
+        there.run("ip route add default dev other")
+        there.spawn(kind, token="secret", **options)
+        found = examine("10.0.0.2:7000", prefix=here.inside, TOWLINE_TOKEN="secret")["advertised address"]
+        assert (found["state"], found["cure"][: len(cure) or None]) == ("failed" if cure else "ok", cure)
+
+    def test_a_store_on_loopback_is_told_how_to_serve_other_hosts(self):
+        with running("store", "--listen", "127.0.0.1:0", "--pool", "1MiB") as store:
+            found = examine(store.stdout.readline())["advertised address"]
+        assert found["state"] == "ok"
+        assert "set the store's --listen" in found["cure"]
 
     def test_an_advertised_address_of_another_node(self, source, make_node):
         with socket.create_server(("127.0.0.1", 0)) as finder:

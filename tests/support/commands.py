@@ -14,6 +14,29 @@ from support import in_namespace
 
 COMMAND = [sys.executable, "-m", "towline"]
 PATIENCE = 120
+HTTP_SERVERS = {
+    "http.server": """
+        import http.server
+        server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+        print(server.server_port, flush=True)
+        server.serve_forever()
+    """,
+    "metrics": """
+        import signal, towline.metrics
+        print(towline.metrics.serve("127.0.0.1:0").rpartition(":")[2], flush=True)
+        signal.pause()
+    """,
+    "uvicorn": """
+        import socket, uvicorn
+        async def application(scope, receive, send):
+            await send({"type": "http.response.start", "status": 404})
+            await send({"type": "http.response.body"})
+        listener = socket.create_server(("127.0.0.1", 0))
+        server = uvicorn.Server(uvicorn.Config(application, lifespan="off", access_log=False))
+        print(listener.getsockname()[1], flush=True)
+        server.run([listener])
+    """,
+}
 
 
 def environment(**variables):
@@ -39,6 +62,21 @@ def run_isolated(*arguments):
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+@contextlib.contextmanager
+def http_server(kind):
+    """Yields the address of a real one. They differ in what they make of bytes that are no request."""
+    with subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(HTTP_SERVERS[kind])],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    ) as server:
+        try:
+            yield f"127.0.0.1:{int(server.stdout.readline())}"
+        finally:
+            server.kill()
 
 
 def assert_one_line_error(result, status, *words):

@@ -6,6 +6,7 @@ import math
 import towline
 from towline import _arguments, _core
 from towline._text import printable
+from towline.cli.inspection import CURES
 
 
 def count(text: str, least: int = 1) -> int:
@@ -28,6 +29,8 @@ def seconds(text: str) -> float:
 def address(text: str) -> str:
     """Also takes the URL that `towline store` prints."""
     text = printable(text.strip())
+    if text.lower().startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{text} is the URL of an HTTP server. {CURES['http']}")
     return text[len("towline://") :].rstrip("/") if text.lower().startswith("towline://") else text
 
 
@@ -36,15 +39,15 @@ def add_transport(parser: argparse.ArgumentParser) -> None:
         "--transport",
         type=lambda text: text.strip().lower(),
         choices=("auto", "shm", "tcp", "rdma"),
-        help="the path to use (default: TOWLINE_TRANSPORT, or else auto)",
+        help="the transport to use (default: TOWLINE_TRANSPORT, or else auto)",
     )
 
 
-def add_timeout(parser: argparse.ArgumentParser) -> None:
+def add_timeout(parser: argparse.ArgumentParser, default: float | None = 5, said: str = "5 s") -> None:
     parser.add_argument(
         "--timeout",
         type=seconds,
-        default=5,
+        default=default,
         metavar="TIME",
-        help="how long a node has to answer (default: %(default)s s)",
+        help=f"how long a node has to answer (default: {said})",
     )

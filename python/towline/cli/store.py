@@ -17,16 +17,18 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "store",
         help="keep encoder outputs in memory, for encoders to share",
-        description="Keeps encoder outputs in memory until SIGTERM or Ctrl-C, and evicts the least recently "
-        "used. Once it is ready it prints its URL, which clients take. For other hosts or users, give it "
-        "and its clients the same secret in TOWLINE_TOKEN. The other TOWLINE_ variables apply too.",
-        epilog="Exit status: 0 after SIGTERM or Ctrl-C, 1 if the port or the memory cannot be had, "
-        "2 for a wrong option.",
+        description="Keeps encoder outputs in memory until SIGTERM or Ctrl-C. When the memory is full, it "
+        "evicts the least recently used output. Once the store is ready, it prints the URL to give to its "
+        "clients. For clients of other hosts or users, set the same secret in TOWLINE_TOKEN for the store "
+        "and for them. The other TOWLINE_* variables apply too.",
+        epilog="The exit status is 0 after SIGTERM or Ctrl-C, 1 if the port or the memory is not "
+        "available, and 2 for a wrong option.",
     )
     parser.add_argument(
         "--listen",
         metavar="ADDRESS",
-        help=f"host:port, or :port for every interface (default: TOWLINE_LISTEN, or else {_LISTEN})",
+        help=f"the host:port to listen on, or :port for every interface "
+        f"(default: TOWLINE_LISTEN, or else {_LISTEN})",
     )
     parser.add_argument(
         "--pool",
@@ -40,7 +42,8 @@ def _run(arguments: argparse.Namespace) -> int:
     listen = arguments.listen or variable("TOWLINE_LISTEN") or _LISTEN
     # Before any thread starts, so that a signal during the start waits for `sigwait`.
     signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
-    with towline.Node(listen=listen, pool=arguments.pool, store=True) as node:
+    setting = None if variable("TOWLINE_ADVERTISE") else "the store's --listen"
+    with towline.Node(listen=listen, address_setting=setting, pool=arguments.pool, store=True) as node:
         if not node.stats()["pool_bytes"]:
             raise towline.InvalidArgument("a store needs a pool above 0, such as --pool 16GiB")
         serve_metrics()

@@ -1,5 +1,6 @@
 """A node as the engines' callers see it: exposed memory, and failures that are logged instead of raised."""
 
+import contextlib
 import errno
 import ipaddress
 import logging
@@ -42,7 +43,7 @@ class EngineNode:
         self.close()
 
         def listen(ports: object) -> towline.Node:
-            return open_node(listen=listen_address(host, ports), pool=0, device="cpu", **options)
+            return open_node(**_address_options(host, ports), pool=0, device="cpu", **options)
 
         try:
             node = listen(port or spare_ports)
@@ -151,6 +152,18 @@ def listen_address(host: str, ports: object) -> str:
     if ip_address(given):
         return f"[{given}]:{ports}"
     return given if re.search(r"(^|:)[\d\s-]+$", given) else f"{given}:{ports}"
+
+
+def _address_options(host: str, ports: object) -> dict[str, Any]:
+    """Peers call an engine by the host that it was given, so that is what `towline doctor` must check."""
+    listen = listen_address(host, ports)
+    setting = "the host name that the framework gives to initialize (VLLM_HOST_IP in vLLM)"
+    with contextlib.suppress(towline.InvalidArgument):  # The engines take any text as a name.
+        if _core.parse_listen(listen)[0] in ("0.0.0.0", "::") and not variable("TOWLINE_ADVERTISE"):
+            told = _arguments.address((host, 0))
+            _core.parse_listen(told)
+            return {"listen": listen, "advertise": told, "address_setting": setting}
+    return {"listen": listen, "host_from": "TOWLINE_LISTEN" if variable("TOWLINE_LISTEN") else setting}
 
 
 def _interface(host: str) -> str:

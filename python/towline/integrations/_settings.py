@@ -12,7 +12,7 @@ from towline._adapting import warn_once
 from towline._errors import about
 
 # A connector derives these from its framework's settings.
-_DECIDED = ("listen", "pool", "device", "ranks", "ranks_later", "store")
+_DECIDED = ("listen", "address_setting", "pool", "device", "ranks", "ranks_later", "store")
 NODE_OPTIONS = tuple(name for name, *_ in _core.settings(False) if name not in _DECIDED)
 _KEEP_MOONCAKE = "install that, or keep the Mooncake connector and start it with towline run"
 

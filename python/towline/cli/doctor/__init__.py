@@ -1,4 +1,4 @@
-"""`towline doctor`: which paths this machine has, and why another node can or cannot be used."""
+"""`towline doctor`: which transports this host has, and why another node can or cannot be used."""
 
 import argparse
 import json
@@ -14,16 +14,16 @@ from towline.cli.doctor import machine, remote, settings
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "doctor",
-        help="check this machine's paths, and the way to another node",
-        description="Moves a few bytes between two processes over each path that this machine has, and says "
-        "why it lacks the others. With an address, it also checks that node: the connection, the version, "
-        "the token, the addresses that it gives to others, and the path to it. Run it where your program "
-        "runs, with the same TOWLINE_* variables.",
-        epilog="Exit status: 0 if nothing has failed, 1 if something has, 2 for a wrong option or address. "
-        "Missing hardware is a failure only if TOWLINE_TRANSPORT or TOWLINE_DEVICE asks for it.",
+        help="check the transports of this host, and the connection to another node",
+        description="Moves a few bytes between two processes over each transport that this host has, and "
+        "says why the others are missing. With an address, it also checks that node: the connection, the "
+        "version, the token, the addresses that the node gives to its peers, and the transport that they "
+        "would use. Run it where your program runs, with the same TOWLINE_* variables.",
+        epilog="The exit status is 0 if no check has failed, 1 if one has, and 2 for a wrong option or "
+        "address. Missing hardware is a failure only if TOWLINE_TRANSPORT or TOWLINE_DEVICE asks for it.",
     )
     parser.add_argument(
-        "address", nargs="?", type=options.address, metavar="ADDRESS", help="a node's host:port"
+        "address", nargs="?", type=options.address, metavar="ADDRESS", help="the host:port of a node to check"
     )
     options.add_timeout(parser)
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")

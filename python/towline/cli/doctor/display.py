@@ -20,7 +20,7 @@ def show(here: list[Finding], address: str | None, there: list[Finding]) -> None
     console = terminal.console()
     width = max(len(finding.name) for finding in here + there)
     for title, findings in (
-        (f"This machine, with Towline {towline.__version__}", here),
+        (f"This host, with Towline {towline.__version__}", here),
         (f"The node at {address}", there),
     ):
         if findings:
@@ -42,6 +42,8 @@ def _table(findings: list[Finding], width: int) -> Table:
     for finding in findings:
         text = Text(printable(finding.detail))
         if finding.cure:
-            text.append("\n" + printable(finding.cure), "dim" if finding.state == "absent" else "bold")
+            text.append(
+                "\n" + printable(finding.cure), "dim" if finding.state in ("ok", "absent") else "bold"
+            )
         table.add_row(f"  {finding.name}", _STATES[finding.state], text)
     return table

@@ -48,7 +48,7 @@ def check_paths() -> list[Finding]:
 def _tcp(result: Result) -> Finding:
     if result.error:
         return Finding("tcp", "failed", result.error)
-    return Finding("tcp", "ok", "works over loopback")
+    return Finding("tcp", "ok", "a second process reads over loopback")
 
 
 def _shared_memory(result: Result, is_required: bool) -> Finding:
@@ -68,7 +68,10 @@ def _attach(result: Result) -> Finding:
         if (scope := Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip()) != "0":
             detail += f" (kernel.yama.ptrace_scope is {scope})"
     return Finding(
-        name, "absent", detail, "None is needed: such memory goes through a shared ring, with one more copy."
+        name,
+        "absent",
+        detail,
+        "Towline works without it: such memory goes through a shared ring, with one more copy.",
     )
 
 

@@ -13,6 +13,10 @@ from towline.cli import children
 from towline.cli.doctor.finding import Finding, sentence
 
 _OTHER_VARIABLES = "TOWLINE_REPLACE", "TOWLINE_METRICS_LISTEN"
+_OTHER_POOLS = (
+    " vLLM's encoder connector takes its pool's size from ec_buffer_size instead, and vllm-omni's from "
+    "memory_pool_size. The KV connector, the drop-ins and Ray have no pool."
+)
 
 
 def check() -> Finding:
@@ -62,7 +66,7 @@ def _unknown_names(known: list[str]) -> Iterator[tuple[str, str]]:
     for name in sorted(os.environ):
         if name.upper().startswith("TOWLINE_") and name not in known and not name.startswith(links):
             near = difflib.get_close_matches(name.upper(), known, 1, 0.85)
-            yield f"{name} is no setting", f"Did you mean {near[0]}?" if near else f"Unset {name}."
+            yield f"{name} is not a setting", f"Did you mean {near[0]}?" if near else f"Unset {name}."
 
 
 def _reasons_not_to_start(values: dict[str, str], changed: dict[str, str]) -> Iterator[tuple[str, str]]:
@@ -74,4 +78,4 @@ def _reasons_not_to_start(values: dict[str, str], changed: dict[str, str]) -> It
         try:
             _open_node(prefault=False)  # An untouched pool takes no memory.
         except towline.Error as error:
-            yield error.detail, sentence(error.hint)
+            yield error.detail, sentence(error.hint) + (_OTHER_POOLS if error.reason == "too_large" else "")

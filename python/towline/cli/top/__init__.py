@@ -1,4 +1,4 @@
-"""`towline top`: a live view of a node."""
+"""`towline top`: a live view of a node, or a list of this host's nodes."""
 
 import argparse
 import contextlib
@@ -15,42 +15,66 @@ import msgspec
 
 from towline.cli import options
 from towline.cli.inspection import Obstacle, inspect
+from towline.cli.top import neighbours
 from towline.cli.top.sample import Sample, sample
+
+# The default timeouts. The second is short, so that a frozen node does not hold up the list.
+_NODE_SECONDS, _LIST_SECONDS = 5, 1
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "top",
-        help="show a live node: peers, paths, rates, and who holds its pool",
-        description="Shows a running node, from any machine that reaches its port and has its token in "
-        "TOWLINE_TOKEN. It changes nothing there, and goes on through a restart.",
-        epilog="Exit status: 0 if the node answered the last time, also when Ctrl-C ends the view; "
-        "1 if it did not; 2 for a wrong option or address.",
+        help="list this host's nodes, or show what one node is doing",
+        description="Without an address, lists the nodes of this host. With an address, shows that node "
+        "live: its rates, its peers, its fallbacks to slower routes, and the requests that hold its memory. "
+        "The view changes nothing at the node, and goes on if the node restarts. If the node has a token, "
+        "set TOWLINE_TOKEN to it.",
+        epilog="With an address, the exit status is 0 if the node answered the last time it was asked, and "
+        "1 if it did not. The list exits with 0. A wrong option or address gives 2.",
     )
-    parser.add_argument("address", type=options.address, metavar="ADDRESS", help="the node's host:port")
+    parser.add_argument(
+        "address", nargs="?", type=options.address, metavar="ADDRESS", help="the host:port of a node to show"
+    )
     parser.add_argument(
         "--interval",
         type=options.seconds,
         default=1,
         metavar="TIME",
-        help="between samples, over which rates are taken (default: %(default)s s)",
+        help="the time between two samples, over which rates are taken (default: %(default)s s)",
     )
     parser.add_argument(
         "--count",
         type=functools.partial(options.count, least=0),
         metavar="N",
-        help="stop after N samples; 0 never stops (default: 0 in a terminal, otherwise and with --json 1)",
+        help="stop after N samples, or never if N is 0 (default: 0 for a node in a terminal, otherwise 1)",
     )
-    options.add_timeout(parser)
+    options.add_timeout(parser, None, f"{_NODE_SECONDS} s, and {_LIST_SECONDS} s in the list")
     parser.add_argument("--json", action="store_true", help="print each sample as one line of JSON")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=lambda arguments: (_list if arguments.address is None else _show)(arguments))
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _list(arguments: argparse.Namespace) -> int:
+    with contextlib.suppress(KeyboardInterrupt):
+        for number in itertools.count(1):
+            nodes = neighbours.find(arguments.timeout or _LIST_SECONDS)
+            if arguments.json:
+                _print_line({"nodes": [node.to_json() for node in nodes]})
+            else:
+                from towline.cli.top import display  # noqa: PLC0415
+
+                display.print_list(nodes)
+            if arguments.count in (None, number):
+                break
+            time.sleep(arguments.interval)
+    return 0
+
+
+def _show(arguments: argparse.Namespace) -> int:
     has_screen = sys.stdout.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
     is_live = has_screen and not arguments.json and not arguments.count
     count = (0 if is_live else 1) if arguments.count is None else arguments.count
-    samples = _samples(arguments.address, arguments.interval, arguments.timeout)
+    samples = _samples(arguments.address, arguments.interval, arguments.timeout or _NODE_SECONDS)
     latest = next(samples)  # Before the screen is taken, so that an error stays in sight.
     if isinstance(latest, Obstacle):
         if arguments.json:
@@ -90,7 +114,10 @@ def _output(
 
 def _print_json(found: Sample | Obstacle) -> None:
     if isinstance(found, Obstacle):
-        result = found.to_json()
+        _print_line(found.to_json())
     else:
-        result = {"ok": True, "rates": msgspec.to_builtins(found.rates), "stats": found.everything}
+        _print_line({"ok": True, "rates": msgspec.to_builtins(found.rates), "stats": found.everything})
+
+
+def _print_line(result: dict[str, Any]) -> None:
     print(json.dumps({"time": time.time(), **result}), flush=True)

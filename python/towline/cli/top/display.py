@@ -1,4 +1,4 @@
-"""Draws a sample."""
+"""Draws a sample, or the list of nodes."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,8 @@ from rich.text import Text
 from towline._core import format_size
 from towline._text import counted, duration, printable, shortened
 from towline.cli import terminal
-from towline.cli.inspection import Obstacle, Stats
+from towline.cli.inspection import Fallback, Obstacle, Stats
+from towline.cli.top.neighbours import Neighbour
 from towline.cli.top.sample import Pace, Sample
 
 _BAR_WIDTH = 20
@@ -25,6 +26,50 @@ def screen() -> Iterator[Callable[[Sample | Obstacle], None]]:
 
 def print_once(found: Sample | Obstacle) -> None:
     terminal.console().print(_view(found, None), "")
+
+
+def print_list(nodes: list[Neighbour]) -> None:
+    console = terminal.console()
+    if rows := [_row(node, node.found.stats) for node in nodes if not isinstance(node.found, Obstacle)]:
+        headers = "Address", ">PID", "Process", ">Up", ">Pool used", ">Peers", ">Received", ">Sent", ">Errors"
+        table = terminal.table(headers, rows)
+        table.columns[0].no_wrap = True  # It is there to be copied.
+        console.print(table, "")
+    for node in nodes:
+        if not isinstance(node.found, Obstacle) and (causes := _fallback_causes(node.found.stats)):
+            console.print(
+                printable(
+                    f"{node.found.stats.address} has fallen back to a slower route ({', '.join(causes)})."
+                )
+                + "\n",
+                style="yellow",
+            )
+    obstacles = [node.found for node in nodes if isinstance(node.found, Obstacle)]
+    for cure in dict.fromkeys(obstacle.cure for obstacle in obstacles):
+        for obstacle in obstacles:
+            if obstacle.cure == cure:
+                console.print(printable(f"Cannot read {obstacle.detail}."), style="yellow", soft_wrap=True)
+        console.print(f"{cure}\n" if cure else "")
+    first = "Run 'towline top ADDRESS' to watch a node." if nodes else "No node was found."
+    console.print(
+        f"{first} This list cannot see nodes in other network namespaces, such as other containers and "
+        "pods: run it there, or give such a node's address.",
+        style="dim" if nodes else "",
+    )
+
+
+def _row(node: Neighbour, stats: Stats) -> tuple[str, ...]:
+    return (
+        stats.address,
+        str(node.pid or "-"),
+        shortened(node.process, 30) or "-",
+        duration(stats.uptime),
+        f"{stats.pool_bytes_used / stats.pool_bytes:.0%}" if stats.pool_bytes else "-",
+        f"{len(stats.peers):,}",
+        format_size(sum(stats.bytes_received.values())),
+        format_size(sum(stats.bytes_sent.values())),
+        f"{sum(stats.errors.values()):,}",
+    )
 
 
 def _view(found: Sample | Obstacle, most_holders: int | None) -> RenderableType:
@@ -49,15 +94,42 @@ def _view(found: Sample | Obstacle, most_holders: int | None) -> RenderableType:
             for name, pace in rates.operations.items()
         )
         parts += "", terminal.table(("Operation", ">Done", ">Per second", ">Median", ">p99"), rows)
-    if holders := stats.pool_holders[:most_holders]:
-        held = (
-            (shortened(one.key) or "-", one.use, format_size(one.bytes), duration(one.seconds))
-            for one in holders
-        )
-        parts += "", terminal.table(("Largest in the pool", "Use", ">Size", ">Age"), held)
+    parts += *_fallbacks(stats), *_holders(stats, most_holders)
     # Last, so that a screen that is too short loses only the quietest peers.
     parts += "", *_peers(found)
     return Group(*parts)
+
+
+def _fallback_causes(stats: Stats) -> dict[str, Fallback]:
+    """Those that have occurred."""
+    return {cause: one for cause, one in stats.fallbacks.items() if one.bytes or one.detail}
+
+
+def _fallbacks(stats: Stats) -> Iterator[RenderableType]:
+    if rows := [
+        (cause, format_size(one.bytes), one.detail) for cause, one in _fallback_causes(stats).items()
+    ]:
+        yield from ("", terminal.table(("Fallback", ">Moved", "Cause and cure"), rows))
+
+
+def _holders(stats: Stats, most: int | None) -> Iterator[RenderableType]:
+    """A node that is isolated or open to anyone gives no names."""
+    if requests := [
+        (shortened(one.group) or "-", f"{one.items:,}", format_size(one.bytes), duration(one.seconds))
+        for one in stats.groups[:most]
+    ]:
+        yield from ("", terminal.table(("Request", ">Items", ">Holds", ">Age"), requests))
+    if items := [
+        (
+            shortened(one.key) or "-",
+            one.use,
+            format_size(one.bytes),
+            duration(one.seconds),
+            shortened(one.group) or "-",
+        )
+        for one in stats.pool_holders[:most]
+    ]:
+        yield from ("", terminal.table(("Largest in the pool", "Use", ">Size", ">Age", "Request"), items))
 
 
 def _summary(found: Sample) -> Iterator[tuple[str, str | Text]]:
@@ -116,6 +188,6 @@ def _peers(found: Sample) -> Iterator[RenderableType]:
         path = f"{peer.transport}, TLS" if peer.encrypted else peer.transport
         reading = f"{peer.leases:,} ({format_size(peer.bytes_leased)})" if peer.leases else "-"
         rows.append((address, path, terminal.speed(flow.received), terminal.speed(flow.sent), reading))
-    yield terminal.table(("Peer", "Path", ">In", ">Out", ">Reading"), rows)
+    yield terminal.table(("Peer", "Transport", ">In", ">Out", ">Reading"), rows)
     for transport, reason in sorted({(peer.transport, peer.reason) for peer in peers.values()}):
         yield Text(printable(f"{transport}: {reason}"), "dim")

@@ -20,6 +20,7 @@ from towline.integrations._settings import pool_set_by
 from towline.integrations.omni._config import Config
 
 _LOOPBACK = "127.0.0.1"
+_HOST_FROM = "the connector's host setting"
 
 # Reentrant, as a garbage collection may close a connector at any point.
 _lock = threading.RLock()
@@ -60,7 +61,7 @@ class StageNode:
                 twins = [other.node for other in list(_stage_nodes) if other._claim == claim and address[1]]
                 # Taking all of the pool's pages now would stall a request.
                 late = {"prefault": False} if hasattr(self, "node") else {}
-                self.node = twins[0] if twins else self._open(address, **late)
+                self.node = twins[0] if twins else self._open(address, host_from=_HOST_FROM, **late)
                 self._claim = claim
                 _stage_nodes.add(self)
             return self.node

@@ -53,8 +53,10 @@ class TowlineTransport(TensorTransportManager):  # type: ignore[misc]
     def node(self) -> Node:
         with self._lock:
             if self._node is None:
-                listen = variable("TOWLINE_LISTEN") or (ray.util.get_node_ip_address(), 0)
-                self._node = open_node(listen=listen, pool=0, device="cpu")
+                given = variable("TOWLINE_LISTEN")
+                listen = given or (ray.util.get_node_ip_address(), 0)
+                host_from = "TOWLINE_LISTEN" if given else "--node-ip-address of 'ray start'"
+                self._node = open_node(listen=listen, host_from=host_from, pool=0, device="cpu")
             return self._node
 
     def tensor_transport_backend(self) -> str:

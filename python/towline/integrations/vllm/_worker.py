@@ -36,7 +36,9 @@ class Worker:
         host, port = config.listen(rank)
         options = config.node_options(has_pool=sends or config.consumes)
         with pool_set_by("ec_buffer_size"):
-            self._node = open_node(listen=(host, port), store=sends, ranks_later=leads, **options)
+            self._node = open_node(
+                listen=(host, port), host_from="ec_ip", store=sends, ranks_later=leads, **options
+            )
         self.sampler = Sampler(self._node)
         if config.consumes:
             addresses = gathered(self._node.address, groups)

@@ -67,11 +67,13 @@ def _open(config: Config, offset: int) -> towline.Node:
         return open_node(listen="127.0.0.1:0", **config.node_options)
     host, port = get_ip(), config.vllm.kv_transfer_config.kv_port
     try:
-        return open_node(listen=(host, port and port + offset), **config.node_options)
+        return open_node(
+            listen=(host, port and port + offset), host_from="VLLM_HOST_IP", **config.node_options
+        )
     except towline.Unavailable as error:
         if port != KVTransferConfig.kv_port:
             raise
         # Several instances on one host need no settings, as an answer names its port.
-        node = open_node(listen=(host, 0), **config.node_options)
+        node = open_node(listen=(host, 0), host_from="VLLM_HOST_IP", **config.node_options)
         log.warning("This rank listens on %s, as vLLM's default kv_port is taken (%s)", node.address, error)
         return node

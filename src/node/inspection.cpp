@@ -58,7 +58,8 @@ Inspection inspect_node(net::Connector::Target target, const Options& options, b
 
 Stats fit_for_peers(Stats stats, const Options& options) {
   if (options.isolate || stats.open_to_anyone) {
-    for (HolderStats& holder : stats.pool_holders) holder.key.clear();
+    for (HolderStats& holder : stats.pool_holders) holder.key = holder.group = "";
+    for (GroupStats& group : stats.groups) group.group.clear();
   }
   return stats;
 }

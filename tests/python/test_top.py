@@ -42,6 +42,32 @@ def test_it_shows_peers_paths_and_holders_as_text(source, reader, path):
     assert all(line.isprintable() for line in result.stdout.split("\n"))
 
 
+def test_it_shows_which_request_holds_the_memory(source):
+    for key, size, group in (("a", 2 * MIB, HOSTILE), ("b", MIB, HOSTILE), ("c", MIB, "small")):
+        source.put(key, pattern(size), group=group)
+    lines = [line.split() for line in command("top", source.address, "--interval", 0.05).stdout.splitlines()]
+    first = lines.index(["Request", "Items", "Holds", "Age"]) + 1
+    assert [line[:4] for line in lines[first : first + 2]] == [
+        [HOSTILE_SHOWN, "2", "3", "MiB"],
+        ["small", "1", "1", "MiB"],
+    ]
+    assert [line[-1] for line in lines if line[:2] == ["c", "offer"]] == ["small"]
+    assert not any("Fallback" in line for line in lines)
+
+
+def test_it_shows_a_fallback_with_its_cure_and_so_does_the_list(site):
+    hosts = [site.host(lan=f"10.0.0.{number}/24") for number in (1, 2)]
+    source, reader = (host.spawn(listen=":0", token="secret", pool="4MiB", peer_timeout=60) for host in hosts)
+    source.offer("key", MIB)
+    reader.read(source.address, "key")
+    there = {"prefix": hosts[1].inside, "TOWLINE_TOKEN": "secret"}
+    words = " ".join(command("top", reader.address, "--interval", 0.05, **there).stdout.split())
+    assert "tcp_on_one_host 1 MiB" in words
+    assert "TOWLINE_SOCKET_DIR" in words
+    listed = command("top", "--timeout", PATIENCE, **there).stdout
+    assert f"{reader.address} has fallen back to a slower route (tcp_on_one_host)" in listed
+
+
 def test_rates_add_up_to_what_has_moved(source, reader):
     with running("top", reader.address, "--json", "--count", 0, "--interval", "50ms") as top:
         samples = [json.loads(top.stdout.readline())]

@@ -5,8 +5,8 @@ import math
 import os
 import stat
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors
@@ -39,6 +39,7 @@ _SAFETENSORS_DTYPES = {
 }
 # By NumPy's letter for a kind of dtype.
 _OTHER_KINDS = {
+    "O": "pickled Python objects, which Towline never loads",
     "S": "strings",
     "U": "strings",
     "M": "dates",
@@ -63,7 +64,7 @@ def describe(path: str) -> Contents:
         if not start:
             raise _BadFile("it is empty")
         if start.startswith(np.lib.format.MAGIC_PREFIX):
-            return _npy(path, size)
+            return _npy(file, size, os.fsencode(os.path.basename(path)).decode(errors="backslashreplace"))
         if start[8:].lstrip().startswith(b"{"):  # That format has no magic number, only a length and JSON.
             return _safetensors(path, size)
         for magic, what in _OTHER_FORMATS.items():
@@ -129,36 +130,51 @@ def _safetensors(path: str, size: int) -> Contents:
     return Contents(tensors[::-1], [])
 
 
-def _npy(path: str, size: int) -> Contents:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # NumPy warns of a file that Python 2 wrote.
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except OSError:
-        raise
-    except Exception as error:  # NumPy passes on whatever Python's parser raises for the header.
-        said = shortened(str(error), 200) or type(error).__name__
-        raise _BadFile(f"it is truncated or damaged, or holds pickled objects (NumPy says: {said})") from None
-    dtype = array.dtype
+def _npy(file: BinaryIO, size: int, name: str) -> Contents:
+    shape, is_fortran, dtype = _npy_header(file)
     if dtype.names is not None:
         raise _BadFile("its array has a structured dtype; save each field as an array of its own")
     if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
         kind = _OTHER_KINDS.get(dtype.kind, "elements of a type that Towline does not move")
         raise _BadFile(f"its dtype '{dtype.str}' holds {kind}")
-    _check_shape(array.shape, "its array")
-    shape, notes = array.shape, []
-    if not array.flags.c_contiguous:
+    _check_shape(shape, "its array")
+    notes = []
+    if is_fortran and len(shape) > 1:
         shape = shape[::-1]
         notes.append("The array is in Fortran order, so it moves as its transpose, which has the same bytes.")
     if not dtype.isnative:
-        notes.append("The array's elements are converted to this machine's byte order.")
-    if rest := size - array.offset - array.nbytes:
-        notes.append(f"Like numpy.load, the demo leaves out {counted(rest, 'byte')} after the first array.")
-    name = os.fsencode(os.path.basename(path)).decode(errors="backslashreplace")
-    return Contents([Stored(name, dtype.name, shape, array.offset, not dtype.isnative)], notes)
+        notes.append("The array's elements are converted to this host's byte order.")
+    tensor = Stored(name, dtype.name, shape, file.tell(), not dtype.isnative)
+    end = tensor.offset + tensor.nbytes
+    if size < end:
+        raise _BadFile(f"it is truncated: it has {size:,} bytes, and its array would end at byte {end:,}")
+    if size > end:
+        notes.append(
+            f"Like numpy.load, the demo leaves out {counted(size - end, 'byte')} after the first array."
+        )
+    return Contents([tensor], notes)
 
 
-def _check_shape(shape: list[int] | tuple[int, ...], owner: str) -> None:
+def _npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Not `np.load` with `mmap_mode`, which crashes the process on some damaged shapes."""
+    file.seek(0)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # NumPy warns of a file that Python 2 wrote.
+            major, minor = np.lib.format.read_magic(file)
+            if major == 1:
+                return np.lib.format.read_array_header_1_0(file)
+            if major in (2, 3):  # They differ only in how the names of fields are encoded.
+                return np.lib.format.read_array_header_2_0(file)
+    except Exception as error:  # NumPy passes on whatever Python's parser raises for the header.
+        said = shortened(str(error), 200) or type(error).__name__
+        raise _BadFile(f"its header is truncated or damaged (NumPy says: {said})") from None
+    raise _BadFile(f"its .npy version is {major}.{minor}, and Towline reads versions 1 to 3")
+
+
+def _check_shape(shape: Sequence[int], owner: str) -> None:
+    if any(type(extent) is not int or extent < 0 for extent in shape):
+        raise _BadFile(f"the shape of {owner} is not a list of whole numbers from 0 up")
     if len(shape) > _limits.DIMENSIONS:
         raise _BadFile(f"{owner} has {len(shape)} dimensions; the limit is {_limits.DIMENSIONS}")
     if math.prod(max(extent, 1) for extent in shape) > _MAX_BYTES:

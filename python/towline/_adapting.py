@@ -47,8 +47,13 @@ def split_host(name: str) -> tuple[str, int]:
     return host.strip(), port
 
 
-def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:
-    """Like the engines that it stands for, it only warns of RDMA that it cannot have."""
+def open_node(*, expects_rdma: bool = False, host_from: str = "", **options: Any) -> Node:
+    """Like the engines that it stands for, it only warns of RDMA that it cannot have.
+
+    `host_from` names the setting that gave `listen` its host, which the user's `advertise` overrides.
+    """
+    if host_from and not (options.get("advertise") or variable("TOWLINE_ADVERTISE")):
+        options["address_setting"] = host_from
     _trace_if_asked()
     node = Node(**options)
     stats = node.stats()

@@ -28,6 +28,9 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"advertise", &Options::advertise,
      "The host, the port or both that peers must use if they differ from `listen`, as behind a port mapping. "
      "`node.address` then gives them"},
+    {"address_setting", &Options::address_setting,
+     "For a program that derives `listen` from a setting of its own: the name of that setting, which "
+     "`towline doctor` then advises. The connectors and drop-ins set it"},
     {"pool", &Options::pool,
      "The size of the pool, which holds copied offers, received items and the tensors of `empty`. With 0, "
      "only `copy=False`, `out=`, `cancel` and `watch` work"},

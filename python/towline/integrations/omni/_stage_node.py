@@ -19,6 +19,7 @@ from towline.integrations._settings import pool_set_by
 from towline.integrations.omni._config import Config
 
 _LOOPBACK = "127.0.0.1"
+_HOST_FROM = "the connector's host setting"
 
 # Reentrant, as a garbage collection may close a connector at any point.
 _lock = threading.RLock()
@@ -57,7 +58,7 @@ class StageNode:
                 claim = os.getpid(), address, self._config.node_options
                 # A stage's scheduler and model runner each make a connector from the same settings.
                 twins = [other.node for other in list(_stage_nodes) if other._claim == claim and address[1]]
-                self.node = twins[0] if twins else self._open(address)
+                self.node = twins[0] if twins else self._open(address, _HOST_FROM)
                 self._claim = claim
                 _stage_nodes.add(self)
             return self.node
@@ -102,6 +103,6 @@ class StageNode:
         is_worker = multiprocessing.current_process().name.startswith("VllmWorker")
         return not self._config.is_kv and (is_worker or kv_utils.get_tp_world_size() > 1)
 
-    def _open(self, listen: tuple[str, int]) -> towline.Node:
+    def _open(self, listen: tuple[str, int], host_from: str = "") -> towline.Node:
         with pool_set_by("memory_pool_size"):
-            return open_node(listen=listen, **self._config.node_options)
+            return open_node(listen=listen, host_from=host_from, **self._config.node_options)

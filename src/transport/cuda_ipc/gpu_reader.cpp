@@ -7,13 +7,12 @@ namespace towline {
 namespace {
 
 constexpr std::size_t kMostGpuJobs = 2 * std::size_t{wire::kStageSlots};
-// How long the source keeps a ring without use: if it is short of them, and otherwise.
+// How long a source that is short of rings keeps one without use.
 constexpr Duration kShortGpuRingLife = std::chrono::milliseconds(100);
-constexpr Duration kGpuRingLife = std::chrono::seconds(10);
 
 }  // namespace
 
-std::uint64_t GpuReader::room() const { return jobs_.size() < kMostGpuJobs ? StreamClient::room() : 0; }
+std::uint64_t GpuReader::room() const { return jobs_.size() < kMostGpuJobs ? StagingClient::room() : 0; }
 
 void GpuReader::post(ChunkRequest chunk) {
   const auto& plan = dynamic_cast<const GpuPlan&>(*chunk->plan);
@@ -25,13 +24,13 @@ void GpuReader::post(ChunkRequest chunk) {
   const Reach way = plan.way_at(range.offset);
   // Its way may have closed since it was cut.
   if (range.length > plan.chunk_bytes(range.offset, kRingSlotBytes)) return;
-  way == Reach::kOnHost ? StreamClient::post(std::move(chunk)) : jobs_.push_back({std::move(chunk), way});
+  way == Reach::kOnHost ? StagingClient::post(std::move(chunk)) : jobs_.push_back({std::move(chunk), way});
 }
 
 Endpoint::Wait GpuReader::poll(Time now) {
   const bool has_room = advance_jobs(now);
-  const Time until = retire_ring(now);
-  Wait wait = StreamClient::poll(now);
+  const Time until = retire_rings(now, is_source_short() ? kShortGpuRingLife : kRingLife);
+  Wait wait = StagingClient::poll(now);
   wait.until = has_room ? Time::min() : std::min(wait.until, until);
   return wait;
 }
@@ -42,15 +41,15 @@ bool GpuReader::fence() {
 }
 
 void GpuReader::on_message(wire::Message&& message) {
-  const auto* staged = std::get_if<wire::Staged>(&message);
   const auto* shared = std::get_if<wire::Shared>(&message);
-  if (staged != nullptr && staged->slot == wire::Stage::kDone) return;
-  const auto job = std::ranges::find_if(jobs_, [&](const Job& one) {
-    return staged != nullptr ? one.step == Step::kStaging && one.slot == staged->slot
-                             : shared != nullptr && one.step == Step::kSharing;
-  });
-  if (job == jobs_.end()) return StreamClient::on_message(std::move(message));
-  job->step = staged != nullptr ? on_staged(*job, *staged) : on_shared(*job, *shared);
+  const auto job = std::ranges::find(jobs_, Step::kSharing, &Job::step);
+  if (shared == nullptr || job == jobs_.end()) return StagingClient::on_message(std::move(message));
+  job->step = on_shared(*job, *shared);
+}
+
+void GpuReader::on_staged(const wire::Staged& staged, const Outcome& why_no_ring) {
+  Job& job = *std::ranges::find(jobs_, staged.slot, &Job::slot);
+  job.step = why_no_ring ? give_up(job, why_no_ring) : take_staged(job, staged);
 }
 
 // What one job does may let another go on, so they are gone through until none moves.
@@ -60,7 +59,7 @@ bool GpuReader::advance_jobs(Time now) {
     for (Job& job : jobs_) {
       const Step step = job.task.is_running() ? job.step : advance(job);
       has_moved = std::exchange(job.step, step) != step || has_moved;
-      if (job.slot != wire::Stage::kDone) staged_at_ = now;
+      if (step == Step::kOver) free_slot(std::exchange(job.slot, kNoStageSlot), now);
     }
     has_moved = jobs_.remove_if([](const Job& job) { return job.step == Step::kOver; }) > 0 || has_moved;
   }
@@ -78,28 +77,17 @@ GpuReader::Step GpuReader::advance(Job& job) {
 }
 
 GpuReader::Step GpuReader::stage(Job& job) {
-  for (std::uint32_t slot = 0; slot < wire::kStageSlots; ++slot) {
-    if (std::ranges::count(jobs_, slot, &Job::slot) > 0) continue;
-    job.slot = slot;
-    ask(wire::Stage{slot, job.chunk->request, job.chunk->range});
-    return Step::kStaging;
-  }
-  return Step::kNew;
+  job.slot = take_slot();
+  if (job.slot == kNoStageSlot) return Step::kNew;
+  ask_to_stage(job.slot, job.chunk);
+  return Step::kStaging;
 }
 
-GpuReader::Step GpuReader::on_staged(Job& job, const wire::Staged& staged) {
-  is_source_short_ = staged.is_crowded;
-  if (!staged.problem.empty()) {
-    return give_up(job, make_error(Code::kUnavailable, staged.is_crowded ? Reason::kNoRoom : Reason::kDevice,
-                                   "at the peer, ", printable(staged.problem)));
-  }
+GpuReader::Step GpuReader::take_staged(Job& job, const wire::Staged& staged) {
   if (staged.answer != wire::Answer::kHeld) {
     job.chunk.complete(staged.answer);
     return Step::kOver;
   }
-  const Range ring = staged.region.addresses;
-  if (ring.length != wire::kStageSlots * wire::kGpuStageBytes || ring.end() < ring.offset)
-    fail(Code::kRefused, Reason::kMalformed, "the peer's ring is malformed");
   job.ring = staged.region;
   job.mirror = rings_.mirror(job.ring, job.plan().device_at(job.chunk->range.offset));
   return Step::kToMap;
@@ -182,16 +170,6 @@ GpuReader::Step GpuReader::finish(Job& job) {
 GpuReader::Step GpuReader::give_up(Job& job, const Outcome& why) {
   why && why->code() != Code::kUnavailable ? job.chunk->transfer->end(why) : job.plan().give_up(job.way, why);
   return Step::kOver;
-}
-
-Time GpuReader::retire_ring(Time now) {
-  const auto has_slot = [](const Job& job) { return job.slot != wire::Stage::kDone; };
-  if (staged_at_ == kNever || std::ranges::any_of(jobs_, has_slot)) return kNever;
-  const Time due = staged_at_ + (is_source_short_ ? kShortGpuRingLife : kGpuRingLife);
-  if (now < due) return due;
-  rings_ = {};
-  ask(wire::Stage{});
-  return staged_at_ = kNever;
 }
 
 }  // namespace towline

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "transport/cuda_ipc/gpu_plan.h"
-#include "transport/stream/client.h"
+#include "transport/stream/staging_client.h"
 #include "transport/task.h"
 
 namespace towline {
@@ -11,12 +11,14 @@ namespace towline {
 /// The reader's end of a data connection to a neighbour's GPU. It maps what a chunk needs and has the GPU
 /// copy it, both on the pool. The connection carries questions and files, and the chunks of the host's. A
 /// chunk whose way fails is dropped, and so is handed out again for the next.
-class GpuReader final : public StreamClient {
+class GpuReader final : public StagingClient {
  public:
-  using StreamClient::StreamClient;
+  GpuReader(net::Stream stream, std::shared_ptr<NodeResources> node, protocol::SessionId session,
+            std::shared_ptr<ChunkQueue> queue)
+      : StagingClient(std::move(stream), std::move(node), session, std::move(queue), wire::kGpuStageBytes) {}
 
   std::uint64_t room() const override;
-  bool is_idle() const override { return jobs_.empty() && StreamClient::is_idle(); }
+  bool is_idle() const override { return jobs_.empty() && StagingClient::is_idle(); }
   void post(ChunkRequest chunk) override;
   Wait poll(Time now) override;
   bool fence() override;
@@ -30,7 +32,7 @@ class GpuReader final : public StreamClient {
     ChunkRequest chunk;
     Reach way;
     Step step = Step::kNew;
-    std::uint32_t slot = wire::Stage::kDone;
+    std::uint32_t slot = kNoStageSlot;
     wire::RemoteRegion ring{};
     /// The one that is being mapped, or the ring's.
     std::shared_ptr<cuda::Mirror> mirror{};
@@ -39,25 +41,22 @@ class GpuReader final : public StreamClient {
   using Step = Job::Step;
 
   void on_message(wire::Message&& message) override;
+  void on_staged(const wire::Staged& staged, const Outcome& why_no_ring) override;
+  void drop_rings() override { rings_ = {}; }
   /// True if one has ended.
   bool advance_jobs(Time now);
   /// These return the next step.
   Step advance(Job& job);
   Step stage(Job& job);
-  Step on_staged(Job& job, const wire::Staged& staged);
+  Step take_staged(Job& job, const wire::Staged& staged);
   Step map(Job& job);
   Step on_shared(Job& job, const wire::Shared& shared);
   Step start_copying(Job& job);
   static Step finish(Job& job);
   static Step give_up(Job& job, const Outcome& why);
-  /// Gives back a ring that is not in use. Returns when to look again.
-  Time retire_ring(Time now);
 
   std::list<Job> jobs_;
   GpuMappings rings_;
-  /// When a slot was last used; `kNever` while the source has no ring.
-  Time staged_at_ = kNever;
-  bool is_source_short_ = false;
 };
 
 }  // namespace towline

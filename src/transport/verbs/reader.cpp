@@ -22,9 +22,9 @@ constexpr Duration kPollPeriod = milliseconds(1);
 // long has lost its link.
 constexpr Duration kDrainTimeout = milliseconds(200);
 constexpr Duration kPauseForRing = milliseconds(50);
-// How long a ring is kept without use, and a pair where an end is crowded.
-constexpr Duration kIdleRingLife = seconds(10);
+// Where an end is crowded, pairs are closed after that long without use. Idle ones check that at this period.
 constexpr Duration kIdlePairLife = seconds(1);
+constexpr Duration kCrowdCheckPeriod = seconds(10);
 constexpr Duration kProbeTimeout = seconds(8);
 
 class Probe final : public VerbsReader {
@@ -59,10 +59,11 @@ class Probe final : public VerbsReader {
 
 VerbsReader::VerbsReader(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
                          protocol::SessionId session, std::shared_ptr<ChunkQueue> queue)
-    : StreamClient(std::move(stream), std::move(node), session, std::move(queue)), path_(std::move(path)) {}
+    : StagingClient(std::move(stream), std::move(node), session, std::move(queue), wire::kStageBytes),
+      path_(std::move(path)) {}
 
 std::uint64_t VerbsReader::room() const {
-  if (!rails_ || jobs_.size() >= kMostJobs || StreamClient::room() == 0 || paused_until_ != Time()) return 0;
+  if (!rails_ || jobs_.size() >= kMostJobs || StagingClient::room() == 0 || paused_until_ != Time()) return 0;
   const std::uint64_t most =
       rails_->count(Rail::State::kUp) * kWindowBytes + wire::kStageSlots * wire::kStageBytes;
   return bytes_ < most ? wire::kStageBytes : 0;
@@ -81,7 +82,7 @@ Endpoint::Wait VerbsReader::poll(Time now) {
   Time until = rails_ ? retire(now) : kNever;
   if (!jobs_.empty() || paused_until_ != Time() || (rails_ && rails_->are_changing()))
     until = now - moved_at_ < kSpinTime ? Time::min() : now + kPollPeriod;
-  Wait wait = StreamClient::poll(now);
+  Wait wait = StagingClient::poll(now);
   wait.until = has_moved ? Time::min() : std::min(wait.until, until);
   return wait;
 }
@@ -104,14 +105,14 @@ void VerbsReader::on_message(wire::Message&& message) {
                                      [this](const wire::Join& join) { ask(join); });
   } else if (const auto* joined = std::get_if<wire::Joined>(&message); joined != nullptr && rails_) {
     rails_->on_joined(*joined);
-  } else if (const auto* staged = std::get_if<wire::Staged>(&message)) {
-    if (staged->slot == wire::Stage::kDone) return;
-    Job* job = staged->slot < slots_.size() ? slots_.at(staged->slot) : nullptr;
-    if (job == nullptr || job->step != Step::kStaging) return StreamClient::on_message(std::move(message));
-    job->step = on_staged(*job, *staged);
   } else {
-    StreamClient::on_message(std::move(message));
+    StagingClient::on_message(std::move(message));
   }
+}
+
+void VerbsReader::on_staged(const wire::Staged& staged, const Outcome& why_no_ring) {
+  Job& job = *std::ranges::find(jobs_, staged.slot, &Job::slot);
+  job.step = why_no_ring ? lack_ring(job, *why_no_ring) : take_staged(job, staged);
 }
 
 bool VerbsReader::advance_jobs(Time now) {
@@ -127,10 +128,7 @@ bool VerbsReader::advance_jobs(Time now) {
       ++job;
       continue;
     }
-    if (job->slot != wire::Stage::kDone) {
-      slots_.at(job->slot) = nullptr;
-      if (staged_at_ != kNever) staged_at_ = now;
-    }
+    free_slot(job->slot, now);
     bytes_ -= job->bytes;
     job = jobs_.erase(job);
     has_moved = true;
@@ -181,10 +179,8 @@ VerbsReader::Step VerbsReader::start(Job& job, Time now) {
   }
   if (!job.route->is_staged_at_source && !job.route->is_staged_here) return start_reading(job);
 
-  const auto free = std::ranges::find(slots_, nullptr);
-  if (free == slots_.end()) return Step::kNew;
-  *free = &job;
-  job.slot = static_cast<std::uint32_t>(free - slots_.begin());
+  job.slot = take_slot();
+  if (job.slot == kNoStageSlot) return Step::kNew;
   return job.route->is_staged_here ? take_ring(job, now) : Step::kPreparing;
 }
 
@@ -199,7 +195,7 @@ VerbsReader::Step VerbsReader::take_ring(Job& job, Time now) {
   });
   if (problem) return lack_ring(job, *problem);
   job.ring = ring;
-  staged_at_ = now;
+  note_own_ring(now);
   if (!ring->is_ready()) {
     job.task = {*node().pool, session(), *this, [&job] {
                   job.ring->prepare();
@@ -214,26 +210,15 @@ VerbsReader::Step VerbsReader::stage(Job& job) {
   if (job.route->is_staged_here)
     job.own_slot.emplace(dynamic_cast<const MemoryKeys&>(*job.ring->exported()).for_writing());
   if (!job.route->is_staged_at_source) return start_reading(job);
-  staged_at_ = Clock::now();
-  ask(wire::Stage{job.slot, job.chunk->request, job.chunk->range, job.route->keeps_off_gpus});
+  ask_to_stage(job.slot, job.chunk, job.route->keeps_off_gpus);
   return Step::kStaging;
 }
 
-VerbsReader::Step VerbsReader::on_staged(Job& job, const wire::Staged& staged) {
-  is_source_short_ = staged.is_crowded;
-  if (!staged.problem.empty()) {
-    return lack_ring(job,
-                     make_error(Code::kUnavailable, staged.is_crowded ? Reason::kNoRoom : Reason::kDevice,
-                                "at the peer, ", printable(staged.problem)));
-  }
-  if (staged.answer == wire::Answer::kLeaseEnded || staged.answer == wire::Answer::kUnreadable) {
+VerbsReader::Step VerbsReader::take_staged(Job& job, const wire::Staged& staged) {
+  if (staged.answer != wire::Answer::kHeld) {
     job.chunk.complete(staged.answer);
     return Step::kOver;
   }
-  const Range ring = staged.region.addresses;
-  if (staged.answer != wire::Answer::kHeld || ring.length != wire::kStageSlots * wire::kStageBytes ||
-      ring.end() < ring.offset)
-    fail(Code::kRefused, Reason::kMalformed, "the peer's ring is malformed");
   job.source_slot.emplace(staged.region);
   return start_reading(job);
 }
@@ -256,7 +241,7 @@ VerbsReader::Step VerbsReader::detour(Job& job) {
                                   "transport is rdma, and no way over RDMA works: ", path_->problems()));
   } else {
     job.transfer().note_route(is_local() ? Route::kRing : Route::kStream);
-    StreamClient::post(std::move(job.chunk));
+    StagingClient::post(std::move(job.chunk));
   }
   return Step::kOver;
 }
@@ -351,7 +336,7 @@ VerbsReader::Step VerbsReader::finish(Job& job) {
 VerbsReader::Step VerbsReader::start_confirming(Job& job) {
   if (job.plan().source && rails_->count(Rail::State::kUp) > 0)
     return rails_->post_word(job.batch, job.plan().lease.word) ? Step::kConfirming : Step::kNew;
-  StreamClient::post(std::move(job.chunk));
+  StagingClient::post(std::move(job.chunk));
   return Step::kOver;
 }
 
@@ -367,21 +352,13 @@ VerbsReader::Step VerbsReader::confirm(Job& job, Time now) {
 }
 
 Time VerbsReader::retire(Time now) {
-  Time next = kNever;
-  if (staged_at_ != kNever && std::ranges::count(slots_, nullptr) == std::ssize(slots_)) {
-    next = staged_at_ + kIdleRingLife;
-    // A chunk that has just ended may be followed by another.
-    if (is_source_short_ || node().staging.is_short()) next = staged_at_ + kPollPeriod;
-    if (now >= next) {
-      dispose(rings_);
-      ask(wire::Stage{});
-      next = staged_at_ = kNever;
-    }
-  }
+  // Even where rings are short, a chunk that has just ended may be followed by another.
+  const Time next =
+      retire_rings(now, is_source_short() || node().staging.is_short() ? kPollPeriod : kRingLife);
   if (!jobs_.empty() || rails_->are_closed()) return next;
   const bool has_rested = now - moved_at_ >= kIdlePairLife;
   if (has_rested && rails_->is_crowded() && !rails_->are_changing()) rails_->close_all();
-  return std::min(next, now + (has_rested ? kIdleRingLife : kIdlePairLife));
+  return std::min(next, now + (has_rested ? kCrowdCheckPeriod : kIdlePairLife));
 }
 
 std::shared_ptr<StreamEndpoint> make_reader(std::shared_ptr<Path> path, net::Stream stream,

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "transport/staging_ring.h"
-#include "transport/stream/client.h"
+#include "transport/stream/staging_client.h"
 #include "transport/verbs/plan.h"
 #include "transport/verbs/rails.h"
 
@@ -14,13 +14,13 @@ namespace towline::verbs {
 ///
 /// It holds more chunks than its rails have room for, so their windows stay full from one chunk to the next.
 /// A chunk that meets any setback is dropped, once nothing writes for it, and so is handed out again.
-class VerbsReader : public StreamClient {
+class VerbsReader : public StagingClient {
  public:
   VerbsReader(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
               protocol::SessionId session, std::shared_ptr<ChunkQueue> queue);
 
   std::uint64_t room() const override;
-  bool is_idle() const override { return jobs_.empty() && StreamClient::is_idle(); }
+  bool is_idle() const override { return jobs_.empty() && StagingClient::is_idle(); }
   void post(ChunkRequest chunk) override;
   Wait poll(Time now) override;
   bool fence() override;
@@ -54,8 +54,7 @@ class VerbsReader : public StreamClient {
     const VerbsRoute* route = nullptr;
     /// Those of its plan when it began.
     unsigned failures = 0;
-    /// The same in the rings of both ends.
-    std::uint32_t slot = wire::Stage::kDone;
+    std::uint32_t slot = kNoStageSlot;
     std::shared_ptr<StagingRing> ring;
     std::optional<KeyedMemory> source_slot;
     std::optional<KeyedMemory> own_slot;
@@ -69,6 +68,8 @@ class VerbsReader : public StreamClient {
   using Step = Job::Step;
 
   void on_message(wire::Message&& message) override;
+  void on_staged(const wire::Staged& staged, const Outcome& why_no_ring) override;
+  void drop_rings() override { dispose(rings_); }
   bool advance_jobs(Time now);
   /// These return the next step.
   Step advance(Job& job, Time now);
@@ -76,7 +77,7 @@ class VerbsReader : public StreamClient {
   Step check_keys(Job& job);
   Step take_ring(Job& job, Time now);
   Step stage(Job& job);
-  Step on_staged(Job& job, const wire::Staged& staged);
+  Step take_staged(Job& job, const wire::Staged& staged);
   Step start_reading(Job& job);
   Step read(Job& job, Time now);
   Step start_landing(Job& job);
@@ -99,10 +100,6 @@ class VerbsReader : public StreamClient {
   Time paused_until_{};
 
   StagingRings rings_;
-  std::array<Job*, wire::kStageSlots> slots_{};
-  /// When a slot was last used; `kNever` while neither end has a ring.
-  Time staged_at_ = kNever;
-  bool is_source_short_ = false;
 };
 
 }  // namespace towline::verbs

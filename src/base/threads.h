@@ -43,4 +43,11 @@ bool is_own_thread();
 /// here.
 void release_in_background(std::shared_ptr<const void> owner);
 
+/// The same for a container, or anything else that holds such owners. It is left empty.
+template <class Holder>
+void dispose(Holder& holder) {
+  attempt([&] { release_in_background(std::make_shared<Holder>(std::move(holder))); });
+  holder = Holder();
+}
+
 }  // namespace towline

@@ -1,7 +1,7 @@
 #include "node/nic_keeper.h"
 
 #include "base/safeguard.h"
-#include "transport/task.h"
+#include "base/threads.h"
 
 namespace towline {
 namespace {
@@ -52,7 +52,7 @@ NicKeeper::Opened NicKeeper::open(const Options& options, const LeaseBoard& boar
     // After it has been replaced, its last user is a worker, which must not wait for a device to close.
     verbs::Fabric* fabric = made.get();
     opened.fabric = {fabric, [made = std::move(made)](verbs::Fabric* /*same*/) mutable {
-                       if (made->is_replaced) attempt([&] { release_in_background(std::move(made)); });
+                       if (made->is_replaced) release_in_background(std::move(made));
                        made.reset();
                      }};
   });

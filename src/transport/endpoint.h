@@ -89,6 +89,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
  private:
   friend class Worker;
+  template <class Result>
+  friend class Task;
 
   const std::shared_ptr<NodeResources> node_;
   const protocol::SessionId session_;

@@ -94,7 +94,7 @@ ExportSet Exporter::released(protocol::RemoteRequestId lease) {
   for (auto& one : held.mapped()) {
     if (one->is_retired) (one->is_mapped() ? mapped : of_nics).push_back(std::move(one));
   }
-  if (!of_nics.empty()) release_in_background(std::make_shared<ExportSet>(std::move(of_nics)));
+  if (!of_nics.empty()) dispose(of_nics);
   return mapped;
 }
 

@@ -79,7 +79,7 @@ void Reservation::retire() {
   HeldMap pages = std::exchange(held_, {});
   const std::shared_ptr<Mirror> own = std::exchange(mirror_, nullptr);
   lock.unlock();
-  if (!pages.empty()) attempt([&] { release_in_background(std::make_shared<HeldMap>(std::move(pages))); });
+  if (!pages.empty()) dispose(pages);
 }
 
 }  // namespace towline::cuda

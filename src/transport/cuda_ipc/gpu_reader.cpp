@@ -110,10 +110,9 @@ GpuReader::Step GpuReader::map(Job& job) {
     return Step::kSharing;
   }
   if (job.mirror->has(job.mirror->original())) return give_up(job, std::nullopt);
-  job.task = {*node().pool, session(), *this, [&job, handle = cuda::ipc_handle_in(missing.region->bytes)] {
+  job.task = {*this, [&job, handle = cuda::ipc_handle_in(missing.region->bytes)] {
                 job.plan().confirm();
                 job.mirror->open(handle);
-                return std::monostate();
               }};
   return Step::kMapping;
 }
@@ -131,18 +130,17 @@ GpuReader::Step GpuReader::on_shared(Job& job, const wire::Shared& shared) {
   if (std::ranges::all_of(shared.buffers, [&](Range one) { return one.length == 0 || job.mirror->has(one); }))
     return give_up(job, std::nullopt);
   const int device = job.plan().device_at(job.chunk->range.offset);
-  job.task = {*node().pool, session(), *this, [mirror = job.mirror, files, buffers = shared.buffers, device] {
+  job.task = {*this, [mirror = job.mirror, files, buffers = shared.buffers, device] {
                 for (std::size_t at = 0; at < buffers.size(); ++at) {
                   const auto pages = cuda::driver().virtual_memory().import_file(device, (*files)[at]);
                   mirror->map(buffers[at], *pages, TOWLINE_WITHOUT(mapping_read_only));
                 }
-                return std::monostate();
               }};
   return Step::kMapping;
 }
 
 GpuReader::Step GpuReader::start_copying(Job& job) {
-  job.task = {*node().pool, session(), *this, [&job] {
+  job.task = {*this, [&job] {
                 Transfer& transfer = *job.chunk->transfer;
                 const Range range = job.chunk->range;
                 job.chunk.write([&] {
@@ -153,7 +151,6 @@ GpuReader::Step GpuReader::start_copying(Job& job) {
                       {Layout::of_run(job.ring.addresses), job.slot * wire::kGpuStageBytes, shifts.get()},
                       {transfer.destination(), range.offset}, range.length, transfer.gate());
                 });
-                return std::monostate();
               }};
   return Step::kCopying;
 }

@@ -14,12 +14,11 @@ Endpoint::Wait GpuServer::poll(Time now) {
 void GpuServer::on_message(wire::Message&& message) {
   const auto* share = std::get_if<wire::Share>(&message);
   if (share == nullptr) return StagingServer::on_message(std::move(message));
-  if (exporting_.is_running() || exporting_.is_done() || files_ ||
-      share->wanted.size() > wire::kMostSharedFiles)
+  if (exporting_ || files_ || share->wanted.size() > wire::kMostSharedFiles)
     fail(Code::kRefused, Reason::kMalformed, "a request for files came out of turn");
   const auto reservation = std::dynamic_pointer_cast<const cuda::Reservation>(granted(*share));
   if (!reservation) return answer(wire::Shared{});
-  exporting_ = {*node().pool, session(), *this, [reservation, wanted = share->wanted] {
+  exporting_ = {*this, [reservation, wanted = share->wanted] {
                   return reservation->files(wanted, wire::kMostSharedFiles);
                 }};
 }

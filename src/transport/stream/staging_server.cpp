@@ -26,7 +26,7 @@ void StagingServer::stage(const wire::Stage& stage) {
     return answer(wire::Staged{});
   }
   if (stage.slot >= wire::kStageSlots || stage.range.length == 0 || stage.range.length > slot_bytes_ ||
-      held_.copies.at(stage.slot).is_running() || held_.copies.at(stage.slot).is_done()) {
+      held_.copies.at(stage.slot)) {
     fail(Code::kRefused, Reason::kMalformed, "a chunk to stage does not fit the ring");
   }
   const LeaseIndex::Found source = node().leases.find({session(), stage.request}, stage.range);
@@ -40,7 +40,7 @@ void StagingServer::stage(const wire::Stage& stage) {
   if (problem)
     return answer(wire::Staged{.slot = stage.slot, .is_crowded = true, .problem = problem->what()});
   held_.copies.at(stage.slot) = {
-      *node().pool, session(), *this, [ring, source, stage] {
+      *this, [ring, source, stage] {
         ring->prepare();
         return wire::Staged{stage.slot, source.gather(stage.range, ring->data(stage.slot), ring->device()),
                             wire::remote_region(*ring->exported())};

@@ -1,8 +1,8 @@
 #include "transport/verbs/plan.h"
 
 #include "base/safeguard.h"
+#include "base/threads.h"
 #include "memory/cuda/backing.h"
-#include "transport/task.h"
 #include "transport/verbs/endpoints.h"
 
 namespace towline::verbs {

@@ -157,10 +157,7 @@ VerbsReader::Step VerbsReader::advance(Job& job, Time now) {
 VerbsReader::Step VerbsReader::check_keys(Job& job) {
   if (job.plan().keys == Plan::Keys::kChecking) return Step::kNew;
   job.plan().keys = Plan::Keys::kChecking;
-  job.task = {*node().pool, session(), *this, [&job] {
-                job.plan().check_keys(job.transfer().destination());
-                return std::monostate();
-              }};
+  job.task = {*this, [&job] { job.plan().check_keys(job.transfer().destination()); }};
   return Step::kChecking;
 }
 
@@ -196,12 +193,7 @@ VerbsReader::Step VerbsReader::take_ring(Job& job, Time now) {
   if (problem) return lack_ring(job, *problem);
   job.ring = ring;
   note_own_ring(now);
-  if (!ring->is_ready()) {
-    job.task = {*node().pool, session(), *this, [&job] {
-                  job.ring->prepare();
-                  return std::monostate();
-                }};
-  }
+  if (!ring->is_ready()) job.task = {*this, [&job] { job.ring->prepare(); }};
   return Step::kPreparing;
 }
 
@@ -300,7 +292,7 @@ VerbsReader::Step VerbsReader::start_landing(Job& job) {
   if (job.own_slot ? !job.is_whole : job.plan().gpus.empty() || std::ranges::any_of(jobs_, flushes_later))
     return Step::kLanding;
   if (job.own_slot) job.pass.reset();
-  job.task = {*node().pool, session(), *this, [&job] {
+  job.task = {*this, [&job] {
                 Transfer& transfer = job.transfer();
                 if (job.own_slot) {
                   if (job.ring->device() != kHost) cuda::driver().flush_nic_writes(job.ring->device());
@@ -313,7 +305,6 @@ VerbsReader::Step VerbsReader::start_landing(Job& job) {
                   // The NIC has written to the pages that were there when the keys were checked.
                   if (!TOWLINE_WITHOUT(check_after_a_read)) cuda::check_backing(transfer.destination());
                 }
-                return std::monostate();
               }};
   return Step::kLanding;
 }

@@ -15,8 +15,6 @@ using Id = std::uint64_t;
 constexpr unsigned kPlaceBits = 24;
 constexpr unsigned kSlabBits = 3;
 
-constexpr unsigned slab_of(Id id) { return (id >> kPlaceBits) % (1U << kSlabBits); }
-
 /// Owns records that have an `id`, and finds each by it in constant time. Records do not move.
 template <class Record>
 class Slab {

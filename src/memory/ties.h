@@ -20,9 +20,6 @@ inline bool is_first_name(const Ties& ties, std::size_t index) {
   return ties.empty() || ties[index] == index;
 }
 
-/// Appends numbers that are equal for two tensors if they are the same view, whichever pages each names.
-void add_geometry(const Tensor& tensor, std::vector<std::int64_t>& numbers);
-
 /// Tells lists of pages apart by their values, since callers often make the same list anew for each layer.
 class PageLists {
  public:

@@ -7,16 +7,7 @@
 #include "base/safeguard.h"
 #include "memory/tensor.h"
 
-namespace towline::protocol {
-
-// A part grows tensor by tensor.
-std::uint64_t Lease::unwritten() const {
-  if (ends.empty()) return item->unwritten;
-  const auto next = std::ranges::upper_bound(ends, item->ready(), {}, [](auto both) { return both.first; });
-  return layout.size() - (next == ends.begin() ? 0 : next[-1].second);
-}
-
-namespace parts {
+namespace towline::protocol::parts {
 namespace {
 
 // Calls `visit` for a name, and then for each shorter path that leads to it. Python nests no deeper.
@@ -161,5 +152,4 @@ void choose(State& state, Lease& lease) {
   if (item.unwritten > 0) lease.ends = std::move(part.ends);
 }
 
-}  // namespace parts
-}  // namespace towline::protocol
+}  // namespace towline::protocol::parts

@@ -18,6 +18,8 @@ struct Member {
   List<Member>::Link link{this};
 };
 
+constexpr unsigned slab_of(Id id) { return (id >> kPlaceBits) % (1U << kSlabBits); }
+
 TEST(Slab, FindsWhatAMapWouldAndNeverRepeatsAnId) {
   Dice dice(1);
   Slab<Member> slab(3);

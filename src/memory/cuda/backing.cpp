@@ -63,6 +63,19 @@ Buffers find_buffers(const Layout& layout) {
   return search.finish();
 }
 
+std::uint64_t end_of(const Buffer& buffer) { return buffer.addresses.end(); }
+
+// False if the two have different buffers at an address.
+bool agree(const Buffers& one, const Buffers& other, Range addresses) {
+  for (auto own = std::ranges::upper_bound(one, addresses.offset, {}, end_of);
+       own != one.end() && own->addresses.offset < addresses.end(); ++own) {
+    const auto theirs = std::ranges::upper_bound(other, own->addresses.offset, {}, end_of);
+    if (theirs != other.end() && theirs->addresses.offset < own->addresses.end() && theirs->id != own->id)
+      return false;
+  }
+  return true;
+}
+
 Buffers buffers_of_part(const Buffers& all, const Layout& layout, Range range) {
   if (all.size() <= 1 || range.length == layout.size()) return all;
   std::vector<bool> is_used(all.size());
@@ -74,7 +87,7 @@ Buffers buffers_of_part(const Buffers& all, const Layout& layout, Range range) {
             ? placed.extent
             : Range{placed.extent.offset + part.offset - placed.payload.offset, part.length};
     if (latest.contains(addresses)) return;
-    const auto end_of = [](const Buffer& buffer) { return buffer.addresses.end(); };
+
     for (auto at = std::ranges::upper_bound(all, addresses.offset, {}, end_of);
          at != all.end() && at->addresses.offset < addresses.end(); ++at) {
       is_used[at - all.begin()] = true;

@@ -28,7 +28,4 @@ struct Buffer {
 /// By address.
 using Buffers = std::vector<Buffer>;
 
-/// False if the two have different buffers at an address.
-bool agree(const Buffers& one, const Buffers& other, Range addresses);
-
 }  // namespace towline::cuda

@@ -55,17 +55,6 @@ void watch_reservations() {
 
 }  // namespace
 
-bool agree(const Buffers& one, const Buffers& other, Range addresses) {
-  const auto end_of = [](const Buffer& buffer) { return buffer.addresses.end(); };
-  for (auto own = std::ranges::upper_bound(one, addresses.offset, {}, end_of);
-       own != one.end() && own->addresses.offset < addresses.end(); ++own) {
-    const auto theirs = std::ranges::upper_bound(other, own->addresses.offset, {}, end_of);
-    if (theirs != other.end() && theirs->addresses.offset < own->addresses.end() && theirs->id != own->id)
-      return false;
-  }
-  return true;
-}
-
 std::optional<Buffer> buffer_at(std::uint64_t address) {
   std::optional<Buffer> buffer = driver().look_up(address);
   if (!buffer || buffer->kind == Buffer::Kind::kAllocated) return buffer;

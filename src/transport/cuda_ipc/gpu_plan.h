@@ -5,6 +5,7 @@
 #include "memory/until.h"
 #include "transport/chunk_queue.h"
 #include "transport/cuda_ipc/gpu_mappings.h"
+#include "transport/cuda_ipc/gpu_trouble.h"
 #include "transport/lease_board.h"
 #include "wire/messages.h"
 

@@ -1,6 +1,5 @@
 #include "transport/verbs/reader.h"
 
-#include "base/crypto.h"
 #include "base/safeguard.h"
 #include "memory/copy.h"
 #include "memory/cuda/backing.h"
@@ -14,10 +13,6 @@ using std::chrono::seconds;
 
 constexpr std::size_t kMostJobs = 64;
 constexpr std::uint64_t kWindowBytes = QueuePair::kChains * QueuePair::kChainBytes;
-// NICs are polled without a pause for that long after anything has happened, and then at that period. A rail
-// whose chains take longer than the first has work for more than the second, so it never runs dry.
-constexpr Duration kSpinTime = std::chrono::microseconds(200);
-constexpr Duration kPollPeriod = milliseconds(1);
 // A peer's NIC answers even while its process hangs, so a window drains in microseconds. One that takes this
 // long has lost its link.
 constexpr Duration kDrainTimeout = milliseconds(200);
@@ -25,35 +20,6 @@ constexpr Duration kPauseForRing = milliseconds(50);
 // Where an end is crowded, pairs are closed after that long without use. Idle ones check that at this period.
 constexpr Duration kIdlePairLife = seconds(1);
 constexpr Duration kCrowdCheckPeriod = seconds(10);
-constexpr Duration kProbeTimeout = seconds(8);
-
-class Probe final : public VerbsReader {
- public:
-  Probe(std::shared_ptr<Path> path, net::Stream stream, std::shared_ptr<NodeResources> node,
-        std::function<void()> on_success)
-      : VerbsReader(std::move(path), std::move(stream), std::move(node), random_id(), nullptr),
-        on_success_(std::move(on_success)) {}
-
-  Wait poll(Time now) override {
-    Wait wait = VerbsReader::poll(now);
-    if (!on_success_) return wait;
-    if (rails() && rails()->count(Rail::State::kUp) > 0) {
-      std::exchange(on_success_, nullptr)();
-    } else if (now > deadline_ || (rails() && !rails()->has_hope({}))) {
-      fail(Code::kUnavailable, Reason::kNoTransport, "no READ from the peer works",
-           hint("check the fabric with ib_read_bw, or choose NICs with device_name and gid_index"), ". ",
-           path().problems());
-    } else if (rails()) {
-      rails()->choose({}, now);
-    }
-    wait.until = std::min(wait.until, now + kPollPeriod);
-    return wait;
-  }
-
- private:
-  std::function<void()> on_success_;
-  const Time deadline_ = Clock::now() + kProbeTimeout;
-};
 
 }  // namespace
 
@@ -357,12 +323,6 @@ std::shared_ptr<StreamEndpoint> make_reader(std::shared_ptr<Path> path, net::Str
                                             std::shared_ptr<ChunkQueue> queue) {
   return std::make_shared<VerbsReader>(std::move(path), std::move(stream), std::move(node), session,
                                        std::move(queue));
-}
-
-std::shared_ptr<StreamEndpoint> make_probe(std::shared_ptr<Path> path, net::Stream stream,
-                                           std::shared_ptr<NodeResources> node,
-                                           std::function<void()> on_success) {
-  return std::make_shared<Probe>(std::move(path), std::move(stream), std::move(node), std::move(on_success));
 }
 
 }  // namespace towline::verbs

@@ -26,6 +26,11 @@ class VerbsReader : public StagingClient {
   bool fence() override;
 
  protected:
+  /// NICs are polled without a pause for that long after anything has happened, and then at that period. A
+  /// rail whose chains take longer than the first has work for more than the second, so it never runs dry.
+  static constexpr Duration kSpinTime = std::chrono::microseconds(200);
+  static constexpr Duration kPollPeriod = std::chrono::milliseconds(1);
+
   Path& path() const { return *path_; }
   /// Empty until the source has named its NICs.
   std::unique_ptr<Rails>& rails() { return rails_; }

@@ -9,6 +9,7 @@
 #include "base/safeguard.h"
 #include "memory/manifest.h"
 #include "memory/overlap.h"
+#include "memory/page_lists.h"
 #include "memory/tensor.h"
 
 namespace towline {

@@ -11,9 +11,9 @@
 namespace towline {
 
 struct Occupant {
+  Range bounds() const { return use.layout.bounds(); }
+
   MemoryUse use;
-  std::uint64_t low = 0;
-  std::uint64_t high = 0;
   /// One contiguous tensor has none until it is indexed.
   std::vector<Footprint> footprints{};
   std::vector<OverlapIndex::Entry> entries{};
@@ -49,12 +49,12 @@ class Occupants {
   }
 
   void check_apart(Occupant& newcomer) {
-    const auto may_meet = [&](const Occupant* other) {
-      return other->low < newcomer.high && newcomer.low < other->high;
+    const Range bounds = newcomer.bounds();
+    const auto may_meet = [bounds](const Occupant* other) {
+      return other->bounds().offset < bounds.end() && bounds.offset < other->bounds().end();
     };
     if (unindexed_.size() > kMostUnindexed || std::ranges::any_of(unindexed_, may_meet)) index_all();
-    if (newcomer.footprints.empty())
-      refuse(newcomer, index_.find(newcomer.low, {newcomer.high - newcomer.low}));
+    if (newcomer.footprints.empty()) refuse(newcomer, index_.find(bounds.offset, {bounds.length}));
     for (Footprint& footprint : newcomer.footprints) refuse(newcomer, index_.find(footprint));
   }
 
@@ -63,7 +63,7 @@ class Occupants {
     while (!unindexed_.empty()) {
       Occupant& occupant = *unindexed_.back();
       if (occupant.footprints.empty()) {
-        occupant.footprints.push_back({{{{occupant.low, {occupant.high - occupant.low}}}}, {0}});
+        occupant.footprints.push_back({{{{occupant.bounds().offset, {occupant.bounds().length}}}}, {0}});
       }
       occupant.entries.resize(occupant.footprints.size());
       unindexed_.pop_back();
@@ -133,8 +133,6 @@ Occupation occupy(MemoryUse use, const std::vector<Tensor>& tensors) {
   if (use.layout.size() == 0 || TOWLINE_WITHOUT(overlap_check_between_operations)) return nullptr;
   Occupation occupant(new Occupant{std::move(use)});
   const Layout& layout = occupant->use.layout;
-  occupant->low = layout.bounds().offset;
-  occupant->high = layout.bounds().end();
   if (tensors.size() > 1 || tensors.front().pages || !layout.is_one_run()) {
     occupant->footprints = footprints_of(tensors, occupant->use.manifest->ties);
   }

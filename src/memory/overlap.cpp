@@ -3,6 +3,7 @@
 #include <deque>
 #include <tuple>
 
+#include "memory/page_lists.h"
 #include "memory/tensor.h"
 
 namespace towline {

@@ -75,12 +75,6 @@ MappingTable& mapping_table();
 
 char* pointer_to(Range range) { return reinterpret_cast<char*>(range.offset); }
 
-Range pages_around(Range bytes) {
-  static const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
-  const std::uint64_t start = bytes.offset / page * page;
-  return {start, (bytes.offset + bytes.length - start + page - 1) / page * page};
-}
-
 // The smallest first, so that one large item does not crowd out the others.
 void choose_forked_pages(MappingTable& table) {
   table.prune();

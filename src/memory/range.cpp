@@ -1,9 +1,17 @@
 #include "memory/range.h"
 
+#include <unistd.h>
+
 #include "base/error.h"
 #include "memory/tensor.h"
 
 namespace towline {
+
+Range pages_around(Range addresses) {
+  static const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
+  const std::uint64_t start = addresses.offset / page * page;
+  return {start, (addresses.end() - start + page - 1) / page * page};
+}
 
 std::string describe(Range addresses) {
   return cat("the ", addresses.length, " bytes at ", hex(addresses.offset));

@@ -24,6 +24,9 @@ inline Range overlap_of(Range one, Range other) {
   return {start, std::max(start, std::min(one.end(), other.end())) - start};
 }
 
+/// The whole pages of the host that have a part of the addresses.
+Range pages_around(Range addresses);
+
 /// Caps the pieces of one read or write by address, so that its request and its grant fit in frames.
 constexpr std::size_t kMaxPieces = std::size_t{1} << 21U;
 

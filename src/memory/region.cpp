@@ -59,10 +59,9 @@ bool can_touch(std::uint64_t address, bool writing) {
 // Reading the map takes milliseconds in a large process. So the last one counts for memory that it showed as
 // writable, if the kernel says that all of that is still mapped, and both its ends are writable.
 bool is_still_writable(Range range) {
-  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
-  const std::uint64_t lead = range.offset % page;
+  const Range pages = pages_around(range);
   return was_host_memory(range, true) &&
-         ::msync(reinterpret_cast<void*>(range.offset - lead), lead + range.length, MS_ASYNC) == 0 &&
+         ::msync(reinterpret_cast<void*>(pages.offset), pages.length, MS_ASYNC) == 0 &&
          is_accessible(range, true);
 }
 

@@ -1,8 +1,10 @@
 #include "memory/ties.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
+#include "memory/page_lists.h"
 #include "memory/tensor.h"
 
 namespace towline {
@@ -42,13 +44,6 @@ Ties ties_of(const std::vector<Tensor>& tensors) {
     is_any_tied = is_any_tied || ties[index] != index;
   }
   return is_any_tied ? ties : Ties();
-}
-
-const PageLists::List* PageLists::first_equal(const Tensor& tensor) {
-  if (!tensor.pages) return nullptr;
-  const List*& first = known_[tensor.pages.get()];
-  if (first == nullptr) first = *distinct_.insert(tensor.pages.get()).first;
-  return first;
 }
 
 }  // namespace towline

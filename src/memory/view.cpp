@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <set>
 #include <tuple>
 
 #include "base/error.h"
+#include "memory/page_lists.h"
 #include "memory/tensor.h"
 
 namespace towline {
@@ -64,17 +64,12 @@ class Viewer {
     }
     if (tensor.pages) {
       Axis& paged = whole.axes[paged_axis(tensor)];
-      paged = listed(paged, first_equal(*tensor.pages), false);
+      paged = listed(paged, *pages_.first_equal(tensor), false);
     }
     return selection.empty() ? whole : selected(whole, selection);
   }
 
  private:
-  using Indices = std::vector<std::int64_t>;
-
-  // Callers often make the same list anew for each layer.
-  const Indices& first_equal(const Indices& pages) { return **distinct_.insert(&pages).first; }
-
   // The part of `axis` that `source` names. `pick` fills in its `count` positions.
   template <class Pick>
   Axis derived(const Axis& axis, const void* source, std::uint64_t count, const Pick& pick) {
@@ -160,10 +155,7 @@ class Viewer {
     return std::any_of(gap, selection.end(), picks);
   }
 
-  static constexpr auto kByContent = [](const Indices* left, const Indices* right) {
-    return left != right && *left < *right;
-  };
-  std::set<const Indices*, std::remove_const_t<decltype(kByContent)>> distinct_;
+  PageLists pages_;
   std::uint64_t listed_ = 0;
   std::map<std::tuple<const void*, const Positions*, std::uint64_t>, SharedPositions> lists_;
 };

@@ -22,6 +22,8 @@ struct LeasedMemory {
   Gate gate;
   /// For a thread that cannot read it, and holds no lock. That ends this lease, and no other.
   const std::function<void(const Error&)> on_failure;
+  /// Set once a read has failed. The reader then waits for the Deny, which has the cause.
+  std::atomic<bool> is_unreadable = false;
   /// The bytes that are written, from the first. Less than all only while an item grows.
   std::atomic<std::uint64_t> ready = layout.size();
   /// The driver-mapped parts that neighbours can map, and then all that the reader may ask for files of. Both

@@ -18,8 +18,8 @@ class LeaseIndex {
   struct Found {
     std::shared_ptr<LeasedMemory> memory{};
     Time began{};
-    /// Set once a read has failed. The reader then waits for the Deny, which has the cause.
-    std::shared_ptr<std::atomic<bool>> is_unreadable{};
+    /// Without memory: the lease has ended because a read failed.
+    bool was_unreadable = false;
 
     /// Runs `work`, which reads the memory, if the lease holds. If it throws, the lease ends, and no other.
     template <class Work>
@@ -30,7 +30,7 @@ class LeaseIndex {
         problem = attempt(work);
         if (!problem) return wire::Answer::kHeld;
         if (memory->gate.is_closed()) return ended();
-        *is_unreadable = true;
+        memory->is_unreadable = true;
       }
       if (problem) memory->on_failure(*problem);
       return ended();
@@ -39,41 +39,37 @@ class LeaseIndex {
       return read([&] { towline::gather(memory->layout, range, buffer, memory->gate, device); });
     }
     wire::Answer ended() const {
-      return is_unreadable && *is_unreadable ? wire::Answer::kUnreadable : wire::Answer::kLeaseEnded;
+      const bool is_unreadable = memory ? memory->is_unreadable.load() : was_unreadable;
+      return is_unreadable ? wire::Answer::kUnreadable : wire::Answer::kLeaseEnded;
     }
   };
 
   void add(protocol::RemoteRequestId lease, std::shared_ptr<LeasedMemory> memory) {
     const std::lock_guard lock(mutex_);
-    leases_[lease] = {std::move(memory), Clock::now(), std::make_shared<std::atomic<bool>>()};
+    leases_[lease] = {std::move(memory), Clock::now()};
   }
 
   void remove(protocol::RemoteRequestId lease) {
     const std::lock_guard lock(mutex_);
     const auto gone = leases_.extract(lease);
-    if (gone && *gone.mapped().is_unreadable)
-      unreadable_[failures_++ % unreadable_.size()] = {lease, gone.mapped().is_unreadable};
+    if (gone && gone.mapped().memory->is_unreadable) unreadable_[failures_++ % unreadable_.size()] = lease;
   }
 
   /// Without memory, unless that range of the payload is leased and ready.
   Found find(protocol::RemoteRequestId lease, Range range) const {
     const std::lock_guard lock(mutex_);
     const auto found = leases_.find(lease);
-    if (found == leases_.end()) {
-      const auto* failed = std::ranges::find(unreadable_, lease, &Failure::first);
-      return {.is_unreadable = failed == unreadable_.end() ? nullptr : failed->second};
-    }
+    if (found == leases_.end())
+      return {.was_unreadable = std::ranges::count(unreadable_, std::optional(lease)) > 0};
     const bool is_ready = Range{0, found->second.memory->ready}.contains(range);
     return is_ready || TOWLINE_WITHOUT(fetch_bounds_check) ? found->second : Found{};
   }
 
  private:
-  using Failure = std::pair<protocol::RemoteRequestId, std::shared_ptr<std::atomic<bool>>>;
-
   mutable std::mutex mutex_;
   std::map<protocol::RemoteRequestId, Found> leases_;
   /// The last few, for the fetches that are still on their way.
-  std::array<Failure, 64> unreadable_{};
+  std::array<std::optional<protocol::RemoteRequestId>, 64> unreadable_{};
   std::size_t failures_ = 0;
 };
 

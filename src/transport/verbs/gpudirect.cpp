@@ -1,7 +1,5 @@
 #include "transport/verbs/gpudirect.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <random>
 
@@ -18,12 +16,6 @@ namespace {
 constexpr std::uint64_t kProofBytes = 64 * kKiB;
 constexpr Duration kProofReadTimeout = std::chrono::seconds(5);
 constexpr Duration kProofGpuTimeout = std::chrono::seconds(30);
-
-Range host_pages_around(Range addresses) {
-  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
-  const std::uint64_t first = addresses.offset / page * page;
-  return {first, (addresses.end() - first + page - 1) / page * page};
-}
 
 std::string random_pattern() {
   std::string pattern(kProofBytes, '\0');
@@ -105,14 +97,14 @@ void try_both_ways(Loopback& loop, int device) {
 }  // namespace
 
 GpuMemory::GpuMemory(Range addresses, int device) : addresses_(addresses) {
-  why_no_dma_buf_ = attempt(
-      [&] { dma_buf_ = cuda::driver().share_with_nic(device, addresses, host_pages_around(addresses)); });
+  why_no_dma_buf_ =
+      attempt([&] { dma_buf_ = cuda::driver().share_with_nic(device, addresses, pages_around(addresses)); });
 }
 
 Registration GpuMemory::register_with(Nic& nic, Rights rights) const {
   Registration made;
   const Outcome first =
-      dma_buf_ ? attempt([&] { made = nic.register_memory(host_pages_around(addresses_), rights, dma_buf_); })
+      dma_buf_ ? attempt([&] { made = nic.register_memory(pages_around(addresses_), rights, dma_buf_); })
                : why_no_dma_buf_;
   const Outcome second = first ? attempt([&] { made = nic.register_memory(addresses_, rights, {}); }) : first;
   if (!second) return made;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include "memory/range.h"
 
 namespace towline::verbs {
 
@@ -20,8 +21,8 @@ Place Place::of_device(const std::filesystem::path& link) {
 Place Place::of_host_memory(std::uint64_t address) {
   // A page that has yet to be written lies nowhere. Linux 5.14 can make it without changing it.
   constexpr int kPopulateWrite = 23;
-  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
-  ::madvise(reinterpret_cast<void*>(address / page * page), page, kPopulateWrite);
+  const Range page = pages_around({address, 1});
+  ::madvise(reinterpret_cast<void*>(page.offset), page.length, kPopulateWrite);
   int node = -1;
   const bool is_known =
       ::syscall(SYS_get_mempolicy, &node, nullptr, 0, address, MPOL_F_NODE | MPOL_F_ADDR) == 0;

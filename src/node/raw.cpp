@@ -132,8 +132,7 @@ Op Raw::write(const std::string& peer, const Chosen& here, const Chosen& there,
 
 bool Raw::is_connected(const std::string& peer) const {
   return runtime_->usable().with_state([address = Address::canonical(peer)](const protocol::State& state) {
-    const protocol::Peer* found = state.peers.find(address);
-    return found != nullptr && found->session != nullptr;
+    return state.peers.session_to(address) != nullptr;
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "protocol/errors.h"
 #include "protocol/fanout.h"
 
 namespace towline::protocol::cancels {
@@ -52,8 +53,7 @@ void on_lost(State& state, Operation& op, const std::string& address, const Erro
   const bool is_unanswered =
       std::erase_if(cancel.asked, [&](const auto& asked) { return asked.second == address; }) > 0 ||
       std::ranges::count(cancel.fanout.missing(), address, &Peer::address) > 0;
-  if (is_unanswered && !op.outcome)
-    op.outcome = make_error(why.code(), AtPeer{address}, "at ", address, ": ", why);
+  if (is_unanswered && !op.outcome) op.outcome = of_peer("at", address, why);
   cancel.fanout.drop(address);
   finish_if_answered(state, op);
 }

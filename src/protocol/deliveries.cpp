@@ -2,6 +2,7 @@
 
 #include "base/heap_reserve.h"
 #include "base/safeguard.h"
+#include "protocol/errors.h"
 #include "protocol/pulls.h"
 #include "protocol/relays.h"
 #include "protocol/takes.h"
@@ -281,10 +282,7 @@ void on_announce(State& state, Session& session, wire::Announce& announce) {
   Delivery* delivery = nullptr;
   const Outcome problem = attempt([&] {
     if (state.is_closing) fail(Code::kUnavailable, Reason::kNodeClosed, "the node is closing");
-    if (std::max(session.senders.size(), session.relays.size()) >= kMaxRequestsPerSession) {
-      fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
-           " pushes at once from one node");
-    }
+    check_request_limit(std::max(session.senders.size(), session.relays.size()), "pushes");
     check_heap_reserve();
     announce.manifest->check();
     delivery = &admit(state, announce);

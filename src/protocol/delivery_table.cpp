@@ -36,11 +36,8 @@ Delivery& DeliveryTable::add(std::unique_ptr<Delivery> delivery) {
 
 std::unique_ptr<Delivery> DeliveryTable::take(Delivery& delivery) {
   delivery.by_key.unlink();
-  delivery.by_group.unlink();
+  by_group_.remove(delivery.tag.group, delivery.by_group);
   tidy(delivery.tag.key);
-  if (const auto group = by_group_.find(delivery.tag.group);
-      group != by_group_.end() && group->second.empty())
-    by_group_.erase(group);
   return deliveries_.take(delivery.id);
 }
 
@@ -59,8 +56,8 @@ std::vector<Id> DeliveryTable::find(const Filter& filter) const {
   };
   if (filter.key) {
     if (const Line* same_key = line(*filter.key)) search(same_key->deliveries);
-  } else if (const auto group = by_group_.find(filter.group.value_or("")); group != by_group_.end()) {
-    search(group->second);
+  } else if (const List<Delivery>* same_group = by_group_.find(filter.group.value_or(""))) {
+    search(*same_group);
   }
   return found;
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/expiring_map.h"
+#include "base/named_lists.h"
 #include "protocol/hop_watch.h"
 #include "protocol/operation.h"
 
@@ -146,7 +147,7 @@ class DeliveryTable {
 
   Slab<Delivery> deliveries_{kDeliveries};
   std::unordered_map<std::string, Line> lines_;
-  std::unordered_map<std::string, List<Delivery>> by_group_;
+  NamedLists<Delivery> by_group_;
   std::deque<Id> marked_;
   ExpiringMap<bool> tombstones_{kMemory};
 };

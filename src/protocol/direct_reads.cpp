@@ -37,12 +37,12 @@ void on_lease(Session& session, const wire::RegionLease& lease) {
 }
 
 Session* session_for(State& state, const std::string& address, const Pieces& pieces) {
-  const Peer* peer = state.verifies || state.is_closing ? nullptr : state.peers.find(address);
-  if (peer == nullptr || peer->session == nullptr) return nullptr;
+  Session* session = state.verifies || state.is_closing ? nullptr : state.peers.session_to(address);
+  if (session == nullptr) return nullptr;
   for (std::size_t at = 0; at < pieces.lengths.size(); ++at) {
-    if (!is_leased(*peer->session, {pieces.there[at], pieces.lengths[at]})) return nullptr;
+    if (!is_leased(*session, {pieces.there[at], pieces.lengths[at]})) return nullptr;
   }
-  return peer->session;
+  return session;
 }
 
 bool land(State& state, SessionId id, const Pieces& pieces, const char* bytes) {

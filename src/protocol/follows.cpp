@@ -3,6 +3,7 @@
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "memory/copy.h"
+#include "protocol/errors.h"
 #include "protocol/parts.h"
 #include "protocol/pulls.h"
 #include "protocol/streams.h"
@@ -43,10 +44,7 @@ struct Inbox final : Operation::Details {
 
 Inbox& inbox_of(const Operation& follow) { return static_cast<Inbox&>(*follow.details); }
 
-Operation* live(const State& state, OpId id) {
-  Operation* follow = state.ops.find(id);
-  return follow != nullptr && follow->role == Role::kFollow && !follow->is_ending() ? follow : nullptr;
-}
+Operation* live(const State& state, OpId id) { return state.ops.find_live(id, Role::kFollow); }
 
 void report(State& state, Operation& follow, bool wants_more) {
   Inbox& inbox = inbox_of(follow);
@@ -271,9 +269,7 @@ void on_read_deadline(State& state, Operation& read) {
   if (read.outcome) return state.finish(read, read.outcome);
   const Operation& follow = *state.ops.find(read.parent);
   const auto late = [&](const auto&... cause) {
-    return read.waits()
-               ? make_error(Code::kTimeout, "timed out after ", format_duration(read.timeout), ": ", cause...)
-               : make_error(Code::kNotFound, cause...);
+    return read.waits() ? timed_out(read, cause...) : make_error(Code::kNotFound, cause...);
   };
   if (follow.stage == Stage::kConnecting && !follow.is_ending())
     return state.finish(read, late(follow.use.peer->why_absent()));

@@ -30,13 +30,9 @@ Operation& OpTable::add(std::unique_ptr<Operation>&& op) {
 }
 
 std::unique_ptr<Operation> OpTable::take(Operation& op) {
-  const auto leave = [](Index& index, const std::string& name, List<Operation>::Link& link) {
-    link.unlink();
-    if (const auto line = index.find(name); line->second.empty()) index.erase(line);
-  };
   if (op.by_group.is_linked()) {
-    leave(by_key_, op.tag.key, op.by_key);
-    leave(by_group_, op.tag.group, op.by_group);
+    by_key_.remove(op.tag.key, op.by_key);
+    by_group_.remove(op.tag.group, op.by_group);
   } else if (op.by_key.is_linked()) {
     op.by_key.unlink();
     --recent_count_;
@@ -52,9 +48,8 @@ std::vector<OpId> OpTable::find(const Filter& filter) const {
       if (op.stage != Stage::kEnded && filter.matches(op.tag)) found.push_back(op.id);
     }
   };
-  const Index& index = filter.key ? by_key_ : by_group_;
-  if (const auto line = index.find(filter.key ? *filter.key : filter.group.value_or("")); line != index.end())
-    search(line->second);
+  if (const auto* line = filter.key ? by_key_.find(*filter.key) : by_group_.find(filter.group.value_or("")))
+    search(*line);
   search(recent_);
   return found;
 }

@@ -2,8 +2,8 @@
 
 #include <array>
 #include <string>
-#include <unordered_map>
 
+#include "base/named_lists.h"
 #include "protocol/operation.h"
 
 namespace towline::protocol {
@@ -16,6 +16,11 @@ class OpTable {
   std::unique_ptr<Operation> take(Operation& op);
 
   Operation* find(OpId id) const { return ops_.find(id); }
+  /// Null unless it has that role, and no outcome yet.
+  Operation* find_live(OpId id, Role role) const {
+    Operation* op = find(id);
+    return op != nullptr && op->role == role && !op->is_ending() ? op : nullptr;
+  }
   /// The filter must name a key or a group. The time does not grow with the operations that do not match.
   std::vector<OpId> find(const Filter& filter) const;
   template <class Fits>
@@ -30,16 +35,14 @@ class OpTable {
   std::size_t size() const { return ops_.size(); }
 
  private:
-  using Index = std::unordered_map<std::string, List<Operation>>;
-
   Slab<Operation> ops_{kOps};
   std::uint64_t last_turn_ = 0;
   std::array<std::size_t, static_cast<std::size_t>(Role::kNone) + 1> counts_{};
   /// Most operations end before any cancel looks for them, so the latest few are not yet in the indexes.
   List<Operation> recent_;
   std::size_t recent_count_ = 0;
-  Index by_key_;
-  Index by_group_;
+  NamedLists<Operation> by_key_;
+  NamedLists<Operation> by_group_;
 };
 
 }  // namespace towline::protocol

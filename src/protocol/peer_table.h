@@ -123,6 +123,11 @@ class PeerTable {
   /// Dials at once if there is no session. But gets may be polls, so after a few they wait out the pause.
   Peer& use(PeerUse& use, const std::string& address, OpId op, Time now, bool may_be_a_poll = false);
   Peer* find(const std::string& address) const;
+  /// The session that this node has dialled to that address, or null.
+  Session* session_to(const std::string& address) const {
+    const Peer* peer = find(address);
+    return peer != nullptr ? peer->session : nullptr;
+  }
   Peer* find_by_id(Id id) const { return peers_.find(id); }
   /// After a failed dial, or the end of its session.
   void retry_later(Peer& peer, Time now);

@@ -1,6 +1,7 @@
 #include "protocol/pushes.h"
 
 #include "base/safeguard.h"
+#include "protocol/errors.h"
 #include "protocol/fanout.h"
 #include "protocol/offers.h"
 #include "protocol/relay_plan.h"
@@ -172,8 +173,8 @@ void on_unreachable(State& state, Operation& op, const std::string& address, con
 void on_progress(State& state, const Session& session, const wire::Progress& progress) {
   const bool is_bad_news = progress.step == wire::Step::kFailed || progress.step == wire::Step::kWaiting;
   if (is_bad_news && !progress.why) malformed("a refusal of a push gives no cause");
-  Operation* op = state.ops.find(progress.push);
-  if (op == nullptr || op->role != Role::kPush || op->is_ending() || progress.request == 0) return;
+  Operation* op = state.ops.find_live(progress.push, Role::kPush);
+  if (op == nullptr || progress.request == 0) return;
   std::vector<Rank>& ranks = push_of(*op).ranks;
   const auto rank = std::ranges::find(ranks, progress.request, &Rank::request);
   if (rank == ranks.end() || rank->where.session != session.id) return;
@@ -203,13 +204,10 @@ void on_deadline(State& state, Operation& op) {
 }
 
 void fail(State& state, Operation& op, const Error& why, const std::string& culprit) {
-  const Error blamed =
-      culprit.empty() ? why : make_error(why.code(), AtPeer{culprit}, "to ", culprit, ": ", why);
+  const Error blamed = culprit.empty() ? why : of_peer("to", culprit, why);
   const Error released = make_error(Code::kCancelled, "released, as the push failed (", blamed, ")");
   const auto add_result = [&](const std::string& address) {
-    op.ranks.push_back({address, culprit.empty() || address == culprit
-                                     ? make_error(why.code(), AtPeer{address}, why)
-                                     : released});
+    op.ranks.push_back({address, culprit.empty() || address == culprit ? of_peer(address, why) : released});
   };
   for (const Peer* peer : push_of(op).fanout.missing()) add_result(peer->address);
   for (const Rank& rank : push_of(op).ranks) add_result(rank.where.address);

@@ -3,6 +3,7 @@
 #include "base/heap_reserve.h"
 #include "base/safeguard.h"
 #include "protocol/direct_reads.h"
+#include "protocol/errors.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
 #include "protocol/pulls.h"
@@ -30,10 +31,7 @@ Item& open(State& state, const Session& session, wire::Pieces& pieces, Right rig
 }
 
 void land(State& state, Session& session, wire::Write& write) {
-  if (session.landings.size() >= kMaxRequestsPerSession) {
-    fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
-         " writes at once from one node");
-  }
+  check_request_limit(session.landings.size(), "writes");
   Item& item = open(state, session, write.pieces, Right::kWrite);
   Operation& op = state.begin(Verb::kLand);
   op.item = &item;

@@ -71,8 +71,8 @@ void rewind(State& state, const Relay& relay) {
 }
 
 std::uint64_t flow_from(const State& state, const wire::Upstream& upstream) {
-  const Peer* peer = state.peers.find(upstream.address);
-  return peer != nullptr && peer->session != nullptr ? peer->session->relayed_flow : 0;
+  const Session* session = state.peers.session_to(upstream.address);
+  return session != nullptr ? session->relayed_flow : 0;
 }
 
 void note_landed(State& state, Relay& relay, const Operation& pull, std::uint64_t bytes) {
@@ -131,7 +131,8 @@ void review(State& state, Relay& relay, Operation& hop) {
               Error(Code::kTimeout, verdict == HopWatch::Verdict::kSilent ? "it is silent" : "it is slow"));
 }
 
-void tell_of_bypass(State& state, Relay& relay) {
+void bypass(State& state, Relay& relay) {
+  ++state.hops_bypassed;
   relay.upstream = {};
   state.send(relay.name.session, wire::Progress{.request = relay.name.request,
                                                 .push = relay.push,
@@ -141,8 +142,7 @@ void tell_of_bypass(State& state, Relay& relay) {
 
 // An address that has led nowhere is not waited for again for a while.
 bool is_usable(const State& state, const wire::Upstream& upstream) {
-  const Peer* peer = state.peers.find(upstream.address);
-  return (peer != nullptr && peer->session != nullptr) ||
+  return state.peers.session_to(upstream.address) != nullptr ||
          state.deliveries.dead_ends.find(upstream.address, state.now) == nullptr;
 }
 
@@ -165,8 +165,7 @@ void on_hop_ended(State& state, Operation& pull, const Operation& hop) {
         hop.session == 0 ? ". Let the ranks reach each other at the addresses that the sender uses"
                          : ". Check that rank and its link"));
   }
-  ++state.hops_bypassed;
-  tell_of_bypass(state, *relay);
+  bypass(state, *relay);
   pulls::fetch(state, pull, relay->name.session, pull.timer.when());
 }
 
@@ -253,7 +252,10 @@ bool attach(State& state, Operation& pull, const Sender& sender, Time deadline) 
     pull.pull.offer = offer->id;
   }
   if (relay->upstream.address.empty()) return false;
-  if (!is_usable(state, relay->upstream)) return ++state.hops_bypassed, tell_of_bypass(state, *relay), false;
+  if (!is_usable(state, relay->upstream)) {
+    bypass(state, *relay);
+    return false;
+  }
   state.ops.set_role(pull, Role::kPull);
   pull.stage = Stage::kRelayed;
   pull.result.metadata = delivery.manifest->metadata;

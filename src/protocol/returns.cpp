@@ -50,9 +50,9 @@ void keep(State& state, const Operation& received, Item& item) {
 
 bool serve(State& state, Operation& get) {
   if (state.returned.empty() || get.verb != Verb::kGet || get.stage > Stage::kAsking) return false;
-  const auto line = state.returned.find(get.tag.key);
-  if (line == state.returned.end()) return false;
-  for (Operation& returned : line->second) {
+  const List<Operation>* line = state.returned.find(get.tag.key);
+  if (line == nullptr) return false;
+  for (Operation& returned : *line) {
     if (!suits(returned, get)) continue;
     get.turn = returned.turn;
     get.pull.incarnation = returned.pull.incarnation;
@@ -65,8 +65,7 @@ bool serve(State& state, Operation& get) {
 }
 
 void drop(State& state, Operation& returned) {
-  returned.in_line.unlink();
-  if (state.returned.at(returned.tag.key).empty()) state.returned.erase(returned.tag.key);
+  state.returned.remove(returned.tag.key, returned.in_line);
   state.finish(returned, std::nullopt);
 }
 

@@ -3,6 +3,7 @@
 #include "base/safeguard.h"
 #include "protocol/cancels.h"
 #include "protocol/deliveries.h"
+#include "protocol/errors.h"
 #include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
@@ -113,13 +114,12 @@ void close(State& state, SessionId id, const Error& why, bool is_trouble) {
     state.peers.retry_later(*peer, state.now);
     for_users(state, *peer, [&state, address, why](Operation& op) { on_lost(state, op, address, why); });
   }
-  const Error blamed = make_error(why.code(), AtPeer{address}, "from ", address, ": ", why);
+  const Error blamed = of_peer("from", address, why);
   state.sweep(requests_of(*session),
               [&state, why, blamed](Id request) { end_request(state, request, why, blamed); });
   if (!address.empty()) {
-    watches::publish(state, {.kind = Event::Kind::kPeerLost,
-                             .address = address,
-                             .error = make_error(why.code(), AtPeer{address}, why)});
+    watches::publish(state,
+                     {.kind = Event::Kind::kPeerLost, .address = address, .error = of_peer(address, why)});
   }
   state.emit(Action::Kind::kHangUp, id);
   state.sweep({}, nullptr, [&state, id] { state.emit(Action::Kind::kEraseSession, id); });

@@ -120,7 +120,7 @@ class State {
   DeliveryTable deliveries;
 
   /// By key, in the order in which they were first received.
-  std::unordered_map<std::string, List<Operation>> returned;
+  NamedLists<Operation> returned;
   List<Operation> local_watches;
   std::size_t remote_watches = 0;
   /// The sessions that watch this node.

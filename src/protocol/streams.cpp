@@ -3,6 +3,7 @@
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "memory/copy.h"
+#include "protocol/errors.h"
 #include "protocol/offers.h"
 #include "protocol/pulls.h"
 #include "protocol/sessions.h"
@@ -47,10 +48,7 @@ struct Log final : Operation::Details {
 
 Log& log_of(const Operation& stream) { return static_cast<Log&>(*stream.details); }
 
-Operation* live(const State& state, OpId id) {
-  Operation* stream = state.ops.find(id);
-  return stream != nullptr && stream->role == Role::kStream && !stream->is_ending() ? stream : nullptr;
-}
+Operation* live(const State& state, OpId id) { return state.ops.find_live(id, Role::kStream); }
 
 void advance_later(State& state, const Operation& stream) {
   state.sweep({}, nullptr, [&state, id = stream.id] {
@@ -300,16 +298,15 @@ void on_write_deadline(State& state, Operation& write) {
   const Operation& stream = *state.ops.find(write.parent);
   const Log& log = log_of(stream);
   const std::uint64_t absent = stream.offer.readers - stream.offer.lease_count;
-  const auto after = [&](const auto&... cause) {
-    return make_error(Code::kTimeout, "timed out after ", format_duration(write.timeout), ": ", cause...);
-  };
   if (log.unread < log.window)
-    return fail_write(state, write,
-                      after(write.awaits_streams ? "the work on the tensor's stream" : "an earlier write",
-                            " has not finished"));
-  fail_write(state, write,
-             after(Reason::kWindowFull, format_size(log.unread), " are unread, and the window is ",
-                   format_size(log.window), absent > 0 ? cat(". ", absent, " reader(s) have not come") : ""));
+    return fail_write(
+        state, write,
+        timed_out(write, write.awaits_streams ? "the work on the tensor's stream" : "an earlier write",
+                  " has not finished"));
+  fail_write(
+      state, write,
+      timed_out(write, Reason::kWindowFull, format_size(log.unread), " are unread, and the window is ",
+                format_size(log.window), absent > 0 ? cat(". ", absent, " reader(s) have not come") : ""));
 }
 
 void fail_write(State& state, Operation& write, const Error& why) {

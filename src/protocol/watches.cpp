@@ -3,6 +3,7 @@
 #include <map>
 
 #include "protocol/deliveries.h"
+#include "protocol/errors.h"
 
 namespace towline::protocol::watches {
 namespace {
@@ -122,15 +123,12 @@ void on_connected(State& state, Operation& op) {
 
 void on_lost(State& state, Operation& op, const std::string& address, const Error& why, bool is_lasting) {
   Watch& watch = watch_of(op);
-  if (is_lasting && !watch.has_started)
-    return stop(state, op, make_error(why.code(), AtPeer{address}, "at ", address, ": ", why));
+  if (is_lasting && !watch.has_started) return stop(state, op, of_peer("at", address, why));
   std::erase_if(watch.subscribed,
                 [&](const auto& entry) { return state.open_session(entry.first) == nullptr; });
   std::erase_if(watch.unconfirmed, [&](SessionId session) { return !watch.subscribed.contains(session); });
   if (watch.lost.insert(address).second) {
-    watch.on_event({.kind = Event::Kind::kPeerLost,
-                    .address = address,
-                    .error = make_error(why.code(), AtPeer{address}, why)});
+    watch.on_event({.kind = Event::Kind::kPeerLost, .address = address, .error = of_peer(address, why)});
   }
   start_if_settled(state, op);
 }

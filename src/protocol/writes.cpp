@@ -1,6 +1,7 @@
 #include "protocol/writes.h"
 
 #include "base/safeguard.h"
+#include "protocol/errors.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
 #include "protocol/sessions.h"
@@ -53,8 +54,8 @@ void on_connected(State& state, Operation& op) {
 
 void on_written(State& state, Session& session, const wire::Written& written) {
   if (std::exchange(session.is_revoking, false)) sessions::schedule(state, session);
-  Operation* op = state.ops.find(written.request);
-  if (op == nullptr || op->role != Role::kWrite || op->session != session.id || op->is_ending()) return;
+  Operation* op = state.ops.find_live(written.request, Role::kWrite);
+  if (op == nullptr || op->session != session.id) return;
   if (op->stage == Stage::kRevoked) return finish(state, *op, op->outcome);
   // A stall at either end let the permit lapse. The write is still wanted, and may be repeated.
   if (written.why && written.why->code() == Code::kTimeout) return send(state, *op, session);
@@ -71,7 +72,7 @@ void on_deadline(State& state, Operation& op) {
       op.session != 0 && op.item != nullptr
           ? make_error(Code::kTimeout, Reason::kCopyUnfinished, "the peer did not confirm the last byte")
           : op.use.peer->why_absent();
-  fail(state, op, make_error(Code::kTimeout, "timed out after ", format_duration(op.timeout), ": ", why));
+  fail(state, op, timed_out(op, why));
 }
 
 // The record of a session that has ended stays until all its writes have been failed.

@@ -192,7 +192,7 @@ void Caller::get() {
                                      schedule_.one_in(2) ? &options.out : nullptr);
   if (is_content && !options.out && schedule_.one_in(2)) options.content = name.key;
   receive(std::move(expectation), calls::get(ledger_.any_address(), name.key, options),
-          process_.state().returned.contains(name.key));
+          process_.state().returned.find(name.key) != nullptr);
 }
 
 void Caller::take() {

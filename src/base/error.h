@@ -62,6 +62,12 @@ template <class... Parts>
   throw make_error(code, parts...);
 }
 
+/// For a peer that has broken the protocol.
+template <class... Parts>
+[[noreturn]] void malformed(const Parts&... parts) {
+  fail(Code::kRefused, Reason::kMalformed, parts...);
+}
+
 /// A part for other errors. It has a reason and a hint, if those are the same wherever the error arises.
 Error errno_error(int number);
 inline std::string errno_text(int number) { return errno_error(number).what(); }

@@ -54,7 +54,7 @@ std::vector<std::string> checked_ranks(const std::vector<std::string>& addresses
 
 void check_roster(const std::vector<std::string>& ranks) {
   if (const Outcome problem = attempt([&] { checked_ranks(ranks); })) {
-    fail(Code::kRefused, Reason::kMalformed, "a node's ranks are malformed: ", problem->what());
+    malformed("a node's ranks are malformed: ", problem->what());
   }
 }
 

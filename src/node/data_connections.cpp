@@ -60,8 +60,7 @@ void DataConnections::start_reading() {
 
 void DataConnections::on_wanted(const wire::WantConnections& want) {
   if (!peer_.dialled || want.count > kMaxStreams || want.round <= serving_.number) {
-    fail(Code::kRefused, Reason::kMalformed,
-         "a request for data connections came out of turn, or is for too many");
+    malformed("a request for data connections came out of turn, or is for too many");
   }
   close(serving_);
   serving_.number = want.round;
@@ -122,7 +121,7 @@ void DataConnections::admit(net::Accepted& accepted, wire::Welcome welcome) {
     serving_.number = hello.round;
   }
   if (hello.round != round.number || (hello.serves && !reading_.is_open))
-    fail(Code::kRefused, Reason::kMalformed, "this data connection was not asked for");
+    malformed("this data connection was not asked for");
   std::erase_if(round.endpoints, [](const auto& endpoint) { return endpoint.expired(); });
   if (round.endpoints.size() >= kMaxStreams)
     fail(Code::kRefused, Reason::kLimit, "a session may have at most ", kMaxStreams,

@@ -152,8 +152,6 @@ class State {
 
 inline bool is_corrupt(const Outcome& outcome) { return outcome && outcome->code() == Code::kCorrupt; }
 
-[[noreturn]] inline void malformed(std::string_view what) { fail(Code::kRefused, Reason::kMalformed, what); }
-
 inline Error by_the_caller() {
   return make_error(Code::kCancelled, Reason::kByCaller, "cancelled by the caller");
 }

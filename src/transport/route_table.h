@@ -44,7 +44,7 @@ inline Route route_for(Transport transport, wire::Route granted, const Layout& d
     const bool suits = (rule.destinations & (destination.device() == kHost ? kInHost : kOnGpu)) != 0;
     return suits ? rule.route : route_for(transport, wire::Route::kFetched, destination);
   }
-  fail(Code::kRefused, Reason::kMalformed, "the peer granted a route that this connection does not have");
+  malformed("the peer granted a route that this connection does not have");
 }
 
 }  // namespace towline

@@ -50,7 +50,7 @@ constexpr std::size_t kMostLists = 2 * kMaxTensors;
 
 constexpr std::size_t kLongestError = 1000;
 
-[[noreturn]] void malformed(std::string_view why) { fail(Code::kRefused, "a frame is malformed: ", why); }
+[[noreturn]] void refuse_frame(std::string_view why) { malformed("a frame is malformed: ", why); }
 
 class Writer {
  public:
@@ -184,7 +184,7 @@ class Reader {
   void read(Code& code) {
     code = static_cast<Code>(read<std::uint8_t>());
     if (code < Code::kTimeout || code == Code::kUnfenced || code == Code::kPending)
-      malformed("a code is unknown");
+      refuse_frame("a code is unknown");
     if (code > Code::kCorrupt) code = Code::kUnavailable;
   }
   void read(Outcome& error) {
@@ -217,7 +217,7 @@ class Reader {
     auto segments = read<std::vector<Segment>>();
     if (segments.empty()) return;
     const Outcome problem = attempt([&] { layout = Layout(std::move(segments)); });
-    if (problem && problem->code() == Code::kInvalidArgument) malformed(problem->what());
+    if (problem && problem->code() == Code::kInvalidArgument) refuse_frame(problem->what());
     if (problem) throw Error(*problem);
   }
 
@@ -229,7 +229,7 @@ class Reader {
   void read(std::vector<T>& list) {
     const auto count = read<std::uint32_t>();
     if (count > kMostElements<T>)
-      malformed(cat("a list has ", count, " elements; the limit is ", kMostElements<T>));
+      refuse_frame(cat("a list has ", count, " elements; the limit is ", kMostElements<T>));
     if constexpr (kIsPlain<T>) {
       const std::string_view bytes = take(count * sizeof(T));
       list.resize(count);
@@ -243,10 +243,10 @@ class Reader {
     const auto number = read<std::uint32_t>();
     if (number == lists_.size() + 1) {
       if (number > kMostLists)
-        malformed(cat("it has too many lists of positions; the limit is ", kMostLists));
+        refuse_frame(cat("it has too many lists of positions; the limit is ", kMostLists));
       lists_.push_back(std::make_shared<Positions>(read<std::vector<std::uint32_t>>()));
     }
-    if (number > lists_.size()) malformed("a list of positions is missing");
+    if (number > lists_.size()) refuse_frame("a list of positions is missing");
     if (number > 0) list = lists_[number - 1];
   }
 
@@ -259,12 +259,12 @@ class Reader {
   template <class Enum>
   Enum read_enum(Enum first, Enum last) {
     const auto value = static_cast<Enum>(read<std::uint8_t>());
-    if (value < first || value > last) malformed("a code is unknown");
+    if (value < first || value > last) refuse_frame("a code is unknown");
     return value;
   }
 
   std::string_view take(std::size_t count) {
-    if (count > bytes_.size()) malformed("it ends early");
+    if (count > bytes_.size()) refuse_frame("it ends early");
     const std::string_view taken = bytes_.substr(0, count);
     bytes_.remove_prefix(count);
     return taken;
@@ -277,7 +277,7 @@ class Reader {
 template <std::size_t kIndex = 0>
 Message read_body(Reader& reader, std::size_t type) {
   if constexpr (kIndex == std::variant_size_v<Message>) {
-    malformed("its type is unknown");
+    refuse_frame("its type is unknown");
   } else {
     if (type == kIndex + 1) return reader.read<std::variant_alternative_t<kIndex, Message>>();
     return read_body<kIndex + 1>(reader, type);

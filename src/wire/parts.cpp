@@ -21,7 +21,7 @@ const RemoteRegion& region_at(const RemoteKeys& keys, std::uint64_t address) {
   const auto after = std::ranges::upper_bound(
       keys, address, {}, [](const RemoteRegion& region) { return region.addresses.offset; });
   if (after == keys.begin() || !after[-1].addresses.contains({address, 1})) {
-    fail(Code::kRefused, "the peer granted memory that is out of bounds");
+    malformed("the peer granted memory that is out of bounds");
   }
   return after[-1];
 }

@@ -173,6 +173,7 @@ TEST(Wire, DamageIsDecodedOrRefused) {
       for (int hit = 0; hit < 3; ++hit) frame[dice.below(frame.size())] = static_cast<char>(dice.below(256));
       if (const Outcome problem = attempt([&] { wire::decode(frame); })) {
         ASSERT_TRUE(is_error(problem, Code::kRefused));
+        ASSERT_EQ(problem->reason(), Reason::kMalformed);
       }
     }
   }
@@ -190,6 +191,13 @@ TEST(Wire, APageListCostsTwelveBytesAPageHoweverManyLayersShareIt) {
   };
   EXPECT_EQ(wire_bytes(1, 3000) - wire_bytes(1, 2000), 12'000U);
   EXPECT_EQ(wire_bytes(160, 3000) - wire_bytes(160, 2000), 12'000U);
+}
+
+TEST(Wire, AnAddressOutsideTheKeysIsMalformed) {
+  const wire::RemoteKeys keys{{.addresses = {100, 10}}};
+  EXPECT_EQ(&wire::region_at(keys, 109), keys.data());
+  for (const std::uint64_t address : {99, 110})
+    EXPECT_EQ(attempt([&] { wire::region_at(keys, address); }).value().reason(), Reason::kMalformed);
 }
 
 TEST(Wire, APeerCannotReportAnUnfencedBuffer) {

@@ -91,7 +91,7 @@ void copy(int device, const CopyEnd& from, const CopyEnd& to, std::uint64_t byte
   launch.bytes = bytes;
   launch.from = plan.add(from.layout, read, source_shifts);
   if (plan.has_unshifted() && from.mapped != nullptr && !TOWLINE_WITHOUT(mapping_bounds_check))
-    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+    malformed("the peer granted memory that is out of bounds");
   const bool reads_in_place = plan.has_unshifted();
   launch.to = plan.add(to.layout, written, destination_shifts);
   if (!plan.fits() || (bytes > kMostBytesUnderAPermit && until.deadline() != kNever)) {

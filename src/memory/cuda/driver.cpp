@@ -130,7 +130,7 @@ class LoadedDriver final : public Driver {
 
   Allocation import_memory(int device, const std::string& handle) override {
     CUipcMemHandle exported{};
-    if (handle.size() != sizeof exported.reserved) fail(Code::kRefused, "a CUDA IPC handle is malformed");
+    if (handle.size() != sizeof exported.reserved) malformed("a CUDA IPC handle is malformed");
     std::memcpy(exported.reserved, handle.data(), handle.size());
     const Scope scope(context(device));
     CUdeviceptr address = 0;

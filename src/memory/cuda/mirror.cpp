@@ -39,8 +39,7 @@ Mirror::~Mirror() {
 void Mirror::map(Range addresses, const Pages& pages, bool writable) {
   const std::lock_guard lock(mapping_);
   if (has(addresses)) return;
-  if (!original_.contains(addresses))
-    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+  if (!original_.contains(addresses)) malformed("the peer granted memory that is out of bounds");
   VirtualMemory& calls = driver().virtual_memory();
   const std::uint64_t first = original_.offset / kPageBytes * kPageBytes;
   if (!memory_->addresses.owner)
@@ -64,7 +63,7 @@ void Mirror::open(const IpcHandle& allocation) {
   }
   const Range here = memory_->addresses.addresses;
   if (!Range{allocation.base, here.length}.contains(original_))
-    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+    malformed("the peer granted memory that is out of bounds");
   note(original_, here.offset - allocation.base);
 }
 

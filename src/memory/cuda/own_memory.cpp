@@ -73,8 +73,7 @@ std::shared_ptr<Export> export_fixed(Range addresses, int device) {
 
 IpcHandle ipc_handle_in(std::string_view bytes) {
   IpcHandle found;
-  if (bytes.size() < sizeof found.base)
-    fail(Code::kRefused, Reason::kMalformed, "the peer's keys are malformed");
+  if (bytes.size() < sizeof found.base) malformed("the peer's keys are malformed");
   std::memcpy(&found.base, bytes.data(), sizeof found.base);
   found.handle = bytes.substr(sizeof found.base);
   return found;

@@ -16,7 +16,7 @@ GpuPlan::GpuPlan(const wire::Grant& grant, Layout destination, GpuMappings& mapp
       trouble_(std::move(trouble)) {
   const std::uint64_t size = destination_.size();
   if (!board_ || source_.size() != size || !stretches_.fit(size))
-    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+    malformed("the peer granted memory that is out of bounds");
   const auto is_known = [](const wire::RemoteRegion& region) {
     return region.is(Export::Kind::kCudaIpc) || region.is(Export::Kind::kCudaFiles);
   };

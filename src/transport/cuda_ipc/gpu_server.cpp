@@ -15,7 +15,7 @@ void GpuServer::on_message(wire::Message&& message) {
   const auto* share = std::get_if<wire::Share>(&message);
   if (share == nullptr) return StagingServer::on_message(std::move(message));
   if (exporting_ || files_ || share->wanted.size() > wire::kMostSharedFiles)
-    fail(Code::kRefused, Reason::kMalformed, "a request for files came out of turn");
+    malformed("a request for files came out of turn");
   const auto reservation = std::dynamic_pointer_cast<const cuda::Reservation>(granted(*share));
   if (!reservation) return answer(wire::Shared{});
   exporting_ = {*this, [reservation, wanted = share->wanted] {

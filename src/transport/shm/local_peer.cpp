@@ -178,7 +178,7 @@ std::shared_ptr<const CopyJob> LocalPeer::job(Route route, const wire::Grant& gr
   const bool is_in_pool =
       pool_ && (source.lies_within({0, pool_->size()}) || TOWLINE_WITHOUT(grant_bounds_check));
   if (!board_ || (route == Route::kMapped && !is_in_pool) || source.size() != transfer->destination().size())
-    fail(Code::kRefused, Reason::kMalformed, "the peer granted memory that is out of bounds");
+    malformed("the peer granted memory that is out of bounds");
 
   const auto confirm = [board = board_, lease = LeaseWord{grant.word, grant.stamp}] {
     if (!still_holds(*board, lease) && !TOWLINE_WITHOUT(lease_word_check)) throw lease_ended();

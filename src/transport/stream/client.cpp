@@ -17,7 +17,7 @@ namespace {
 // A shorter transfer leaves cores idle. They would draw the reader away, and the source would chase it.
 constexpr std::uint64_t kHopFrom = 4 * StreamEndpoint::kRingSlotBytes;
 
-[[noreturn]] void refuse_answer() { fail(Code::kRefused, Reason::kMalformed, "an answer came out of turn"); }
+[[noreturn]] void refuse_answer() { malformed("an answer came out of turn"); }
 
 }  // namespace
 
@@ -109,8 +109,7 @@ bool StreamClient::receive_marker() {
 void StreamClient::take_ring(const Fd& file) {
   ring_.reset();
   takes_ring_ = !attempt([&] { ring_ = SharedMemory::open(file); });
-  if (ring_ && ring_->size() != kRingSlots * kRingSlotBytes)
-    fail(Code::kRefused, Reason::kMalformed, "the peer's ring has the wrong size");
+  if (ring_ && ring_->size() != kRingSlots * kRingSlotBytes) malformed("the peer's ring has the wrong size");
   has_completed_ = true;
 }
 

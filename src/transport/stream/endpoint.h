@@ -31,9 +31,7 @@ class StreamEndpoint : public Endpoint {
   net::Stream& stream() { return connection_.stream(); }
   bool is_local() const { return connection_.stream().is_local(); }
   /// For a transport that has messages of its own on the connection.
-  virtual void on_message(wire::Message&& /*message*/) {
-    fail(Code::kRefused, Reason::kMalformed, "a message came out of turn");
-  }
+  virtual void on_message(wire::Message&& /*message*/) { malformed("a message came out of turn"); }
   /// Whether the socket may be given the addresses of a caller's memory.
   bool can_move_in_place(const Layout& layout) const {
     return !layout.needs_packing() && !(connection_.stream().is_encrypted() && copies_are_guarded());

@@ -49,7 +49,7 @@ bool StreamServer::receive(Time now) {
 }
 
 void StreamServer::begin(wire::Fetch fetch, Time now) {
-  if (fetch.length > wire::kMaxFetchBytes) fail(Code::kRefused, Reason::kMalformed, "a fetch is too large");
+  if (fetch.length > wire::kMaxFetchBytes) malformed("a fetch is too large");
   if (fetch.has_faulted) guard_copies();
   LeaseIndex::Found source = node().leases.find({session(), fetch.request}, fetch.chunk());
   const bool is_unchecked = fetch.length == 0 && TOWLINE_WITHOUT(empty_fetch_check);

@@ -27,7 +27,7 @@ void StagingServer::stage(const wire::Stage& stage) {
   }
   if (stage.slot >= wire::kStageSlots || stage.range.length == 0 || stage.range.length > slot_bytes_ ||
       held_.copies.at(stage.slot)) {
-    fail(Code::kRefused, Reason::kMalformed, "a chunk to stage does not fit the ring");
+    malformed("a chunk to stage does not fit the ring");
   }
   const LeaseIndex::Found source = node().leases.find({session(), stage.request}, stage.range);
   if (!source.memory) return answer(wire::Staged{stage.slot, source.ended()});

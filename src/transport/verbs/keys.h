@@ -57,8 +57,7 @@ struct KeyedMemory {
       if (region != nullptr && region->addresses.contains(extent)) continue;
       for (std::uint64_t at = extent.offset; at < extent.end(); at = region->addresses.end()) {
         region = &region_at(keys, at);
-        if (region->addresses.end() <= at)
-          fail(Code::kRefused, Reason::kMalformed, "the peer's keys are malformed");
+        if (region->addresses.end() <= at) malformed("the peer's keys are malformed");
         widen(greatest, *region);
       }
     }

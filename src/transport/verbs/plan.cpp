@@ -13,7 +13,7 @@ Plan::Plan(const wire::Grant& grant, const Layout& layout, const RegionTable& re
     source.emplace(grant.segments, grant.keys);
     at_source_ = grant.stretches;
     if (source->layout.size() != layout.size() || !at_source_.fit(layout.size()))
-      fail(Code::kRefused, Reason::kMalformed, "the peer granted memory of the wrong size");
+      malformed("the peer granted memory of the wrong size");
   }
   // A NIC pays by the run, so short runs are better unpacked here.
   Coverage coverage = layout.is_fine() ? Coverage() : regions.cover(layout, false, Right::kWrite);

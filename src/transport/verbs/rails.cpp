@@ -33,7 +33,7 @@ Rails::Rails(Path& path, wire::Ports ports, Endpoint& endpoint, std::uint64_t se
       session_(session),
       ask_(std::move(ask)) {
   if (ports_.ports.size() > wire::kMaxNics || ports_.board.bytes.size() / kBytesPerNic != ports_.ports.size())
-    fail(Code::kRefused, Reason::kMalformed, "the peer's list of NICs is malformed");
+    malformed("the peer's list of NICs is malformed");
   rails_ = rails_between(fabric_.ports().ports, ports_.ports);
   if (rails_.empty()) {
     fail(Code::kUnavailable, Reason::kNoTransport, "one end has only InfiniBand and the other only RoCE",
@@ -120,7 +120,7 @@ void Rails::post(Batch& batch, const Gate& gate, Time now) {
 
 bool Rails::post_word(Batch& batch, std::uint32_t word) {
   if ((word + std::uint64_t{1}) * kWord > ports_.board.addresses.length)
-    fail(Code::kRefused, Reason::kMalformed, "the peer's lease is out of bounds");
+    malformed("the peer's lease is out of bounds");
   const std::vector<Rail*> free = those([this](const Rail& rail) { return has_room(rail); });
   if (free.empty()) return false;
   Rail& rail = *std::ranges::min(free, {}, &Rail::in_flight);

@@ -47,7 +47,7 @@ class VerbsServer final : public StagingServer {
 
   void join(const wire::Join& join) {
     if (join.reader_nic >= wire::kMaxNics || join.source_nic >= fabric_->ports().ports.size())
-      fail(Code::kRefused, Reason::kMalformed, "a request for a queue pair is malformed");
+      malformed("a request for a queue pair is malformed");
     Pair& pair = pairs_[{join.reader_nic, join.source_nic}];
     if (pair.id != 0 && !pair.connected) answer(wire::Joined{.id = pair.id, .problem = "it was replaced"});
     if (pair.id != 0) dispose(pair);

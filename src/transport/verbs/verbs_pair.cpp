@@ -47,7 +47,7 @@ class VerbsPair final : public QueuePair {
 
   void connect(const wire::QueueEnd& other) override {
     if (!std::has_single_bit(other.mtu) || other.mtu < 256 || other.reads == 0) {
-      fail(Code::kRefused, Reason::kMalformed, "the peer's queue pair is malformed");
+      malformed("the peer's queue pair is malformed");
     }
     const std::uint8_t reads = std::min(end_.reads, other.reads);
     ibv_qp_attr state{};

@@ -27,6 +27,10 @@ inline bool allows_shm(const Options& options) {
   return options.transport == Transport::kAuto || options.transport == Transport::kShm;
 }
 
+inline bool allows_rdma(const Options& options) {
+  return options.transport == Transport::kAuto || options.transport == Transport::kRdma;
+}
+
 /// A CUDA ordinal or `kHost`; nothing for "cuda", which means the GPU in use. Throws kInvalidArgument.
 std::optional<int> parse_device(std::string_view text);
 std::string name_of_device(int device);

@@ -25,6 +25,13 @@ std::string cat(const Parts&... parts) {
 std::string printable(std::string_view text, std::size_t limit = 500);
 /// `printable`, shorter and in quotes.
 std::string quote(std::string_view text);
+
+/// Adds an entry to a list that is part of a message.
+inline void add_to_list(std::string& list, std::string_view entry, std::string_view separator = ", ") {
+  if (!list.empty()) list += separator;
+  list += entry;
+}
+
 /// An address, such as "0x7f10".
 inline std::string hex(std::uint64_t number) { return cat("0x", std::hex, number); }
 

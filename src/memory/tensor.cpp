@@ -51,7 +51,7 @@ constexpr auto kTypes = std::to_array<NamedType>({
 
 std::string shape_text(const Shape& shape) {
   std::string text;
-  for (const std::int64_t extent : shape) text += cat(text.empty() ? "" : ", ", extent);
+  for (const std::int64_t extent : shape) add_to_list(text, std::to_string(extent));
   return '[' + text + ']';
 }
 

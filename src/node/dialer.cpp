@@ -1,5 +1,6 @@
 #include "node/dialer.h"
 
+#include "base/options.h"
 #include "base/safeguard.h"
 #include "protocol/peer_clock.h"
 #include "transport/verbs/endpoints.h"
@@ -64,10 +65,10 @@ void Dialer::on_remote(const DialPtr& dial, const Outcome& problem, net::Connect
   if (problem) throw Error(*problem);
   if (connected.stream.is_local()) return open(*dial, Transport::kShm, connected);
   dial->remote = std::move(connected);
-  const Transport own = context_.options.transport;
+
   const wire::Welcome& welcome = dial->remote.welcome;
-  if (own == Transport::kTcp || own == Transport::kRdma)
-    return try_rdma(dial, cat("this node has transport=", name(own)));
+  if (!allows_shm(context_.options))
+    return try_rdma(dial, cat("this node has transport=", name(context_.options.transport)));
   if (welcome.needs_rdma) return try_rdma(dial, "the peer has transport=rdma");
   if (!welcome.has_socket) return try_rdma(dial, "the peer has transport=tcp, or cannot open a Unix socket");
   keep_alive(dial);

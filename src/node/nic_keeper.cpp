@@ -1,5 +1,6 @@
 #include "node/nic_keeper.h"
 
+#include "base/options.h"
 #include "base/safeguard.h"
 #include "base/threads.h"
 
@@ -22,7 +23,7 @@ NicKeeper::NicKeeper(NetworkContext& context, const LeaseBoard& board, const Pol
       warn_of_trouble_(net::seldom(std::bind_front(log_, LogLevel::kWarning))),
       on_new_fabric_(std::move(on_new_fabric)) {
   const Options& options = context.options;
-  if (options.transport == Transport::kShm || options.transport == Transport::kTcp) {
+  if (!allows_rdma(options)) {
     context.why_no_rdma = cat("transport is ", name(options.transport));
     return;
   }
@@ -99,7 +100,7 @@ void NicKeeper::on_opened(Opened& opened) {
   std::string gained;
   for (const wire::Port& port : opened.fabric ? opened.fabric->ports().ports : std::vector<wire::Port>()) {
     if (lost_.erase(port.name) > 0 || !context_.fabric || !context_.fabric->has(port.name))
-      gained += cat(gained.empty() ? "" : ", ", port.name);
+      add_to_list(gained, port.name);
   }
   if (!lost_.empty()) {
     pause_ = std::min(2 * pause_, kMostNicPause);

@@ -295,9 +295,8 @@ Error Admission::shortage(Id id, std::uint64_t lent) const {
   constexpr std::size_t kNamed = 4;
   std::string held;
   for (const HolderStats& holder : holders(kNamed, {})) {
-    held += cat(held.empty() ? "" : ", ",
-                holder.key.empty() ? "a tensor from empty()" : holder.use + ' ' + quote(holder.key), " (",
-                format_size(holder.bytes), ")");
+    add_to_list(held, cat(holder.key.empty() ? "a tensor from empty()" : holder.use + ' ' + quote(holder.key),
+                          " (", format_size(holder.bytes), ")"));
   }
   if (largest_first_.size() > kNamed) held += cat(" and ", largest_first_.size() - kNamed, " more");
   return make_error(Code::kPoolFull, Reason::kNoRoom, "the pool had no room for ", format_size(bytes),

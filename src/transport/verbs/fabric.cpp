@@ -59,7 +59,7 @@ Fabric::Fabric(Nics nics, const LeaseBoard& board, const Options& options, std::
     });
     if (problem) nics.problems.emplace_back(problem->what());
   }
-  for (const std::string& problem : nics.problems) problems_ += cat(problems_.empty() ? "" : ". ", problem);
+  for (const std::string& problem : nics.problems) add_to_list(problems_, problem, ". ");
   name_fabric(ports_.board.bytes, id_);
   name_fabric(inbox_.bytes, id_);
   if (nics_.empty()) fail(Code::kUnavailable, Reason::kDevice, problems_);

@@ -48,14 +48,12 @@ std::string Path::problems() const {
   const std::lock_guard lock(mutex_);
   std::map<std::string, std::string> names_by_problem;
   for (const auto& [name, problem] : problems_by_rail_) {
-    if (problem.empty()) continue;
-    std::string& names = names_by_problem[problem];
-    names += cat(names.empty() ? "" : ", ", name);
+    if (!problem.empty()) add_to_list(names_by_problem[problem], name);
   }
   std::string text = staging_problem_.empty() ? "" : "staging: " + staging_problem_;
   std::size_t named = 0;
   for (const auto& [why, names] : names_by_problem) {
-    if (named++ < kNamedProblems) text += cat(text.empty() ? "" : ". ", printable(names, 200), ": ", why);
+    if (named++ < kNamedProblems) add_to_list(text, cat(printable(names, 200), ": ", why), ". ");
   }
   return named > kNamedProblems ? cat(text, ". And ", named - kNamedProblems, " more") : text;
 }

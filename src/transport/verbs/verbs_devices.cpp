@@ -73,7 +73,7 @@ class Finder {
 
   void consider(ibv_device& device) {
     const std::string name = ibverbs().get_device_name(&device);
-    present_ += cat(present_.empty() ? "" : ", ", name);
+    add_to_list(present_, name);
     const auto names_it = [&](const std::string& wanted) {
       return fold(wanted) == fold(name) || fold(wanted).starts_with(fold(name) + ':');
     };

@@ -170,7 +170,7 @@ class VerbsNic final : public Nic {
       ibv_gid_entry entry{};
       const auto at = static_cast<std::uint32_t>(index);
       if (ibverbs().query_gid(context(), outlet.number, at, &entry, 0, sizeof entry) != 0) continue;
-      valid += cat(valid.empty() ? "" : ", ", index);
+      add_to_list(valid, std::to_string(index));
       if (gid_index_ ? *gid_index_ == at : !chosen || merit_of(entry, own) > merit_of(*chosen, own))
         chosen = entry;
       // Each query is a call to the kernel, and the best is usually among the first.

@@ -32,7 +32,7 @@ Outcome outcome_of_staging(const wire::Staged& staged, const Transfer::OnEnd& on
 TEST(GpuReader, TakesOnlyTheAnswersThatStagingHas) {
   std::vector<Outcome> ends;
   const auto on_end = [&](const Outcome& outcome) { ends.push_back(outcome); };
-  EXPECT_TRUE(is_error(outcome_of_staging({0, wire::Answer::kLent}, on_end), Code::kRefused, "ring"));
+  EXPECT_TRUE(is_error(outcome_of_staging({0, wire::Answer::kLent}, on_end), Code::kRefused, "unknown"));
   EXPECT_TRUE(is_error(outcome_of_staging({0, wire::Answer::kHeld}, on_end), Code::kRefused, "ring"));
   EXPECT_TRUE(is_error(outcome_of_staging({1, wire::Answer::kHeld}, on_end), Code::kRefused, "out of turn"));
   EXPECT_TRUE(ends.empty());

@@ -36,8 +36,7 @@ void StagingClient::on_message(wire::Message&& message) {
   }
   const Range ring = staged->region.addresses;
   const bool is_a_ring = ring.length == wire::kStageSlots * slot_bytes_ && ring.end() >= ring.offset;
-  if (staged->answer == wire::Answer::kLent || (staged->answer == wire::Answer::kHeld && !is_a_ring))
-    malformed("the peer's ring is malformed");
+  if (staged->answer == wire::Answer::kHeld && !is_a_ring) malformed("the peer's ring is malformed");
   on_staged(*staged, std::nullopt);
 }
 

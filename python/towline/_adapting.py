@@ -1,13 +1,12 @@
 """What the drop-ins and the connectors share."""
 
 import functools
-import ipaddress
 import logging
 from typing import Any
 
-from towline._arguments import whole_number
-from towline._errors import Error, InvalidArgument, about
+from towline._errors import Error, about
 from towline._node import Node
+from towline._op import Op
 from towline._text import printable
 from towline._variables import variable
 
@@ -19,29 +18,19 @@ def warn_once(message: str, log: logging.Logger = _log) -> None:
     log.warning("%s", message)
 
 
-def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def error_of(op: Op, timeout: float = 0) -> Error | None:
+    """None if the operation has succeeded, and `Pending` if it has not ended within `timeout`."""
     try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
+        op.result(timeout)
+    except Error as error:
+        return error.with_traceback(None)  # That would keep the caller's frame, and so its tensors, alive.
+    return None
 
 
-def split_host(name: str) -> tuple[str, int]:
-    """Reads "host", "host:port" or "host:port:npu_0", where the host may be IPv6. No port gives 0."""
-    name = name.strip().removeprefix("tcp://")
-    if name.startswith("["):
-        host, _, rest = name[1:].partition("]")
-        rest = rest.removeprefix(":")
-    elif ip_address(name):
-        host, rest = name, ""
-    elif ip_address(name.rpartition(":")[0]):
-        host, _, rest = name.rpartition(":")
-    else:
-        host, _, rest = name.partition(":")
-    port = whole_number(rest.partition(":")[0].strip() or "0")
-    if port is None or port > 65535:
-        raise InvalidArgument(f"the port in {name!r} is not a number up to 65535")
-    return host.strip(), port
+def open_client(**options: Any) -> Node:
+    """A node that only calls others. The settings of an address and a pool are meant for the main node."""
+    own: dict[str, Any] = {"listen": "127.0.0.1:0", "advertise": "", "pool": 0, "device": "cpu"}
+    return Node(**options | own)
 
 
 def open_node(*, expects_rdma: bool = False, **options: Any) -> Node:

@@ -206,7 +206,7 @@ def _check_subclass(numpy: Any, array: Any) -> None:
         raise _Unfit("means more than its elements; pass numpy.asarray() of it if those are enough")
 
 
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """The distance from the first element to the last, for strides that are not negative."""
     return sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
 
@@ -216,7 +216,7 @@ def _in_native_order(numpy: Any, array: Any) -> object:
     native, size = array.dtype.newbyteorder("="), array.itemsize
     flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)
     forward = array[(*flips, ...)]
-    count = _span(forward.shape, forward.strides) // size + 1
+    count = span(forward.shape, forward.strides) // size + 1
     if not 0 < count < array.size or any(stride % size for stride in forward.strides):
         return array.astype(native)
     as_strided = numpy.lib.stride_tricks.as_strided
@@ -288,7 +288,7 @@ def _torch_cure(torch: Any, tensor: Any, error: Exception) -> str:
 
 def _resolved(tensor: Any) -> Any:
     """A view that repeats its elements, such as a broadcast, still does."""
-    count = _span(tensor.shape, tensor.stride()) + 1
+    count = span(tensor.shape, tensor.stride()) + 1
     if not 0 < count < tensor.numel():
         return tensor.resolve_conj().resolve_neg()
     return _resolved(tensor.as_strided((count,), (1,))).as_strided(tensor.shape, tensor.stride())

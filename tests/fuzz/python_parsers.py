@@ -23,9 +23,9 @@ from msgspec import MsgspecError, Raw, msgpack
 
 import _towline_replace
 import towline
-from towline import InvalidArgument, Refused, Unavailable, _adapting, _arguments, _nesting, _pages
+from towline import InvalidArgument, Refused, Unavailable, _adapting, _addresses, _arguments, _nesting, _pages
 from towline.cli import files
-from towline.compat import _engine_node
+from towline.compat import _listening
 from towline.compat import _mooncake_settings as engine_settings
 from towline.integrations import _settings
 from towline.integrations.stores import _backend, _mooncake_settings, _redis, _redis_value, _url
@@ -331,13 +331,13 @@ def quantities(data):
 @parser("10.0.0.5:7000:npu_0", "tcp://[::1]:80", "fe80::1", "::1:65535", " host ", "h:\1")
 def engine_names(data):
     """Mooncake's and MemFabric's names of hosts."""
-    parts = attempt(_adapting.split_host, text_of(data))
+    parts = attempt(_addresses.split_host, text_of(data))
     if parts is not REFUSED:
         assert 0 <= parts[1] <= 65535
-        if _adapting.ip_address(parts[0]) and "%" not in parts[0]:
-            assert _adapting.split_host(_arguments.address(parts)) == parts
+        if _addresses.ip_address(parts[0]) and "%" not in parts[0]:
+            assert _addresses.split_host(_arguments.address(parts)) == parts
     with variables({"TOWLINE_LISTEN": text_of(data)}):
-        assert _engine_node.listen_address("localhost", 5)
+        assert _listening.listen_address("localhost", 5)
 
 
 MOONCAKE_VARIABLES = """MC_TRANSFER_TIMEOUT MC_MIN_RPC_PORT MC_MAX_RPC_PORT MC_GID_INDEX MC_IB_TC MC_IB_SL

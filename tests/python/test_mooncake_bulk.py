@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import towline
 from processes import Buffer
 from support import KIB, MIB, pattern, run_script, same, wait_for_stats, wait_until
-from towline.compat._tickets import OpTicket
+from towline.compat._mooncake_tickets import OpTicket
 from towline.compat.mooncake import ScatterTransferCompletionStatus, ScatterTransferTicket
 
 COMPLETED, FAILED, UNKNOWN = ScatterTransferCompletionStatus

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import towline
-from towline._adapting import split_host, warn_once
+from towline._adapting import warn_once
+from towline._addresses import split_host
 from towline._variables import variable
 from towline.compat import _topology, _vendors
-from towline.compat._engine_node import EngineNode, log
+from towline.compat._engine_node import EngineNode
+from towline.compat._log import log
 from towline.compat._opcode import TransferOpcode
 
 ROLES = ("Prefill", "Decode")

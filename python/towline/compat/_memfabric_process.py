@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import towline
 from towline import _arguments
-from towline._adapting import split_host
+from towline._addresses import split_host
 from towline.compat import _vendors
-from towline.compat._engine_node import log
+from towline.compat._log import log
 from towline.compat._memfabric_engine import ROLES, TransDataOpType, TransferEngine, check_role
 
 _PROTOCOLS = ("sdma", "device_rdma", "device_urma")

@@ -9,12 +9,10 @@ from typing import Any
 
 import towline
 from towline.compat._engine_node import EngineNode
-from towline.compat._opcode import TransferOpcode
-from towline.compat._tickets import COMPLETED, FAILED, OpTicket, ScatterTransferTicket
+from towline.compat._mooncake_tickets import COMPLETED, FAILED, OpTicket, ScatterTransferTicket
+from towline.compat._opcode import Read, TransferOpcode, Write
 
 _MOST_PIECES = 2**21
-
-Read, Write = TransferOpcode
 
 
 class BulkTransfers:

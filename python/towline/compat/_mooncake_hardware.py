@@ -2,10 +2,9 @@
 
 import os
 
-from towline._adapting import warn_once
 from towline._variables import is_set
 from towline.compat import _vendors
-from towline.compat._engine_node import log
+from towline.compat._log import warn_of_going_without
 
 # By protocol: the hardware, and the build of Mooncake that drives it.
 _ASCEND = "Ascend devices", "mooncake-transfer-engine-npu"
@@ -36,7 +35,7 @@ def foreign(protocol: str) -> tuple[str, str] | None:
     # A build without MNNVL would use RDMA or TCP, as Towline does. Older builds do not tell.
     if vendor and (is_rocm or getattr(vendor, "SUPPORT_MNNVL", True)):
         return hardware, package
-    warn_once(f"Towline does not drive {hardware}, and goes on without; install {package}, which does", log)
+    warn_of_going_without(hardware, package)
     return None
 
 

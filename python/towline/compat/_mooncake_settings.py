@@ -8,7 +8,7 @@ import towline
 from towline._adapting import warn_once
 from towline._arguments import whole_number
 from towline._variables import is_set, variable
-from towline.compat._engine_node import log, warn_of_ignored
+from towline.compat._log import log, warn_of_ignored
 
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30.0, 5.0
 _DEFAULT_PORTS = 15000, 17000

@@ -6,3 +6,6 @@ import enum
 class TransferOpcode(enum.IntEnum):
     Read = 0
     Write = 1
+
+
+Read, Write = TransferOpcode

@@ -5,7 +5,8 @@ import pathlib
 from typing import Any
 
 import towline
-from towline._adapting import ip_address
+from towline._adapting import open_client
+from towline._addresses import ip_address
 
 SYS = pathlib.Path("/sys")
 
@@ -13,7 +14,7 @@ SYS = pathlib.Path("/sys")
 def usable_nics(options: dict[str, Any]) -> list[str]:
     """Those that a node with these options would use."""
     try:
-        with towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", **options) as node:
+        with open_client(**options) as node:
             return list(node.stats()["bytes_by_nic"])
     except towline.Unavailable:
         return []

@@ -9,10 +9,9 @@ from types import ModuleType
 from typing import Any
 
 import towline
-from towline._adapting import warn_once
-from towline.compat._engine_node import log
+from towline.compat._log import warn_of_handing_over
+from towline.compat._mooncake_tickets import VendorTicket
 from towline.compat._replace import original as original
-from towline.compat._tickets import VendorTicket
 
 DEVICES = pathlib.Path("/dev")
 
@@ -49,9 +48,14 @@ def memfabric() -> ModuleType | None:
         return None  # The engine's `initialize` says why.
 
 
+def torch_built_for(platform: str) -> str:
+    """The version of "cuda" or "hip" in this process's torch. Empty if it has none."""
+    return getattr(getattr(sys.modules.get("torch"), "version", None), platform, None) or ""
+
+
 def is_rocm() -> bool:
     """Whether this process runs on AMD's GPUs."""
-    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+    return bool(torch_built_for("hip"))
 
 
 def hand_over(
@@ -67,11 +71,7 @@ def hand_over(
         raise towline.Unavailable(f"{hardware} needs {module_name}, which fails to load: {error}") from error
     if module is None:
         raise towline.Unavailable(f"Towline does not drive {hardware}", hint=f"install {package}, which does")
-    warn_once(
-        f"Towline does not drive {hardware}, so {module_name} takes over this engine, "
-        "without Towline's guarantees",
-        log,
-    )
+    warn_of_handing_over(hardware, module_name, "engine")
     theirs = module.TransferEngine()
     for name in dir(theirs):
         method = getattr(theirs, name)

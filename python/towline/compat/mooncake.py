@@ -8,12 +8,14 @@ from typing import Any, NoReturn
 import towline
 from towline.compat import _mooncake_hardware, _topology, _vendors
 from towline.compat import _mooncake_settings as settings
-from towline.compat._batches import Batches
-from towline.compat._buffers import Buffers
-from towline.compat._engine_node import EngineNode, is_crowded, log
+from towline.compat._engine_node import EngineNode
+from towline.compat._listening import are_all_taken
+from towline.compat._log import log
+from towline.compat._mooncake_batches import Batches
+from towline.compat._mooncake_buffers import Buffers
 from towline.compat._mooncake_bulk import BulkTransfers
-from towline.compat._opcode import TransferOpcode
-from towline.compat._tickets import ScatterTransferCompletionStatus, ScatterTransferTicket
+from towline.compat._mooncake_tickets import ScatterTransferCompletionStatus, ScatterTransferTicket
+from towline.compat._opcode import Read, TransferOpcode, Write
 
 __all__ = [
     "SUPPORT_CUDA",
@@ -56,7 +58,6 @@ _NOT_IN_EVERY_BUILD = [
     for way in ("read", "write")
 ]
 
-Read, Write = TransferOpcode
 _Opcode = TransferOpcode
 
 
@@ -104,7 +105,7 @@ class TransferEngine(BulkTransfers):
             options = settings.node_options(device_name or "")
             self._engine_node.start(name, settings.ports(), expects_rdma=wanted == "rdma", **options)
         except towline.Error as error:
-            lacks_port = isinstance(error, towline.Unavailable) and is_crowded(name, settings.ports())
+            lacks_port = isinstance(error, towline.Unavailable) and are_all_taken(name, settings.ports())
             cure = f". {' and '.join(settings.port_variables())} set the range" if lacks_port else ""
             self._engine_node.complain(type(error)(f"{error}{cure}"))
             return _FAILED

@@ -5,11 +5,11 @@ import difflib
 import importlib.metadata
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from towline import InvalidArgument, Unavailable, _arguments, _core
 from towline._adapting import warn_once
-from towline._errors import about
 
 # A connector derives these from its framework's settings.
 _DECIDED = ("listen", "pool", "device", "ranks", "ranks_later", "store")
@@ -23,12 +23,18 @@ def suggestion(name: object, valid: Iterable[str]) -> str:
     return f"did you mean {near[0]!r}?" if near else ""
 
 
-def check_names(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
-    names = sorted(valid)
+def checked(given: Mapping[str, Any], own: Iterable[str], owner: str) -> dict[str, Any]:
+    """The settings that are not None. Each must be one of the connector's `own`, or an option of a node."""
+    names = sorted([*own, *NODE_OPTIONS])
     for name in given:
         if name not in names:
             hint = suggestion(name, names) or f"it has {', '.join(names)}"
             raise InvalidArgument(f"{owner} has no setting {name!r}", reason="bad_setting", hint=hint)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def picked(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: given[name] for name in names if name in given}
 
 
 @contextlib.contextmanager
@@ -85,8 +91,4 @@ def seconds(value: object, name: str) -> float:
 
 
 def size(value: object, name: str) -> int:
-    text = _arguments.text(str(value).strip(), name)
-    try:
-        return _core.parse_size(text)
-    except InvalidArgument as error:
-        raise about(name, error) from None
+    return _arguments.size(str(value).strip(), name)

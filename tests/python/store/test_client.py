@@ -44,6 +44,14 @@ def test_an_address_may_be_written_in_the_usual_ways(server, store, open_store):
         assert holds(open_store(form.format(server.port)), "a", embedding())
 
 
+def test_a_client_does_not_take_the_advertised_address_of_the_main_node(make_node, open_store, monkeypatch):
+    server = make_node(store=True)
+    monkeypatch.setenv("TOWLINE_ADVERTISE", NOBODY)
+    open_store(server.address)
+    (client,) = server.stats()["peers"]
+    assert client != NOBODY
+
+
 @pytest.mark.parametrize(
     ("url", "options", "message"),
     [

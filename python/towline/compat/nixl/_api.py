@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,7 +11,8 @@ from numpy.typing import ArrayLike
 
 import towline
 from towline import _core
-from towline.compat._engine_node import log, warn_of_ignored
+from towline._variables import variable
+from towline.compat._log import log, warn_of_ignored
 from towline.compat.nixl import _bindings as nixlBind
 from towline.compat.nixl import _descs, _errors, _vendor
 from towline.compat.nixl._bindings import DEFAULT_COMM_PORT, nixlRegDList, nixlXferDList
@@ -314,7 +314,7 @@ class nixl_agent:
             raise logged(
                 nixlInvalidParamError, "the two lists are empty, or differ in their number or their lengths"
             )
-        directory.check_registered(directory.own(), own[0], own[1])
+        directory.check_registered(directory.own, own[0], own[1])
         directory.check_registered(peer, theirs[0], theirs[1])
         try:
             transfer = _core.PreparedTransfer.of_pieces(writes, own[0], theirs[0], own[1])
@@ -372,7 +372,7 @@ def _text(name: Name) -> str:
 
 
 def _has_telemetry(config: nixl_agent_config) -> bool:
-    word = os.environ.get("NIXL_TELEMETRY_ENABLE", "").strip().lower()
+    word = variable("NIXL_TELEMETRY_ENABLE").lower()
     return word in ("y", "yes", "on", "1", "true", "enable") if word else config.capture_telemetry
 
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from towline.compat._engine_node import log
+from towline.compat._log import log
 from towline.compat.nixl._errors import logged, nixlMismatchError, nixlNotFoundError
 
 Rows = NDArray[np.uint64]

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 import queue
 import threading
 import time
@@ -13,9 +12,8 @@ import numpy as np
 
 import towline
 from towline import _arguments, _core
-from towline._adapting import open_node
-from towline.compat._engine_node import listen_address
-from towline.compat._replace import announce
+from towline.compat._listening import listen
+from towline.compat._regions import withdraw
 from towline.compat.nixl import _errors, _metadata
 from towline.compat.nixl._descs import Rows
 from towline.compat.nixl._errors import logged, nixlBackendError, nixlInvalidParamError, nixlNotFoundError
@@ -23,11 +21,10 @@ from towline.compat.nixl._inbox import Inbox
 from towline.compat.nixl._metadata import Peer, Regions
 
 TIMEOUT_SECONDS = 60
-# A note's name is its kind, and then the name of its sender.
-NOTIFICATION, _METADATA, _INVALIDATION = b"n", b"m", b"i"
+_NOTIFICATION, _METADATA, _INVALIDATION = b"n", b"m", b"i"
 _METADATA_KEY = "nixl/metadata"
 _NOTHING = _core.PreparedTransfer.of_pieces(True, [], [], [])
-_TICK_SECONDS, _FAREWELL_SECONDS = 0.1, 1
+_TICK_SECONDS, _DRAIN_SECONDS = 0.1, 1
 
 
 class Directory:
@@ -35,15 +32,14 @@ class Directory:
 
     def __init__(self, name: str, listen_port: int | None) -> None:
         try:
-            self.node = open_node(listen=listen_address("0.0.0.0", listen_port or 0), pool=0, device="cpu")
+            self.node = listen("nixl", "0.0.0.0", listen_port or 0)
         except towline.Error as error:
             raise logged(nixlBackendError, error) from None
-        announce("nixl", self.node.address)
         self.name, self.raw = name, self.node._core.raw()
         self.is_in_use = self._is_closed = False
         self._is_listening = listen_port is not None
         # The core knows its regions.
-        self._own = Peer(name, self.node.address, self.node.stats()["incarnation"], None)
+        self.own = Peer(name, self.node.address, self.node.stats()["incarnation"], None)
         self._peers: dict[str, Peer] = {}
         self._inbox = Inbox()
         self._notes: collections.deque[tuple[_core.Op, Peer | None]] = collections.deque()
@@ -52,10 +48,10 @@ class Directory:
         self._published: towline.Op | None = None
         self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._on_change()
-        threading.Thread(target=self._attend, name="towline-nixl", daemon=True).start()
+        threading.Thread(target=self._run, name="towline-nixl", daemon=True).start()
 
     def close(self) -> None:
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _DRAIN_SECONDS
         with contextlib.suppress(towline.Unavailable):  # In a forked child.
             while self._notes and time.monotonic() < deadline and not self._is_closed:
                 self._catch_up()
@@ -74,19 +70,7 @@ class Directory:
 
     def deregister(self, rows: Rows) -> None:
         """Once it has returned or raised, no transfer touches those rows that were registered."""
-        fences, errors = [], []
-        for address, length in rows[rows[:, 1] > 0, :2].tolist():
-            try:
-                fences.append(self.raw.withdraw(address, length))
-            except towline.Error as error:
-                errors.append(error)
-        self._on_change()
-        for fence in fences:
-            try:
-                fence.result(None, False)
-            except towline.Error as error:
-                errors.insert(0, error)
-        if errors:
+        if errors := withdraw(self.raw, rows[rows[:, 1] > 0, :2].tolist(), self._on_change):
             is_absent = isinstance(errors[0], towline.NotFound)
             raise logged(nixlNotFoundError if is_absent else nixlBackendError, errors[0])
 
@@ -100,13 +84,10 @@ class Directory:
             piece = f"descriptor {at} ({lengths[at]} bytes at {addresses[at]:#x})"
             raise logged(nixlNotFoundError, f"{piece} is not in the registered memory of {peer.name!r}")
 
-    def own(self) -> Peer:
-        return self._own
-
     def metadata(self, rows: Rows | None = None) -> bytes:
         """Of those rows, or else of all that is registered."""
         if rows is not None:
-            self.check_registered(self._own, rows[:, 0], rows[:, 1])
+            self.check_registered(self.own, rows[:, 0], rows[:, 1])
         self.is_in_use = True
         return self._encode(rows)
 
@@ -133,7 +114,7 @@ class Directory:
 
     def find(self, name: str) -> Peer | None:
         self._catch_up()
-        return self._own if name == self.name else self._peers.get(name)
+        return self.own if name == self.name else self._peers.get(name)
 
     def peer(self, name: str) -> Peer:
         if (found := self.find(name)) is None:
@@ -142,12 +123,16 @@ class Directory:
         return found
 
     def check_current(self, peer: Peer) -> None:
-        if peer is not self._own and not self._is_current(peer):
+        if peer is not self.own and not self._is_current(peer):
             raise logged(nixlNotFoundError, f"the agent {peer.name!r} has been lost, removed or replaced")
 
     def notify(self, peer: Peer, message: bytes | None) -> None:
         """Without a message, it only connects."""
-        self._send(peer.address, NOTIFICATION, message, peer)
+        self._send(peer.address, _NOTIFICATION, message, peer)
+
+    def notification(self, message: bytes) -> tuple[bytes, bytes]:
+        """The note that follows a transfer."""
+        return self._note(_NOTIFICATION, message)
 
     def take_notifications(self) -> dict[str, list[bytes]]:
         self._inbox.was_asked = True
@@ -168,7 +153,7 @@ class Directory:
     def _encode(self, rows: Rows | None) -> bytes:
         if rows is None:
             rows = np.frombuffer(self.raw.exposed(), np.uint64).reshape(-1, 2)
-        return _metadata.encode(self._own, Regions(rows))
+        return _metadata.encode(self.own, Regions(rows))
 
     def _is_current(self, peer: Peer) -> bool:
         known = self._peers.get(peer.name)
@@ -181,7 +166,7 @@ class Directory:
             if published := self._published:
                 published.cancel_async()
 
-    def _attend(self) -> None:
+    def _run(self) -> None:
         """What has to happen although the program makes no call."""
         with contextlib.suppress(towline.Unavailable):  # The node has been closed.
             while not self._is_closed:
@@ -196,11 +181,15 @@ class Directory:
         # Text is a plain value, and so needs no pool.
         text = self._encode(None).hex()
         if self._changes.empty():
-            self._published = self.node.put(_METADATA_KEY, text, readers=2**62, ttl=math.inf)
+            self._published = self.node.put(_METADATA_KEY, text, readers=None, ttl=None)
         time.sleep(_TICK_SECONDS / 10)  # A program that registers for each request has many changes.
 
+    def _note(self, kind: bytes, text: bytes) -> tuple[bytes, bytes]:
+        """A note's name is its kind, and then the name of its sender."""
+        return kind + self.name.encode(), text
+
     def _send(self, address: str, kind: bytes, text: bytes | None, peer: Peer | None) -> None:
-        note = None if text is None else (kind + self.name.encode(), text)
+        note = None if text is None else self._note(kind, text)
         try:
             sent = self.raw.start(address, peer.incarnation if peer else 0, _NOTHING, note, TIMEOUT_SECONDS)
         except towline.Error as error:
@@ -219,7 +208,7 @@ class Directory:
             for fetch in [fetch for fetch in self._fetches if fetch.done()]:
                 self._fetches.remove(fetch)
                 if found := self._finish("metadata was not fetched", None, fetch.result):
-                    self._add_if_sound(bytes.fromhex(found))
+                    self._add_if_valid(bytes.fromhex(found))
             # For a program that takes them they stay in the core, whose bound refuses senders and loses none.
             if takes_notes or self._is_listening or not self._inbox.was_asked:
                 self._take_notes()
@@ -229,10 +218,12 @@ class Directory:
     def _take_notes(self) -> None:
         for name, text in self.raw.take_notes():
             kind, sender = name[:1], name[1:].decode(errors="backslashreplace")
-            if kind == NOTIFICATION:
+            if kind == _NOTIFICATION:
                 self._inbox.add(sender, text)
+            elif self._is_listening and kind == _METADATA:
+                self._add_if_valid(text)
             elif self._is_listening:
-                self._add_if_sound(text) if kind == _METADATA else self.remove(sender)
+                self.remove(sender)
 
     def _finish(self, failure: str, peer: Peer | None, result: Callable[..., Any], *arguments: object) -> Any:
         try:
@@ -243,6 +234,6 @@ class Directory:
                 self.forget(peer)
             return None
 
-    def _add_if_sound(self, metadata: bytes) -> None:
+    def _add_if_valid(self, metadata: bytes) -> None:
         with contextlib.suppress(_errors.nixlMismatchError, nixlInvalidParamError):  # These have been logged.
             self.add(metadata)

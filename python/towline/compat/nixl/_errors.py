@@ -6,7 +6,7 @@ import time
 
 import towline
 from towline._text import printable
-from towline.compat._engine_node import log
+from towline.compat._log import log
 
 
 class nixlNotPostedError(Exception): ...

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 import towline
 from towline import _core
 from towline._adapting import warn_once
-from towline.compat._engine_node import log
+from towline.compat._log import log
 from towline.compat.nixl import _errors
 from towline.compat.nixl._bindings import nixlXferTelemetry
 from towline.compat.nixl._descs import Rows
-from towline.compat.nixl._directory import NOTIFICATION, TIMEOUT_SECONDS, Directory
+from towline.compat.nixl._directory import TIMEOUT_SECONDS, Directory
 from towline.compat.nixl._errors import logged, nixlInvalidParamError, nixlNotFoundError
 from towline.compat.nixl._metadata import Peer
 
@@ -85,7 +85,7 @@ class nixl_xfer_handle:
         self._lock, self._is_unfenced = threading.RLock(), False
         self._directory, self._peer, self._count = directory, peer, count
         self._transfer: _core.PreparedTransfer | None = transfer
-        self._note = (NOTIFICATION + directory.name.encode(), message) if message else None
+        self._note = directory.notification(message) if message else None
         self._error: Exception | None = None
         self._started = self._polled = self._posted = self._ended = 0
 
@@ -123,7 +123,7 @@ class nixl_xfer_handle:
                 raise logged(_errors.nixlRepostActiveError, "the handle's transfer has not ended")
             directory.check_current(peer)
             if message:
-                self._note = NOTIFICATION + directory.name.encode(), message
+                self._note = directory.notification(message)
             self._error, self._ended, self._started = None, 0, time.monotonic_ns()
             try:
                 self._op = directory.raw.start(

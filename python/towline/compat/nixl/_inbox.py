@@ -3,7 +3,7 @@
 import collections
 
 from towline._adapting import warn_once
-from towline.compat._engine_node import log
+from towline.compat._log import log
 
 _MOST, _MOST_BYTES = 65536, 64 << 20
 

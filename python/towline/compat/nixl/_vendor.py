@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import _towline_replace
 from towline._adapting import warn_once
 from towline.compat import _vendors
-from towline.compat._engine_node import log
+from towline.compat._log import log, warn_of_going_without, warn_of_handing_over
 from towline.compat.nixl import _descs, _errors
 from towline.compat.nixl._errors import logged, nixlNotFoundError
 
@@ -19,7 +18,7 @@ from towline.compat.nixl._errors import logged, nixlNotFoundError
 @functools.cache
 def _package() -> ModuleType | None:
     """`nixl` only chooses between these, which are not replaced."""
-    cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
+    cuda = _vendors.torch_built_for("cuda")
     builds = sorted(("nixl_cu13", "nixl_cu12"), key=lambda name: not cuda.startswith(f"{name[-2:]}."))
     names = ["nixl_rocm"] if _vendors.is_rocm() else builds
     _towline_replace.bypasses.difference_update(names)
@@ -33,10 +32,7 @@ def _package() -> ModuleType | None:
 
 @functools.cache
 def plugins() -> tuple[str, ...]:
-    package = _package()
-    if package is None:
-        return ()
-    return tuple(package.nixl_agent("towline", package.nixl_agent_config(backends=[])).get_plugin_list())
+    return tuple(ask("get_plugin_list")) if _package() else ()
 
 
 def low_level(name: str) -> Any:
@@ -57,11 +53,11 @@ def parameters(backend: str, threads: int) -> dict[str, str]:
     return {names[backend]: str(threads)} if threads > 0 and backend in names else {}
 
 
-def ask(method: str, backend: str) -> Any:
-    """For what NIXL says of one of `plugins()`."""
+def ask(method: str, *arguments: str) -> Any:
+    """For what NIXL, which must be installed, says of its plug-ins."""
     package = _package()
     assert package is not None
-    return getattr(package.nixl_agent("towline", package.nixl_agent_config(backends=[])), method)(backend)
+    return getattr(package.nixl_agent("towline", package.nixl_agent_config(backends=[])), method)(*arguments)
 
 
 def is_needed_for_gpus() -> bool:
@@ -69,9 +65,7 @@ def is_needed_for_gpus() -> bool:
     if not _vendors.is_rocm():
         return False
     if _package() is None:
-        warn_once(
-            "Towline does not drive AMD's GPUs, and goes on without; install nixl_rocm, which does", log
-        )
+        warn_of_going_without("AMD's GPUs", "nixl_rocm")
     return _package() is not None
 
 
@@ -87,9 +81,7 @@ def hand_over(agent: Any, config: Any, hardware: str) -> None:
     """Makes each method of `agent` that of a new agent of NIXL's, which has no back end yet."""
     package = _package()
     assert package is not None
-    warn_once(
-        f"Towline does not drive {hardware}, so NIXL takes over this agent, without Towline's guarantees", log
-    )
+    warn_of_handing_over(hardware, "NIXL", "agent")
     mode = config.sync_mode and package.nixl_thread_sync_t[config.sync_mode.name]
     options = config.enable_pthread, config.enable_listen, config.port, config.capture_telemetry
     theirs = package.nixl_agent(agent.name, package.nixl_agent_config(*options, config.num_threads, [], mode))

@@ -9,7 +9,7 @@ from vllm_omni.distributed.omni_connectors.connectors.base import OmniConnectorB
 
 import towline
 from towline import _arguments
-from towline._adapting import split_host
+from towline._addresses import split_host
 from towline.integrations.omni import _payload
 from towline.integrations.omni._config import Config
 from towline.integrations.omni._health import Health, cause_of, let_warnings_through

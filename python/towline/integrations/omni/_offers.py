@@ -4,6 +4,7 @@ import threading
 import time
 
 import towline
+from towline._adapting import error_of
 from towline.integrations.omni._health import Health
 
 _SWEEP_SECONDS = 1
@@ -26,12 +27,7 @@ class Offers:
 
     def wait(self, key: str, timeout: float) -> bool:
         op = self._ops.get(key)
-        try:
-            if op is not None:
-                op.result(timeout)
-        except towline.Error as error:
-            return not isinstance(error, towline.Pending | towline.Unfenced)
-        return True
+        return op is None or not isinstance(error_of(op, timeout), towline.Pending | towline.Unfenced)
 
     def sweep(self) -> None:
         """Reaps now and then. The chunk adapter asks after each send, however long the backlog."""
@@ -45,13 +41,5 @@ class Offers:
             ended = [self._ops.pop(key) for key, op in list(self._ops.items()) if op.done()]
             # Doubling keeps the cost of a put constant under a backlog.
             self._reap_at = 2 * len(self._ops)
-        unread = []
-        for op in ended:
-            try:
-                op.result()
-            except towline.Expired as error:
-                unread.append(str(error))
-            except towline.Error:
-                pass
-        if unread:
+        if unread := [str(error) for error in map(error_of, ended) if isinstance(error, towline.Expired)]:
             self._health.expired(len(unread), unread[0])

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import towline
+from towline._adapting import error_of
 from towline.integrations.omni import _payload
 from towline.integrations.omni._health import Health, cause_of
 
@@ -102,8 +103,4 @@ def _has_session(node: towline.Node, sender: str) -> bool:
 
 
 def _has_failed(probe: towline.Op) -> bool:
-    try:
-        probe.result(0)
-    except towline.Error as error:
-        return isinstance(error, towline.Timeout | towline.PeerLost)
-    return False
+    return isinstance(error_of(probe), towline.Timeout | towline.PeerLost)

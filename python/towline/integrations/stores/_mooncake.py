@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from towline import InvalidArgument, Unavailable, _arguments
-from towline._adapting import split_host
+from towline._addresses import split_host
 from towline.integrations.stores._backend import Found, Rejected, Shape, bytes_of, empty
 from towline.integrations.stores._mooncake_process import Process
 from towline.integrations.stores._mooncake_settings import Settings
@@ -34,7 +34,7 @@ _UNMOUNT_SECONDS = 3
 class MooncakeBackend:
     """Three clients: a reader and a writer, replaced after a failure, and a keeper, whose segment stays."""
 
-    def __init__(self, url: Url, dtype: torch.dtype, patience: float) -> None:
+    def __init__(self, url: Url, dtype: torch.dtype, timeout: float) -> None:
         self._settings = Settings(url)
         if dtype not in _DTYPES:
             raise InvalidArgument(
@@ -42,7 +42,7 @@ class MooncakeBackend:
             )
         _require_package()
         self._dtype = dtype
-        self._patience = patience
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._processes: dict[str, Process] = {}
         self._closed = False
@@ -69,7 +69,7 @@ class MooncakeBackend:
             buffer = writer.buffer(_HEADER.size + tensor.nbytes)
             buffer[: _HEADER.size] = self._header((tensor.shape[0], tensor.shape[1]))
             buffer[_HEADER.size :] = bytes_of(tensor)
-            code = writer.call(self._patience, "put", key, len(buffer))
+            code = writer.call(self._timeout, "put", key, len(buffer))
             if code < 0 and code != _PRESENT and code not in _UNWRITABLE:
                 raise Unavailable(f"Mooncake's put gave {code}")
         if code in _UNWRITABLE:
@@ -83,7 +83,7 @@ class MooncakeBackend:
             process.end(min(timeout, _UNMOUNT_SECONDS) if role == "keeper" else 0)
 
     def _exist(self, reader: Process, keys: list[str]) -> list[int]:
-        codes: list[int] = reader.call(self._patience, "exist", keys)
+        codes: list[int] = reader.call(self._timeout, "exist", keys)
         if min(codes) < 0:
             raise Unavailable(f"Mooncake's lookup gave {min(codes)}")
         return codes
@@ -91,11 +91,11 @@ class MooncakeBackend:
     def _fetch(self, reader: Process, key: str, shape: Shape) -> torch.Tensor | None:
         tensor = empty(shape, self._dtype)
         buffer = reader.buffer(_HEADER.size + tensor.nbytes)
-        code = reader.call(self._patience, "get", key, len(buffer))
+        code = reader.call(self._timeout, "get", key, len(buffer))
         if code in _ABSENT:
             return None
         if code == _CORRUPT:
-            reader.call(self._patience, "remove", key)  # A put does not replace an entry.
+            reader.call(self._timeout, "remove", key)  # A put does not replace an entry.
             raise Rejected("its checksum is wrong")
         if code in _UNREADABLE:
             raise Rejected(_UNREADABLE[code])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from towline import InvalidArgument
+from towline._frameworks import span
 from towline.integrations.stores._backend import Backend, Rejected
 from towline.integrations.stores._reader import Reader
 from towline.integrations.stores._report import Report
@@ -113,8 +114,7 @@ def _check_storage(tensor: torch.Tensor) -> None:
     kind = type(tensor)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise InvalidArgument(f"a {kind.__name__} has no storage of its own", hint="pass a plain tensor")
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    last = tensor.storage_offset() + span(tensor.shape, tensor.stride())
     if last * tensor.itemsize >= tensor.untyped_storage().nbytes():
         raise InvalidArgument("its storage has been freed or shrunk")
 

@@ -16,9 +16,9 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class RedisBackend:
-    def __init__(self, url: Url, dtype: torch.dtype, patience: float) -> None:
+    def __init__(self, url: Url, dtype: torch.dtype, timeout: float) -> None:
         self._expiry = _expiry(url.query.get("ttl"))
-        server = Server(url, patience)
+        server = Server(url, timeout)
         self._errors = server.package.exceptions
         self._reading, self._writing = Connection(server), Connection(server)
         self._dtype = dtype

@@ -15,10 +15,10 @@ from towline.integrations.stores._url import NO_SENTINEL, Url
 class Server:
     """How to reach it. Making one checks the URL, and does not connect."""
 
-    def __init__(self, url: Url, patience: float) -> None:
+    def __init__(self, url: Url, timeout: float) -> None:
         self.package = _package(url.scheme)
         self._url = _clients_url(self.package, url)
-        self._timeouts = {"socket_timeout": patience, "socket_connect_timeout": patience}
+        self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         # A cluster's nodes as they were last seen, since the one in the URL may have gone.
         self.nodes: list[tuple[str, int]] = []
         try:

@@ -123,12 +123,12 @@ class SharedStore:
         self.close(_EXIT_DRAIN_SECONDS)
 
 
-def _open(url: _url.Url, dtype: torch.dtype, patience: float, access: Mapping[str, Any]) -> Backend:
+def _open(url: _url.Url, dtype: torch.dtype, timeout: float, access: Mapping[str, Any]) -> Backend:
     if url.scheme == "towline":
-        return TowlineBackend(url, dtype, patience, access)
+        return TowlineBackend(url, dtype, timeout, access)
     if url.scheme == "mooncake":
-        return MooncakeBackend(url, dtype, patience)
-    return RedisBackend(url, dtype, patience)
+        return MooncakeBackend(url, dtype, timeout)
+    return RedisBackend(url, dtype, timeout)
 
 
 def _shape(value: object) -> Shape:

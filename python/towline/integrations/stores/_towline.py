@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 import towline
+from towline._adapting import open_client
 from towline.integrations.stores._backend import Found, Rejected, Shape, empty
 from towline.integrations.stores._url import Url
 
 
 class TowlineBackend:
-    def __init__(self, url: Url, dtype: torch.dtype, patience: float, access: Mapping[str, Any]) -> None:
+    def __init__(self, url: Url, dtype: torch.dtype, timeout: float, access: Mapping[str, Any]) -> None:
         url.allow_only_an_address()
         url.allow_only(())
         if not (url.parts.hostname and url.parts.port):
@@ -22,10 +23,9 @@ class TowlineBackend:
             )
         self._address = url.address
         self._dtype = dtype
-        self._patience = patience
-        # Nobody dials this node, and TOWLINE_LISTEN is meant for the process's other one.
+        self._timeout = timeout
         # An entry lies in the store for long and serves many requests, so its checksum is worth the time.
-        self._node = towline.Node(listen="127.0.0.1:0", pool=0, device="cpu", checksum=True, **access)
+        self._node = open_client(checksum=True, **access)
 
     def connect(self) -> None:
         with contextlib.suppress(towline.NotFound):
@@ -63,7 +63,7 @@ class TowlineBackend:
 
     def _finish(self, op: towline.Op) -> Any:
         try:
-            return op.result(self._patience)
+            return op.result(self._timeout)
         except towline.Pending:
             op.cancel()
-            raise towline.Timeout(f"no answer within {self._patience:g} s", reason="no_answer") from None
+            raise towline.Timeout(f"no answer within {self._timeout:g} s", reason="no_answer") from None

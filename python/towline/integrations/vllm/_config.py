@@ -8,8 +8,9 @@ from vllm.config.utils import hash_config
 import towline
 from towline import _core
 from towline.integrations import _devices
-from towline.integrations._settings import NODE_OPTIONS, check_names, seconds, size
+from towline.integrations._settings import NODE_OPTIONS, checked, picked, seconds, size
 from towline.integrations.stores import Namespace, SharedStore
+from towline.integrations.vllm._ranks import has_several_schedulers
 
 # These are named as for vLLM's own store, whose entries the second pair then finds.
 _STORE_BOUNDS = ("store_max_pending_items", "store_max_pending_bytes")
@@ -36,9 +37,7 @@ class Config:
     @classmethod
     def of(cls, vllm_config: Any) -> "Config":
         transfer = vllm_config.ec_transfer_config
-        given = transfer.ec_connector_extra_config
-        check_names(given, [*_NAMES, *NODE_OPTIONS], "TowlineECConnector")
-        extra = {name: value for name, value in given.items() if value is not None}
+        extra = checked(transfer.ec_connector_extra_config, _NAMES, "TowlineECConnector")
         if extra.get("store") and not transfer.is_ec_producer:
             raise towline.InvalidArgument(
                 "store is for encoders", reason="bad_setting", hint="remove it from this ec_consumer"
@@ -47,8 +46,7 @@ class Config:
             raise towline.InvalidArgument(
                 "vLLM uses no encoder-cache connector with an encoder-decoder model"
             )
-        parallel = vllm_config.parallel_config
-        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        if has_several_schedulers(vllm_config.parallel_config):
             raise towline.InvalidArgument(
                 "with external_launcher no scheduler hears from all ranks",
                 reason="bad_setting",
@@ -93,7 +91,7 @@ class Config:
         """In a worker, whose own GPU is torch's current one."""
         return {
             "receive_share": None if self.consumes else 0,
-            **{name: self.extra[name] for name in NODE_OPTIONS if name in self.extra},
+            **picked(self.extra, NODE_OPTIONS),
             "pool": self.pool if has_pool else 0,
             "device": _devices.current_gpu() if has_pool and self.has_gpu_pool else "cpu",
         }
@@ -115,10 +113,9 @@ class Config:
             prefix=str(self.extra.get("embedding_cache_prefix", "")),
         )
         bounds = {
-            name.removeprefix("store_"): self.extra[name] for name in _STORE_BOUNDS if name in self.extra
+            name.removeprefix("store_"): bound for name, bound in picked(self.extra, _STORE_BOUNDS).items()
         }
-        access = {name: self.extra[name] for name in _ACCESS if name in self.extra}
-        return SharedStore(self.extra["store"], namespace, **access, **bounds)
+        return SharedStore(self.extra["store"], namespace, **picked(self.extra, _ACCESS), **bounds)
 
 
 def _has_gpu_pool(ec_buffer_device: object, platform: str) -> bool:

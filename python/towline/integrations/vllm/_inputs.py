@@ -75,9 +75,8 @@ class Inputs:
         if not state.is_admitted:
             self._admit(name, state)
         for identifier in lacking & state.fetches.keys() & self._loaded.keys():
-            self._loaded[identifier] = self._plan().replacements[identifier] = state.fetches[
-                identifier
-            ].content
+            content = state.fetches[identifier].content
+            self._loaded[identifier] = self._plan().replacements[identifier] = content
         return True
 
     def is_coming(self, request: Any, index: int) -> bool:
@@ -92,9 +91,8 @@ class Inputs:
         self._asked = self._state(request)
         self._loaded.pop(identifier, None)
         if self.is_held(identifier):
-            self._loaded[identifier] = self._plan().loads[identifier] = self._asked.fetches[
-                identifier
-            ].content
+            content = self._asked.fetches[identifier].content
+            self._loaded[identifier] = self._plan().loads[identifier] = content
 
     def on_finished(self, request: Any, aborted: bool) -> None:
         name = request.request_id

@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import towline
-from towline._adapting import split_host, warn_once
+from towline._adapting import error_of, open_client, warn_once
+from towline._addresses import split_host
 from towline._arguments import is_loopback
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Send, log
@@ -36,14 +36,6 @@ def _renewal(key: str) -> str:
 
 def _receipt(key: str) -> str:
     return f"{key}/end"
-
-
-def _succeeded(op: towline.Op) -> bool:
-    try:
-        op.result(timeout=0)
-    except towline.Error:
-        return False
-    return True
 
 
 @functools.lru_cache(256)
@@ -138,12 +130,12 @@ class Grants:
         """A consumer on another host can neither pull the output nor end its lease."""
         if _is_another_host(split_host(str(grant.send.consumer))[0]):
             warn_once("Set ec_ip, or consumers on other hosts cannot pull what they had no room for", log)
-            if not _succeeded(push):
+            if error_of(push):
                 self._on_lost(grant.send)
             self._revoke(grant)
 
     def _on_receipt(self, grant: _Grant) -> None:
-        if _succeeded(grant.receipt):
+        if error_of(grant.receipt) is None:
             with self._lock:
                 self._claim(grant)
             self._end(grant)
@@ -152,7 +144,7 @@ class Grants:
         with self._lock:
             if not self._is_live(grant):
                 return
-            if _succeeded(grant.renewal):
+            if error_of(grant.renewal) is None:
                 self._claim(grant)
                 grant.deadline = time.monotonic() + self._config.lease_seconds
             if (left := grant.deadline - time.monotonic()) > 0:
@@ -203,8 +195,7 @@ class Claims:
     """The consumer's end, in the scheduler. With its own node and thread, a paused engine renews too."""
 
     def __init__(self, config: Config) -> None:
-        options: dict[str, Any] = config.node_options(has_pool=False) | {"threads": 1}
-        self._node = towline.Node(listen="127.0.0.1:0", **options)
+        self._node = open_client(**config.node_options(has_pool=False) | {"threads": 1})
         self._lock = threading.Lock()
         # By the encoder's address and the lease, when to renew it.
         self._due: dict[tuple[str, Lease], float] = {}
@@ -227,7 +218,7 @@ class Claims:
         self._node.close(timeout=0)
 
     def _on_receipt(self, receipt: towline.Op, encoder: str, lease: Lease) -> None:
-        if _succeeded(receipt):  # The encoder may be about to offer it again, after an earlier renewal.
+        if error_of(receipt) is None:  # The encoder may be about to offer it again, after an earlier renewal.
             self._read(encoder, _renewal(lease.key), lease.seconds)
 
     def _renew(self) -> None:

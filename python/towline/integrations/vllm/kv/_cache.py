@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from towline._frameworks import span
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Format, Part
 
@@ -49,11 +50,7 @@ class Cache:
         spans: list[list[Any]] = []
         for tensor in sorted((view.tensor for view in self.views.values()), key=torch.Tensor.data_ptr):
             start = tensor.data_ptr()
-            end = (
-                start
-                + 1
-                + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-            )
+            end = start + span(tensor.shape, tensor.stride()) + 1
             if spans and start < spans[-1][1]:
                 spans[-1][1] = max(spans[-1][1], end)
             else:

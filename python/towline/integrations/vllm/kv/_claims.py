@@ -13,6 +13,7 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 import towline
+from towline._adapting import open_client
 from towline._text import printable
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._stats import Tally
@@ -54,8 +55,7 @@ class _Wish:
 class Claims:
     def __init__(self, config: Config, tally: Tally) -> None:
         self._config, self._tally = config, tally
-        options: dict[str, Any] = {**config.node_options, "threads": 1, "advertise": None}
-        self._node = towline.Node(listen="127.0.0.1:0", **options) if config.consumes else None
+        self._node = open_client(**config.node_options | {"threads": 1}) if config.consumes else None
         self._wishes: dict[str, _Wish] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
         # By the address and the engine's id, those that fit this instance.

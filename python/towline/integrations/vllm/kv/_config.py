@@ -10,9 +10,11 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 
 import towline
-from towline.integrations._settings import NODE_OPTIONS, check_names, seconds
+from towline.integrations._settings import NODE_OPTIONS, checked, picked, seconds
+from towline.integrations.vllm._ranks import has_several_schedulers
 
 _DEFAULT_SECONDS = {"claim_timeout": 30, "prefill_timeout": 120}
+_NAMES = (*_DEFAULT_SECONDS, "model_identity")
 # Each keeps a token's KV in the block that its position gives.
 _MANAGERS = FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager
 
@@ -31,9 +33,7 @@ class Config:
     @classmethod
     def of(cls, vllm_config: Any, kv_cache_config: Any) -> "Config":
         transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
-        given = transfer.kv_connector_extra_config
-        check_names(given, [*_DEFAULT_SECONDS, "model_identity", *NODE_OPTIONS], "TowlineKVConnector")
-        extra = {name: value for name, value in given.items() if value is not None}
+        extra = checked(transfer.kv_connector_extra_config, _NAMES, "TowlineKVConnector")
         if lack := _not_covered(vllm_config.parallel_config, kv_cache_config):
             hint = "keep NixlConnector, and start vLLM with towline run"
             raise towline.InvalidArgument(
@@ -48,7 +48,7 @@ class Config:
             claim,
             prefill,
             str(extra.get("model_identity") or "@".join(filter(None, [model.model, model.revision]))),
-            {**{name: extra[name] for name in NODE_OPTIONS if name in extra}, "pool": 0, "device": "cpu"},
+            {**picked(extra, NODE_OPTIONS), "pool": 0, "device": "cpu"},
         )
 
     @property
@@ -63,7 +63,7 @@ class Config:
 def _not_covered(parallel: Any, cache: Any) -> str | None:
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         return "context parallelism"
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+    if has_several_schedulers(parallel):
         return "external_launcher, with which no scheduler hears from all ranks"
     if cache.has_mamba_layers:
         return "Mamba's layers"

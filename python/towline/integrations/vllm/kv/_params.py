@@ -8,7 +8,7 @@ import msgspec
 
 import towline
 from towline import _arguments
-from towline._adapting import split_host
+from towline._addresses import split_host
 
 GEOMETRY_KEY = "kv/geometry"
 

@@ -1,6 +1,5 @@
 """The connector's half in a worker: its node, and what it makes known of its cache."""
 
-import math
 import uuid
 
 import msgspec
@@ -20,7 +19,7 @@ from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry, Stage
 from towline.integrations.vllm.kv._params import GEOMETRY_KEY
 from towline.integrations.vllm.kv._receiver import Receiver
-from towline.integrations.vllm.kv._sender import ANY_READERS, Sender
+from towline.integrations.vllm.kv._sender import Sender
 
 
 class Worker:
@@ -43,7 +42,7 @@ class Worker:
         self.geometry = Geometry(uuid.uuid4().hex, config.model, config.tokens_left_out, gathered(own, along))
         if config.produces and rank == stage == 0:
             described = msgspec.to_builtins(self.geometry)
-            self._node.put(GEOMETRY_KEY, described, readers=ANY_READERS, ttl=math.inf, copy=False)
+            self._node.put(GEOMETRY_KEY, described, readers=None, ttl=None, copy=False)
             log.info("TowlineKVConnector's first rank listens on %s", self._node.address)
 
     def register(self) -> None:

@@ -12,6 +12,7 @@ from hosts import Site
 from nixl_agents import NixlAgent
 from processes import Remote
 from support import ALWAYS_ATTACH
+from towline._adapting import warn_once
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def _no_settings_from_outside(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def _warn_afresh():
+    warn_once.cache_clear()
+
+
 @pytest.fixture(params=CHOSEN)
 def path(request):
     return PATHS[request.param]
@@ -100,6 +106,17 @@ def spawn_engine(request):
 
 
 @pytest.fixture
+def make_agent(request):
+    """The same for agents of NIXL's drop-in."""
+    return _factory(request, lambda **options: NixlAgent(options), NixlAgent.close)
+
+
+@pytest.fixture
+def spawn_agent(request):
+    return _factory(request, functools.partial(Remote, NixlAgent), Remote.kill)
+
+
+@pytest.fixture
 def site():
     with Site() as site:
         yield site
@@ -122,11 +139,11 @@ def reader(make_node):
 
 
 @pytest.fixture
-def make_agent(request):
-    """The same for agents of NIXL's drop-in."""
-    return _factory(request, lambda **options: NixlAgent(options), NixlAgent.close)
+def move(source, reader):
+    def move(data, copy=True, **options):
+        op = source.put("key", data, copy=copy)
+        received = reader.get(source.address, "key", **options)
+        op.result()
+        return received
 
-
-@pytest.fixture
-def spawn_agent(request):
-    return _factory(request, functools.partial(Remote, NixlAgent), Remote.kill)
+    return move

@@ -12,6 +12,7 @@ import numpy as np
 
 import towline
 from engines import Engine
+from logs import Recorder
 from processes import Agent
 from support import ALWAYS_ATTACH, MIB, PATIENCE, pattern, same
 
@@ -25,10 +26,7 @@ class Stage(Agent):
     """A process with a node, perhaps a drop-in engine too, and limits that a test sets."""
 
     def __init__(self, options):
-        self._log = []
-        handler = logging.Handler()
-        handler.emit = lambda record: self._log.append(record.getMessage())
-        logging.getLogger("towline").addHandler(handler)
+        self._log = Recorder("towline", level=logging.NOTSET)
         super().__init__(options)
         self._options = options
         self._hoard = []
@@ -52,7 +50,7 @@ class Stage(Agent):
             threading.Thread(target=hang_up, daemon=True).start()
 
     def log(self):
-        return "\n".join(self._log)
+        return "\n".join(self._log.messages)
 
     def has_taken(self, key):
         return same(self.node.take(key, timeout=PATIENCE), pattern(SIZE))

@@ -26,17 +26,6 @@ TORCH_DTYPES = """bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16
 NUMPY_DTYPES = [*"?bBhHiIlLqQefdFD", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 
 
-@pytest.fixture
-def move(source, reader):
-    def move(data, copy=True, **options):
-        op = source.put("key", data, copy=copy)
-        received = reader.get(source.address, "key", **options)
-        op.result()
-        return received
-
-    return move
-
-
 @pytest.mark.parametrize("size", [1, 64 * KIB, 64 * KIB + 1, MIB, 9 * MIB + 13])
 @pytest.mark.parametrize("copy", [True, False])
 def test_bytes_take_the_promised_route(spawn, reader, path, size, copy):

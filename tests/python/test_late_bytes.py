@@ -1,36 +1,21 @@
 """No byte of a write by address lands after its failure, wherever its target was stalled."""
 
-import contextlib
-import ctypes
-import fcntl
 import mmap
-import os
-import platform
 import random
-import select
-import struct
 import time
 
 import numpy as np
 import pytest
 
+from engines import give_up, settle
 from flight import CANARY
+from page_faults import page_faults_held
 from processes import Buffer
-from support import KIB, MIB, PATIENCE, pattern, run_script, same, wait_for_stats, wait_until, with_helpers
+from support import KIB, MIB, pattern, run_script, same, wait_until, with_helpers
 
 REGION = 8 * MIB
 # A batch writes the region this often, so that a freeze always finds it under way.
 LAPS = 4096
-
-
-def give_up(engine, batches):
-    """The unknown batch fails the others at once, as a deadline would later."""
-    assert engine.get_batch_transfer_status([*batches, 0]) == -1
-
-
-def settle(engine, peer):
-    wait_until(lambda: engine.send_probe(peer.address) == 0)
-    wait_for_stats(peer, gets=0)
 
 
 def late_bytes_after_freezes(make_engine, spawn_engine, targets, rounds):
@@ -49,7 +34,7 @@ def late_bytes_after_freezes(make_engine, spawn_engine, targets, rounds):
             time.sleep(random.uniform(0, 0.01))
             peer.freeze()
             assert engine.transfer_check_status(batches[-1]) == 0
-        give_up(engine, batches)
+        give_up(engine, *batches)
         for peer, buffer in peers:
             buffer.array[:] = CANARY
             peer.thaw()
@@ -68,29 +53,6 @@ def test_200_freezes(path, make_engine, spawn_engine):
     assert late_bytes_after_freezes(make_engine, spawn_engine, targets=20, rounds=10) == [0] * 200
 
 
-@contextlib.contextmanager
-def page_faults_held(array):
-    """A thread that touches the fresh `array` waits until the block ends. Gives a wait for such a thread."""
-    userfaultfd = {"x86_64": 323, "aarch64": 282}[platform.machine()]
-    api, register, missing_pages, user_mode_only = 0xC018AA3F, 0xC020AA00, 1, 1
-    for flags in (0, user_mode_only):
-        faults = ctypes.CDLL(None).syscall(userfaultfd, os.O_CLOEXEC | os.O_NONBLOCK | flags)
-        if faults >= 0:
-            break
-    else:
-        pytest.skip("this system has no userfaultfd")
-    # Registering memory may have touched its first and last page.
-    ctypes.CDLL(None).madvise(
-        ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), mmap.MADV_DONTNEED
-    )
-    try:
-        fcntl.ioctl(faults, api, struct.pack("3Q", 0xAA, 0, 0))
-        fcntl.ioctl(faults, register, struct.pack("4Q", array.ctypes.data, array.nbytes, missing_pages, 0))
-        yield lambda: select.select([faults], [], [], PATIENCE)[0]
-    finally:
-        os.close(faults)
-
-
 @pytest.mark.parametrize("size", [4 * KIB, REGION])
 def test_a_long_page_fault(path, make_engine, size):
     engine, peer = make_engine(), make_engine()
@@ -99,7 +61,7 @@ def test_a_long_page_fault(path, make_engine, size):
     with page_faults_held(destination) as wait_for_a_fault:
         batch = engine.transfer_submit_write(peer.address, *ends, size)
         assert wait_for_a_fault()
-        give_up(engine, [batch])
+        give_up(engine, batch)
     settle(engine, peer)
     assert not destination.any()
     assert engine.transfer_sync_write(peer.address, *ends, size) == 0

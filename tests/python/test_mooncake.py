@@ -6,6 +6,7 @@ import mmap
 import os
 import socket
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +14,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import towline
-from support import KIB, MIB, SANITIZED, in_namespace, pattern, run_script, wait_for_stats, wait_until
-from towline._adapting import warn_once
+from support import (
+    KIB,
+    MIB,
+    SANITIZED,
+    free_port,
+    in_namespace,
+    pattern,
+    run_script,
+    wait_for_stats,
+    wait_until,
+)
 from towline.compat import _topology
 from towline.compat.mooncake import Read, TransferEngine, TransferNotify, Write
 
@@ -37,20 +47,10 @@ def pair(make_engine):
     )
 
 
-@pytest.fixture(autouse=True)
-def _warn_afresh():
-    warn_once.cache_clear()
-
-
 def finish(engine, batch_id):
     statuses = []
     wait_until(lambda: statuses.append(engine.transfer_check_status(batch_id)) or statuses[-1])
     return statuses[-1]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class TestTransfers:
@@ -274,6 +274,12 @@ class TestBadInput:
         assert "remote_accessible is False" in caplog.text
         assert pair.engine.transfer_sync_read(pair.name, pair.a, private.ctypes.data, 8) == -1
         assert pair.peer.register_memory(private.ctypes.data, 8, "*", True) == 0
+
+    def test_an_unknown_address_does_not_hide_that_other_memory_is_not_free(self, make_engine):
+        stuck = mock.Mock(**{"result.side_effect": towline.Unfenced("the device is stuck")})
+        engine = make_engine()
+        engine._engine_node._raw = mock.Mock(**{"withdraw.side_effect": [towline.NotFound("unknown"), stuck]})
+        assert engine.batch_unregister_memory([8, 16]) == -1
 
     def test_unregistering_as_python_exits_is_no_error(self):
         code = """

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import wire
+from engines import give_up, settle
 from flight import CANARY, SIZE, SMALL, Missed, until_caught
 from processes import Buffer
 from support import KIB, MIB, pattern, run_script, same, wait_for_stats, wait_until
@@ -17,13 +18,6 @@ SAME_ADDRESS = 0x5670_0000_0000  # Free under the sanitizers too.
 BRISK = {"peer_timeout": 1}
 
 
-def settle(engine, peer):
-    """Returns once all that was left in the peer's connections and threads has run its course."""
-    wait_until(lambda: engine.send_probe(peer.address) == 0)
-    wait_for_stats(peer, gets=0, leases=0)
-    wait_for_stats(engine, gets=0, pushes=0)
-
-
 def catch(process, buffer):
     """Freezes the process while most of the buffer is still to be filled."""
     wait_until(lambda: buffer.array[0], pause=0)
@@ -31,11 +25,6 @@ def catch(process, buffer):
     if buffer.array[buffer.array.size // 2]:
         process.kill()
         raise Missed
-
-
-def give_up(engine, batch_id):
-    """Fails the batch at once, while its session lasts, as a deadline would later."""
-    assert engine.get_batch_transfer_status([batch_id, 0]) == -1
 
 
 class TestNothingLandsAfterAFailure:

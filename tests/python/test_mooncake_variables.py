@@ -1,12 +1,10 @@
 """Mooncake's variables that the drop-in ignores, and those that hand it over without a protocol."""
 
-import os
 import sys
 import types
 
 import pytest
 
-from towline._adapting import warn_once
 from towline.compat import _mooncake_settings, _vendors
 from towline.compat.mooncake import TransferEngine
 
@@ -14,12 +12,8 @@ IMEX, NIC = "nvidia-caps-imex-channels/channel0", "infiniband/uverbs0"
 
 
 @pytest.fixture(autouse=True)
-def _afresh(monkeypatch, tmp_path):
-    warn_once.cache_clear()
+def _no_devices(monkeypatch, tmp_path):
     monkeypatch.setattr(_vendors, "DEVICES", tmp_path)
-    for name in list(os.environ):
-        if name.startswith(("MC_", "TOWLINE_TRANSPORT")):
-            monkeypatch.delenv(name)
 
 
 def start(monkeypatch, variables):

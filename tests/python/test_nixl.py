@@ -2,12 +2,11 @@
 
 import gc
 import pickle
-import socket
 
 import numpy as np
 import pytest
 
-from support import KIB, MIB, pattern, same, wait_until
+from support import KIB, MIB, free_port, pattern, same, wait_until
 from towline.compat.nixl import _bindings as bindings
 from towline.compat.nixl import _vendor, nixl_agent_config
 
@@ -22,11 +21,6 @@ def agent(make_agent):
 @pytest.fixture
 def peer(spawn_agent):
     return spawn_agent(name="there")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.mark.parametrize("size", [1, PAGE, 5 * MIB + 3])

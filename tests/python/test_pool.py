@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import towline
-from support import KIB, MIB, pattern, run_script, same, wait_for_stats, wait_until
+from support import KIB, MIB, pattern, pool_mappings, run_script, same, wait_for_stats, wait_until
 
 PIECE = 256 * KIB
 LARGE = pattern(3 * MIB + 1000).reshape(-1, 8)
@@ -22,10 +22,6 @@ LARGE = pattern(3 * MIB + 1000).reshape(-1, 8)
 def crumble(node):
     """Leaves every other piece of the pool free, for as long as the result is held."""
     return [node.empty(PIECE, "uint8") for _ in range(node.stats()["pool_bytes"] // PIECE)][::2]
-
-
-def pool_mappings():
-    return pathlib.Path("/proc/self/maps").read_text().count("towline-pool")
 
 
 @pytest.fixture
@@ -135,11 +131,11 @@ def test_scattered_content_is_served_and_viewed_privately(source, reader):
 
 @pytest.mark.parametrize("size", [MIB, 12 * MIB])
 def test_the_mappings_of_a_scattered_item_go_with_it(reader, size):
-    held, before = crumble(reader), pool_mappings()
+    held, before = crumble(reader), len(pool_mappings())
     tensor = reader.empty(size, "uint8")
-    assert pool_mappings() > before
+    assert len(pool_mappings()) > before
     del tensor
-    wait_until(lambda: pool_mappings() <= before)
+    wait_until(lambda: len(pool_mappings()) <= before)
     del held
 
 

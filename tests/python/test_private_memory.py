@@ -1,13 +1,12 @@
 """Neither a forked child nor a user of cached content shares the pool's pages by surprise."""
 
-import pathlib
 import signal
 import warnings
 
 import numpy as np
 import pytest
 
-from support import KIB, MIB, SANITIZED, pattern, run_script, same, wait_for_stats
+from support import KIB, MIB, SANITIZED, pattern, pool_mappings, run_script, same, wait_for_stats
 
 VIEWS = {
     "torch()": lambda torch, tensor: tensor.torch(),
@@ -16,12 +15,6 @@ VIEWS = {
     "from_numpy": lambda torch, tensor: torch.from_numpy(tensor.numpy()),
     "frombuffer": lambda torch, tensor: torch.frombuffer(memoryview(tensor), dtype=torch.uint8),
 }
-
-
-def pool_mappings():
-    return [
-        line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "towline-pool" in line
-    ]
 
 
 @pytest.mark.parametrize("size", [100, MIB + 100])

@@ -25,15 +25,6 @@ def _own_registrations(monkeypatch):
         monkeypatch.setattr(_types, table, dict(getattr(_types, table)))
 
 
-@pytest.fixture
-def move(source, reader):
-    def move(data, **options):
-        source.put("key", data)
-        return reader.get(source.address, "key", **options)
-
-    return move
-
-
 @dataclasses.dataclass
 class Step:
     keys: object

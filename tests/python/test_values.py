@@ -34,15 +34,6 @@ def jnp():
     return jax.numpy
 
 
-@pytest.fixture
-def move(source, reader):
-    def move(data, **options):
-        source.put("key", data)
-        return reader.get(source.address, "key", **options)
-
-    return move
-
-
 def in_torch(values):
     bits = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8).copy())
     dtype = getattr(torch, values.dtype.name)

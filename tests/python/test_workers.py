@@ -1,13 +1,9 @@
 """What all peers of a node share has bounds, and no peer can take it from the others."""
 
 import contextlib
-import ctypes
-import fcntl
 import mmap
 import os
 import pathlib
-import platform
-import select
 import socket
 import struct
 
@@ -15,6 +11,7 @@ import numpy as np
 import pytest
 
 import wire
+from page_faults import page_faults_held
 from stage import SIZE, start
 from support import KIB, MIB, PATIENCE, pattern, same, wait_for_stats, wait_until
 from wire import HELD, LEASE_ENDED, LENT, Wire
@@ -112,31 +109,14 @@ def test_without_a_descriptor_for_the_ring_the_socket_carries_the_bytes(site):
     assert same(caller.read(peer.address, "large"), pattern(SIZE))
 
 
-@contextlib.contextmanager
-def page_that_never_comes():
-    """Its address, and a wait for the first thread to be stuck on it."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    faults = libc.syscall({"x86_64": 323, "aarch64": 282}[platform.machine()], os.O_CLOEXEC | os.O_NONBLOCK)
-    if faults < 0:
-        pytest.skip(f"userfaultfd: {os.strerror(ctypes.get_errno())}")
-    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    address = np.frombuffer(page, np.uint8).ctypes.data
-    try:
-        api, register, missing = 0xC018AA3F, 0xC020AA00, 1
-        fcntl.ioctl(faults, api, struct.pack("QQQ", 0xAA, 0, 0))
-        fcntl.ioctl(faults, register, struct.pack("QQQQ", address, mmap.PAGESIZE, missing, 0))
-        yield address, lambda: select.select([faults], [], [], PATIENCE)[0]
-    finally:
-        os.close(faults)
-
-
 def test_a_pusher_whose_memory_cannot_be_read_stalls_nobody(spawn, make_node):
     """As one that is swapped out, or in the middle of a large fork."""
     node = spawn(threads=1)
     node.offer("key", 4 * MIB, copy=False)
     pusher = neighbour_of(node)().handshake(b"")
-    with page_that_never_comes() as (address, is_read):
-        introduction = wire.frame(wire.INTRODUCE, struct.pack("<QQ", 7, address))
+    page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE), np.uint8)
+    with page_faults_held(page, in_kernel=True) as is_read:
+        introduction = wire.frame(wire.INTRODUCE, struct.pack("<QQ", 7, page.ctypes.data))
         socket.send_fds(pusher.socket, [introduction], [pusher.files[0].fileno()])
         assert is_read()
         assert same(make_node().get(node.address, "key"), pattern(4 * MIB))

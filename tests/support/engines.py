@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from flight import CANARY
-from support import pattern, wait_until
+from support import pattern, wait_for_stats, wait_until
 from towline.compat.mooncake import TransferEngine
 
 _FIXED_UNLESS_TAKEN = 0x100000
@@ -71,3 +71,15 @@ class Engine(TransferEngine):
 
     def close(self):
         self._engine_node.close()
+
+
+def give_up(engine, *batch_ids):
+    """An unknown batch fails these at once, while their sessions last, as a deadline would later."""
+    assert engine.get_batch_transfer_status([*batch_ids, 0]) == -1
+
+
+def settle(engine, peer):
+    """Returns once all that was left in the peer's connections and threads has run its course."""
+    wait_until(lambda: engine.send_probe(peer.address) == 0)
+    wait_for_stats(peer, gets=0, leases=0)
+    wait_for_stats(engine, gets=0, pushes=0)

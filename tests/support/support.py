@@ -1,6 +1,8 @@
 import ctypes
 import os
+import pathlib
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -49,6 +51,17 @@ def wait_until(condition, pause=0.005):
 
 def wait_for_stats(node, **expected):
     wait_until(lambda: expected.items() <= node.stats().items())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def pool_mappings():
+    return [
+        line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "towline-pool" in line
+    ]
 
 
 def with_helpers(code):

@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import logging
 import math
 import time
 from types import SimpleNamespace
@@ -26,6 +25,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from ec.rank import BLOCK_SIZE, BLOCKS, Rank, configure
 from harness import PATIENCE
+from logs import Recorder
 from remote import Remote
 from vllm import SamplingParams
 
@@ -39,11 +39,7 @@ class Instance:
 
     def __init__(self, transfer, *, parallel=(), port=None, lag=False, shows_weights=True, **options):
         config = configure(transfer, parallel, options)  # This resets the handlers.
-        self._log = []
-        handler = logging.Handler(logging.WARNING)
-        handler.emit = lambda record: self._log.append(record.getMessage())
-        for name in ("vllm", "towline"):
-            logging.getLogger(name).addHandler(handler)
+        self._log = Recorder("vllm", "towline")
         others = [
             Remote(Rank, [config, rank, port, shows_weights], start="fork", patience=PATIENCE)
             for rank in range(1, config.parallel_config.world_size)
@@ -188,7 +184,7 @@ class Instance:
         return prometheus_client.generate_latest(get_prometheus_registry()).decode()
 
     def log(self):
-        return "\n".join(self._log)
+        return "\n".join(self._log.messages)
 
     def counts(self):
         """The sum of the connector's statistics, after one more step."""

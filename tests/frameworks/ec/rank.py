@@ -1,7 +1,5 @@
 """One worker of an instance without a model: vLLM's worker-side calls, around a random encoder."""
 
-import ctypes
-import signal
 from unittest import mock
 
 import torch
@@ -18,7 +16,6 @@ from towline.integrations.vllm import TowlineECConnector
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # Only its configuration is read.
 WIDTH = 3584
 BLOCK_SIZE, BLOCKS = 16, 1024
-_PARENT_DEATH_SIGNAL = 1
 
 
 class _ModelWorker(WorkerBase):
@@ -47,8 +44,6 @@ class _ModelWorker(WorkerBase):
 class Rank:
     def __init__(self, config, rank, port, shows_weights):
         parallel = config.parallel_config
-        if rank > 0:  # A forked process holds both ends of its pipe, and so would outlive a killed instance.
-            ctypes.CDLL(None).prctl(_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         if parallel.world_size > 1:
             with set_current_vllm_config(config):
                 parallel_state.init_distributed_environment(

@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import logging
 import random
 import time
 from types import SimpleNamespace
@@ -24,6 +23,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from harness import PATIENCE
 from kv.planning import configure, plan_cache
 from kv.rank import Rank, Work
+from logs import Recorder
 from remote import Remote
 from vllm import SamplingParams
 
@@ -39,11 +39,7 @@ class Instance:
     ):
         config = configure(transfer, {"async_scheduling": False, **options})  # This resets the handlers.
         config.parallel_config.data_parallel_index = replica
-        self._log = []
-        handler = logging.Handler(logging.WARNING)
-        handler.emit = lambda record: self._log.append(record.getMessage())
-        for name in ("vllm", "towline"):
-            logging.getLogger(name).addHandler(handler)
+        self._log = Recorder("vllm", "towline")
         cache, caches, (block_size, hash_size) = plan_cache(config, attention, layout)
         others = [
             Remote(
@@ -162,7 +158,7 @@ class Instance:
         return prometheus_client.generate_latest(get_prometheus_registry()).decode()
 
     def log(self):
-        return "\n".join(self._log)
+        return "\n".join(self._log.messages)
 
     def work(self):
         """Like the engine, takes no step while idle."""

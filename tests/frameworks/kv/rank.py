@@ -3,9 +3,7 @@
 A token's KV follows from its layer, its head and all tokens up to it. So any byte in a wrong place shows.
 """
 
-import ctypes
 import os
-import signal
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,8 +18,6 @@ from vllm.v1.worker.utils import allocate_kv_cache
 import towline
 from harness import HOST, wait_for
 
-_PARENT_DEATH_SIGNAL = 1
-
 
 class Work(NamedTuple):
     """One request's part of a step."""
@@ -35,8 +31,6 @@ class Work(NamedTuple):
 class Rank:
     def __init__(self, config, cache_config, rank, port, kernel_block_size):
         parallel = config.parallel_config
-        if rank > 0:  # A forked process holds both ends of its pipe, and so would outlive a killed instance.
-            ctypes.CDLL(None).prctl(_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         self._ranks, self._rank = parallel.tensor_parallel_size, rank % parallel.tensor_parallel_size
         self._heads = config.model_config.get_total_num_kv_heads()
         self._groups = cache_config.kv_cache_groups

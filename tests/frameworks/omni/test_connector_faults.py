@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from harness import HOST, wait_for
-from omni.relay import Relay
+from omni.relay import StallingRelay
 
 EMBEDDING = (2691, 3584)
 
@@ -46,7 +46,7 @@ def test_nor_does_one_that_timed_out_in_mid_copy(stage, edge):
     first, _ = slow.put("first", EMBEDDING)
     second, at_healthy = healthy.put("second", EMBEDDING)
 
-    with Relay(edge["zmq_port"], stall_after=1 << 20) as relay:
+    with StallingRelay(edge["zmq_port"], stall_after=1 << 20) as relay:
         relayed = {"source_host": HOST, "source_port": relay.port}
         while not (relay.has_stalled and receiver.health()["timeouts"]):
             assert receiver.get_within("first", 0.5, relayed) is None
@@ -142,7 +142,7 @@ def test_close_returns_while_a_read_is_stalled(stage, edge, closing):
     links = {"sender": stage(0), "receiver": stage(1)}
     links["sender"].put("key", EMBEDDING)
 
-    with Relay(edge["zmq_port"], stall_after=1 << 20) as relay:
+    with StallingRelay(edge["zmq_port"], stall_after=1 << 20) as relay:
         links["receiver"].begin_get("key", {"source_host": HOST, "source_port": relay.port})
         wait_for(lambda: relay.has_stalled, "the stall")
         links[closing].call("close")

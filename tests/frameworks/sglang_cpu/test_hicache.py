@@ -1,39 +1,19 @@
 """SGLang's HiCache on the real Mooncake Store, in a process whose transfer engine is Towline."""
 
-import pathlib
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import towline
-from harness import HOST, fresh_port, wait_for
+from harness import HOST
+from mooncake_master import MOONCAKE, running_master
 from towline.compat import mooncake
-
-# scripts/test serve-sglang installs it there, as the servers must not find a real Mooncake.
-MOONCAKE = pathlib.Path(sys.prefix).with_name("mooncake")
 
 
 @pytest.fixture
 def master(monkeypatch):
     monkeypatch.syspath_prepend(MOONCAKE)
-    port = fresh_port()
-    options = f"--rpc_address={HOST}", f"--rpc_port={port}", f"--metrics_port={port + 1}"
-    process = subprocess.Popen([sys.executable, "-m", "mooncake.cli", *options], cwd=MOONCAKE)
-
-    def listens():
-        assert process.poll() is None, "the master has ended"
-        with socket.socket() as probe:
-            return probe.connect_ex((HOST, port)) == 0
-
-    try:
-        wait_for(listens, "the master")
-        yield f"{HOST}:{port}"
-    finally:
-        process.kill()
-        process.wait()
+    with running_master() as address:
+        yield address
 
 
 @pytest.fixture

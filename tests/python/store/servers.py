@@ -12,15 +12,10 @@ import time
 import towline
 from relay import Relay
 from remote import freeze
-from support import MIB, PATIENCE, wait_until
+from support import MIB, PATIENCE, free_port, wait_until
 
 HOST = "127.0.0.1"
 CAPACITY = 32 * MIB
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @functools.cache

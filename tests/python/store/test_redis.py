@@ -10,8 +10,8 @@ import torch
 
 import towline
 from store.entries import NAMESPACE, embedding, holds, log, put
-from store.servers import HOST, free_port
-from support import wait_until
+from store.servers import HOST
+from support import free_port, wait_until
 
 pytestmark = pytest.mark.slow
 

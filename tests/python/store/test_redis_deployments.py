@@ -7,8 +7,8 @@ import torch
 
 import towline
 from store.entries import SHAPE, embedding, holds, log, put, wait_until_it_works
-from store.servers import HOST, Link, Redis, free_port
-from support import wait_until
+from store.servers import HOST, Link, Redis
+from support import free_port, wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,5 @@
 """A stage whose connector, log and received tensors a test can look into."""
 
-import logging
-import logging.handlers
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,21 +10,14 @@ from vllm.outputs import CompletionOutput
 from vllm_omni.data_entry_keys import MetaStruct, OmniPayloadStruct
 
 from harness import Digest
+from logs import Recorder
 from omni import TOWLINE
 from omni.stage import Stage
 
 
-def record_log():
-    """The list to which Towline's warnings are added from now on."""
-    handler = logging.handlers.BufferingHandler(capacity=1 << 20)
-    handler.setLevel(logging.WARNING)
-    logging.getLogger("towline").addHandler(handler)
-    return handler.buffer
-
-
 class Link(Stage):
     def __init__(self, settings, *, stage_id, role, name=TOWLINE):
-        self._log = record_log()
+        self._log = Recorder("towline")
         super().__init__(name, settings, stage_id=stage_id, role=role)
         self._held = {}
 
@@ -37,7 +28,7 @@ class Link(Stage):
         return self._connector.health()
 
     def warnings(self):
-        return [record.getMessage() for record in self._log]
+        return list(self._log.messages)
 
     def set_grace(self, seconds):
         from towline.integrations.omni import _health

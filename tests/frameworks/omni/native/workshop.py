@@ -15,13 +15,13 @@ from vllm_omni.config.stage_config import load_deploy_config, resolve_deploy_yam
 from vllm_omni.distributed.omni_connectors import ConnectorSpec, OmniConnectorFactory
 
 import towline
+from logs import Recorder
 from omni import TOWLINE
-from omni.native.link import record_log
 
 
 class Workshop:
     def __init__(self, process_name=None):
-        self._log = record_log()
+        self._log = Recorder("towline")
         self._connectors = []
         if process_name:
             multiprocessing.current_process().name = process_name
@@ -144,7 +144,7 @@ class Workshop:
         return [call.args[-1] for call in record.call_args_list]
 
     def warnings(self):
-        return [record.getMessage() for record in self._log]
+        return list(self._log.messages)
 
     def register_again(self):
         importlib.metadata.entry_points(group="vllm.general_plugins")["towline_omni"].load()()

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from support import MIB, in_namespace, pattern, run_script, same
-from towline._adapting import warn_once
 from towline.compat import _topology, _vendors, memfabric, mooncake
 from towline.compat.memfabric import GlobalMemfabricTE, TransDataOpType, TransferEngine
 
@@ -19,7 +18,6 @@ HOST = "127.0.0.1"
 def devices(monkeypatch, tmp_path):
     """Stands for /dev, as no Ascend device is here."""
     monkeypatch.setattr(_vendors, "DEVICES", tmp_path)
-    warn_once.cache_clear()
     return tmp_path
 
 
@@ -73,7 +71,11 @@ def test_bad_input_is_logged(caplog):
     assert TransferEngine().initialize("", HOST, "Decode", -1) == -1
     assert TransferEngine().initialize("", f"{HOST}:port", "Decode", 0) == -1
     assert memfabric.set_conf_store_tls(True, "") == -1
-    for message, cause in zip(caplog.messages, ["role", "device id", "port", "no TLS"], strict=True):
+    for message, cause in zip(
+        caplog.messages,
+        ["role", "device id", "port", "TOWLINE_TOKEN on all peers, which encrypts"],
+        strict=True,
+    ):
         assert cause in message
 
 

@@ -1,7 +1,7 @@
 """The names of `memfabric_hybrid` that its callers use, and the process-wide engine."""
 
 from towline.compat import _vendors
-from towline.compat._engine_node import log
+from towline.compat._log import log
 from towline.compat._memfabric_engine import TransDataOpType, TransferEngine
 from towline.compat._memfabric_process import GlobalMemfabricTE, MemfabricBackend
 from towline.compat._opcode import TransferOpcode
@@ -38,5 +38,8 @@ def set_conf_store_tls(enable: bool, tls_info: str) -> int:
     if vendor:
         return int(vendor.set_conf_store_tls(enable, tls_info))
     if enable:
-        log.error("Towline has no TLS; turn it off, and set the same TOWLINE_TOKEN on all peers")
+        log.error(
+            "Towline has no config store to set up TLS for; turn it off, and set the same TOWLINE_TOKEN on "
+            "all peers, which encrypts what goes over TCP"
+        )
     return -1 if enable else 0

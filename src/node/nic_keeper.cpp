@@ -1,7 +1,8 @@
 #include "node/nic_keeper.h"
 
+#include "base/options.h"
 #include "base/safeguard.h"
-#include "transport/task.h"
+#include "base/threads.h"
 
 namespace towline {
 namespace {
@@ -22,7 +23,7 @@ NicKeeper::NicKeeper(NetworkContext& context, const LeaseBoard& board, const Pol
       warn_of_trouble_(net::seldom(std::bind_front(log_, LogLevel::kWarning))),
       on_new_fabric_(std::move(on_new_fabric)) {
   const Options& options = context.options;
-  if (options.transport == Transport::kShm || options.transport == Transport::kTcp) {
+  if (!allows_rdma(options)) {
     context.why_no_rdma = cat("transport is ", name(options.transport));
     return;
   }
@@ -53,7 +54,7 @@ NicKeeper::Opened NicKeeper::open(const Options& options, const LeaseBoard& boar
     // After it has been replaced, its last user is a worker, which must not wait for a device to close.
     verbs::Fabric* fabric = made.get();
     opened.fabric = {fabric, [made = std::move(made)](verbs::Fabric* /*same*/) mutable {
-                       if (made->is_replaced) attempt([&] { release_in_background(std::move(made)); });
+                       if (made->is_replaced) release_in_background(std::move(made));
                        made.reset();
                      }};
   });
@@ -100,7 +101,7 @@ void NicKeeper::on_opened(Opened& opened) {
   std::string gained;
   for (const wire::Port& port : opened.fabric ? opened.fabric->ports().ports : std::vector<wire::Port>()) {
     if (lost_.erase(port.name) > 0 || !context_.fabric || !context_.fabric->has(port.name))
-      gained += cat(gained.empty() ? "" : ", ", port.name);
+      add_to_list(gained, port.name);
   }
   if (!lost_.empty()) {
     pause_ = std::min(2 * pause_, kMostNicPause);

@@ -120,7 +120,7 @@ class State {
   DeliveryTable deliveries;
 
   /// By key, in the order in which they were first received.
-  std::unordered_map<std::string, List<Operation>> returned;
+  NamedLists<Operation> returned;
   List<Operation> local_watches;
   std::size_t remote_watches = 0;
   /// The sessions that watch this node.
@@ -153,8 +153,6 @@ class State {
 };
 
 inline bool is_corrupt(const Outcome& outcome) { return outcome && outcome->code() == Code::kCorrupt; }
-
-[[noreturn]] inline void malformed(std::string_view what) { fail(Code::kRefused, Reason::kMalformed, what); }
 
 inline Error by_the_caller() {
   return make_error(Code::kCancelled, Reason::kByCaller, "cancelled by the caller");

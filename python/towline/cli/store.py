@@ -40,10 +40,13 @@ def add_parser(subparsers: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     listen = arguments.listen or variable("TOWLINE_LISTEN") or _LISTEN
+    prefault: Any = variable("TOWLINE_PREFAULT") or True  # A store will fill its pool.
     # Before any thread starts, so that a signal during the start waits for `sigwait`.
     signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
     setting = None if variable("TOWLINE_ADVERTISE") else "the store's --listen"
-    with towline.Node(listen=listen, address_setting=setting, pool=arguments.pool, store=True) as node:
+    with towline.Node(
+        listen=listen, address_setting=setting, pool=arguments.pool, store=True, prefault=prefault
+    ) as node:
         if not node.stats()["pool_bytes"]:
             raise towline.InvalidArgument("a store needs a pool above 0, such as --pool 16GiB")
         serve_metrics()

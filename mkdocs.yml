@@ -82,7 +82,9 @@ nav:
       - operations/deployment.md
       - operations/tools.md
       - operations/monitoring.md
+      - operations/tracing.md
       - operations/troubleshooting.md
+      - operations/slow-paths.md
       - operations/rdma.md
       - operations/cuda.md
   - Reference:

@@ -1,4 +1,4 @@
-"""The small tables of the README and the manual, which pick from all that a run found."""
+"""The small tables of the manual, which pick from all that a run found."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -73,15 +73,6 @@ def _speed(found: Record) -> Table:
         caption=f"NIXL {facts[machine.NIXL]} and Mooncake {facts[machine.MOONCAKE]}, "
         f"with `--rounds {found['plan']['rounds']}`."
     )
-
-
-def _ratios(found: Record) -> Table:
-    rows = {
-        "NIXL and Mooncake, over TCP": "towline-tcp",
-        "The same, while only Towline encrypts": "towline-tls",
-        "NIXL, on one host": "towline-host",
-    }
-    return _by_workload("Towline against", rows, lambda row, each: _ratio(found, rows[row], each))
 
 
 def _cpu(found: Record) -> Table:
@@ -204,7 +195,6 @@ def _footprint(found: Record) -> Table:
 # By the name of its block: the parts that a table needs, and what makes it.
 TABLES: Mapping[str, tuple[str, Callable[[Record], Table]]] = {
     "speed": ("speed", _speed),
-    "ratios": ("speed", _ratios),
     "cpu": ("speed", _cpu),
     "spaced": ("speed", _spaced),
     "drop-in-mooncake": ("speed", partial(_drop_in, "drop-in")),

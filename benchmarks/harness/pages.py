@@ -1,4 +1,4 @@
-"""Writes tables into the README and the manual, between `<!-- benchmark: NAME -->` and `<!-- end -->`."""
+"""Writes tables into the manual, between `<!-- benchmark: NAME -->` and `<!-- end -->`."""
 
 import argparse
 import re
@@ -32,7 +32,7 @@ def edit(root: Path, name: str, change: Callable[[str], str]) -> None:
     """Passes the text of each block that has the `name` through `change`."""
     block = re.compile(rf"^(<!-- benchmark: {name} -->\n)(.*?)(?=^<!-- end -->$)", re.MULTILINE | re.DOTALL)
     is_found = False
-    for page in *root.glob("README.md"), *sorted(root.glob("docs/**/*.md")):
+    for page in sorted(root.glob("docs/**/*.md")):
         text, count = block.subn(lambda match: match[1] + change(match[2]), page.read_text())
         if count:
             page.write_text(text)

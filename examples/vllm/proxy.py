@@ -14,6 +14,7 @@ import aiohttp
 from aiohttp import web
 
 ROUTES = "/v1/completions", "/v1/chat/completions"
+PASSED_ON = "Authorization", "traceparent", "tracestate"
 # The prefiller gives one token, which nobody uses.
 NOT_FOR_PREFILL = "stream", "stream_options", "min_tokens", "max_completion_tokens", "n"
 
@@ -52,7 +53,7 @@ class Proxy:
                 decoding.result().close()
 
     async def post(self, server: str, request: web.Request, body: dict[str, Any]) -> aiohttp.ClientResponse:
-        headers = {name: request.headers[name] for name in ["Authorization"] if name in request.headers}
+        headers = {name: request.headers[name] for name in PASSED_ON if name in request.headers}
         return await self.client.post(server + request.path, json=body, headers=headers)
 
 

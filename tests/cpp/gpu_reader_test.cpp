@@ -13,7 +13,7 @@ Outcome outcome_of_staging(const wire::Staged& staged, const Transfer::OnEnd& on
   const wire::Grant grant{.segments = destination, .stretches = {{{kMiB, Reach::kStaged}}}};
   GpuMappings mappings;
   const auto plan = std::make_shared<GpuPlan>(grant, destination, mappings,
-                                              std::make_shared<GpuTrouble>([](const std::string&) {}),
+                                              std::make_shared<GpuTrouble>([](Reach, const std::string&) {}),
                                               SharedMemory::create("board", 1));
   const auto node = std::make_shared<NodeResources>(resolved({}), nullptr);
   const auto queue = std::make_shared<ChunkQueue>(node->intake, 1, Transport::kShm);

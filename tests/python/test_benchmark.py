@@ -181,7 +181,6 @@ def test_the_chart_shows_the_figures(saved):
 def checkout(tmp_path):
     """A copy of the manual."""
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    (tmp_path / "README.md").write_text("Before\n<!-- benchmark: ratios -->\nold\n<!-- end -->\nAfter\n")
     return tmp_path
 
 
@@ -217,13 +216,12 @@ def full_run(saved):
 
 
 def test_the_manual_has_a_place_for_each_table():
-    assert blocks_of(ROOT).keys() >= manual.TABLES.keys() - {"ratios"} | {"targets", "posting", "launching"}
+    assert blocks_of(ROOT).keys() >= manual.TABLES.keys() | {"targets", "posting", "launching"}
     assert re.findall(r"^\| `(\w+)` \|", blocks_of(ROOT)["targets"], re.M) == list(PARTS)
 
 
 def test_the_manual_gets_the_figures_of_the_parts_that_ran(full_run, checkout):
     full_run["speed"]["engines"]["nixl-tuned"]["workloads"]["4KiB-pages"]["gb_per_second"] = 77.7
-    full_run["speed"]["comparisons"]["towline-host"]["4KiB"]["ratio"] = 12.345678
     full_run["footprint"]["host"]["idle_share"] = 1
     full_run["footprint"]["tcp"]["idle_share"] = full_run["footprint"]["ring"]["idle_share"] = 0
     full_run["footprint"]["tcp"]["added_bytes"] = full_run["footprint"]["ring"]["added_bytes"] = 0
@@ -233,16 +231,15 @@ def test_the_manual_gets_the_figures_of_the_parts_that_ran(full_run, checkout):
     assert "77.7 GB/s" in (checkout / "docs/speed.svg").read_text()
     assert re.search(r"^\| `footprint` \|.*\| Missed in 1 of 3 cases \|$", changed["targets"], re.M)
     assert len(set(changed["targets"].splitlines()) - set(blocks_of(ROOT)["targets"].splitlines())) <= 2
-    readme = (checkout / "README.md").read_text()
-    assert re.fullmatch(r"Before\n<!--.*\| NIXL, on one host \| 12.35 \|.*-->\nAfter\n", readme, re.S)
-    assert "old" not in readme
 
 
 def test_an_empty_block_ends_at_its_own_end(tmp_path):
     text = "<!-- benchmark: one -->\n{}<!-- end -->\nProse\n<!-- benchmark: other -->\n<!-- end -->\n"
-    (tmp_path / "README.md").write_text(text.format(""))
+    page = tmp_path / "docs/page.md"
+    page.parent.mkdir()
+    page.write_text(text.format(""))
     pages.edit(tmp_path, "one", lambda _: "new\n")
-    assert (tmp_path / "README.md").read_text() == text.format("new\n")
+    assert page.read_text() == text.format("new\n")
 
 
 def test_the_manual_takes_nothing_from_a_small_run(saved, checkout):

@@ -35,17 +35,10 @@ def first_column(page, heading):
     }
 
 
-def with_file_names(page):
-    """The README's two blocks are two processes, also where they do not name their files."""
-    if page != ROOT / "README.md":
-        return page.read_text()
-    return re.sub(r"```python\n(?!# )", lambda at: f"{at[0]}# at{at.start()}.py\n", page.read_text())
-
-
 EXAMPLES = {
     f"{page.relative_to(ROOT)}:{example.line}": example
     for page in PAGES
-    for example in snippets.examples(with_file_names(page))
+    for example in snippets.examples(page.read_text())
 }
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 STREAMS = 4
 PEER = {"kind": Crowd, "pool": 4 * SIZE, "streams": STREAMS, "threads": 1}
 BULK_ROUTES = {"shm": {"mapped", "attach"}, "ring": {"ring"}, "tcp": {"stream"}}
-# As docs/performance.md has them, for a peer that reads, pushes and is read.
+# As docs/operations/deployment.md has them, for a peer that reads, pushes and is read.
 DESCRIPTORS_PER_PEER = {"shm": 2, "ring": 2 + 3 * STREAMS, "tcp": 2 + 3 * STREAMS}
 WORKERS = 2
 

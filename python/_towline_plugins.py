@@ -39,7 +39,7 @@ def _extend_metrics_page() -> None:
     hand out, and whose only collector is therefore the way in."""
     import prometheus_client.multiprocess  # noqa: PLC0415
 
-    prometheus_client.REGISTRY.register(_ServerMetrics())  # type: ignore[arg-type]
+    prometheus_client.REGISTRY.register(_ServerMetrics())
     of_files = prometheus_client.multiprocess.MultiProcessCollector
     collect_files = of_files.collect
 

@@ -59,6 +59,8 @@ def _answer(listener: socket.socket) -> None:
                 asker.shutdown(socket.SHUT_WR)  # A child that was forked meanwhile has the descriptor too.
         except OSError:  # The asker has given up, or descriptors are short.
             time.sleep(0.01)
+        except Exception as error:  # This scrape goes unanswered, but the next may not.
+            warn_once(f"The metrics of this process cannot be read: {error!r}")
 
 
 def _forget_parent() -> None:
@@ -123,7 +125,7 @@ def _credentials(connection: socket.socket) -> tuple[int, int]:
 
 def _read(connection: socket.socket, deadline: float) -> bytes:
     """What has arrived is read also after the deadline, so a frozen process costs no other its series."""
-    parts = []
+    parts: list[bytes] = []
     while True:
         connection.settimeout(max(deadline - time.monotonic(), 0))
         if not (part := connection.recv(1 << 16)):

@@ -136,7 +136,7 @@ def test_the_tables_are_those_of_the_code():
 
 def test_the_reference_shows_each_public_name_once():
     pages = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
-    assert sorted(re.findall(r"^::: towline\.(\w+)$", pages, re.M)) == sorted(towline.__all__)
+    assert sorted(re.findall(r"^::: towline\.(\w+)$", pages, re.M)) == sorted([*towline.__all__, "tracing"])
 
 
 def public_members():

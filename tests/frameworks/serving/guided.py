@@ -3,8 +3,10 @@
 import contextlib
 import os
 import pathlib
+import re
+import sys
 
-from guides import Shell
+from guides import Shell, blocks
 from harness import PATIENCE
 from serving.server import Endpoint
 
@@ -25,7 +27,11 @@ def following(fleet, page, *headings):
         (folder / name).symlink_to(ROOT / name)
     environment = {name: value for name, value in os.environ.items() if name not in _UNSET}
     with contextlib.closing(Shell(folder, environment, PATIENCE)) as shell:
-        shell.follow("prefill-decode.md", "Without a GPU", "Across hosts")
+        prepare = dict(blocks("prefill-decode.md", "Without a GPU"))["sh"]
+        if "VLLM_VERSION" in os.environ:
+            prepare = re.sub(r"vllm-[\d.]+", pathlib.Path(sys.prefix).name, prepare)
+        shell.run(prepare)
+        shell.follow("prefill-decode.md", "Across hosts")
         shell.follow(page, *headings)
         print(f"The steps of {page} print what it shows", flush=True)
         yield folder

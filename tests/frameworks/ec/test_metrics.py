@@ -86,3 +86,11 @@ def test_an_idle_encoder_shows_what_happens_after_its_last_step(instance, store)
     encode(encoder, {"cat": 64}, f"tcp://{HOST}:{fresh_port()}")
     wait_for(lambda: not encoder.has_work(), "the last step")
     expect_counts(encoder, pushes_failed=1, leases_expired=1, store_misses=1, store_published=1)
+
+
+def test_an_output_from_the_store_and_one_that_overflows_the_pool(instance, store):
+    first, second = started(*(instance("producer", pool=MIB, extra=store.extra) for _ in range(2)))
+    encode(first, {"larger than the pool": 256})
+    expect_counts(first, pool_overflows=1, store_misses=1, store_published=1)
+    assert encode(second, {"larger than the pool": 256})[0].encoded == []
+    expect_counts(second, pool_overflows=1, store_hits=1)

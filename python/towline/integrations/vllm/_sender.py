@@ -63,6 +63,8 @@ class Sender:
             except towline.Error as error:
                 if send.is_leased:
                     self._failed(send, error)
+                elif isinstance(error, towline.PoolFull):
+                    self._tally.add(pool_overflows=1)
                 self._lose(send)
                 self._free(send)
             else:

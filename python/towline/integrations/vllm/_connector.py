@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
 
-from towline.integrations._counts import ENCODER
+from towline.integrations._counts import ENCODER, Tally
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Plan, Report
 from towline.integrations.vllm._scheduler import Scheduler
-from towline.integrations.vllm._stats import Stats, Tally
+from towline.integrations.vllm._stats import Stats
 from towline.integrations.vllm._worker import Worker, is_first_stage
 
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from towline.integrations._counts import Tally
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._holdings import Holdings
 from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Fetch, Plan, Report, log
 from towline.integrations.vllm._origin import Origin
 from towline.integrations.vllm._params import Handle, announced, handle_of, has_entry
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm._weights import content_of
 
 

@@ -19,10 +19,10 @@ import towline
 from towline._adapting import error_of, open_client, warn_once
 from towline._addresses import split_host
 from towline._arguments import is_loopback
+from towline.integrations._counts import Tally
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Send, log
 from towline.integrations.vllm._params import Lease
-from towline.integrations.vllm._stats import Tally
 from towline.metrics import leave_out
 
 # The `ttl` of an offer that the connector itself ends.

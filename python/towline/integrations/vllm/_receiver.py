@@ -10,12 +10,12 @@ import torch
 
 import towline
 from towline._adapting import peek
+from towline.integrations._counts import Tally
 from towline.integrations._devices import is_cuda
 from towline.integrations.stores import SharedStore
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._fetching import Fetching
 from towline.integrations.vllm._messages import Arrival, Failure, Fetch, Plan, Report
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm._weights import content_of
 
 # A lookup counts as a miss after this, however long it has queued behind others.

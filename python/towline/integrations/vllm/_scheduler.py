@@ -4,12 +4,12 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from towline.integrations._counts import Tally
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._inputs import Inputs
 from towline.integrations.vllm._leases import Claims
 from towline.integrations.vllm._messages import Plan, Report
 from towline.integrations.vllm._outputs import Outputs
-from towline.integrations.vllm._stats import Tally
 
 _ABORTED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 

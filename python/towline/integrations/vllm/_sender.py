@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import torch
 
 import towline
+from towline.integrations._counts import Tally
 from towline.integrations._devices import is_cuda, within_reach
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._leases import FOREVER, Grants
 from towline.integrations.vllm._messages import Send, SendReport, log
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm._weights import Weights, content_of
 
 

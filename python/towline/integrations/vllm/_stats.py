@@ -5,10 +5,6 @@ from typing import Any
 
 from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorStats
 
-from towline.integrations._counts import Tally
-
-__all__ = ["Counts", "Stats", "Tally"]
-
 
 class Counts:
     """The methods of either connector's statistics."""

@@ -9,6 +9,7 @@ import torch
 from vllm.distributed import parallel_state
 
 from towline._adapting import open_node
+from towline.integrations._counts import Tally
 from towline.integrations._settings import pool_set_by
 from towline.integrations.vllm._config import Config
 from towline.integrations.vllm._messages import Plan, Report, log
@@ -16,7 +17,6 @@ from towline.integrations.vllm._origin import trace_if_vllm_does
 from towline.integrations.vllm._ranks import gathered
 from towline.integrations.vllm._receiver import Receiver
 from towline.integrations.vllm._sender import Sender
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm._weights import Weights, content_of
 
 

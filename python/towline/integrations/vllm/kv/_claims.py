@@ -15,9 +15,9 @@ from vllm.v1.request import RequestStatus
 import towline
 from towline._adapting import open_client
 from towline._text import printable
+from towline.integrations._counts import Tally
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._origin import Origin
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry, check_fit

@@ -7,8 +7,8 @@ from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from towline.integrations._counts import HELD_BLOCKS, KV
-from towline.integrations.vllm._stats import Counts, Tally
+from towline.integrations._counts import HELD_BLOCKS, KV, Tally
+from towline.integrations.vllm._stats import Counts
 from towline.integrations.vllm.kv._claims import Claims
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry

@@ -12,9 +12,9 @@ from vllm.v1.request import RequestStatus
 
 from towline._adapting import warn_once
 from towline._text import printable
+from towline.integrations._counts import Tally
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._origin import Origin
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry

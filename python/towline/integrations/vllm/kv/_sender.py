@@ -10,9 +10,9 @@ import torch
 
 import towline
 from towline._adapting import warn_once
+from towline.integrations._counts import Tally
 from towline.integrations._devices import current_gpu, is_cuda
 from towline.integrations.vllm._messages import log
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv import _params
 from towline.integrations.vllm.kv._cache import Cache
 from towline.integrations.vllm.kv._config import Config

@@ -10,10 +10,10 @@ from vllm.utils.network_utils import get_ip
 
 import towline
 from towline._adapting import open_node
+from towline.integrations._counts import Tally
 from towline.integrations.vllm._messages import log
 from towline.integrations.vllm._origin import trace_if_vllm_does
 from towline.integrations.vllm._ranks import gathered
-from towline.integrations.vllm._stats import Tally
 from towline.integrations.vllm.kv._cache import Cache
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._geometry import Geometry, Stage

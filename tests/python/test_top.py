@@ -205,7 +205,9 @@ class TestTheList:
         with running("store", "--pool", "1MiB", prefix=host.inside) as store:
             store.stdout.readline()
             nodes = self.listed(host)
-            rows = {line.split()[0]: line.split() for line in self.shown(host).splitlines() if line}
+            rows = {
+                line.split()[0]: line.split() for line in self.shown(host, COLUMNS="40").splitlines() if line
+            }
         assert {pid: node["address"] for pid, node in nodes.items()} == {
             source.pid: source.address,
             reader.pid: reader.address,
@@ -213,7 +215,7 @@ class TestTheList:
         }
         assert nodes[reader.pid]["stats"]["bytes_received"]["tcp"] == MIB
         assert rows["127.0.0.1:7100"][1:3] == [str(store.pid), "towline"]
-        assert rows[source.address][-7:] == ["25%", "1", "0", "B", "1", "MiB", "0"]
+        assert rows[source.address][-5:] == ["25%", "1", "1", "MiB", "0"]
         assert (source.stats()["connections_rejected"], reader.stats()["connections_rejected"]) == (0, 0)
 
     def test_it_says_what_it_cannot_see(self, site, host):

@@ -31,10 +31,11 @@ def print_once(found: Sample | Obstacle) -> None:
 def print_list(nodes: list[Neighbour]) -> None:
     console = terminal.console()
     if rows := [_row(node, node.found.stats) for node in nodes if not isinstance(node.found, Obstacle)]:
-        headers = "Address", ">PID", "Process", ">Up", ">Pool used", ">Peers", ">Received", ">Sent", ">Errors"
+        headers = "Address", ">PID", "Process", ">Up", ">Pool", ">Peers", ">Moved", ">Errors"
+        # A narrow terminal then breaks whole lines, and not the addresses, which are there to be copied.
         table = terminal.table(headers, rows)
-        table.columns[0].no_wrap = True  # It is there to be copied.
-        console.print(table, "")
+        table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+        console.print(table, "", crop=False)
     for node in nodes:
         if not isinstance(node.found, Obstacle) and (causes := _fallback_causes(node.found.stats)):
             console.print(
@@ -66,8 +67,7 @@ def _row(node: Neighbour, stats: Stats) -> tuple[str, ...]:
         duration(stats.uptime),
         f"{stats.pool_bytes_used / stats.pool_bytes:.0%}" if stats.pool_bytes else "-",
         f"{len(stats.peers):,}",
-        format_size(sum(stats.bytes_received.values())),
-        format_size(sum(stats.bytes_sent.values())),
+        format_size(sum(stats.bytes_received.values()) + sum(stats.bytes_sent.values())),
         f"{sum(stats.errors.values()):,}",
     )
 

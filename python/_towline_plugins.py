@@ -62,9 +62,14 @@ class _ServerMetrics:
 def _metrics_below(root: int) -> Iterator[Any]:
     """A server that does not use Towline neither imports it nor shows any series of it."""
     if b"@towline-metrics/" in Path("/proc/net/unix").read_bytes():
-        from towline._process_tree import ProcessTree  # noqa: PLC0415
+        yield from _tree(root, os.getpid()).collect()
 
-        yield from ProcessTree(root).collect()
+
+@functools.cache
+def _tree(root: int, _for_process: int) -> Any:
+    from towline._process_tree import ProcessTree  # noqa: PLC0415
+
+    return ProcessTree(root)
 
 
 def register_with_omni() -> None:

@@ -83,7 +83,7 @@ def _trace_if_asked() -> None:
         warn_once(f"TOWLINE_TRACING must be true or false, not {word!r}")
     elif is_on:
         try:
-            importlib.import_module("towline.tracing").enable()
+            importlib.import_module("towline.tracing")._enable_unless_chosen()
         except ImportError as error:
             warn_once(f"TOWLINE_TRACING is set, but {error}")
 

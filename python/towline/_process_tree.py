@@ -9,6 +9,7 @@ import json
 import os
 import re
 import secrets
+import select
 import socket
 import struct
 import threading
@@ -75,37 +76,56 @@ class ProcessTree(Collector):
 
     def __init__(self, root: int) -> None:
         self._root = root
+        self._lock = threading.Lock()
+        # The requests that have had no answer in time, by the names of their sockets.
+        self._overdue: dict[bytes, socket.socket] = {}
 
     def collect(self) -> Iterator[Metric]:
-        names = set(_NAME.findall(Path("/proc/net/unix").read_bytes()))
-        families: list[Metric] = []
-        unanswered = 0
-        with contextlib.ExitStack() as stack:
-            asked = []
-            for name, pid in sorted(names):
-                if self._root not in _lineage(int(pid)):
-                    continue
-                asker = stack.enter_context(socket.socket(socket.AF_UNIX))
-                asker.setblocking(False)
-                try:
-                    asker.connect(b"\0" + name)
-                except BlockingIOError:  # Earlier scrapes fill its backlog.
-                    unanswered += 1
-                except ConnectionError:
-                    pass  # It has exited.
-                else:
-                    # Anyone can choose such a name, and containers that share a network share the names.
-                    if _credentials(asker)[0] == int(pid):
-                        asked.append(asker)
-            deadline = time.monotonic() + _ANSWER_SECONDS
-            for asker in asked:
-                try:
-                    families += _decode(_read(asker, deadline))
-                except (OSError, ValueError):
-                    unanswered += 1
+        with self._lock:
+            families, unanswered = self._ask_all(), len(self._overdue)
         if families or unanswered:
             yield from metrics.merged(families)
             yield GaugeMetricFamily(*_UNANSWERED, unanswered)
+
+    def _ask_all(self) -> list[Metric]:
+        """vLLM collects on its event loop, so only the first scrape waits for a process that is frozen."""
+        for name in [name for name, asker in self._overdue.items() if _has_input(asker)]:
+            self._overdue.pop(name).close()
+        names = set(_NAME.findall(Path("/proc/net/unix").read_bytes()))
+        asked = {
+            name: asker
+            for name, pid in sorted(names)
+            if name not in self._overdue
+            and self._root in _lineage(int(pid))
+            and (asker := _ask(name, int(pid)))
+        }
+        families: list[Metric] = []
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        for name, asker in asked.items():
+            try:
+                families += _decode(_read(asker, deadline))
+                asker.close()
+            except (OSError, ValueError):
+                self._overdue[name] = asker
+        return families
+
+
+def _ask(name: bytes, pid: int) -> socket.socket | None:
+    """None if the process has exited, or the socket is not its own."""
+    asker = socket.socket(socket.AF_UNIX)
+    asker.setblocking(False)
+    # Anyone can choose such a name, and containers that share a network share the names.
+    if asker.connect_ex(b"\0" + name) == 0 and _credentials(asker)[0] == pid:
+        return asker
+    asker.close()
+    return None
+
+
+def _has_input(connection: socket.socket) -> bool:
+    """Also if the other end has gone."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def _lineage(pid: int) -> Iterator[int]:

@@ -6,6 +6,8 @@ time went. docs/operations/tracing.md lists the names and the attributes.
 
 import atexit
 import contextlib
+import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +18,7 @@ except ImportError as error:
     raise ImportError("towline.tracing needs OpenTelemetry: pip install 'towline[tracing]'") from error
 
 from towline import _core
+from towline._adapting import warn_once
 
 __all__ = ["disable", "enable", "flush", "request"]
 
@@ -26,6 +29,7 @@ _IN_REQUEST = context.create_key("towline-request")
 
 _tracer: trace.Tracer
 _traces_roots = True
+_thread: threading.Thread | None = None
 
 
 def enable(tracer_provider: trace.TracerProvider | None = None, *, roots: bool = True) -> None:
@@ -37,6 +41,8 @@ def enable(tracer_provider: trace.TracerProvider | None = None, *, roots: bool =
     """
     global _tracer, _traces_roots
     _tracer, _traces_roots = trace.get_tracer("towline", _core.VERSION, tracer_provider), roots
+    if _thread is None:
+        _start_thread()
     _core.set_tracing(True)
     # Registered anew, so that it runs before the provider shuts down.
     atexit.unregister(flush)
@@ -55,7 +61,7 @@ def flush(timeout: float = 5) -> None:
         timeout: The longest wait, in seconds.
     """
     deadline = time.monotonic() + timeout
-    while _core.queued_spans() > 0 and time.monotonic() < deadline:
+    while _core.has_queued_spans() and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
@@ -82,9 +88,28 @@ def _context() -> object:
     return current if _traces_roots or context.get_value(_IN_REQUEST, current) else None
 
 
-def _emit(parent: Any, record: tuple[Any, ...]) -> None:
-    """The courier calls this once the transfer has ended."""
-    operation, key, group, peers, route, size, began, ended, phases, error = record
+def _enable_unless_chosen() -> None:
+    """For TOWLINE_TRACING, which yields to what a program or a connector has set up."""
+    if _thread is None:
+        enable()
+
+
+def _start_thread() -> None:
+    global _thread
+    _thread = threading.Thread(target=_emit_all, name="towline-spans", daemon=True)
+    _thread.start()
+
+
+def _emit_all() -> None:
+    while True:
+        try:
+            _emit(_core.next_span())
+        except Exception as error:  # From the program's provider, which may do better with the next.
+            warn_once(f"A span was lost: {type(error).__name__}")
+
+
+def _emit(record: tuple[Any, ...]) -> None:
+    parent, operation, key, group, peers, route, size, began, ended, phases, error = record
     known = {"key": key, "group": group, "peer": ",".join(peers), "route": route}
     attributes = {f"towline.{name}": value for name, value in known.items() if value} | {
         "towline.bytes": size
@@ -99,3 +124,11 @@ def _emit(parent: Any, record: tuple[Any, ...]) -> None:
             span.set_attributes({"error.type": name, "towline.reason": reason})
             span.set_status(trace.StatusCode.ERROR, message)
     span.end(ended)
+
+
+def _restart_in_child() -> None:
+    if _thread is not None:
+        _start_thread()
+
+
+os.register_at_fork(after_in_child=_restart_in_child)

@@ -91,6 +91,10 @@ SocketAddress SocketAddress::local(const std::string& folder, const std::string&
                  static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + path.size()));
 }
 
+bool SocketAddress::is_abstract() const {
+  return is_local() && reinterpret_cast<const sockaddr_un&>(storage).sun_path[0] == '\0';
+}
+
 SocketAddress SocketAddress::near_end(int socket) {
   SocketAddress endpoint;
   ::getsockname(socket, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);

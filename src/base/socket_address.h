@@ -27,6 +27,8 @@ struct SocketAddress {
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   bool is_local() const { return storage.ss_family == AF_UNIX; }
+  /// A Unix socket without a file, whose name anybody can take.
+  bool is_abstract() const;
   bool is_loopback() const;
   SocketAddress with_port(std::uint16_t port) const;
   /// The numeric form. Empty for a Unix socket.

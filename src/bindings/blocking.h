@@ -8,7 +8,6 @@
 #include <type_traits>
 
 #include "bindings/gil.h"
-#include "bindings/tracing.h"
 #include "towline/op.h"
 #include "towline/options.h"
 
@@ -24,7 +23,6 @@ bool may_handle_signals();
 template <class Work>
   requires(!std::is_void_v<std::invoke_result_t<const Work&, Interrupt>>)
 auto without_gil(const Work& work) {
-  const tracing::Caller caller;
   PyThreadState* state = PyEval_SaveThread();
   const auto run_handlers = [&state] {
     take_gil(state);

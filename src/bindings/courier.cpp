@@ -60,7 +60,14 @@ bool await_tasks() {
 void defer(std::function<void()> call) { add(&Queue::calls, std::move(call)); }
 
 void release(std::function<void()> deleter) {
-  if (!has_gil()) return add(&Queue::releases, std::move(deleter));
+  // PyGILState_Check says yes to all threads once a subinterpreter has existed, or Python has shut down.
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+#if PY_VERSION_HEX >= 0x030D0000
+  const PyThreadState* running = PyThreadState_GetUnchecked();
+#else
+  const PyThreadState* running = _PyThreadState_UncheckedGet();
+#endif
+  if (own == nullptr || own != running) return add(&Queue::releases, std::move(deleter));
   const nanobind::error_scope keep_pending_exception;
   into_python(deleter);
 }

@@ -20,16 +20,6 @@ auto into_python(const Call& call) {
   }
 }
 
-/// PyGILState_Check says yes to all threads once a subinterpreter has existed, or Python has shut down.
-inline bool has_gil() {
-  const PyThreadState* own = PyGILState_GetThisThreadState();
-#if PY_VERSION_HEX >= 0x030D0000
-  return own != nullptr && own == PyThreadState_GetUnchecked();
-#else
-  return own != nullptr && own == _PyThreadState_UncheckedGet();
-#endif
-}
-
 inline void take_gil(PyThreadState* state) {
   into_python([state] { PyEval_RestoreThread(state); });
 }

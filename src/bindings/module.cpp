@@ -15,6 +15,7 @@
 #include "bindings/settings.h"
 #include "bindings/streams.h"
 #include "bindings/tensors.h"
+#include "bindings/tracing.h"
 
 namespace nb = nanobind;
 

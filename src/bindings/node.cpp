@@ -13,6 +13,7 @@
 #include "bindings/calls.h"
 #include "bindings/courier.h"
 #include "bindings/settings.h"
+#include "bindings/tracing.h"
 #include "node/metrics.h"
 #include "node/report.h"
 
@@ -192,17 +193,17 @@ void define_node(nb::module_& module) {
       .def_prop_ro("address", &Node::address)
       .def_prop_rw("ranks", &Node::ranks, &Node::set_ranks)
       .def("empty", empty)
-      .def("put", put<&Node::put>)
-      .def("put_async", put<&Node::put_async>)
-      .def("get", get, nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe)
-      .def("get_async", get_async)
-      .def("describe", describe_item)
-      .def("open_stream", open_stream)
-      .def("read_stream", &Node::read_stream)
-      .def("push", push<&Node::push>)
-      .def("push_async", push<&Node::push_async>)
-      .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe)
-      .def("take_async", take_async)
+      .def("put", put<&Node::put>, tracing::Traced())
+      .def("put_async", put<&Node::put_async>, tracing::Traced())
+      .def("get", get, nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, tracing::Traced())
+      .def("get_async", get_async, tracing::Traced())
+      .def("describe", describe_item, tracing::Traced())
+      .def("open_stream", open_stream, tracing::Traced())
+      .def("read_stream", &Node::read_stream, tracing::Traced())
+      .def("push", push<&Node::push>, tracing::Traced())
+      .def("push_async", push<&Node::push_async>, tracing::Traced())
+      .def("take", take, nb::arg(), nb::arg(), nb::arg(), maybe, tracing::Traced())
+      .def("take_async", take_async, tracing::Traced())
       .def("lookup", lookup, nb::arg(), nb::arg(), nb::arg("counts") = true)
       .def("keep", keep)
       .def("status", [](const PythonNode& node, Text key) { return name(node.status(key)); })

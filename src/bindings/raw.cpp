@@ -11,6 +11,7 @@
 #include "bindings/blocking.h"
 #include "bindings/integers.h"
 #include "bindings/results.h"
+#include "bindings/tracing.h"
 #include "memory/copy.h"
 #include "memory/region.h"
 #include "node/completion.h"
@@ -173,10 +174,10 @@ void define_raw(nb::module_& module) {
       .def_prop_ro("nbytes", [](const PythonTransfer& self) { return Raw::size_of(*self.transfer); });
   nb::class_<Raw>(module, "Raw")
       .def("prepare", prepare_rows)
-      .def("start", start, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("start", start, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), tracing::Traced())
       .def("transfer", transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg("stream").none() = nb::none())
-      .def("transfer_async", transfer_async)
+           nb::arg("stream").none() = nb::none(), tracing::Traced())
+      .def("transfer_async", transfer_async, tracing::Traced())
       .def("expose", expose)
       .def("exposed", exposed)
       .def("first_unexposed", first_unexposed)

@@ -5,6 +5,7 @@
 
 #include "bindings/calls.h"
 #include "bindings/courier.h"
+#include "bindings/tracing.h"
 #include "node/stream_end.h"
 
 namespace nb = nanobind;
@@ -72,16 +73,16 @@ void end_stream(const Work& work) {
 
 void define_streams(nb::module_& module) {
   nb::class_<StreamWriter>(module, "StreamWriter")
-      .def("write", write_chunk)
-      .def("write_async", write_chunk_async)
+      .def("write", write_chunk, tracing::Traced())
+      .def("write_async", write_chunk_async, tracing::Traced())
       .def("close", &StreamWriter::close)
       .def("abort", [](const StreamWriter& writer,
                        const std::string& reason) { end_stream([&] { writer.abort(reason); }); })
       .def("op", [](const StreamWriter& writer) { return writer.op(); });
   nb::class_<StreamReader>(module, "StreamReader")
       .def("try_read", try_read)
-      .def("read", read_chunk, nb::arg(), nb::arg(), nb::arg().none())
-      .def("read_async", read_chunk_async)
+      .def("read", read_chunk, nb::arg(), nb::arg(), nb::arg().none(), tracing::Traced())
+      .def("read_async", read_chunk_async, tracing::Traced())
       .def("close", [](const StreamReader& reader) { end_stream([&] { reader.close(); }); });
 }
 

@@ -3,36 +3,28 @@
 
 #include <nanobind/nanobind.h>
 
-#include <atomic>
-
 #include "towline/trace.h"
 
 namespace towline::bindings::tracing {
 
-inline std::atomic<bool> is_on = false;
-
-/// Notes this thread's context, for the transfers that it starts without the GIL while this lives.
+/// Notes this thread's context for the transfers that it starts while this lives. That runs Python code,
+/// which may throw, so it must come before anything else in a call.
 class Caller {
  public:
-  Caller() {
-    if (is_on.load(std::memory_order_relaxed)) enter();
-  }
+  Caller();
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
-  ~Caller() {
-    if (has_entered_) leave();
-  }
+  ~Caller();
 
  private:
   friend SpanSink start();
 
-  void enter();
-  void leave();
-
   SpanSink sink_;
   const Caller* outer_ = nullptr;
-  bool has_entered_ = false;
 };
+
+/// Marks each bound function that may start a transfer.
+using Traced = nanobind::call_guard<Caller>;
 
 /// For `Options::trace`.
 SpanSink start();

@@ -52,8 +52,8 @@ class Pool {
   Outcome pin(int device);
   bool is_pinned() const { return is_pinned_; }
 
-  /// The node has shown it to the NICs and GPUs that it has.
-  std::atomic<bool> is_exported = false;
+  /// The node has yet to try to show it to its NICs and GPUs.
+  std::atomic<bool> awaits_export = true;
 
  private:
   int device_ = kHost;

@@ -84,6 +84,12 @@ void ClientHandshake::hear_challenge() {
   // Anybody can take a socket's name, and could pass the proof on to the node whose challenge this is.
   if (expected_ && challenge.incarnation != *expected_)
     fail(Code::kUnavailable, Reason::kUnreachable, "another node has that socket");
+  // Nobody has chosen the sockets that `top` lists, and a proof would let their owner guess at the token.
+  if (hello_.inspects && !options_.token.empty() && result_.address.is_abstract()) {
+    if (const std::string why = why_stranger(stream().socket()); !why.empty())
+      fail(Code::kUnavailable, Reason::kStranger, "the two ends are ", why,
+           hint("give the node's address, or run this as its user"));
+  }
   result_.incarnation = challenge.incarnation;
   encrypts_ = hello_.encrypts || (challenge.encrypts && !options_.token.empty() && !hello_.local);
   // Either end of a session can read the other's offers, so the caller checks too.

@@ -26,6 +26,7 @@ class Registrar : public std::enable_shared_from_this<Registrar> {
   void set_fabric(std::weak_ptr<const verbs::Fabric> fabric, std::string why_no_rdma);
   /// Repeats the proofs of GPUDirect that have failed, if they are due.
   void prove_again();
+  bool has_nics() { return current_fabric() != nullptr; }
   /// Grows with each new fabric, and whenever such a proof has passed.
   std::uint64_t nics() const { return nics_; }
 

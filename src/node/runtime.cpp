@@ -79,28 +79,32 @@ void Runtime::export_pool(const std::shared_ptr<Pool>& pool) {
   registrar_->allow_pinning();
   if (options_.pool > 0)
     add_regions({{pool->addresses(), false, pool->device(), MemoryRegion::Kind::kPool, pool}});
-  pool->is_exported = true;
+  pool->awaits_export = false;
 }
 
 // The huge pages come first, as pinning and NICs hold on to whichever pages they find. Until then, both
 // stage.
 void Runtime::take_pool_in_background() {
-  awaits_first_use_ = false;
-  threads_.spawn("towline-pool", [this, alive = shared_from_this(), pool = engine().state().items.pool()] {
+  const auto take = [this, alive = shared_from_this(), pool = engine().state().items.pool(),
+                     fallbacks = network_->fallbacks()] {
     const auto is_open = [this] { return !weak_progress_.expired(); };
     const Outcome problem = attempt([&] {
       pool->prefault(is_open);
       if (is_open()) export_pool(pool);
     });
-    if (!problem || !is_open() || problem->reason() == Reason::kNodeClosed || !options_.log) return;
+    if (!problem || !is_open() || problem->reason() == Reason::kNodeClosed) return;
+    pool->awaits_export = false;
     attempt([&] {
-      options_.log(
-          LogLevel::kWarning,
+      const std::string warning =
           cat("The pool cannot take all its memory. Transfers through it are slower, and the kernel may "
               "kill this process if it fills up: ",
-              problem->what()));
+              problem->what());
+      if (options_.log) options_.log(LogLevel::kWarning, warning);
+      if (registrar_->has_nics()) fallbacks->explain(Fallback::kRdmaStaged, warning);
     });
-  });
+  };
+  threads_.spawn("towline-pool", take);
+  awaits_first_use_ = false;
 }
 
 void Runtime::on_new_fabric() {

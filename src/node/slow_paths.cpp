@@ -27,6 +27,11 @@ std::string explanation(Fallback fallback, const Session& session) {
                  ". Run `towline doctor` at both ends. If TCP is intended, set transport=tcp "
                  "(TOWLINE_TRANSPORT)");
     case Fallback::kExtraHostCopy:
+      if (!session.local_peer->abilities().map) {
+        return cat("a shared ring, which costs a second copy, as its pool cannot be mapped: ",
+                   session.local_peer->why_no_attach(),
+                   ". Check this process's limits on address space and descriptors (ulimit -v and -n)");
+      }
       return cat("a shared ring, which costs a second copy: ", session.local_peer->why_no_attach(),
                  ". Let the processes read each other (one PID namespace, and SYS_PTRACE or "
                  "kernel.yama.ptrace_scope=0). If the ring is intended, set attach_limit=0 "

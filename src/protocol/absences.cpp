@@ -11,6 +11,12 @@ Error absent(const Parts&... parts) {
   return make_error(Code::kNotFound, parts...);
 }
 
+// A long key takes no more memory than a short one.
+std::string abridged(const std::string& key) {
+  constexpr std::size_t kKept = 64;
+  return key.size() <= kKept ? key : cat(key.substr(0, kKept), std::hash<std::string>()(key));
+}
+
 Outcome recall(const State& state, const std::string& key) {
   if (const auto line = state.leases.keys.find(key); line != state.leases.keys.end()) {
     if (line->second.offer != nullptr)
@@ -19,7 +25,7 @@ Outcome recall(const State& state, const std::string& key) {
       return absent(Reason::kKeyNotOffered,
                     "the peer's put of the key is still waiting for room, or copying");
   }
-  const LeaseTable::Ending* ending = state.leases.endings.find(key, state.now);
+  const LeaseTable::Ending* ending = state.leases.endings.find(abridged(key), state.now);
   if (ending == nullptr) return std::nullopt;
   const std::string ago = cat(
       ' ', format_duration(std::chrono::round<std::chrono::milliseconds>(state.now - ending->at)), " ago");
@@ -33,7 +39,7 @@ Outcome recall(const State& state, const std::string& key) {
     return absent(ending->reason, "the peer pushed the key", ago, " and did not offer it",
                   hint("call take() at the node that it was pushed to"));
   }
-  return absent(ending->reason, "the key's offer was cancelled or failed", ago);
+  return absent(ending->reason, "the peer's call for the key was cancelled or failed", ago);
 }
 
 }  // namespace
@@ -42,14 +48,14 @@ void remember(State& state, const Operation& op, const Outcome& outcome) {
   if (op.verb == Verb::kRelay) return;
   LeaseTable::Ending ending{Reason::kWithdrawn, state.now};
   if (op.verb == Verb::kPush) {
-    ending.reason = Reason::kPushedInstead;
+    if (!outcome) ending.reason = Reason::kPushedInstead;
   } else if (!outcome) {
     ending.reason = Reason::kAlreadyRead;
     if (op.offer.read_by.size() == 1) ending.reader = op.offer.read_by.begin()->first;
   } else if (outcome->reason() == Reason::kTtlPassed) {
     ending.reason = Reason::kTtlPassed;
   }
-  state.leases.endings.put(op.tag.key, std::move(ending), state.now);
+  state.leases.endings.put(abridged(op.tag.key), std::move(ending), state.now);
 }
 
 Error why_not(const State& state, const std::string& key) {
@@ -60,7 +66,9 @@ void plan_word(State& state, Lease& waiting, Duration patience) {
   state.timers.set(waiting, state.now + patience - std::min(patience / 2, kLongestLead));
 }
 
-void on_timer(State& state, const Lease& waiting) {
+// A stream's reader has a deadline for each read, and may stay for many.
+void on_timer(State& state, Lease& waiting) {
+  if (waiting.want == wire::Want::kStream) state.timers.set(waiting, state.now + std::chrono::seconds(1));
   if (const Outcome why = recall(state, waiting.key))
     state.send(waiting.name.session, wire::Absence{waiting.name.request, why});
 }

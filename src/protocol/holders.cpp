@@ -25,18 +25,14 @@ struct Share {
 
 std::vector<GroupStats> largest_groups(const State& state) {
   std::unordered_map<std::string_view, Share> shares;
-  for (const Item::Kind kind : {Item::Kind::kPooled, Item::Kind::kTensors}) {
-    for (const Item& item : state.items.all(kind)) {
-      const std::string& group = group_of(state, item);
-      if (group.empty() || item.holders == 0 || item.awaits_room()) continue;
-      Share& share = shares[group];
-      ++share.items;
-      std::uint64_t& bytes = kind == Item::Kind::kPooled ? share.pooled
-                             : item.lent.empty()         ? share.own
-                                                         : share.lent;
-      bytes += kind == Item::Kind::kPooled ? item.slot.length : item.layout.size();
-      share.since = std::min(share.since, item.held_since);
-    }
+  for (const Item& item : state.items.held()) {
+    const std::string& group = group_of(state, item);
+    if (group.empty() || item.awaits_room()) continue;
+    Share& share = shares[group];
+    ++share.items;
+    share.since = std::min(share.since, item.held_since);
+    share.pooled += item.slot.length;
+    if (item.kind != Item::Kind::kPooled) (item.lent.empty() ? share.own : share.lent) += item.layout.size();
   }
   std::vector<GroupStats> groups;
   groups.reserve(shares.size());

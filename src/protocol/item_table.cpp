@@ -8,6 +8,7 @@ Item& ItemTable::add(std::unique_ptr<Item>&& item) {
   Item& added = items_.add(std::move(item));
   by_kind_.at(static_cast<std::size_t>(added.kind)).push_back(added.link);
   added.held_since = now_;
+  held_.push_back(added.among_held);
   for (const Range range : added.lent) lent_.add(range);
   return added;
 }
@@ -46,6 +47,7 @@ Item& ItemTable::acquire(const std::string& content, const std::shared_ptr<const
 Item& ItemTable::hold(Item& item) {
   if (item.holders++ > 0) return item;
   admission_.pin(item.slot);
+  held_.push_back(item.among_held);
   item.group.clear();
   item.held_since = now_;
   return item;
@@ -53,6 +55,7 @@ Item& ItemTable::hold(Item& item) {
 
 void ItemTable::let_go(Item& item) {
   if (--item.holders > 0) return;
+  item.among_held.unlink();
   if (item.is_full && !item.content.empty()) return admission_.set_evictable(item.slot, item.id);
   if (item.awaits_room()) admission_.withdraw(item.id);
   if (item.slot.length > 0) admission_.free(item.slot);
@@ -62,6 +65,7 @@ void ItemTable::let_go(Item& item) {
 
 void ItemTable::release(Item& item) {
   item.link.unlink();
+  item.among_held.unlink();
   for (const Range range : item.lent) lent_.remove(range);
   for (const OpId withdrawal : item.withdrawals) callbacks_.on_quiet(withdrawal);
   released_.push(items_.take(item.id));

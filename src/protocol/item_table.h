@@ -74,6 +74,7 @@ struct Item {
 
   /// Among the items of its kind.
   List<Item>::Link link{this};
+  List<Item>::Link among_held{this};
   std::unique_ptr<Item> next_in_queue{};
 
   bool awaits_room() const { return kind == Kind::kPooled && !has_room; }
@@ -128,6 +129,8 @@ class ItemTable {
   const std::shared_ptr<Pool>& pool() const { return pool_; }
   std::shared_ptr<Pool> take_pool() { return std::move(pool_); }
   const List<Item>& all(Item::Kind kind) const { return by_kind_.at(static_cast<std::size_t>(kind)); }
+  /// All but those in the cache that nothing holds.
+  const List<Item>& held() const { return held_; }
   /// Whether any slot has been granted.
   bool has_used_pool() const { return has_used_pool_; }
   void report(Stats& stats) const;
@@ -144,6 +147,7 @@ class ItemTable {
   Callbacks callbacks_;
   Slab<Item> items_{kItems};
   std::array<List<Item>, 3> by_kind_;
+  List<Item> held_;
   std::unordered_map<std::string, Item*> by_content_;
   /// The pool memory that offers lend without having copied into it.
   RangeSet lent_;

@@ -190,6 +190,7 @@ void expect(State& state, Operation& op) {
 
 void forget(State& state, Operation& op) {
   if (!op.in_line.is_linked()) return;
+  if (op.outcome) absences::remember(state, op, op.outcome);
   op.in_line.unlink();
   tidy(state, op.tag.key);
 }

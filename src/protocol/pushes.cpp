@@ -66,6 +66,7 @@ void conclude(State& state, Operation& op, const Outcome& outcome) {
   settle(state, push, outcome ? wire::Verdict::kFailed : wire::Verdict::kDelivered,
          outcome ? outcome->what() : "");
   push.fanout.release();
+  if (outcome) absences::remember(state, op, outcome);
   offers::withdraw(state, op, outcome);
 }
 

@@ -25,6 +25,7 @@ std::vector<int> Exporter::files() const {
 ExportSet Exporter::open(protocol::RemoteRequestId lease, const Layout& source, Transport transport,
                          wire::Abilities reader, wire::Grant& grant, const ExportMap& shareable) {
   const bool suits_the_ring = transport == Transport::kShm && source.device() == kHost &&
+                              !source.lies_within(pool_->addresses()) &&
                               (source.size() > attach_limit_ || source.is_fine());
   grant.chooses_staging = suits_the_ring || stages_on_purpose(source, transport);
   if (transport == Transport::kShm && !shows_neighbours_) return {};
@@ -66,7 +67,7 @@ std::optional<Coverage> Exporter::try_rule(const RouteRule& rule, const Layout& 
 bool Exporter::stages_on_purpose(const Layout& memory, Transport transport) const {
   return is_isolated_ ||
          (transport == Transport::kRdma &&
-          (memory.is_fine() || (!pool_->is_exported && memory.lies_within(pool_->addresses()))));
+          (memory.is_fine() || (pool_->awaits_export && memory.lies_within(pool_->addresses()))));
 }
 
 // A reader maps each export by itself, so only a segment of one run may span several.

@@ -32,6 +32,20 @@ def pushed_elsewhere(source, other):
     return "pushed_instead", r"pushed the key .* take\(\)"
 
 
+def failed_to_push(source, other):
+    other.cancel("key")
+    with pytest.raises(towline.Cancelled):
+        source.push(other.address, "key", b"data").result()
+    return "withdrawn", "cancelled or failed"
+
+
+def found_no_room(source, other):
+    read_already(source, other)
+    with pytest.raises(towline.PoolFull):
+        source.put("key", bytes(40 << 20))
+    return "withdrawn", "cancelled or failed"
+
+
 def never_offered(source, other):
     source.put("another key", b"data").cancel()
     return "key_not_offered", "no such key|did not offer"
@@ -54,7 +68,9 @@ def reason_of(call, kind, reason, words):
 
 
 @WAITS
-@pytest.mark.parametrize("fate", [read_already, expired, cancelled, pushed_elsewhere, never_offered])
+@pytest.mark.parametrize(
+    "fate", [read_already, expired, cancelled, pushed_elsewhere, failed_to_push, found_no_room, never_offered]
+)
 def test_a_get_names_the_fate_of_its_key(source, reader, make_node, fate, timeout, kind):
     expected = fate(source, make_node())
     reason_of(lambda: reader.get(source.address, "key", timeout=timeout), kind, *expected)

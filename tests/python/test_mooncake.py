@@ -354,7 +354,7 @@ class TestSettings:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         assert TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", nics) == 0
-        del given["listen"], given["pool"], given["device"]
+        del given["listen"], given["address_setting"], given["pool"], given["device"]
         assert given == {"device_name": None, **expected}
 
     def test_the_topology_sorts_nics_by_numa_node(self, monkeypatch, tmp_path):

@@ -104,6 +104,18 @@ def test_a_frozen_process_is_counted_and_a_dead_one_is_forgotten(run):
     assert series.nodes_on(series.scrape(address)) == {ours.source}
 
 
+def test_only_one_scrape_waits_for_a_frozen_process(run, monkeypatch):
+    from towline import _process_tree
+
+    ours = run("--metrics", free_address()).await_nodes()
+    tree = _process_tree.ProcessTree(ours.process.pid)
+    os.kill(ours.reader_pid, signal.SIGSTOP)
+    for seconds in 1, 3600:
+        monkeypatch.setattr(_process_tree, "_ANSWER_SECONDS", seconds)
+        *_, missing = tree.collect()
+    assert missing.samples[0].value == 1
+
+
 def test_without_the_option_nothing_is_served(run):
     ours = run().await_nodes()
     with open("/proc/net/unix", "rb") as sockets:

@@ -1,6 +1,8 @@
 """A transfer that is slower than the hardware allows gets one warning, and its bytes are counted."""
 
 import logging
+import pathlib
+import resource
 
 import pytest
 
@@ -17,6 +19,10 @@ class Listening(Agent):
         handler.emit = lambda record: self.lines.append(record.getMessage())
         logging.getLogger("towline").addHandler(handler)
         super().__init__(options)
+
+    def limit_address_space(self, room):
+        used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + room, used + room))
 
     def slow_paths(self):
         """The fallbacks that have bytes, once their warnings have been logged."""
@@ -83,6 +89,16 @@ def test_the_ring_in_the_place_of_attach(site, start, source_options, reader_opt
         {"extra_host_copy": counted} if counted else {}
     )
     assert not counted or "another PID namespace" in found["extra_host_copy"]["detail"]
+
+
+def test_a_pool_that_cannot_be_mapped(site, start):
+    host = site.host(lan="10.0.0.1/24")
+    source, reader = start(host, pool="2GiB", prefault=False), start(host)
+    reader.limit_address_space(1 << 30)
+    source.offer("key", 4 * MIB)
+    assert same(reader.read(source.address, "key"), pattern(4 * MIB))
+    found = reader.slow_paths()["extra_host_copy"]
+    assert (found["bytes"], "ulimit -v" in found["detail"]) == (4 * MIB, True)
 
 
 def test_the_best_route_is_no_slow_path(source, reader, path):

@@ -247,6 +247,13 @@ class TestTheList:
         assert (found["cause"], "stats" in found) == ("token", False)
         assert "different users" in found["detail"]
 
+    @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+    def test_another_users_socket_gets_no_proof_of_the_token(self, host):
+        pid = self.start(host, user=65534, token="secret").pid
+        found = self.listed(host, TOWLINE_TOKEN="secret")[pid]
+        assert (found["cause"], "stats" in found) == ("token", False)
+        assert "different users" in found["detail"]
+
     def test_a_frozen_node_is_named_beside_the_others(self, host):
         frozen, live = self.start(host), self.start(host)
         pids = frozen.pid, live.pid

@@ -1,6 +1,8 @@
 """Spans, through OpenTelemetry's real SDK."""
 
 import asyncio
+import signal
+import threading
 import time
 
 import numpy as np
@@ -12,7 +14,7 @@ from opentelemetry.trace import StatusCode
 
 import towline
 import towline.tracing
-from support import KIB, MIB, pattern, run_script, wait_until
+from support import KIB, MIB, PATIENCE, pattern, run_script, wait_until
 
 
 class Recording:
@@ -213,6 +215,34 @@ def test_the_last_spans_are_exported_at_the_exit():
         node.cancel(group="all")
     """
     assert run_script(script) == "x" * 200
+
+
+def test_ctrl_c_still_cancels(record, source, reader):
+    record()
+    get = reader.get_async(source.address, "key", timeout=PATIENCE)
+    earlier = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    alarm = threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGVTALRM])
+    try:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            alarm.start()
+            get.result()
+    finally:
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert get.done()
+
+
+def test_a_stuck_exporter_holds_up_no_coroutine(record, source, reader):
+    async def get_both():
+        return [await reader.get_async(source.address, key) for key in "ab"]
+
+    for key in "ab":
+        source.put(key, key)
+    spans, freed = record(), threading.Event()
+    spans.exporter.export = lambda _: freed.wait(PATIENCE)
+    try:
+        assert asyncio.run(asyncio.wait_for(get_both(), PATIENCE / 2)) == ["a", "b"]
+    finally:
+        freed.set()
 
 
 def test_towline_imports_nothing_of_it_until_asked():

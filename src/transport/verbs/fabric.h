@@ -82,7 +82,7 @@ class Fabric {
   Duration longest_silence() const { return longest_silence_; }
   bool has(const std::string& nic) const;
 
-  /// Logs the cause of a slow path.
+  /// Logs trouble. `fallback` is the slow path that is sure to follow from it, if there is one.
   void warn(Fallback fallback, const std::string& message) const;
   void report(Stats& stats) const;
 

@@ -15,15 +15,14 @@ void Path::note_rail(const std::string& name, const std::string& problem) {
   const bool has_worked = std::exchange(known->second, problem).empty() && !is_new;
   lock.unlock();
   if (has_worked && !problem.empty())
-    fabric_->warn(Fallback::kTcpInsteadOfRdma, cat("RDMA from ", peer_, " has lost ", name, ": ", problem));
+    fabric_->warn(Fallback::kNone, cat("RDMA from ", peer_, " has lost ", name, ": ", problem));
 }
 
 void Path::note_staging(const std::string& problem) {
   std::unique_lock lock(mutex_);
   const bool is_news = std::exchange(staging_problem_, problem).empty() && !problem.empty();
   lock.unlock();
-  if (is_news)
-    fabric_->warn(Fallback::kTcpInsteadOfRdma, cat("RDMA from ", peer_, " lacks a buffer: ", problem));
+  if (is_news) fabric_->warn(Fallback::kNone, cat("RDMA from ", peer_, " lacks a buffer: ", problem));
 }
 
 void Path::note_unreachable(std::pair<std::uint64_t, std::uint64_t> ends) {

@@ -9,6 +9,7 @@ import os
 import secrets
 import threading
 import weakref
+from typing import Any
 
 from vllm_omni.distributed.omni_connectors.utils import kv_utils
 from vllm_omni.distributed.omni_connectors.utils.initialization import compute_connector_zmq_port
@@ -41,7 +42,8 @@ class StageNode:
             # A wrong host still fails at the start.
             # The token keeps this node from warning that it has none.
             towline.Node(listen=(config.host, 0), pool=0, transport="tcp", token=secrets.token_hex()).close()
-            self.node = self._open((_LOOPBACK, 0))
+            # It may give way to another node, whose pool must then fit beside this one.
+            self.node = self._open((_LOOPBACK, 0), prefault=False)
 
     @property
     def is_listening(self) -> bool:
@@ -58,7 +60,7 @@ class StageNode:
                 claim = os.getpid(), address, self._config.node_options
                 # A stage's scheduler and model runner each make a connector from the same settings.
                 twins = [other.node for other in list(_stage_nodes) if other._claim == claim and address[1]]
-                self.node = twins[0] if twins else self._open(address, _HOST_FROM)
+                self.node = twins[0] if twins else self._open(address, host_from=_HOST_FROM)
                 self._claim = claim
                 _stage_nodes.add(self)
             return self.node
@@ -103,6 +105,6 @@ class StageNode:
         is_worker = multiprocessing.current_process().name.startswith("VllmWorker")
         return not self._config.is_kv and (is_worker or kv_utils.get_tp_world_size() > 1)
 
-    def _open(self, listen: tuple[str, int], host_from: str = "") -> towline.Node:
+    def _open(self, listen: tuple[str, int], **overrides: Any) -> towline.Node:
         with pool_set_by("memory_pool_size"):
-            return open_node(listen=listen, host_from=host_from, **self._config.node_options)
+            return open_node(listen=listen, **self._config.node_options | overrides)

@@ -26,7 +26,6 @@ from towline.integrations.vllm._params import Lease
 from towline.metrics import leave_out
 
 # The `ttl` of an offer that the connector itself ends.
-FOREVER = 365 * 86400
 _RENEWALS_PER_PERIOD = 4
 _TICK_SECONDS = 0.25
 
@@ -83,7 +82,7 @@ class Grants:
 
     def grant(self, send: Send, release: Callable[[], None], push: towline.Op | None) -> None:
         """Calls `release` once, when the lease ends."""
-        receipt = self._node.put(_receipt(send.key), None, ttl=FOREVER, copy=False)
+        receipt = self._node.put(_receipt(send.key), None, ttl=None, copy=False)
         renewal = self._offer_renewal(send, self._config.timeout)
         grant = _Grant(next(self._numbers), send, release, receipt, renewal)
         with self._lock:

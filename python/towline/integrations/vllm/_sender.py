@@ -1,7 +1,6 @@
 """An encoder's first rank: it keeps each output for consumers to pull, and pushes it if one is named."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import towline
 from towline.integrations._counts import Tally
 from towline.integrations._devices import is_cuda, within_reach
 from towline.integrations.vllm._config import Config
-from towline.integrations.vllm._leases import FOREVER, Grants
+from towline.integrations.vllm._leases import Grants
 from towline.integrations.vllm._messages import Send, SendReport, log
 from towline.integrations.vllm._weights import Weights, content_of
 
@@ -170,7 +169,7 @@ class Sender:
                 output.offer = self._offer(output.content, slot, group)
 
     def _offer(self, content: str, source: object, group: str | None) -> towline.Op:
-        return self._node.put(content, source, readers=sys.maxsize, ttl=FOREVER, copy=False, group=group)
+        return self._node.put(content, source, readers=None, ttl=None, copy=False, group=group)
 
     def _release(self, send: Send, output: _Output) -> None:
         with self._lock:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -18,7 +17,6 @@ from towline.integrations.vllm.kv._cache import Cache
 from towline.integrations.vllm.kv._config import Config
 from towline.integrations.vllm.kv._messages import Offer
 
-ANY_READERS = 2**62
 _ALL = 2**62
 
 
@@ -82,9 +80,7 @@ class Sender:
                     )
             if offer.is_early and self._is_first:
                 ops.append(
-                    self._node.put(
-                        _params.start_key(offer.id), None, readers=ANY_READERS, ttl=math.inf, copy=False
-                    )
+                    self._node.put(_params.start_key(offer.id), None, readers=None, ttl=None, copy=False)
                 )
         self._new += offers
 
@@ -125,9 +121,7 @@ class Sender:
 
     def _await_claim(self, offer: Offer) -> None:
         key, ttl = _params.claim_key(offer.id), self._config.claim_timeout
-        claim = self._node.put(
-            key, bytearray(1), readers=ANY_READERS, ttl=ttl, copy=False, ready=0, retries=False
-        )
+        claim = self._node.put(key, bytearray(1), readers=None, ttl=ttl, copy=False, ready=0, retries=False)
         self._claims[offer.id] = claim
         self._ops[offer.id].append(claim)
         # A decoder that was asked at the same time may have let go already.

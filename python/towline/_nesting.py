@@ -44,7 +44,7 @@ def join(metadata: bytes, tensors: Mapping[str, Any], out: Flat | None, is_part:
     return {**tensors, "__metadata__": metadata} if metadata else dict(tensors)
 
 
-def outline(metadata: bytes, specs: Mapping[str, object], out: None) -> object:
+def outline(metadata: bytes, specs: Mapping[str, object]) -> object:
     """The nesting with a spec for each tensor or `bytes`, and the flattened data for each registered type."""
     if metadata.startswith(PREFIX):
         return _described(metadata, specs, _flattened, False)

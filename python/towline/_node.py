@@ -290,9 +290,7 @@ class Node:
         metadata, specs = self._core.describe(
             _arguments.address(address), _arguments.text(key, "key"), _arguments.seconds(timeout, "timeout")
         )
-        return _nesting.outline(
-            metadata, {name: _pages.TensorSpec(*spec) for name, spec in specs.items()}, None
-        )
+        return _nesting.outline(metadata, {name: _pages.TensorSpec(*spec) for name, spec in specs.items()})
 
     def open_stream(
         self,

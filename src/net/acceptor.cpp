@@ -29,7 +29,7 @@ std::size_t most_pending() {
 template <class Expected>
 Expected from_stranger(std::string_view frame) {
   if (std::holds_alternative<wire::Goodbye>(wire::decode(frame)) && !TOWLINE_WITHOUT(strangers_words_filter))
-    fail(Code::kRefused, Reason::kMalformed, "a message came out of turn");
+    malformed("a message came out of turn");
   return expect<Expected>(frame);
 }
 

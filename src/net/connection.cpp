@@ -191,7 +191,7 @@ void Connection::send_offer(std::shared_ptr<ShmQueue> queue) {
 void Connection::on_use_queue(const wire::UseQueue& step) {
   const bool is_joined = queue_ && queue_->is_joined();
   if (!stream_.is_local() || incoming_queue_ || step.from_now_on != is_joined) {
-    fail(Code::kRefused, Reason::kMalformed, "a move to shared memory came out of turn");
+    malformed("a move to shared memory came out of turn");
   }
   if (!step.from_now_on && !queue_) return answer_offer();
   if (!step.from_now_on && !join(*queue_)) return;

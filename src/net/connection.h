@@ -113,7 +113,7 @@ Expected expect(std::string_view frame) {
   wire::Message message = wire::decode(frame);
   if (auto* expected = std::get_if<Expected>(&message)) return std::move(*expected);
   if (const auto* goodbye = std::get_if<wire::Goodbye>(&message)) throw goodbye->error();
-  fail(Code::kRefused, Reason::kMalformed, "a message came out of turn");
+  malformed("a message came out of turn");
 }
 
 }  // namespace towline::net

@@ -36,7 +36,7 @@ void for_ring_stretches(const SharedMemory& memory, Range range, const Work& wor
 }
 
 std::uint64_t bytes_between(std::uint64_t written, std::uint64_t taken) {
-  if (written - taken > kCapacity) fail(Code::kRefused, Reason::kMalformed, "the peer's queue is damaged");
+  if (written - taken > kCapacity) malformed("the peer's queue is damaged");
   return written - taken;
 }
 

@@ -90,7 +90,7 @@ void Network::use_new_fabric() {
 DataConnections& Network::data_of(Session& session, wire::Purpose purpose) {
   const bool is_local = session.peer.transport == Transport::kShm;
   if ((purpose == wire::Purpose::kRdma && !fabric()) || (purpose == wire::Purpose::kGpu && !is_local))
-    fail(Code::kRefused, Reason::kMalformed, "this session has no such data connections");
+    malformed("this session has no such data connections");
   if (!is_local || purpose == wire::Purpose::kStream) return session.data;
   DataConnections::Owner& owner = *this;
   return session.more_data.try_emplace(purpose, context_, owner, session.peer, purpose).first->second;
@@ -220,7 +220,7 @@ void Network::fetch(SessionId id, const wire::Grant& grant, const std::shared_pt
 // A transfer that grows stays with the connection that it began on.
 void Network::fetch_from_gpu(Session& session, const wire::Grant& grant,
                              const std::shared_ptr<Transfer>& transfer) {
-  if (!session.local_peer) fail(Code::kRefused, Reason::kMalformed, "a grant came out of turn");
+  if (!session.local_peer) malformed("a grant came out of turn");
   const Layout& destination = transfer->destination();
   const std::shared_ptr<const GpuPlan> plan = session.local_peer->plan(grant, destination);
   const bool is_new = transfer->route() == Route::kInline;
@@ -320,7 +320,7 @@ void Network::admit(net::Accepted& accepted) {
          "nodes");
   }
   if (hello.serves && hello.purpose == wire::Purpose::kRdma && !session->peer.rdma)
-    fail(Code::kRefused, Reason::kMalformed, "this data connection was not asked for");
+    malformed("this data connection was not asked for");
   data_of(*session, hello.purpose).admit(accepted, welcome(accepted, hello.ticket));
 }
 
@@ -475,14 +475,14 @@ void Network::dispatch(Session& session, wire::Message&& message) {
 void Network::on_use_rdma(Session& session, const wire::UseRdma& use) {
   Peer& peer = session.peer;
   if (!fabric() || session.can_read || peer.transport != Transport::kTcp)
-    fail(Code::kRefused, Reason::kMalformed, "a choice of RDMA came out of turn");
+    malformed("a choice of RDMA came out of turn");
   peer.rdma = std::make_shared<verbs::Path>(fabric(), peer.name,
                                             use.required || options_.transport == Transport::kRdma);
   peer.transport = Transport::kRdma;
 }
 
 void Network::on_introduce(Session& session, const wire::Introduce& introduce) {
-  if (session.can_read) fail(Code::kRefused, Reason::kMalformed, "an introduction came out of turn");
+  if (session.can_read) malformed("an introduction came out of turn");
   const bool has_files = session.peer.transport == Transport::kShm && introduce.board_address != 0;
   const wire::Abilities abilities =
       meet(session, has_files ? session.connection->take_files() : std::vector<Fd>(), introduce.board_address,

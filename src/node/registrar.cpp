@@ -101,8 +101,7 @@ void Registrar::export_to_nics(MemoryRegion& region) {
 }
 
 void Registrar::export_to_neighbours(MemoryRegion& region) {
-  const bool uses_shm = options_.transport == Transport::kAuto || options_.transport == Transport::kShm;
-  if (region.device == kHost || options_.isolate || !uses_shm) return;
+  if (region.device == kHost || options_.isolate || !allows_shm(options_)) return;
   const Outcome problem = attempt([&] {
     const bool is_own = cuda::own_memory_at(region.addresses.offset).has_value();
     if (!is_own) std::ranges::for_each(*region.buffers, check_shareable);
@@ -161,7 +160,7 @@ void Registrar::report(Stats& stats) {
   stats.cuda = cuda::status();
   std::shared_ptr<const verbs::Fabric> fabric;
   const std::lock_guard lock(mutex_);
-  const bool is_off = options_.transport == Transport::kShm || options_.transport == Transport::kTcp;
+  const bool is_off = !allows_rdma(options_);
   stats.rdma =
       (is_off ? "off: " : "unavailable: ") + (why_no_rdma_.empty() ? "the node is closed" : why_no_rdma_);
   if (!is_off) stats.rdma_problem = why_no_rdma_;

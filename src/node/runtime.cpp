@@ -142,7 +142,7 @@ std::size_t Runtime::clear_cache() {
 
 void Runtime::await_sweeps() {
   const auto done = std::make_shared<std::promise<void>>();
-  with_state([&](protocol::State& state) { state.sweep({}, nullptr, [done] { done->set_value(); }); });
+  with_state([&](protocol::State& state) { state.later([done] { done->set_value(); }); });
   // This may be the control thread, in a callback.
   for (const auto future = done->get_future();
        future.wait_for(5 * kSweepPause) != std::future_status::ready;) {

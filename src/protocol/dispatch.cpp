@@ -47,8 +47,7 @@ void on_cancel(Engine& engine, SessionId session, const wire::Cancel& request) {
   const std::size_t count =
       ops.size() +
       engine.cancel(filter, ops, make_error(Code::kCancelled, Reason::kByPeer, "cancelled by another node"));
-  state.sweep({}, nullptr,
-              [&state, session, ack = wire::Ack{request.request, count}] { state.send(session, ack); });
+  state.later([&state, session, ack = wire::Ack{request.request, count}] { state.send(session, ack); });
 }
 
 void on_ack(State& state, SessionId session, const wire::Ack& ack) {

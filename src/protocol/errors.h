@@ -20,6 +20,10 @@ inline Error of_peer(std::string_view preposition, std::string_view address, con
   return make_error(why.code(), AtPeer{address}, preposition, ' ', address, ": ", why);
 }
 
+inline Error lacks_checksum() {
+  return make_error(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
+}
+
 /// Throws kUnavailable if a session that has so many `requests` under way may have no more of them.
 inline void check_request_limit(std::size_t count, std::string_view requests) {
   if (count < kMaxRequestsPerSession) return;

@@ -151,8 +151,7 @@ Known receive(State& state, Session& session, std::shared_ptr<const Manifest> ma
   const std::uint64_t size = sent.payload.bytes.size();
   if (size != chunk.manifest->payload_bytes() || size > wire::kMaxInlineBytes)
     malformed("the peer sent a payload of the wrong size");
-  if (state.verifies && sent.checksum == 0)
-    fail(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
+  if (state.verifies && sent.checksum == 0) throw lacks_checksum();
   chunk.tensors = chunk.manifest->allocate();
   const Layout layout = Layout::of(chunk.tensors);
   if (size > 0) copy(Layout::of_bytes(sent.payload.bytes), layout, {0, size});
@@ -292,7 +291,7 @@ void on_read_ended(State& state, Operation& follow, Operation& read) {
     count_read(inbox, *chunk);
     inbox.chunks.erase(chunk);
   }
-  state.sweep({}, nullptr, [&state, id = follow.id] {
+  state.later([&state, id = follow.id] {
     if (Operation* later = live(state, id)) advance(state, *later);
   });
 }

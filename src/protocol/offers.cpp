@@ -4,6 +4,7 @@
 #include "base/safeguard.h"
 #include "memory/checksum.h"
 #include "protocol/absences.h"
+#include "protocol/errors.h"
 #include "protocol/parts.h"
 #include "protocol/pulls.h"
 #include "protocol/regions.h"
@@ -107,7 +108,7 @@ void serve(State& state, OpId id) {
   if (next == nullptr) return;
   stop_waiting(state, *next);
   state.open_session(next->name.session) != nullptr ? lend_from(state, *next, *op) : erase(state, *next);
-  state.sweep({}, nullptr, [&state, id] { serve(state, id); });
+  state.later([&state, id] { serve(state, id); });
 }
 
 // Throws unless the key's stream or offer may make way for `op`.
@@ -177,7 +178,7 @@ void leave_stream(State& state, Lease& lease, const Outcome& why) {
   state.timers.clear(lease);
   streams::on_reader_left(state, stream, lease, why);
   erase(state, lease);
-  if (state.leases.waiting > 0) state.sweep({}, nullptr, [&state, id = stream.id] { serve(state, id); });
+  if (state.leases.waiting > 0) state.later([&state, id = stream.id] { serve(state, id); });
 }
 
 }  // namespace
@@ -324,9 +325,7 @@ void on_get(State& state, Session& session, wire::Get& get) {
 Lease* add_lease(State& state, Session& session, wire::RequestId request, wire::Abilities abilities) {
   const Outcome refusal = attempt([&] {
     check_heap_reserve();
-    if (session.leases.size() < kMaxRequestsPerSession) return;
-    fail(Code::kUnavailable, Reason::kLimit, "the peer takes at most ", kMaxRequestsPerSession,
-         " reads at once from one node");
+    check_request_limit(session.leases.size(), "reads");
   });
   if (refusal) return state.send(session.id, wire::Deny{request, refusal}), nullptr;
   const auto [known, is_new] = session.leases.try_emplace(request);
@@ -420,7 +419,7 @@ void end_lease(State& state, Lease& lease, bool is_consumed, const Outcome& why)
         make_error(Code::kExpired, Reason::kLeaseEnded, "a reader gave up, was lost or was too slow"));
   }
   if (op->stage == Stage::kRetired && op->offer.leases.empty()) return end(state, *op, op->outcome);
-  if (state.leases.waiting > 0) state.sweep({}, nullptr, [&state, id = op->id] { serve(state, id); });
+  if (state.leases.waiting > 0) state.later([&state, id = op->id] { serve(state, id); });
 }
 
 void on_quiet(State& state, Lease& lease) {

@@ -4,6 +4,7 @@
 #include "memory/checksum.h"
 #include "memory/copy.h"
 #include "protocol/absences.h"
+#include "protocol/errors.h"
 #include "protocol/follows.h"
 #include "protocol/offers.h"
 #include "protocol/prepared.h"
@@ -21,9 +22,8 @@ constexpr Duration kGpuPatience = std::chrono::seconds(30);
 
 // A grant or a denial for an operation that is gone has crossed that one's release.
 Operation* reading(State& state, const Session& session, wire::RequestId request) {
-  Operation* op = state.ops.find(request);
-  return op != nullptr && op->role == Role::kPull && op->session == session.id && !op->is_ending() ? op
-                                                                                                   : nullptr;
+  Operation* op = state.ops.find_live(request, Role::kPull);
+  return op != nullptr && op->session == session.id ? op : nullptr;
 }
 
 template <class Step>
@@ -153,9 +153,7 @@ void copy_or_keep(State& state, Operation& op, wire::Grant& grant) {
 }
 
 void accept(State& state, Operation& op, const wire::Grant& grant) {
-  if (state.verifies && grant.checksum == 0) {
-    towline::fail(Code::kRefused, "this node has checksum=True, but the peer gives no checksum");
-  }
+  if (state.verifies && grant.checksum == 0) throw lacks_checksum();
   if (op.verb == Verb::kRead || op.verb == Verb::kLand || op.verb == Verb::kCompare ||
       op.verb == Verb::kSample)
     return;
@@ -186,9 +184,7 @@ void compare(State& state, Operation& op) {
 }
 
 Error timeout_of(const State& state, const Operation& op) {
-  const auto after = [&](const auto&... cause) {
-    return make_error(Code::kTimeout, "timed out after ", format_duration(op.timeout), ": ", cause...);
-  };
+  const auto after = [&](const auto&... cause) { return timed_out(op, cause...); };
   const char* or_summing = state.verifies ? ", or is still computing its checksum" : "";
   if (op.stage == Stage::kConnecting) return after(op.use.peer->why_absent());
   if (op.is_staging()) return after(Reason::kCopyUnfinished, "the copy into the pool did not finish");

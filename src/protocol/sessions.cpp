@@ -122,7 +122,7 @@ void close(State& state, SessionId id, const Error& why, bool is_trouble) {
                      {.kind = Event::Kind::kPeerLost, .address = address, .error = of_peer(address, why)});
   }
   state.emit(Action::Kind::kHangUp, id);
-  state.sweep({}, nullptr, [&state, id] { state.emit(Action::Kind::kEraseSession, id); });
+  state.later([&state, id] { state.emit(Action::Kind::kEraseSession, id); });
 }
 
 void leave(State& state, SessionId id, const Error& here, const Error& there) {

@@ -82,6 +82,8 @@ class State {
   /// Calls `visit` for each id and then `then`, as far as the turn's budget goes, and the rest in later
   /// turns. So no turn grows with the number of records that one event concerns. Sweeps keep their order.
   void sweep(std::vector<Id> ids, std::function<void(Id)> visit, std::function<void()> then = nullptr);
+  /// Calls `then` once the sweeps so far are done.
+  void later(std::function<void()> then) { sweep({}, nullptr, std::move(then)); }
   /// False if no sweep was left, or no budget.
   bool continue_sweeps();
   bool has_sweeps() const { return !sweeps_.empty(); }

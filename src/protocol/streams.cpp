@@ -51,7 +51,7 @@ Log& log_of(const Operation& stream) { return static_cast<Log&>(*stream.details)
 Operation* live(const State& state, OpId id) { return state.ops.find_live(id, Role::kStream); }
 
 void advance_later(State& state, const Operation& stream) {
-  state.sweep({}, nullptr, [&state, id = stream.id] {
+  state.later([&state, id = stream.id] {
     if (Operation* later = live(state, id)) advance(state, *later);
   });
 }

@@ -460,11 +460,11 @@ def test_an_outline_rebuilds_nothing_and_needs_no_registration():
     towline.register_type(Cache, flatten=vars, rebuild=pytest.fail)
     flat = _nesting.Flat([Cache(np.ones(1)), (Pair(b"raw", torch.int8),)], borrowed=False)
     del _types._by_label["test_types.Pair"]
-    assert _nesting.outline(flat.metadata(), {"[0]/keys": "one", "[1]/[0]/keys": "two"}, None) == [
+    assert _nesting.outline(flat.metadata(), {"[0]/keys": "one", "[1]/[0]/keys": "two"}) == [
         {"keys": "one", "number": 0},
         ({"keys": "two", "number": torch.int8},),
     ]
-    assert _nesting.outline(b"", {"": "lone"}, None) == "lone"
+    assert _nesting.outline(b"", {"": "lone"}) == "lone"
 
 
 class TestConversions:

@@ -49,17 +49,20 @@ nb::tuple result_of(const Op& op, std::optional<double> timeout, bool with_tenso
   return to_python(std::move(item), with_tensors);
 }
 
+// Takes over the reference.
+void defer_call(nb::handle held) {
+  courier::defer([held] {
+    if (!nb::steal(PyObject_CallNoArgs(held.ptr())).is_valid()) PyErr_WriteUnraisable(held.ptr());
+    held.dec_ref();
+  });
+}
+
 void call_when_done(const Op& op, nb::callable callback) {
   std::ignore = op.done();  // In a forked child this throws, before the callback is held.
   if (courier::has_stopped()) {
     fail(Code::kUnavailable, "Python is exiting, so nothing can call back or wake a task; use result()");
   }
-  op.on_done([held = callback.release()] {
-    courier::defer([held] {
-      if (!nb::steal(PyObject_CallNoArgs(held.ptr())).is_valid()) PyErr_WriteUnraisable(held.ptr());
-      held.dec_ref();
-    });
-  });
+  op.on_done([held = callback.release()] { defer_call(held); });
 }
 
 nb::list poll(const Watch& watch, double timeout) {
@@ -114,6 +117,7 @@ void define_module(nb::module_& module) {
   tracing::define(module);
   module.def("begin_exit", [] { exiting_thread = PyThread_get_thread_ident(); });
   module.def("run_courier", courier::run);
+  module.def("call_on_courier", [](nb::callable callback) { defer_call(callback.release()); });
   module.def("stop_courier", courier::stop);
 }
 

@@ -13,6 +13,7 @@ import gpu
 import towline
 from agents import GpuAgent, GpuEngine, GpuNixlAgent
 from gpu_driver import Stream, device_count
+from logs import caplog  # noqa: F401 - it takes the place of pytest's.
 from paths import PATHS
 from processes import Remote
 

@@ -9,6 +9,7 @@ import pytest
 import towline
 from engines import Engine
 from hosts import Site
+from logs import caplog  # noqa: F401 - it takes the place of pytest's.
 from nixl_agents import NixlAgent
 from processes import Remote
 from support import ALWAYS_ATTACH

@@ -3,6 +3,7 @@
 import pytest
 
 from fabric import Cable, make_pod
+from logs import caplog  # noqa: F401 - it takes the place of pytest's.
 from support import EMULATED
 from tests.python.conftest import DEFAULTS, PATHS, make_engine, make_node, spawn, spawn_engine  # noqa: F401
 

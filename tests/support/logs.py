@@ -21,6 +21,7 @@ class Recorder(logging.Handler):
 
     def __init__(self, *names, level=logging.WARNING):
         super().__init__(level)
+        await_the_courier()
         self._messages = []
         for name in names:
             logging.getLogger(name).addHandler(self)
@@ -45,5 +46,6 @@ class _Delivered:
 
 @pytest.fixture
 def caplog(caplog):
-    """pytest's own, but never behind the log."""
+    """pytest's own, but never behind the log, and with no late lines of an earlier test."""
+    await_the_courier()
     return _Delivered(caplog)

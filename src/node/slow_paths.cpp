@@ -15,6 +15,18 @@ std::uint64_t bytes_between_gpus(const Stretches& source, const Layout& destinat
   return bytes;
 }
 
+std::string why_the_ring(const LocalPeer& source) {
+  if (!source.abilities().map) {
+    return cat(
+        "a shared ring, which costs a second copy, as its pool cannot be mapped: ", source.why_no_attach(),
+        ". Check this process's limits on address space and descriptors (ulimit -v and -n)");
+  }
+  return cat("a shared ring, which costs a second copy: ", source.why_no_attach(),
+             ". Let the processes read each other (one PID namespace, and SYS_PTRACE or "
+             "kernel.yama.ptrace_scope=0). If the ring is intended, set attach_limit=0 "
+             "(TOWLINE_ATTACH_LIMIT) at the source");
+}
+
 std::string explanation(Fallback fallback, const Session& session) {
   switch (fallback) {
     case Fallback::kTcpOnOneHost:
@@ -27,15 +39,7 @@ std::string explanation(Fallback fallback, const Session& session) {
                  ". Run `towline doctor` at both ends. If TCP is intended, set transport=tcp "
                  "(TOWLINE_TRANSPORT)");
     case Fallback::kExtraHostCopy:
-      if (!session.local_peer->abilities().map) {
-        return cat("a shared ring, which costs a second copy, as its pool cannot be mapped: ",
-                   session.local_peer->why_no_attach(),
-                   ". Check this process's limits on address space and descriptors (ulimit -v and -n)");
-      }
-      return cat("a shared ring, which costs a second copy: ", session.local_peer->why_no_attach(),
-                 ". Let the processes read each other (one PID namespace, and SYS_PTRACE or "
-                 "kernel.yama.ptrace_scope=0). If the ring is intended, set attach_limit=0 "
-                 "(TOWLINE_ATTACH_LIMIT) at the source");
+      return session.local_peer ? why_the_ring(*session.local_peer) : "a shared ring";
     case Fallback::kRdmaStaged:
       return "a staging buffer for RDMA, which costs a copy, as the NICs do not reach the memory at one end. "
              "Call register() for long-lived tensors at both ends. If you do, the peer's log or `towline "
@@ -45,8 +49,7 @@ std::string explanation(Fallback fallback, const Session& session) {
              "long-lived tensors at the source. If you do, its log has the cause";
     default:
       return "host memory or a NIC, although both ends are GPUs of this host. Let each process see the "
-             "other's "
-             "GPU, and run `towline doctor`";
+             "other's GPU, and run `towline doctor`";
   }
 }
 

@@ -22,6 +22,7 @@ Route slowest_route(const protocol::Operation& op) {
 std::vector<std::string> peers_of(protocol::State& state, const protocol::Operation& op,
                                   protocol::SessionId session) {
   std::vector<std::string> peers;
+  peers.reserve(op.ranks.size());
   for (const RankResult& rank : op.ranks) peers.push_back(rank.address);
   for (const auto& [reader, place] : op.offer.read_by) {
     if (place < kMostNamedPeers) peers.push_back(reader);

@@ -163,7 +163,7 @@ def typed_metadata(data):
     described, errors = b"\xc1tree1" + data, (Refused, Unavailable)
     tensors = _nesting.Flat(typed_item(), borrowed=False).tensors
     built = attempt(_nesting.join, described, tensors, None, error=errors)
-    outlined = attempt(_nesting.outline, described, tensors, None, error=Refused)
+    outlined = attempt(_nesting.outline, described, tensors, error=Refused)
     assert built is REFUSED or outlined is not REFUSED
     attempt(_nesting.join_part, described, {"a": tensors["a"]}, None, error=errors)
     out = _nesting.Flat(typed_item(), borrowed=True, is_out=True)

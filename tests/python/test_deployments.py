@@ -9,7 +9,7 @@ import pytest
 
 import towline
 from stage import OPTIONS, SIZE, gets, pushes, reason, routes, start, writes
-from support import MIB, PATIENCE, pattern, run_script, same, wait_until
+from support import MIB, PATIENCE, pattern, run_script, same, wait_until, with_helpers
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ class TestALimitOnMemory:
             wait_until(lambda: lines)
             print(*lines)
         """
-        assert re.match("The pool cannot take all its memory.*lower pool", run_script(script))
+        assert re.match("The pool cannot take all its memory.*lower pool", run_script(with_helpers(script)))
 
     def test_memory_in_use_counts_and_cached_files_do_not(self, make_cgroup, near, tmp_path):
         cgroup = make_cgroup("memory", limit_in_bytes=256 * MIB)

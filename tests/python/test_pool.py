@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 
 import towline
-from support import KIB, MIB, pattern, pool_mappings, run_script, same, wait_for_stats, wait_until
+from support import (
+    KIB,
+    MIB,
+    pattern,
+    pool_mappings,
+    run_script,
+    same,
+    wait_for_stats,
+    wait_until,
+    with_helpers,
+)
 
 PIECE = 256 * KIB
 LARGE = pattern(3 * MIB + 1000).reshape(-1, 8)
@@ -247,7 +257,7 @@ def test_a_pool_takes_its_memory_from_its_first_use():
         wait_until(lambda: sorted(resident()) == [0, 128])
         print(all(same(tensor, pattern(4 << 20, seed)) for seed, tensor in enumerate(tensors)))
     """
-    assert run_script(script).splitlines() == ["[0, 0]", "True"]
+    assert run_script(with_helpers(script)).splitlines() == ["[0, 0]", "True"]
 
 
 def test_groups_show_who_holds_memory(source, reader):

@@ -232,15 +232,17 @@ def test_ctrl_c_still_cancels(record, source, reader):
 
 
 def test_a_stuck_exporter_holds_up_no_coroutine(record, source, reader):
-    async def get_both():
-        return [await reader.get_async(source.address, key) for key in "ab"]
+    async def get_late():
+        asyncio.get_running_loop().call_later(0.05, source.put, "late", "value")
+        return await reader.get_async(source.address, "late")
 
-    for key in "ab":
-        source.put(key, key)
-    spans, freed = record(), threading.Event()
-    spans.exporter.export = lambda _: freed.wait(PATIENCE)
+    spans, is_stuck, freed = record(), threading.Event(), threading.Event()
+    spans.exporter.export = lambda _: (is_stuck.set(), freed.wait(PATIENCE))
     try:
-        assert asyncio.run(asyncio.wait_for(get_both(), PATIENCE / 2)) == ["a", "b"]
+        source.put("first", "value")
+        reader.get(source.address, "first")
+        assert is_stuck.wait(PATIENCE)
+        assert asyncio.run(asyncio.wait_for(get_late(), PATIENCE / 2)) == "value"
     finally:
         freed.set()
 

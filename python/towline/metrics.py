@@ -188,9 +188,9 @@ def start_server(collector: _Collector, listen: str) -> str:
                 ) from None
         else:
             return _arguments.address((host, server.server_port))
-    ports = first if first == last else f"{first}-{last}"
+    ports, problem = (first, "the port is taken") if first == last else (f"{first}-{last}", "no port is free")
     raise Unavailable(
-        f"cannot serve metrics on {_arguments.address((host, ports))}: no port is free",
+        f"cannot serve metrics on {_arguments.address((host, ports))}: {problem}",
         reason="out_of_resources",
         hint="each process needs one, so give a range such as :9400-9415",
     )

@@ -284,8 +284,9 @@ Error Admission::shortage(Id id, std::uint64_t lent) const {
     why = cat("it must lie in at most ", space_.most_extents(), " piece(s); ");
   }
   for (const Side& side : sides_) {
+    if (!why.empty() || bytes > pinned.free_bytes()) break;
     const auto ahead = entries_.find(side.first);
-    if (!why.empty() || ahead == entries_.end() || ahead->second.turn >= entry.turn) continue;
+    if (ahead == entries_.end() || ahead->second.turn >= entry.turn) continue;
     if (entry.request.use == Use::kReceived && !is_within_share(ahead->second, copied_ + lent)) continue;
     const Request& other = ahead->second.request;
     why = cat(other.key.empty() ? "a call of empty()" : quote(other.key), " (", format_size(other.bytes),

@@ -43,7 +43,7 @@ bool has_not_started_to_move(const Operation& op) {
 }  // namespace
 
 void Engine::begin_turn(Time now) {
-  state_.now = now;
+  state_.turn_began = state_.now = now;
   state_.budget =
       TOWLINE_WITHOUT(bounded_turns) ? std::numeric_limits<std::size_t>::max() : state_.steps_per_turn;
 }

@@ -124,6 +124,7 @@ bool copy_source(const State& state, Operation& op) {
 // `grant` is null if the source is an item of this node. Returns false if the bytes have yet to land.
 bool start_copy(State& state, Operation& op, const wire::Grant* grant) {
   op.stage = Stage::kCopying;
+  if (op.trace) op.trace->on_room(state.turn_began);
   op.enter(op.awaits_streams ? Activity::kWaitForGpu : Activity::kCopy, state.now);
   if (op.awaits_streams) return false;
   op.pull.destination = layout_for(state, *op.item, op.pull.manifest);

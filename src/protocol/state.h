@@ -104,6 +104,7 @@ class State {
   /// The timers, deliveries and records of sweeps that one turn handles: a few milliseconds' worth.
   std::size_t steps_per_turn = 1024;
 
+  Time turn_began{};
   Time now{};
   std::size_t budget = 0;
   bool is_closing = false;

@@ -20,6 +20,13 @@ struct Trace {
       starts.emplace_back(activity, now);
   }
 
+  /// Room is given out at the end of a turn, so a request that gets it there has not waited.
+  void on_room(Time turn_began) {
+    if (starts.size() > 1 && starts.back().first == Span::Activity::kWaitForRoom &&
+        starts.back().second >= turn_began)
+      starts.pop_back();
+  }
+
   const SpanSink sink;
   std::vector<std::pair<Span::Activity, Time>> starts;
   /// Of a sender: the one that it granted last.

@@ -220,6 +220,14 @@ TEST(Admission, SmallerItemsPassOneThatNoPassingRoomWouldAdmit) {
   EXPECT_TRUE(pool.has(large));
 }
 
+TEST(Admission, ARequestThatWouldNotFitAnywayBlamesNoOther) {
+  Pooled pool(64);
+  pool.ask(64, Use::kReceived, "held");
+  pool.ask(8, Use::kReceived, "first");
+  const Error why = pool.admission.shortage(pool.ask(8, Use::kReceived, "second"), 0);
+  EXPECT_TRUE(is_error(why, Code::kPoolFull, "by the deadline: 0 B of 256 KiB is free"));
+}
+
 TEST(Admission, RoomThatIsAboutToBeFreedGoesToTheFirstWhoAsked) {
   Pooled pool(64);
   const Pooled::Id held = pool.ask(40, Use::kReceived, "held");

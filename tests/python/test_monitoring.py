@@ -123,7 +123,9 @@ class TestMetrics:
                 print(error)
         """
         printed = run_script(with_helpers(script), prefix=in_namespace())
-        assert printed.startswith("127.0.0.1:9400 2\ncannot serve metrics on 127.0.0.1:9401: no port is free")
+        assert printed.startswith(
+            "127.0.0.1:9400 2\ncannot serve metrics on 127.0.0.1:9401: the port is taken"
+        )
 
 
 class TestLog:

@@ -130,7 +130,7 @@ def test_the_command_has_no_child_that_it_did_not_start():
 def test_an_address_that_cannot_be_served_stops_the_command_before_it_starts():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = command("run", "--metrics", f"127.0.0.1:{taken.getsockname()[1]}", "echo", "started")
-    assert_one_line_error(done, 1, "--metrics", "no port is free")
+    assert_one_line_error(done, 1, "--metrics", "the port is taken")
     assert done.stdout == ""
     for wrong in ("127.0.0.1:banana", "127.0.0.1", ""):
         assert_one_line_error(command("run", "--metrics", wrong, "true"), 2, "--metrics")

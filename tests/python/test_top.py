@@ -55,7 +55,7 @@ def test_it_shows_which_request_holds_the_memory(source):
     assert not any("Fallback" in line for line in lines)
 
 
-def test_it_shows_a_fallback_with_its_cure_and_so_does_the_list(site):
+def test_it_shows_a_fallback_with_its_cure_and_so_do_the_list_and_the_doctor(site):
     hosts = [site.host(lan=f"10.0.0.{number}/24") for number in (1, 2)]
     source, reader = (host.spawn(listen=":0", token="secret", pool="4MiB", peer_timeout=60) for host in hosts)
     source.offer("key", MIB)
@@ -66,6 +66,10 @@ def test_it_shows_a_fallback_with_its_cure_and_so_does_the_list(site):
     assert "TOWLINE_SOCKET_DIR" in words
     listed = command("top", "--timeout", PATIENCE, **there).stdout
     assert f"{reader.address} has fallen back to a slower route (tcp_on_one_host)" in listed
+    checks = json.loads(command("doctor", reader.address, "--json", **there).stdout)["checks"]
+    (slow,) = (check for check in checks if check["name"] == "slow path")
+    assert slow["state"] == "warning"
+    assert "TOWLINE_SOCKET_DIR" in slow["detail"]
 
 
 def test_rates_add_up_to_what_has_moved(source, reader):

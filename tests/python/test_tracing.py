@@ -97,6 +97,16 @@ def test_a_push_and_its_take(record, source, reader, path, size, into):
         assert size == KIB or {"wait_for_peer", "copy"} <= spans.phases(span).keys()
 
 
+@pytest.mark.parametrize("size", [16, MIB])
+def test_a_get_into_an_empty_pool_waits_for_no_room(record, source, reader, size):
+    spans = record()
+    for key in range(50):
+        source.put(str(key), pattern(size))
+        reader.get(source.address, str(key))
+    towline.tracing.flush(PATIENCE)
+    assert (len(spans.all("get")), spans.all("wait_for_room")) == (50, [])
+
+
 def test_a_push_that_finds_no_room(record, source, reader):
     spans, ballast = record(), reader.empty(30 * MIB, "uint8")
     push = source.push(reader.address, "key", pattern(4 * MIB), copy=False)

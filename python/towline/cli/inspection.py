@@ -117,6 +117,11 @@ class Stats(msgspec.Struct):
     groups: list[Group] = []
     fallbacks: dict[str, Fallback] = {}
 
+    @property
+    def slow_paths(self) -> dict[str, Fallback]:
+        """The fallbacks that have occurred."""
+        return {cause: one for cause, one in self.fallbacks.items() if one.bytes or one.detail}
+
 
 class Reading(NamedTuple):
     stats: Stats

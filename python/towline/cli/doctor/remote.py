@@ -26,6 +26,7 @@ def check(address: str, timeout: float) -> list[Finding]:
         _advertised(address, stats, timeout),
         *_ranks(stats, timeout),
         _path(address, timeout, stats.open_to_anyone),
+        *(Finding("slow path", "warning", one.detail) for one in stats.slow_paths.values()),
     ]
     if stats.open_to_anyone:
         detail = (

@@ -10,7 +10,7 @@ from rich.text import Text
 from towline._core import format_size
 from towline._text import counted, duration, printable, shortened
 from towline.cli import terminal
-from towline.cli.inspection import Fallback, Obstacle, Stats
+from towline.cli.inspection import Obstacle, Stats
 from towline.cli.top.neighbours import Neighbour
 from towline.cli.top.sample import Pace, Sample
 
@@ -37,7 +37,7 @@ def print_list(nodes: list[Neighbour]) -> None:
         table.width = console.measure(table, options=console.options.update_width(1000)).maximum
         console.print(table, "", crop=False)
     for node in nodes:
-        if not isinstance(node.found, Obstacle) and (causes := _fallback_causes(node.found.stats)):
+        if not isinstance(node.found, Obstacle) and (causes := node.found.stats.slow_paths):
             console.print(
                 printable(
                     f"{node.found.stats.address} has fallen back to a slower route ({', '.join(causes)})."
@@ -100,15 +100,8 @@ def _view(found: Sample | Obstacle, most_holders: int | None) -> RenderableType:
     return Group(*parts)
 
 
-def _fallback_causes(stats: Stats) -> dict[str, Fallback]:
-    """Those that have occurred."""
-    return {cause: one for cause, one in stats.fallbacks.items() if one.bytes or one.detail}
-
-
 def _fallbacks(stats: Stats) -> Iterator[RenderableType]:
-    if rows := [
-        (cause, format_size(one.bytes), one.detail) for cause, one in _fallback_causes(stats).items()
-    ]:
+    if rows := [(cause, format_size(one.bytes), one.detail) for cause, one in stats.slow_paths.items()]:
         yield from ("", terminal.table(("Fallback", ">Moved", "Cause and cure"), rows))
 
 

@@ -6,11 +6,14 @@ time went. docs/operations/tracing.md lists the names and the attributes.
 
 import atexit
 import contextlib
+import copy
+import functools
 import os
+import secrets
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 try:
     from opentelemetry import context, propagate, trace
@@ -27,7 +30,7 @@ _PHASES = "towline.wait_for_peer", "towline.wait_for_room", "towline.wait_for_gp
 
 _IN_REQUEST = context.create_key("towline-request")
 
-_tracer: trace.Tracer
+_provider: trace.TracerProvider | None = None
 _traces_roots = True
 _thread: threading.Thread | None = None
 
@@ -39,8 +42,8 @@ def enable(tracer_provider: trace.TracerProvider | None = None, *, roots: bool =
         tracer_provider: Where the spans go. The default is OpenTelemetry's global provider.
         roots: Whether a transfer outside any trace and any `request` starts a trace of its own.
     """
-    global _tracer, _traces_roots
-    _tracer, _traces_roots = trace.get_tracer("towline", _core.VERSION, tracer_provider), roots
+    global _provider, _traces_roots
+    _provider, _traces_roots = tracer_provider, roots
     if _thread is None:
         _start_thread()
     _core.set_tracing(True)
@@ -108,17 +111,29 @@ def _emit_all() -> None:
             warn_once(f"A span was lost: {type(error).__name__}")
 
 
+@functools.lru_cache(1)
+def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
+    """The SDK draws ids from the module `random`, which vLLM seeds alike in all its processes."""
+    tracer: Any = provider.get_tracer("towline", _core.VERSION)
+    if type(getattr(tracer, "id_generator", None)).__name__ == "RandomIdGenerator":
+        ids = tracer.id_generator = copy.copy(tracer.id_generator)
+        ids.generate_span_id = lambda: secrets.randbits(64) or 1
+        ids.generate_trace_id = lambda: secrets.randbits(128) or 1
+    return cast(trace.Tracer, tracer)
+
+
 def _emit(record: tuple[Any, ...]) -> None:
     parent, operation, key, group, peers, route, size, began, ended, phases, error = record
     known = {"key": key, "group": group, "peer": ",".join(peers), "route": route}
     attributes = {f"towline.{name}": value for name, value in known.items() if value} | {
         "towline.bytes": size
     }
-    span = _tracer.start_span(f"towline.{operation}", parent, attributes=attributes, start_time=began)
+    tracer = _tracer_of(_provider or trace.get_tracer_provider())
+    span = tracer.start_span(f"towline.{operation}", parent, attributes=attributes, start_time=began)
     if span.is_recording():
         within = trace.set_span_in_context(span, parent)
         for activity, start, end in phases:
-            _tracer.start_span(_PHASES[activity], within, start_time=start).end(end)
+            tracer.start_span(_PHASES[activity], within, start_time=start).end(end)
         if error:
             name, reason, message = error
             span.set_attributes({"error.type": name, "towline.reason": reason})

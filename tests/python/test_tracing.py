@@ -1,6 +1,7 @@
 """Spans, through OpenTelemetry's real SDK."""
 
 import asyncio
+import random
 import signal
 import threading
 import time
@@ -183,6 +184,20 @@ def test_no_span_where_none_is_wanted(record, source, reader, how):
     assert not spans.exporter.get_finished_spans()
 
 
+def test_ids_neither_follow_nor_disturb_the_programs_seed(record, source, reader):
+    spans = record()
+    for count, key in enumerate("ab", 1):
+        random.seed(0)
+        seeded = random.getstate()
+        source.put(key, pattern(MIB))
+        reader.get(source.address, key)
+        wait_until(lambda count=count: len(spans.all("get")) == len(spans.all("put")) == count)
+        assert random.getstate() == seeded
+    ids = [span.context.span_id for span in spans.exporter.get_finished_spans()]
+    assert len(set(ids)) == len(ids)
+    assert len({span.context.trace_id for span in spans.all("get") + spans.all("put")}) == 4
+
+
 def test_headers_name_the_trace(record, source):
     spans = record(roots=False)
     with towline.tracing.request({"traceparent": f"00-{7:032x}-{9:016x}-01"}):
@@ -202,10 +217,10 @@ def test_headers_name_the_trace(record, source):
 @pytest.mark.parametrize(("word", "printed"), [(" Yes", "True"), ("0", "False")])
 def test_a_variable_turns_it_on_for_a_drop_in(monkeypatch, word, printed):
     script = """
-        import sys
+        import threading
         from towline.compat.mooncake import TransferEngine
         TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
-        print(hasattr(sys.modules.get("towline.tracing"), "_tracer"))
+        print(any(thread.name == "towline-spans" for thread in threading.enumerate()))
     """
     monkeypatch.setenv("TOWLINE_TRACING", word)
     assert run_script(script) == printed

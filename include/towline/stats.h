@@ -135,7 +135,11 @@ struct Stats {
   std::uint64_t hops_bypassed = 0;
   /// The payload of the pushes that it has read from other ranks.
   std::uint64_t bytes_relayed = 0;
+  /// Incoming pushes that failed, or that their sender gave up.
+  std::uint64_t pushes_failed = 0;
   std::uint64_t sessions = 0;
+  /// Sessions that this node has ended, as the peer fell silent or broke the protocol.
+  std::uint64_t peers_dropped = 0;
   /// Connections that ended without passing the handshake.
   std::uint64_t connections_rejected = 0;
   /// Data connections on which this node reads, that were opened in the place of lost ones.

@@ -33,6 +33,8 @@ _COUNTERS = (
         "Pushes read from their sender because a relay was slow or lost",
     ),
     ("errors", "errors", "cause", "Operations that failed or were cancelled, by the name of the error"),
+    ("failed_pushes", "pushes_failed", None, "Incoming pushes that failed, or that their sender gave up"),
+    ("dropped_peers", "peers_dropped", None, "Peers dropped for silence or for breaking the protocol"),
     ("cache_hits", "cache_hits", None, "Lookups and incoming pushes whose content the node already had"),
     ("cache_misses", "cache_misses", None, "Lookups and incoming pushes whose content the node lacked"),
     ("cache_evictions", "evictions", None, "Items that were evicted or cleared from the cache"),

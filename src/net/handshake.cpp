@@ -36,8 +36,10 @@ std::string Transcript::tls_key(std::string_view token) const { return mac_of(*t
 void Transcript::check_dialer(const wire::Proof& proof, std::string_view token) const {
   if (same_secret(proof.mac, dialer_mac(token))) return;
   const bool has_none = same_secret(proof.mac, dialer_mac(""));
-  const char* absent = has_none ? "the peer needs a token and this node has none" : "the token is wrong";
-  fail(Code::kRefused, Reason::kToken, token.empty() ? "this node has a token and the peer has none" : absent,
+  const char* absent =
+      has_none ? "the listening node needs a token and its caller has none" : "the token is wrong";
+  fail(Code::kRefused, Reason::kToken,
+       token.empty() ? "the caller has a token and the listening node has none" : absent,
        hint("give both nodes the same token or TOWLINE_TOKEN"));
 }
 

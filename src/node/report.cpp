@@ -84,6 +84,8 @@ class JsonWriter {
     member("streams", stats.streams);
     member("bytes_relayed", stats.bytes_relayed);
     member("hops_bypassed", stats.hops_bypassed);
+    member("pushes_failed", stats.pushes_failed);
+    member("peers_dropped", stats.peers_dropped);
     member("sessions", stats.sessions);
     member("connections_rejected", stats.connections_rejected);
     member("connections_replaced", stats.connections_replaced);

@@ -414,6 +414,7 @@ void on_timer(State& state, Delivery& delivery) {
 
 void end(State& state, Delivery& delivery, Trigger trigger, const Outcome& why) {
   if (!apply(delivery.state, trigger)) return;
+  if (trigger == Trigger::kFail) ++state.pushes_failed;
   const std::unique_ptr<Delivery> ended = state.deliveries.take(delivery);
   while (Sender* sender = delivery.senders.front()) {
     sender->link.unlink();

@@ -425,6 +425,8 @@ void Engine::report(Stats& stats) const {
   stats.streams = state_.ops.count(Role::kStream) + state_.ops.count(Role::kFollow);
   stats.store_reads = {{"found", state_.store_reads_found}, {"absent", state_.store_reads_absent}};
   stats.hops_bypassed = state_.hops_bypassed;
+  stats.pushes_failed = state_.pushes_failed;
+  stats.peers_dropped = state_.peers_dropped;
   stats.bytes_verified += state_.chunk_bytes_verified;
   stats.sessions = state_.peers.open_sessions().size();
   for (const Transport transport : {Transport::kShm, Transport::kTcp, Transport::kRdma}) {

@@ -107,6 +107,7 @@ void close(State& state, SessionId id, const Error& why, bool is_trouble) {
   session->is_open = false;
   session->ending = why;
   session->is_trouble = is_trouble;
+  if (is_trouble) ++state.peers_dropped;
   state.heartbeats.clear(*session);
   state.watchers.erase(id);
   const std::string& address = session->address;

@@ -139,6 +139,8 @@ class State {
   std::uint64_t store_reads_found = 0;
   std::uint64_t store_reads_absent = 0;
   std::uint64_t hops_bypassed = 0;
+  std::uint64_t pushes_failed = 0;
+  std::uint64_t peers_dropped = 0;
   Time next_bypass_warning{};
 
  private:

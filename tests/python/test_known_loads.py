@@ -197,6 +197,24 @@ def test_a_lost_peer_and_a_stranger(spawn, make_node, reader):
     expect(guarded, {"rejected_connections_total": 1})
 
 
+def test_a_push_that_finds_no_room(source, reader):
+    ballast = reader.empty(POOL, "uint8")
+    with pytest.raises(towline.PoolFull):
+        source.push(reader.address, "key", pattern(MIB), timeout=0).result()
+    del ballast
+    expect(reader, SHM, {"failed_pushes_total": 1})
+
+
+def test_a_frozen_peer(spawn, make_node):
+    node, frozen = make_node(peer_timeout=2), spawn()
+    waiting = node.get_async(frozen.address, "key")
+    wait_for_stats(frozen, waiting_readers=1)
+    frozen.freeze()
+    with pytest.raises(towline.PeerLost):
+        waiting.result()
+    expect(node, {"errors_total PeerLost": 1, "dropped_peers_total": 1})
+
+
 def test_what_is_under_way(source, reader):
     own = pattern(MIB)
     growing = source.put("growing", own, copy=False, ready=0)

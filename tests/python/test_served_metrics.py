@@ -12,6 +12,7 @@ import pytest
 
 import series
 from commands import COMMAND, assert_one_line_error, command, environment
+from remote import freeze
 from series import NODE, await_equal, calls, received, with_pool
 from support import MIB, run_script, wait_until, with_helpers
 
@@ -94,7 +95,7 @@ def test_run_serves_the_nodes_of_its_own_processes_until_the_command_ends(run):
 
 def test_a_frozen_process_is_counted_and_a_dead_one_is_forgotten(run):
     ours = run("--metrics", address := free_address()).await_nodes()
-    os.kill(ours.reader_pid, signal.SIGSTOP)
+    freeze(ours.reader_pid)
     page = series.scrape(address)
     assert (series.nodes_on(page), unanswered(page)) == ({ours.source}, 1)
     os.kill(ours.reader_pid, signal.SIGCONT)
@@ -109,7 +110,7 @@ def test_only_one_scrape_waits_for_a_frozen_process(run, monkeypatch):
 
     ours = run("--metrics", free_address()).await_nodes()
     tree = _process_tree.ProcessTree(ours.process.pid)
-    os.kill(ours.reader_pid, signal.SIGSTOP)
+    freeze(ours.reader_pid)
     for seconds in 1, 3600:
         monkeypatch.setattr(_process_tree, "_ANSWER_SECONDS", seconds)
         *_, missing = tree.collect()

@@ -61,7 +61,7 @@ def test_a_reader_without_the_token_is_refused(guarded, make_node, token, cause)
 
 
 def test_a_reader_with_a_token_refuses_a_source_without_one(source, make_node):
-    with pytest.raises(towline.Refused, match="the peer has none"):
+    with pytest.raises(towline.Refused, match="the listening node has none"):
         make_node(token="secret").get(source.address, "key")
 
 

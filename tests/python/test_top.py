@@ -206,6 +206,8 @@ class TestTheList:
         source, reader = self.start(host), self.start(host, transport="tcp")
         source.offer("key", MIB, readers=2)
         reader.read(source.address, "key")
+        source.offer("withdrawn", 1)
+        source.cancel("withdrawn")  # Which is no error.
         with running("store", "--pool", "1MiB", prefix=host.inside) as store:
             store.stdout.readline()
             nodes = self.listed(host)

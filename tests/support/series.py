@@ -24,7 +24,8 @@ _LABELS = {
 }
 _PLAIN = """relayed_bytes_total bypassed_hops_total cache_hits_total cache_misses_total cache_evictions_total
     rejected_connections_total replaced_connections_total pool_bytes pool_used_bytes pool_largest_gap_bytes
-    pool_waiters cache_bytes cache_items registered_bytes staging_bytes"""
+    pool_waiters cache_bytes cache_items registered_bytes staging_bytes
+    failed_pushes_total dropped_peers_total"""
 # Every series of a node, but for its times. A metric that is missing here fails each comparison.
 NODE = dict.fromkeys(
     [*_PLAIN.split(), *(f"{name} {value}" for name, values in _LABELS.items() for value in values.split())], 0

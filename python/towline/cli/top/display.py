@@ -1,6 +1,7 @@
 """Draws a sample, or the list of nodes."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
@@ -47,9 +48,9 @@ def print_list(nodes: list[Neighbour]) -> None:
             )
     obstacles = [node.found for node in nodes if isinstance(node.found, Obstacle)]
     for cure in dict.fromkeys(obstacle.cure for obstacle in obstacles):
-        for obstacle in obstacles:
-            if obstacle.cure == cure:
-                console.print(printable(f"Cannot read {obstacle.detail}."), style="yellow", soft_wrap=True)
+        for detail, count in Counter(one.detail for one in obstacles if one.cure == cure).items():
+            more = f" The same holds for {counted(count - 1, 'other node')}." if count > 1 else ""
+            console.print(printable(f"Cannot read {detail}.{more}"), style="yellow", soft_wrap=True)
         console.print(f"{cure}\n" if cure else "")
     first = "Run 'towline top ADDRESS' to watch a node." if nodes else "No node was found."
     console.print(
@@ -68,7 +69,7 @@ def _row(node: Neighbour, stats: Stats) -> tuple[str, ...]:
         f"{stats.pool_bytes_used / stats.pool_bytes:.0%}" if stats.pool_bytes else "-",
         f"{len(stats.peers):,}",
         format_size(sum(stats.bytes_received.values()) + sum(stats.bytes_sent.values())),
-        f"{sum(stats.errors.values()):,}",
+        f"{sum(stats.errors.values()) - stats.errors.get('Cancelled', 0):,}",
     )
 
 

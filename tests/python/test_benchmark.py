@@ -393,9 +393,10 @@ def test_many_readers_and_the_instructions_of_a_get_are_counted(tmp_path):
 
     for role in "reader", "source":
         record = results["instructions"][f"host-{role}"]
-        profile = (tmp_path / f"host-{role}.txt").read_text()
-        total = int(re.search(r"([\d,]+) .*PROGRAM TOTALS", profile)[1].replace(",", ""))
-        assert record["instructions"] + record["python_instructions"] == pytest.approx(total / 200, rel=1e-2)
+        assert "PROGRAM TOTALS" in (tmp_path / f"host-{role}.txt").read_text()
+        # That figure comes from the dump's `summary`, which can differ from the sum of its lines.
+        total = int(re.search(r"(?m)^totals: (\d+)", (tmp_path / f"host-{role}.callgrind").read_text())[1])
+        assert record["instructions"] + record["python_instructions"] == pytest.approx(total / 200)
         assert record["instructions"] > 100
     assert results["instructions"]["host-reader"]["python_instructions"] > 100
 

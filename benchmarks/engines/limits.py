@@ -90,11 +90,16 @@ class Probe:
 class Meter:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._figures: dict[str, dict[str, Figure]] = defaultdict(lambda: defaultdict(Figure))
+        self._figures: dict[str, dict[str, Figure]] = defaultdict(
+            lambda: defaultdict(lambda: Figure(by_fastest_round=True))
+        )
 
     def take_turn(self, crew: Crew) -> Record:
+        """A workload's passes lie far apart, as the machine's speed drifts within seconds."""
         probe = crew.start(Probe, self._plan.memory)
-        for workload, limit in itertools.product(self._plan.workloads, LABELS):
+        for _, workload, limit in itertools.product(
+            range(self._plan.passes + 1), self._plan.workloads, LABELS
+        ):
             for number, trial in enumerate(_trials(limit, workload), 1):
                 sample = probe.time(limit, trial, workload.work(self._plan.memory, number))
                 self._figures[limit][workload.key].rounds[trial.method].append(sample)

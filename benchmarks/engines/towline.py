@@ -67,5 +67,5 @@ class RegisteringTowline(Towline):
 class TowlineInPool(Towline):
     def allocate(self, size: int) -> None:
         # Part of a pool is kept for receiving, and `empty` cannot have it.
-        self._node = towline.Node(pool=size + size // 4, **self.setup.options)
+        self._node = towline.Node(pool=size + size // 4, prefault=True, **self.setup.options)
         self.memory = np.asarray(self._node.empty(size, "uint8"))

@@ -23,7 +23,8 @@ class Party:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.options = options
-        self.node = towline.Node(**options)
+        # A pool that took its memory from its first use would do so while it is measured.
+        self.node = towline.Node(**{"prefault": True, **options})
         self.address = self.node.address
         self.offers: list[towline.Op] = []
         # A collection would fall inside a timed call.

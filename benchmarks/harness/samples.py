@@ -38,6 +38,8 @@ class Figure:
     """One cell of the table: the rounds of each setup, and why some have none."""
 
     by_worst: bool = False
+    # For a limit, which noise can only lower.
+    by_fastest_round: bool = False
     rounds: dict[str, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     errors: dict[str, str] = field(default_factory=dict)
 
@@ -52,7 +54,10 @@ class Figure:
             for setup, samples in self.rounds.items()
         }
         # Of an even number, the faster of the middle two.
-        middles = {setup: samples[len(samples) // 2] for setup, samples in ranked.items()}
+        middles = {
+            setup: samples[-1 if self.by_fastest_round else len(samples) // 2]
+            for setup, samples in ranked.items()
+        }
         setup = (min if self.by_worst else max)(middles, key=lambda name: middles[name].gb_per_second)
         counted, samples = middles[setup], ranked[setup]
         costs = [median(sample.cpu_seconds_per_gb for sample in each) for each in ranked.values()]

@@ -136,7 +136,8 @@ def test_every_engine_gives_checked_results(saved):
         for workload, figure in record["workloads"].items():
             if row in engines:
                 assert figure["rounds"].keys() == setups & SPACED.get(workload, setups)
-            samples = [sample for (sample,) in figure["rounds"].values()]
+            samples = [sample for taken in figure["rounds"].values() for sample in taken]
+            assert len(samples) == len(figure["rounds"]) * (1 if row in engines else 2)
             for sample in samples:
                 assert sample["checked_bytes"] == sample["calls"] * SIZES[workload] > 0
                 assert sum(sample["bytes_by_route"].values()) == sample["checked_bytes"] * (row in OURS)

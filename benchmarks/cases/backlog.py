@@ -75,7 +75,7 @@ class _Pair:
     """A sender, and a receiver at which `count` deliveries wait."""
 
     def __init__(self, crew: Crew, pairing: Pairing, count: int, capacity: int) -> None:
-        self._count, self._route = count, pairing.route
+        self._count, self._route = count, pairing.pool_route
         self._batches = [min(_BATCH, count - done) for done in range(0, count, _BATCH)]
         self._seconds: list[float] = []
         pool = capacity * SMALL.size + _SPARE_POOL

@@ -134,6 +134,12 @@ class _Load(ABC):
         self._rounds.append((seconds, cpu, sum(side.peak_growth() for side in self._both)))
         self._checked += self.check()
 
+    def warm_up(self) -> None:
+        """A first round takes more memory than later ones, which reuse some."""
+        self.prepare()
+        self.run()
+        self.check()
+
     def record(self) -> Record:
         """Of both processes together."""
         return {"count": self._count, **medians(_FIGURES, self._rounds), "checked_bytes": self._checked}
@@ -198,6 +204,8 @@ _LOADS: Mapping[str, type[_Load]] = {"items": _Items, "pages": _Pages, "peers": 
 def _measure(crew: Crew, plan: Plan, pairing: Pairing, load: str) -> Record:
     usual = math.ceil(plan.usual * _LOADS[load].usual)
     short, long = (_LOADS[load](crew, pairing, count) for count in (usual, FACTOR * usual))
+    for each in short, long:
+        each.warm_up()
     # The short run is the noisier, so it comes on both sides of each long one.
     short.round()
     for _ in range(plan.rounds):

@@ -51,8 +51,24 @@ void Completion::set_staged(bool is_copied) {
   if (copied) copied->finish(std::nullopt, nullptr);
 }
 
+void Completion::precede(std::shared_ptr<Completion> parent) {
+  const std::lock_guard lock(parent->mutex_);
+  ++parent->ending_children_;
+  parent_ = std::move(parent);
+}
+
+void Completion::on_child_finished() {
+  std::unique_lock lock(mutex_);
+  if (--ending_children_ > 0 || !kept_back_) return;
+  auto status = std::move(*kept_back_);
+  kept_back_.reset();
+  lock.unlock();
+  finish(std::move(status.first), std::move(status.second));
+}
+
 void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> record) {
   std::unique_lock lock(mutex_);
+  if (ending_children_ > 0) return void(kept_back_.emplace(std::move(outcome), std::move(record)));
   if (record && !keeps_tensors_ && waiters_ == 0) {
     lock.unlock();  // An owner may run the caller's code.
     record->result.tensors.clear();
@@ -71,6 +87,7 @@ void Completion::finish(Outcome outcome, std::unique_ptr<protocol::Operation> re
   lock.unlock();
   if (wakes) changed_.notify_all();
   record.reset();
+  if (const auto parent = std::move(parent_)) parent->on_child_finished();
   if (copied) copied->finish(std::move(of_copy), nullptr);
   for (const auto& callback : callbacks) {
     const ReserveScope callers_code(false);

@@ -36,6 +36,8 @@ class Completion {
   bool lend_waiter(std::shared_ptr<const CopyJob> job);
   /// Its call may return. If it `is_copied`, its source may also change.
   void set_staged(bool is_copied);
+  /// Keeps back the status of `parent` until this one has been given, which may be on another thread.
+  void precede(std::shared_ptr<Completion> parent);
   /// `record` has the results. It is null if the operation goes on.
   void finish(Outcome outcome, std::unique_ptr<protocol::Operation> record);
 
@@ -74,6 +76,7 @@ class Completion {
   /// Copies, spins or sleeps, until `until` at the latest. Returns the job that it has not finished.
   std::shared_ptr<const CopyJob> pass_time(const std::atomic<bool>& flag, Time until, bool may_spin);
   void stop_waiting(std::shared_ptr<const CopyJob> job);
+  void on_child_finished();
   std::unique_lock<std::mutex> lock_ended();
   /// Needs an outcome, and gives up the lock.
   [[noreturn]] void raise(std::unique_lock<std::mutex>& lock);
@@ -93,6 +96,10 @@ class Completion {
   bool keeps_tensors_ = true;
   bool is_copied_ = false;
   std::shared_ptr<Completion> copied_;
+  std::shared_ptr<Completion> parent_;
+  /// The children that have ended and have no status yet, and the status that waits for theirs.
+  unsigned ending_children_ = 0;
+  std::optional<std::pair<Outcome, std::unique_ptr<protocol::Operation>>> kept_back_;
   std::shared_ptr<const CopyJob> job_;
   Outcome outcome_;
   std::unique_ptr<protocol::Operation> record_;

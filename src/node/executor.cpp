@@ -231,6 +231,8 @@ void Executor::finish(protocol::Operation& op) {
   }
   note_origin(state, op);
   if (op.trace) attempt([&] { trace(op); });
+  const protocol::Operation* parent = op.parent != 0 && op.completion ? state.ops.find(op.parent) : nullptr;
+  if (parent != nullptr && parent->completion) op.completion->precede(parent->completion);
   deferred_.ended.push(engine_->take(op));
   if (op.item == nullptr) return;
   if (op.item->kind == protocol::Item::Kind::kPooled) return void(op.pool = state.items.pool());

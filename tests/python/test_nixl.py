@@ -138,10 +138,11 @@ def test_a_source_that_never_takes_its_notifications_goes_on_serving(agent, make
         agent.run(handle, bytes([number]) * (MIB // 2))
         if number % 100 == 99:
             source.check_remote_metadata("here")
-    wait_until(lambda: source.update_notifs()["here"][-1][0] == 199)
-    kept = [message[0] for message in source.notifs["here"]]
-    assert kept == list(range(kept[0], 200))
-    assert 70 <= kept[0] <= 72
+    # To ask for them would make room, so the test looks inside for the arrival of the last.
+    wait_until(lambda: source._directory._inbox._added == 100 * MIB)
+    with source._directory._catching_up:
+        pass
+    assert [message[0] for message in source.update_notifs()["here"]] == list(range(72, 200))
 
 
 def test_a_notification_outlives_an_agent_that_is_dropped_at_once(make_agent, peer):

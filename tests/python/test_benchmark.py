@@ -10,7 +10,8 @@ import sys
 import xml.etree.ElementTree
 from pathlib import Path
 
-import numpy as np
+import numpy as npfrom statistics import median
+
 import pytest
 
 from benchmarks import manual
@@ -145,9 +146,11 @@ def test_every_engine_gives_checked_results(saved):
             assert figure["gb_per_second"] == pytest.approx(
                 rate(each["checked_bytes"] / 1e9 / each["seconds"] for each in samples)
             )
-            assert figure["cpu_seconds_per_gb"] == pytest.approx(
-                cost(each["cpu_seconds"] * 1e9 / each["checked_bytes"] for each in samples)
-            )
+            costs = [
+                median(each["cpu_seconds"] * 1e9 / each["checked_bytes"] for each in taken)
+                for taken in figure["rounds"].values()
+            ]
+            assert figure["cpu_seconds_per_gb"] == pytest.approx(cost(costs))
 
     assert results["speed"]["comparisons"].keys() == OURS
     for row, comparisons in results["speed"]["comparisons"].items():

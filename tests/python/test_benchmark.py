@@ -9,9 +9,9 @@ import subprocess
 import sys
 import xml.etree.ElementTree
 from pathlib import Path
+from statistics import median
 
-import numpy as npfrom statistics import median
-
+import numpy as np
 import pytest
 
 from benchmarks import manual
